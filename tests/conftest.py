@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_library(tmp_path, monkeypatch):
+    """No test reads or writes the user's own library."""
+    monkeypatch.setenv("TUNECLI_LIBRARY", str(tmp_path / "library"))

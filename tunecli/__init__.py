@@ -1,0 +1,1 @@
+"""Auto-tune an ONNX model's kernels on your own hardware, and run the result."""

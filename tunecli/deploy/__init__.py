@@ -1,0 +1,1 @@
+"""A graph plus configs becomes a compiled model."""

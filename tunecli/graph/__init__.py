@@ -1,0 +1,1 @@
+"""ONNX import, the passes, and lowering to a program of tasks."""

@@ -1,0 +1,1 @@
+"""A small typed kernel builder that renders LLVM IR."""

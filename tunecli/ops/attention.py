@@ -1,0 +1,105 @@
+"""Scaled dot-product attention."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tunecli.ops.strided import span, view
+from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
+
+
+@dataclass(frozen=True)
+class Attention(Task):
+    """`y[batch, query, head, :] = softmax(scale * q @ k.T + mask) @ v`.
+
+    `q`, `k` and `v` are flat buffers. Their strides are for (batch, head, position), and their
+    last axis is contiguous. The mask's strides are for (batch, head, query, key), the last 0 or 1.
+    """
+
+    kind: ClassVar[str] = "attention"
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    key_depth: int
+    value_depth: int
+    scale: float
+    q_strides: Shape
+    k_strides: Shape
+    v_strides: Shape
+    mask_strides: Shape | None = None
+    causal: bool = False
+    """Query `i` sees only the keys up to `i + keys - queries`. Needs `keys >= queries`."""
+    heads_per_key: int = 1
+    """Neighbouring query heads that share one key and value head."""
+    zero_masked_rows: bool = False
+    """A query whose scores are all minus infinity gives zeros rather than NaN."""
+    dtype: str = "float32"
+
+    @property
+    def name(self) -> str:
+        sizes = (self.batch, self.heads, self.queries, self.keys, self.key_depth)
+        # The strides are too long to spell out.
+        digest = hashlib.sha256(repr(self).encode()).hexdigest()[:8]
+        return join_name(
+            self.kind,
+            dimensions(sizes),
+            "mask" * (self.mask_strides is not None),
+            "causal" * self.causal,
+            digest,
+            dtype=self.dtype,
+        )
+
+    @property
+    def flops(self) -> int:
+        pairs = self.batch * self.heads * self.queries * self.keys
+        return 2 * pairs * (self.key_depth + self.value_depth)
+
+    def _views(self) -> dict[str, tuple[Shape, Shape]]:
+        queries = (self.batch, self.heads, self.queries)
+        keys = (self.batch, self.heads // self.heads_per_key, self.keys)
+        views: dict[str, tuple[Shape, Shape]] = {
+            "q": ((*queries, self.key_depth), (*self.q_strides, 1)),
+            "k": ((*keys, self.key_depth), (*self.k_strides, 1)),
+            "v": ((*keys, self.value_depth), (*self.v_strides, 1)),
+        }
+        if self.mask_strides is not None:
+            views["mask"] = ((*queries, self.keys), self.mask_strides)
+        return views
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        views = self._views().items()
+        return tuple(Operand(name, (span(*layout),), self.dtype) for name, layout in views)
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        shape = (self.batch, self.queries, self.heads, self.value_depth)
+        return (Operand("y", shape, self.dtype),)
+
+    def deviation(self, operand: Operand) -> float:
+        spread = abs(self.scale) * self.key_depth**0.5
+        return 1 / spread if operand.name == "q" and spread else 1.0
+
+    def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        seen = {name: view(inputs[name], *layout) for name, layout in self._views().items()}
+        visible = np.tri(self.queries, self.keys, self.keys - self.queries, dtype=bool)
+        y = np.empty(self.outputs[0].shape)
+        for batch, head in np.ndindex(self.batch, self.heads):
+            shared = batch, head // self.heads_per_key
+            scores = self.scale * seen["q"][batch, head] @ seen["k"][shared].T
+            if "mask" in seen:
+                scores += seen["mask"][batch, head]
+            if self.causal:
+                scores[~visible] = -np.inf
+            top = scores.max(axis=1, keepdims=True)
+            with np.errstate(invalid="ignore"):
+                weights = np.exp(scores - top)
+            weights /= weights.sum(axis=1, keepdims=True)
+            if self.zero_masked_rows:
+                weights[np.isneginf(top[:, 0])] = 0
+            y[batch, :, head] = weights @ seen["v"][shared]
+        return {"y": y}

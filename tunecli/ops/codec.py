@@ -1,0 +1,29 @@
+"""Tasks as plain data, for logs, libraries and workers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tunecli.ops.attention import Attention
+from tunecli.ops.conv import Conv
+from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.task import Task
+
+_CLASSES: tuple[type[Task], ...] = (Attention, BatchMatmul, Conv, Matmul)
+_KINDS = {task_class.kind: task_class for task_class in _CLASSES}
+
+
+def encode_task(task: Task) -> dict[str, Any]:
+    return {"kind": task.kind, **msgspec.json.decode(msgspec.json.encode(task))}
+
+
+def decode_task(data: Mapping[str, Any]) -> Task:
+    """The task that `encode_task` wrote. Raises ValueError for anything else."""
+    kind = data.get("kind")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ValueError(f"unknown kind of task {kind!r}")
+    try:
+        return msgspec.convert(data, _KINDS[kind])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"malformed {kind} task: {error}") from error

@@ -1,0 +1,22 @@
+"""Operands that are read through strides, counted in elements."""
+
+import math
+
+import numpy as np
+
+from tunecli.ops.task import Array, Shape
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """The elements from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def view(flat: Array, shape: Shape, strides: Shape) -> Array:
+    """The float64 values that a view of a flat operand holds."""
+    steps = tuple(stride * flat.itemsize for stride in strides)
+    return np.lib.stride_tricks.as_strided(flat, shape, steps, writeable=False).astype(np.float64)

@@ -1,0 +1,95 @@
+"""What every task has in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A dense, row-major buffer that a kernel reads or writes. `dtype` is NumPy's name."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    constant: bool = False
+    """Known at compile time, so a template may have it packed."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+
+class Task(ABC):
+    """One kernel of the fused graph. Subclasses are frozen dataclasses, so equal tasks merge."""
+
+    kind: ClassVar[str]
+    dtype: str
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """A readable identifier that no unequal task has."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """The arithmetic of the direct algorithm, whichever one a kernel uses."""
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Operand, ...]: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[Operand, ...]:
+        """Buffers that a kernel writes whole. They never overlap its inputs."""
+
+    @abstractmethod
+    def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs by name, computed by NumPy with floats as float64."""
+
+    @property
+    def tunable(self) -> bool:
+        """Whether `tune` spends trials on it. Other tasks always run their default."""
+        return True
+
+    @property
+    def nbytes(self) -> int:
+        return sum(operand.nbytes for operand in self.inputs + self.outputs)
+
+    def sample_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
+        """Finite inputs that keep the results near unit size."""
+        return {
+            operand.name: (
+                (rng.random(operand.shape, dtype=np.float32) - np.float32(0.5))
+                * np.float32(math.sqrt(12) * self.deviation(operand))
+            ).astype(operand.dtype, copy=False)
+            for operand in self.inputs
+        }
+
+    def deviation(self, operand: Operand) -> float:
+        """The standard deviation of an operand's sample values."""
+        return 1.0
+
+
+def dimensions(sizes: Shape) -> str:
+    """Sizes as they are spelt in a task's name."""
+    return "x".join(map(str, sizes))
+
+
+def join_name(*parts: str, dtype: str) -> str:
+    """A task's name from its parts. Empty parts, and the usual dtype, are left out."""
+    return "_".join(part for part in (*parts, "" if dtype == "float32" else dtype) if part)

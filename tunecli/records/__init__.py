@@ -1,0 +1,1 @@
+"""The record types, the log, the summary and the library."""

@@ -1,0 +1,155 @@
+"""The configs of one task, over every template that supports it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tunecli.errors import UnsupportedError
+from tunecli.ops.task import Task
+from tunecli.schedules.template import Config, Features, Knobs, KnobValue, Template
+from tunecli.targets.target import Target
+
+_DEFAULT_STARTS = 4
+_DEFAULT_SCAN = 20_000
+
+
+@dataclass(frozen=True)
+class Family:
+    """One template's part of a space."""
+
+    template: Template[Any, Any]
+    knobs: Knobs
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(len(choices) for choices in self.knobs.values())
+
+    def __getitem__(self, index: int) -> Config:
+        config: dict[str, Any] = {"template": self.template.name, "version": self.template.version}
+        for name, choices in self.knobs.items():
+            index, choice = divmod(index, len(choices))
+            config[name] = choices[choice]
+        return config
+
+
+class Space:
+    """An indexable space of named knobs. Some of its points are rejected: ask `rejects`.
+
+    Methods let a template's exceptions through, for the caller to record.
+    """
+
+    def __init__(self, task: Task, target: Target, templates: Sequence[Template[Any, Any]]) -> None:
+        self.task = task
+        self.target = target
+        self.families = {
+            template.name: Family(template, template.knobs(task, target))
+            for template in templates
+            if template.target_kind == target.kind and template.supports(task, target)
+        }
+        if not self.families:
+            raise UnsupportedError(
+                f"no template computes {task.name} on the {target.kind} target; "
+                "use another dtype or target, or add a template with --plugin"
+            )
+        self.size = sum(family.size for family in self.families.values())
+
+    def __getitem__(self, index: int) -> Config:
+        for family in self.families.values():
+            if index < family.size:
+                return family[index]
+            index -= family.size
+        raise IndexError(index)
+
+    def __contains__(self, config: Config) -> bool:
+        family = self.families.get(config.get("template", ""))
+        return (
+            family is not None
+            and config.get("version") == family.template.version
+            and config.keys() == {"template", "version", *family.knobs}
+            and all(config[name] in choices for name, choices in family.knobs.items())
+        )
+
+    def template(self, config: Config) -> Template[Any, Any]:
+        return self.families[config["template"]].template
+
+    def rejects(self, config: Config) -> str | None:
+        return self.template(config).rejects(self.task, config, self.target)
+
+    def features(self, config: Config) -> Features:
+        return self.template(config).features(self.task, config, self.target)
+
+    def sample(self, rng: np.random.Generator) -> Config:
+        """A random point. Each template is as likely as another, whatever its size."""
+        families = [family for family in self.families.values() if family.size]
+        family = families[rng.integers(len(families))]
+        return family[int(rng.integers(family.size))]
+
+    def neighbours(self, config: Config) -> Iterator[Config]:
+        """The points that differ from a config in one knob."""
+        for name, choices in self.families[config["template"]].knobs.items():
+            yield from ({**config, name: choice} for choice in choices if choice != config[name])
+
+    def current(self, config: Config) -> Config | None:
+        """A stored config in today's version, or None where it is stale or does not apply."""
+        family = self.families.get(config.get("template", ""))
+        if family is None:
+            return None
+        version = config.get("version")
+        if isinstance(version, int) and version < family.template.version:
+            migrated = family.template.migrate(config)
+            config = {**(migrated or {}), "version": family.template.version}
+        return config if config in self and self.rejects(config) is None else None
+
+    def nearest(self, config: Config) -> Config | None:
+        """The point most like another task's config, or None where that one is rejected."""
+        family = self.families.get(config.get("template", ""))
+        if family is None or not family.size or config.get("version") != family.template.version:
+            return None
+        chosen = {
+            name: _closest(config.get(name), choices) for name, choices in family.knobs.items()
+        }
+        return self.current({**family[0], **chosen})
+
+    @cached_property
+    def defaults(self) -> tuple[Config, ...]:
+        """Each template's best config by its analytic estimate, the best of them first."""
+        found = (self._descend(family) for family in self.families.values())
+        return tuple(sorted((config for config in found if config), key=self._estimate))
+
+    def _estimate(self, config: Config) -> float:
+        estimate = self.features(config).estimate_s
+        return math.inf if math.isnan(estimate) else estimate
+
+    def _descend(self, family: Family) -> Config | None:
+        """Coordinate descent on the estimate, from a few fixed starts."""
+        # A stride that shares no factor with the size visits every point, well spread out.
+        stride = int(family.size * 0.618) + 1
+        while math.gcd(stride, family.size) > 1 and family.size:
+            stride += 1
+        ends: list[tuple[float, Config]] = []
+        for step in range(min(family.size, _DEFAULT_SCAN)):
+            best = family[step * stride % family.size]
+            if self.rejects(best) is not None:
+                continue
+            cost, improved = self._estimate(best), True
+            while improved:
+                improved = False
+                for name, choices in family.knobs.items():
+                    for config in [{**best, name: one} for one in choices if one != best[name]]:
+                        if self.rejects(config) is None and (new := self._estimate(config)) < cost:
+                            best, cost, improved = config, new, True
+            ends.append((cost, best))
+            if len(ends) == _DEFAULT_STARTS:
+                break
+        return min(ends, key=lambda end: end[0])[1] if ends else None
+
+
+def _closest(wanted: object, choices: Sequence[KnobValue]) -> KnobValue:
+    numbers = [choice for choice in choices if isinstance(choice, int)]
+    if isinstance(wanted, int) and numbers:
+        return min(numbers, key=lambda number: abs(number - wanted))
+    return next((choice for choice in choices if choice == wanted), choices[0])

@@ -1,0 +1,1 @@
+"""Parse and detect a target, compile IR for it, load and launch."""

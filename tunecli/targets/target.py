@@ -1,0 +1,51 @@
+"""Hardware as data: all that a template may know of the machine."""
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    kind: ClassVar[str] = "llvm"
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    """LLVM's names, without signs, of the instruction sets that generated code may use."""
+    threads: int
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 1 << 20
+    """Of one core."""
+    l3_bytes: int = 16 << 20
+    """Shared between the cores."""
+
+    @property
+    def architecture(self) -> str:
+        """`x86_64` or `aarch64`."""
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def lanes(self) -> int:
+        """Float32 values in a vector."""
+        return 16 if "avx512f" in self.features else 8 if "avx" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    kind: ClassVar[str] = "cuda"
+    capability: int
+    """90 for sm_90."""
+    device: str = ""
+    """The GPU's name, or empty where the target was not detected from one."""
+    multiprocessors: int = 80
+    shared_bytes: int = 48 << 10
+    """The most that one block can be given."""
+    threads_per_block: int = 1024
+    registers_per_block: int = 65536
+    l2_bytes: int = 4 << 20
+
+
+Target: TypeAlias = CpuTarget | CudaTarget

@@ -1,0 +1,1 @@
+"""The tuning loop, written once for tune and resume."""
