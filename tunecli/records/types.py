@@ -1,0 +1,193 @@
+"""The lines of a log. Fields may be added, with defaults, but are never renamed or reused.
+
+`elapsed_s` is always the run's own clock: it counts from the start of `tune`, and each `resume`
+carries on from the last line.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct, field
+
+FORMAT_VERSION = 1
+
+StoredConfig: TypeAlias = dict[str, Any]
+"""A value for each knob, plus `template` and `version`."""
+Status: TypeAlias = Literal[
+    "ok",
+    "unmeasured",
+    "invalid_schedule",
+    "build_error",
+    "build_timeout",
+    "device_error",
+    "run_error",
+    "run_timeout",
+    "wrong_answer",
+]
+PASSED: frozenset[Status] = frozenset({"ok", "unmeasured"})
+Ending: TypeAlias = Literal["converged", "exhausted", "hopeless"]
+"""Why a task needs no more trials: early stopping, no config left, or none that works."""
+
+
+class Failure(Struct, frozen=True, gc=False):
+    stage: str
+    message: str
+    traceback: str = ""
+    """For a dead worker, its signal and last output."""
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """What `tune` was asked for. Paths are absolute."""
+
+    workload: str
+    target: str = "llvm"
+    threads: int | None = None
+    trials: int | None = None
+    time_budget_s: float | None = None
+    early_stopping: int | None = None
+    seed: int = 0
+    tuner: str = "xgb"
+    tasks: str | None = None
+    input_shapes: str | None = None
+    dims: dict[str, int] = field(default_factory=dict)
+    build_timeout_s: float | None = None
+    run_timeout_s: float | None = None
+    measure: bool = True
+    library: str | None = None
+    """None under `--no-library`."""
+    retune: bool = False
+    records: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    cluster: str | None = None
+
+
+class TaskInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    weight: int
+    flops: int
+    definition: dict[str, Any]
+    """As `encode_task` gives it."""
+
+
+class Run(Struct, frozen=True, kw_only=True, tag="run"):
+    """The first line."""
+
+    format_version: int
+    started: str = ""
+    """ISO 8601, in UTC."""
+    command: str = ""
+    """The shell command that repeats the run."""
+    seed: int = 0
+    options: Options
+    target: str
+    """In full, as `--target` takes it."""
+    hardware: dict[str, Any] = field(default_factory=dict)
+    """As `encode_target` gives it."""
+    environment: dict[str, Any] = field(default_factory=dict)
+    """All that `describe` prints."""
+    model_sha256: str | None = None
+    """None unless the workload is a file."""
+    tasks: tuple[TaskInfo, ...] = ()
+    """The tasks that this run tunes."""
+    untuned_ops: dict[str, int] = field(default_factory=dict)
+    """How often each ONNX operator occurs outside the tunable tasks."""
+    import_s: float = 0.0
+
+
+class Trial(Struct, frozen=True, kw_only=True, tag="trial", omit_defaults=True, gc=False):
+    """One candidate that was tried."""
+
+    number: int
+    """Counts from 1 through the whole run."""
+    task: str
+    config: StoredConfig
+    status: Status
+    times_s: tuple[float, ...] = ()
+    error: Failure | None = None
+    default: bool = False
+    """Whether this is the config that an untuned model uses."""
+    corrected_s: float | None = None
+    """The time with the machine's drift taken out, which is what ranks a task's trials."""
+    predicted_s: float | None = None
+    """The cost model's forecast of `corrected_s`."""
+    checked: str | None = None
+    """Where the output was checked: `native` or `emulator`."""
+    worker: str | None = None
+    search_s: float = 0.0
+    build_s: float = 0.0
+    run_s: float = 0.0
+    elapsed_s: float = 0.0
+
+
+class Finalist(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    config: StoredConfig
+    times_s: tuple[float, ...] = ()
+    """One sample a round, so that equal positions were timed next to each other."""
+    default: bool = False
+    error: Failure | None = None
+
+
+class Final(Struct, frozen=True, kw_only=True, tag="final"):
+    """A task's best configs and its default, timed again and interleaved."""
+
+    task: str
+    finalists: tuple[Finalist, ...]
+    winner: int | None
+    """An index into `finalists`, or None where every one failed."""
+    worker: str | None = None
+    run_s: float = 0.0
+    elapsed_s: float = 0.0
+
+
+class Reused(Struct, frozen=True, kw_only=True, tag="reused"):
+    """A task that is skipped, with the library's entry for it."""
+
+    task: str
+    config: StoredConfig
+    best_s: float
+    default_s: float | None = None
+    trials: int = 0
+    """Those that the entry came from. They are not this run's."""
+    elapsed_s: float = 0.0
+
+
+class TaskEnd(Struct, frozen=True, kw_only=True, tag="task_end"):
+    task: str
+    ending: Ending
+    rejections: dict[str, int] = field(default_factory=dict)
+    """How many sampled configs were turned down for each reason, at no cost in trials."""
+    elapsed_s: float = 0.0
+
+
+class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
+    """The whole model, default against tuned, interleaved."""
+
+    default_times_s: tuple[float, ...] = ()
+    tuned_times_s: tuple[float, ...] = ()
+    winners: dict[str, StoredConfig] = field(default_factory=dict)
+    """By task, each finalist that beat the task's own winner inside the model."""
+    skipped: str | None = None
+    """Why there are no times."""
+    error: Failure | None = None
+    run_s: float = 0.0
+    elapsed_s: float = 0.0
+
+
+class Resume(Struct, frozen=True, kw_only=True, tag="resume"):
+    started: str = ""
+    options: Options
+    """From here on. The budgets are totals for the whole run."""
+    import_s: float = 0.0
+    elapsed_s: float = 0.0
+
+
+class End(Struct, frozen=True, kw_only=True, tag="end"):
+    """The last line of `tune` and of each `resume`, unless the process was killed."""
+
+    status: Literal["complete", "interrupted"]
+    reason: str = ""
+    """What ended it: `trials`, `time`, `tasks` (none needs more), a signal's name or an error."""
+    elapsed_s: float = 0.0
+
+
+Event: TypeAlias = Trial | Final | Reused | TaskEnd | ModelTiming | Resume | End
+Record: TypeAlias = Run | Event
