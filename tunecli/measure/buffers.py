@@ -1,0 +1,97 @@
+"""Host memory that shows when a kernel has strayed."""
+
+import ctypes
+import math
+import mmap
+from functools import cache
+
+import numpy as np
+
+from tunecli.ops.task import Array, Shape
+
+GUARD_BYTES = 16 << 10
+_FENCE_BYTES = 16 << 20
+"""Address space on each side that faults when touched. It takes no memory."""
+_LINE_BYTES = 64
+_DIGEST_WORDS = 512
+
+# Repeated, each is a NaN at every float width, so a stray read spoils the result. They differ
+# because a NaN keeps its bits through arithmetic: one copied from guard to guard must show.
+_INPUT_GUARD = 0x7FF9
+_OUTPUT_GUARD = 0x7FFA
+POISON = 0x7FFB
+
+
+class GuardedBuffer:
+    """An array between two guards of a known pattern, which lie between unmapped fences.
+
+    `raw` is the bytes of a guard, the array and the other guard. The array starts on a cache line,
+    `GUARD_BYTES` into them.
+    """
+
+    def __init__(self, shape: Shape, dtype: str, *, writable: bool) -> None:
+        self.writable = writable
+        self.nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        size = 2 * GUARD_BYTES + _round_up(self.nbytes, 8 * _DIGEST_WORDS)
+        self.raw = _fenced_bytes(size)
+        self.array: Array = self.raw[GUARD_BYTES:][: self.nbytes].view(dtype).reshape(shape)
+        self.raw.view(np.uint16).fill(_OUTPUT_GUARD if writable else _INPUT_GUARD)
+        self._guards = self._read_guards()
+        self._digest = b""
+
+    @classmethod
+    def holding(cls, values: Array) -> "GuardedBuffer":
+        """An input, which a kernel must leave as it is."""
+        buffer = cls(values.shape, values.dtype.name, writable=False)
+        buffer.array[...] = values
+        buffer._digest = buffer._read_digest()
+        return buffer
+
+    @property
+    def address(self) -> int:
+        return self.raw.ctypes.data + GUARD_BYTES
+
+    def poison(self) -> None:
+        """Fill with NaNs, but for the last byte of an odd size."""
+        self.raw[GUARD_BYTES:][: self.nbytes // 2 * 2].view(np.uint16).fill(POISON)
+
+    def damage(self, name: str) -> str | None:
+        """What a kernel did here that it should not have, if anything."""
+        before, after = self._read_guards()
+        if before != self._guards[0]:
+            return f"the kernel wrote before the start of {name}"
+        if after != self._guards[1]:
+            return f"the kernel wrote past the end of {name}"
+        if not self.writable and self._read_digest() != self._digest:
+            return f"the kernel changed its input {name}"
+        return None
+
+    def _read_guards(self) -> tuple[bytes, bytes]:
+        return self.raw[:GUARD_BYTES].tobytes(), self.raw[GUARD_BYTES + self.nbytes :].tobytes()
+
+    def _read_digest(self) -> bytes:
+        # Sums of blocks take one pass at memory speed, and no second copy of the weights.
+        return self.raw.view(np.uint64).reshape(-1, _DIGEST_WORDS).sum(axis=1).tobytes()
+
+
+def _fenced_bytes(size: int) -> Array:
+    # Buffers that all began at one offset in a page would compete for the same cache sets, as a
+    # model's do not.
+    offset = size // 4096 * 5 % 61 * _LINE_BYTES
+    usable = _round_up(offset + size, mmap.PAGESIZE)
+    region = mmap.mmap(-1, usable + 2 * _FENCE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    whole = np.frombuffer(region, np.uint8)
+    for start in (0, _FENCE_BYTES + usable):
+        address = ctypes.c_void_p(whole.ctypes.data + start)
+        if _libc().mprotect(address, ctypes.c_size_t(_FENCE_BYTES), 0):
+            raise OSError(ctypes.get_errno(), "cannot protect the pages around a buffer")
+    return whole[_FENCE_BYTES + offset :][:size]
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

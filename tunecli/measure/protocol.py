@@ -1,0 +1,130 @@
+"""What the tuning loop asks of measurement, and what it gets back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from tunecli.ops.task import Task
+from tunecli.schedules.template import Config
+from tunecli.targets.target import Target
+
+FailureStatus: TypeAlias = Literal[
+    "invalid_schedule",
+    "build_error",
+    "build_timeout",
+    "device_error",
+    "run_error",
+    "run_timeout",
+    "wrong_answer",
+]
+Status: TypeAlias = Literal["ok", "unmeasured"] | FailureStatus
+Checker: TypeAlias = Literal["native", "emulator", "none"]
+
+
+@dataclass(frozen=True)
+class MeasureOptions:
+    timed: bool = True
+    """False under --no-measure."""
+    build_timeout_s: float | None = None
+    run_timeout_s: float | None = None
+    """None lets a timeout follow the task's size."""
+    seed: int = 0
+    plugins: tuple[str, ...] = ()
+    """Paths of plugin files."""
+    weight_bytes: int = 0
+    """Of the whole model, which decides whether a kernel finds its weights in the cache."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    task: Task
+    config: Config
+    yardstick: Config | None = None
+    """A config that has passed, to be timed next to this one: the task's best so far."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: FailureStatus
+    stage: str
+    message: str
+    traceback: str = ""
+    """Python's text. For a worker that died or hung, its signal and last output."""
+    signal: str | None = None
+    """Such as `SIGSEGV`."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    candidate: Candidate
+    failure: Failure | None = None
+    times_s: tuple[float, ...] = ()
+    yardstick_times_s: tuple[float, ...] = ()
+    """Taken in turn with `times_s`. Empty without a yardstick that runs."""
+    checker: Checker = "none"
+    """Where the output was checked."""
+    build_s: float = 0.0
+    run_s: float = 0.0
+    """One worker's time. Workers overlap, so these do not add up to the wall clock."""
+    worker: str = ""
+    """The cluster worker's name, or empty on this machine."""
+
+    @property
+    def status(self) -> Status:
+        if self.failure:
+            return self.failure.status
+        return "ok" if self.times_s else "unmeasured"
+
+
+class Measurer(Protocol):
+    """Builds, checks and times candidates, on this machine or on a cluster.
+
+    A deadline is a reading of `time.monotonic()`. When it passes, or the stop event that the
+    measurer was opened with is set, a method returns within a second and drops what is
+    unfinished. A dropped candidate was never tried.
+    """
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def machine(self) -> Mapping[str, Any]:
+        """The description of the machine that measures."""
+
+    @property
+    def wanted(self) -> int:
+        """How many candidates the next call of `measure` should bring. At least one."""
+
+    @property
+    def build_s(self) -> float:
+        """Wall-clock time spent waiting for builds."""
+
+    @property
+    def run_s(self) -> float:
+        """Wall-clock time spent waiting for checks and timings."""
+
+    def measure(self, candidates: Sequence[Candidate], deadline: float) -> Iterator[Measurement]:
+        """Yield measurements one by one, until more candidates are wanted.
+
+        On this machine that is when all are done, so nothing is timed while the caller fits a
+        model. A cluster keeps some in flight for a later call. A call without candidates waits
+        for all of them. Raises DeviceError when no worker is left.
+        """
+
+    def compare(
+        self, task: Task, configs: Sequence[Config], duration_s: float, deadline: float
+    ) -> list[Measurement]:
+        """Check configs again and time them in turn on one worker, for about `duration_s`.
+
+        The result follows `configs`, and is empty if time ran out. The nth samples of all that
+        passed were taken next to each other.
+        """
+
+    def call(self, function: str, arguments: Sequence[Any], deadline: float) -> Any:
+        """Run `"package.module:name"` in a worker of its own on the measuring machine.
+
+        Returns its result, a Failure, or None if time ran out. Arguments and results are pickled.
+        """
+
+    def close(self) -> None:
+        """End every worker."""
