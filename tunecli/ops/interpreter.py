@@ -1,0 +1,113 @@
+"""What a loop nest computes, in NumPy, with floats as float64."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tunecli.ops.nest import (
+    OUTPUT,
+    Apply,
+    Checked,
+    Constant,
+    Function,
+    Index,
+    Load,
+    Nest,
+    Reduce,
+    Reducer,
+)
+from tunecli.ops.special import erf, sigmoid
+from tunecli.ops.task import Array
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+# fmt: off
+_FUNCTIONS: dict[Function, Callable[..., Array]] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "rem": np.fmod,
+    "neg": np.negative, "abs": np.abs, "max": np.maximum, "min": np.minimum,
+    "sqrt": np.sqrt, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
+    "tanh": np.tanh, "erf": erf, "sigmoid": sigmoid, "sin": np.sin, "cos": np.cos,
+    "atan": np.arctan, "pow": np.power, "floor": np.floor, "ceil": np.ceil, "round": np.rint,
+    "round_half": lambda x: x.astype(np.float16),
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
+    "shift_left": np.left_shift, "shift_right": np.right_shift,
+    "floor_div": np.floor_divide, "floor_mod": np.mod,
+    "less": np.less, "less_equal": np.less_equal, "equal": np.equal, "select": np.where,
+    "cast": np.asarray,
+}
+_REDUCERS: dict[Reducer, np.ufunc] = {
+    "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "peak": np.fmax,
+}
+# fmt: on
+
+
+def identity(function: Reducer, dtype: str) -> float | int:
+    """A reduction's result over no elements."""
+    if function in ("add", "mul"):
+        return int(function == "mul")
+    if dtype == "bool":
+        return int(function == "min")
+    if dtype.startswith("float"):
+        return np.inf if function == "min" else -np.inf
+    return np.iinfo(dtype).max if function == "min" else np.iinfo(dtype).min
+
+
+def run_nest(nest: Nest, operands: Sequence[Array], output: Array) -> bool:
+    """Stores a nest's values in `output`. Returns whether an index was out of range."""
+    grid = dict(enumerate(np.indices(nest.extents, np.int64, sparse=True)))
+    fault = False
+    with np.errstate(all="ignore"):
+        for point in np.ndindex(*(nest.extents[axis] for axis in nest.ordered)):
+            fixed = dict(zip(nest.ordered, map(np.array, point), strict=True))
+            step = _Step(nest, {**grid, **fixed}, {**dict(enumerate(operands)), OUTPUT: output})
+            index, value = np.broadcast_arrays(step.values[nest.index], step.values[nest.value])
+            output[index] = value
+            fault |= step.fault
+    return fault
+
+
+class _Step:
+    """Every node's values, in arrays with one dimension for each axis."""
+
+    def __init__(self, nest: Nest, axes: Mapping[int, Array], operands: Mapping[int, Array]):
+        self.nest, self.axes, self.operands = nest, axes, operands
+        self.fault = False
+        self.values: list[Array] = []
+        for at, node in enumerate(nest.nodes):
+            dtype = "float64" if node.dtype.startswith("float") else node.dtype
+            value = np.asarray(self._evaluate(at)).astype(dtype, copy=False)
+            self.values.append(value.reshape(value.shape or (1,) * len(nest.extents)))
+
+    def _evaluate(self, at: int) -> Any:
+        node, values = self.nest.nodes[at], self.values
+        match node:
+            case Constant():
+                return node.number
+            case Index():
+                strides = sum(self.axes[axis] * stride for axis, stride in node.strides)
+                return node.offset + strides + sum(values[term] * by for term, by in node.terms)
+            case Load():
+                guard = True if node.guard is None else values[node.guard]
+                return self.operands[node.operand][np.where(guard, values[node.index], 0)]
+            case Checked():
+                guard = True if node.guard is None else values[node.guard]
+                inside = (values[node.index] >= 0) & (values[node.index] < node.limit)
+                self.fault |= bool(np.any(guard & ~inside))
+                return np.where(inside, values[node.index], 0)
+            case Apply(function="bitcast", operands=(source,)):
+                return values[source].astype(self.nest.nodes[source].dtype).view(node.dtype)
+            case Apply():
+                return _FUNCTIONS[node.function](*(values[operand] for operand in node.operands))
+            case Reduce():
+                body = values[node.body]
+                shape = np.broadcast_shapes(body.shape, *(self.axes[a].shape for a in node.axes))
+                return _REDUCERS[node.function].reduce(
+                    np.broadcast_to(body, shape),
+                    axis=node.axes,
+                    keepdims=True,
+                    initial=identity(node.function, node.dtype),
+                )
