@@ -29,7 +29,7 @@ _SINGLE_TIMING_NOISE = 0.03
 class Choice:
     config: StoredConfig
     source: Literal["tuned", "library", "default"]
-    """`tuned` also where the search confirmed the default, and `default` where nothing else ran."""
+    """`tuned` also where the default won, and `default` where nothing was timed."""
     best_s: float | None
     default_s: float | None
     times_s: tuple[float, ...] = ()
@@ -49,12 +49,13 @@ def trial_time_s(trial: Trial) -> float | None:
 class Standing:
     """One task's state. Its size does not grow with the trials."""
 
-    def __init__(self) -> None:
+    def __init__(self, default: StoredConfig | None = None) -> None:
         self.trials = 0
         self.timed = 0
         self.ending: Ending | None = None
         self.final: Final | None = None
         self.trials_since_final = 0
+        self._untried = default
         self._default: Trial | None = None
         self._unmeasured: Trial | None = None
         self._leader: Trial | None = None
@@ -64,7 +65,7 @@ class Standing:
 
     @property
     def choice(self) -> Choice | None:
-        """None where no config has passed. Only one with a `best_s` was checked on the device."""
+        """None where every trial failed. Only one with a `best_s` was checked on the device."""
         margin = 1 - _SINGLE_TIMING_NOISE
         if self._settled and self._leader_s >= self._settled_leader_s * margin:
             return self._settled
@@ -73,11 +74,11 @@ class Standing:
         if default_s is not None and best_s >= default_s * margin:
             best, best_s = self._default, default_s
         if best is not None:
-            searched = self.trials > 1 or not best.default
-            source: Literal["tuned", "default"] = "tuned" if searched else "default"
-            return Choice(best.config, source, best_s, default_s, best.times_s)
+            return Choice(best.config, "tuned", best_s, default_s, best.times_s)
         if self._unmeasured is not None:
             return Choice(self._unmeasured.config, "default", None, None)
+        if self._untried and not self.trials:
+            return Choice(self._untried, "default", None, None)
         return None
 
     def add_trial(self, trial: Trial) -> None:
@@ -128,7 +129,7 @@ class Standings:
     """Every task's standing by name, in the run's order. Feed it each line after the first."""
 
     def __init__(self, run: Run) -> None:
-        self.tasks = {task.name: Standing() for task in run.tasks}
+        self.tasks = {task.name: Standing(task.default) for task in run.tasks}
 
     def add(self, event: Event) -> None:
         if isinstance(event, Trial):

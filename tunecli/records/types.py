@@ -66,6 +66,10 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
     flops: int
     definition: dict[str, Any]
     """As `encode_task` gives it."""
+    templates: dict[str, int] = field(default_factory=dict)
+    """The version of each template that is searched."""
+    default: StoredConfig | None = None
+    """What an untuned model uses. None where the task is skipped or has no valid config."""
 
 
 class Run(Struct, frozen=True, kw_only=True, tag="run"):
@@ -158,6 +162,15 @@ class TaskEnd(Struct, frozen=True, kw_only=True, tag="task_end"):
     elapsed_s: float = 0.0
 
 
+class Fault(Struct, frozen=True, kw_only=True, tag="fault"):
+    """An exception in the search that cost no trial. Its repeats are left out."""
+
+    task: str | None = None
+    config: StoredConfig | None = None
+    error: Failure
+    elapsed_s: float = 0.0
+
+
 class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     """The whole model, default against tuned, interleaved."""
 
@@ -189,5 +202,5 @@ class End(Struct, frozen=True, kw_only=True, tag="end"):
     elapsed_s: float = 0.0
 
 
-Event: TypeAlias = Trial | Final | Reused | TaskEnd | ModelTiming | Resume | End
+Event: TypeAlias = Trial | Final | Reused | TaskEnd | Fault | ModelTiming | Resume | End
 Record: TypeAlias = Run | Event
