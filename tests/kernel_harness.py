@@ -1,0 +1,81 @@
+"""Run one config of a CPU template in this process, and hold it to the task's reference."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from tunecli.targets.parse import parse_target
+
+from tunecli.schedules.registry import space_for
+from tunecli.schedules.render import packed_inputs, render_cpu
+from tunecli.targets.compile import compile_object
+from tunecli.targets.library import Library
+from tunecli.targets.memory import aligned_zeros
+from tunecli.targets.pool import Pool, StepTable, pool_object
+
+GUARD = 1024
+POISON = 0xFF  # As any float, a NaN.
+
+
+@cache
+def host_targets():
+    """This CPU, and the narrower vector units that it can also run."""
+    host = replace(parse_target("llvm"), threads=2)
+    narrower = [
+        replace(host, cpu=cpu, features=features)
+        for cpu, features in [("haswell", ("avx", "avx2", "fma", "f16c")), ("nehalem", ("sse4.2",))]
+        if set(features) <= set(host.features)
+    ]
+    return (host, *(target for target in narrower if target.lanes < host.lanes))
+
+
+@cache
+def pool_of(threads):
+    return Pool(pool_object(host_targets()[0]), threads)
+
+
+def guarded(nbytes):
+    block = aligned_zeros(nbytes + 2 * GUARD)
+    block[:] = POISON
+    return block
+
+
+def run_kernel(task, config, target, inputs):
+    """The outputs by name. Fails if the kernel writes anywhere else."""
+    source = render_cpu(task, config, target)
+    library = Library([compile_object(target, source.text)], [source.symbol])
+    packed = packed_inputs(task, config, target, inputs)
+    given = [np.frombuffer(packed[operand.name].tobytes(), np.uint8) for operand in task.inputs]
+    sizes = [*map(len, given), *(output.nbytes for output in task.outputs), source.scratch_bytes]
+    blocks = [guarded(size) for size in sizes]
+    bodies = [block[GUARD:-GUARD] for block in blocks]
+    for body, data in zip(bodies, given, strict=False):
+        body[:] = data
+    addresses = [block.ctypes.data + GUARD for block in blocks]
+    pool_of(target.threads).run(StepTable([(library[source.symbol], addresses)]))
+    for block in blocks:
+        assert (block[:GUARD] == POISON).all() and (block[-GUARD:] == POISON).all()
+    for body, data in zip(bodies, given, strict=False):
+        assert np.array_equal(body, data)
+    return {
+        output.name: body.view(output.dtype).reshape(output.shape)
+        for output, body in zip(task.outputs, bodies[len(given) :], strict=False)
+    }
+
+
+def assert_matches_reference(task, config, target, inputs=None, tolerance=3e-5):
+    inputs = inputs or task.sample_inputs(np.random.default_rng(0))
+    outputs = run_kernel(task, config, target, inputs)
+    for name, expected in task.reference(inputs).items():
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
+        np.testing.assert_allclose(
+            outputs[name], expected, rtol=0, atol=tolerance * largest, err_msg=f"{task} {config}"
+        )
+
+
+def random_config(task, target, template, seed):
+    """A config of one template that is not rejected, or None where it has none for the task."""
+    space, rng = space_for(task, target), np.random.default_rng(seed)
+    family = space.families.get(template)
+    samples = (family[int(rng.integers(family.size))] for _ in range(2000 if family else 0))
+    return next((config for config in samples if space.rejects(config) is None), None)

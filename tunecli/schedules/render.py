@@ -1,0 +1,37 @@
+"""A task and a config become a CPU kernel's IR and its packed constants."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tunecli.ops.task import Array, Task
+from tunecli.schedules.registry import template_named
+from tunecli.schedules.template import Config, Packer
+from tunecli.targets.target import CpuTarget, Target
+from tunecli.targets.team import CpuKernel
+
+
+@dataclass(frozen=True)
+class CpuSource:
+    """A module that defines one kernel. Its scratch starts on a cache line."""
+
+    text: str
+    symbol: str
+    scratch_bytes: int
+
+
+def render_cpu(task: Task, config: Config, target: CpuTarget, symbol: str = "kernel") -> CpuSource:
+    k = CpuKernel(task.inputs + task.outputs, target)
+    template_named(config["template"]).emit(k, task, config, target)
+    return CpuSource(k.module_text(symbol), symbol, k.scratch_bytes)
+
+
+def packers_for(task: Task, config: Config, target: Target) -> Mapping[str, Packer]:
+    return template_named(config["template"]).packers(task, config, target)
+
+
+def packed_inputs(
+    task: Task, config: Config, target: Target, inputs: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The given inputs as the config's kernel reads them."""
+    packers = packers_for(task, config, target)
+    return {name: packers[name](one) if name in packers else one for name, one in inputs.items()}

@@ -1,0 +1,93 @@
+"""The builder for CPU kernels, which a whole team of threads runs together.
+
+A kernel is `void kernel(void **arguments, Member *member)`. The arguments are the task's inputs,
+its outputs and a scratch buffer. Every thread enters the kernel, and `parallel` shares work out.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tunecli.ir.builder import Builder
+from tunecli.ir.module import Module
+from tunecli.ir.types import INDEX, Type
+from tunecli.ir.values import Index, Pointer, Value
+from tunecli.ops.task import Operand
+from tunecli.targets.target import CpuTarget
+
+# The words of a member that kernels read. The rest belongs to the pool.
+MEMBER_CLAIM = 0
+MEMBER_THREAD = 1
+
+SCRATCH_ALIGNMENT = 64
+
+
+def function_attributes(target: CpuTarget) -> str:
+    # Without a stated width, LLVM splits 512-bit vectors in two on Intel's chips. The C library's
+    # memset is kept out of small loops, and out of the symbols that a kernel needs.
+    bits = 32 * target.lanes
+    width = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    return f'nounwind "no-builtins" {width}'
+
+
+class CpuKernel(Builder):
+    def __init__(self, operands: Sequence[Operand], target: CpuTarget) -> None:
+        super().__init__()
+        self.target = target
+        self.scratch_bytes = 0
+        arguments = Pointer(self, "int64", "%arguments")
+        self.operands = {
+            operand.name: self.load_pointer(arguments + position, operand.dtype)
+            for position, operand in enumerate(operands)
+        }
+        self._scratch = self.load_pointer(arguments + len(operands), "uint8")
+        self._member = Pointer(self, "int64", "%member")
+        self._claim = self.load_pointer(self._member + MEMBER_CLAIM, "uint8")
+        self.thread = self.load(self._member + MEMBER_THREAD)
+        """Below `target.threads`."""
+        self._body_start = len(self.lines)
+        self._shared = False
+        self._in_parallel = False
+
+    @contextmanager
+    def parallel(self, count: Index) -> Iterator[Value]:
+        """Run the body once for each item, on some thread, and then wait for all threads.
+
+        Each thread takes its own even range of items in order, and then helps the others from the
+        ends of theirs. An item should be worth a microsecond or so. Every thread must reach it.
+        """
+        if self._in_parallel:
+            raise TypeError("parallel loops do not nest: multiply their counts")
+        self._shared = self._in_parallel = True
+        with self.forever() as loop:
+            item = self.call(self._claim, INDEX, self._member, self.coerce(count, INDEX))
+            loop.leave_if(item < 0)
+            yield item
+        self._in_parallel = False
+
+    def shared_scratch(self, size: int, dtype: str = "float32") -> Pointer:
+        """Uninitialised elements that all threads see."""
+        start = self._scratch + self.scratch_bytes
+        self.scratch_bytes += _aligned_bytes(size, dtype)
+        return start.as_dtype(dtype)
+
+    def thread_scratch(self, size: int, dtype: str = "float32") -> Pointer:
+        """Uninitialised elements that each thread has for itself."""
+        each = _aligned_bytes(size, dtype)
+        start = self.shared_scratch(each * self.target.threads, "uint8")
+        return (start + self.thread * each).as_dtype(dtype)
+
+    def module_text(self, symbol: str) -> str:
+        if not self._shared:
+            # A kernel that shares no work out is serial: one thread runs it.
+            body = self.lines[self._body_start :]
+            del self.lines[self._body_start :]
+            with self.parallel(1):
+                self.lines += body
+        module = Module()
+        header = f"void @{symbol}(ptr %arguments, ptr %member) {function_attributes(self.target)}"
+        module.add(symbol, header, self)
+        return module.text
+
+
+def _aligned_bytes(size: int, dtype: str) -> int:
+    return -(-size * Type(dtype).itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
