@@ -1,0 +1,325 @@
+"""What a run achieved, computed from its log alone."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import median
+from typing import Any, Literal
+
+import msgspec
+
+from tunecli.errors import UsageError
+from tunecli.records.lines import Source, source_name
+from tunecli.records.reader import read_records
+from tunecli.records.standing import Standing, Standings
+from tunecli.records.trials import TrialList
+from tunecli.records.tvm import TvmRun, TvmTrial
+from tunecli.records.types import (
+    PASSED,
+    End,
+    Event,
+    Failure,
+    Final,
+    ModelTiming,
+    Record,
+    Resume,
+    Run,
+    StoredConfig,
+    TaskEnd,
+    TaskInfo,
+    Trial,
+)
+
+_LOGGER = logging.getLogger(__name__)
+_SHORTEST_S, _LONGEST_S = 1e-15, 1e9
+
+
+@dataclass(frozen=True)
+class TrialCounts:
+    total: int
+    ok: int
+    failed: int
+    unmeasured: int
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    name: str
+    weight: int
+    """How often the model runs it."""
+    flops: int | None
+    trials: int
+    failed: int
+    source: Literal["tuned", "library", "default"]
+    default_s: float | None
+    best_s: float | None
+    config: StoredConfig | None
+    """None where no config has passed."""
+    times_s: tuple[float, ...] = ()
+    """The samples behind `best_s`."""
+    ending: str | None = None
+    """Why it needs no more trials: `converged`, `exhausted` or `hopeless`."""
+    rejections: Mapping[str, int] = field(default_factory=dict)
+    """How many configs were turned down for each reason, at no cost in trials."""
+
+    @property
+    def speedup(self) -> float | None:
+        return ratio(self.default_s, self.best_s)
+
+    @property
+    def gflops(self) -> float | None:
+        return ratio(self.flops and self.flops / 1e9, self.best_s)
+
+    @property
+    def all_failed(self) -> bool:
+        """Whether the task was tried and nothing worked."""
+        return self.config is None and (self.trials > 0 or self.ending is not None)
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """The whole model's medians, timed interleaved."""
+
+    default_s: float | None
+    tuned_s: float | None
+    skipped: str | None
+    """Why there are no times."""
+
+    @property
+    def speedup(self) -> float | None:
+        return ratio(self.default_s, self.tuned_s)
+
+
+@dataclass(frozen=True)
+class LateError:
+    """A failure outside any trial: in a finalist's second timing, or in the whole model's."""
+
+    task: str | None
+    config: StoredConfig | None
+    error: Failure
+
+
+@dataclass(frozen=True)
+class TuningSummary:
+    log: str
+    status: Literal["complete", "interrupted"]
+    """`interrupted` also where the run was killed or is still going."""
+    reason: str | None
+    """What ended it, where the log says."""
+    elapsed_s: float | None
+    counts: TrialCounts
+    failures: Mapping[str, int]
+    """How many trials failed with each status, the commonest first."""
+    tasks: tuple[TaskSummary, ...] = field(repr=False)
+    model: ModelSummary | None
+    profile_s: Mapping[str, float | None] = field(repr=False)
+    """Where the tuning time went."""
+    trials: Sequence[Trial] = field(repr=False)
+    errors: Sequence[Trial] = field(repr=False)
+    """The trials that failed. The `error` of each has its stage, message and traceback."""
+    late_errors: tuple[LateError, ...] = field(repr=False)
+    run: Run = field(repr=False)
+    """The log's first line: options, tasks and environment."""
+
+    @property
+    def target(self) -> str | None:
+        return self.run.target or None
+
+    @property
+    def workload(self) -> str | None:
+        return self.run.options.workload or None
+
+    @property
+    def tvm_tool(self) -> str | None:
+        """The TVM tuner that wrote the log, or None for tunecli's own."""
+        return self.run.tool if isinstance(self.run, TvmRun) else None
+
+    @property
+    def timed_tasks(self) -> tuple[TaskSummary, ...]:
+        return tuple(task for task in self.tasks if task.best_s is not None)
+
+    @property
+    def estimated_s(self) -> float | None:
+        """The timed tasks' best times, weighted and summed. It is no measurement of the model."""
+        return self._weighted([task.best_s for task in self.timed_tasks])
+
+    @property
+    def estimated_default_s(self) -> float | None:
+        """The same sum over the same tasks' defaults."""
+        return self._weighted([task.default_s for task in self.timed_tasks])
+
+    def _weighted(self, times_s: Sequence[float | None]) -> float | None:
+        # TVM's logs do not say how often a model runs each task.
+        if self.tvm_tool or not times_s or None in times_s:
+            return None
+        pairs = zip(self.timed_tasks, times_s, strict=True)
+        return sum(task.weight * (time_s or 0.0) for task, time_s in pairs)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--json` prints, as plain data."""
+        model = self.model and {**asdict(self.model), "speedup": self.model.speedup}
+        tasks = [
+            {**asdict(task), "speedup": task.speedup, "gflops": task.gflops} for task in self.tasks
+        ]
+        document = {
+            "written_by": self.tvm_tool or "tunecli",
+            "workload": self.workload,
+            "status": self.status,
+            "reason": self.reason,
+            "target": self.target,
+            "elapsed_s": self.elapsed_s,
+            "trials": self.counts,
+            "failures": self.failures,
+            "tasks": tasks,
+            "estimated_s": self.estimated_s,
+            "estimated_default_s": self.estimated_default_s,
+            "estimated_tasks": len(self.timed_tasks),
+            "model": model,
+            "untuned_ops": self.run.untuned_ops,
+            "profile_s": self.profile_s,
+        }
+        return msgspec.json.decode(msgspec.json.encode(document))
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    """None unless both figures exist and the quotient is finite."""
+    if numerator is None or not denominator:
+        return None
+    quotient = numerator / denominator
+    return quotient if math.isfinite(quotient) else None
+
+
+def summarize_runs(source: Source) -> list[TuningSummary]:
+    """A summary of each run in a log. There is at least one."""
+    return summarize_records(read_records(source), source_name(source))
+
+
+def summarize(source: Source, run: int | None = None) -> TuningSummary:
+    """One run's summary: that with the given index in a concatenated log, or else the last."""
+    summaries = summarize_runs(source)
+    name, count = source_name(source), len(summaries)
+    if run is None and count > 1:
+        _LOGGER.warning("%s holds %d runs; using the last", name, count)
+    if run is not None and not -count <= run < count:
+        raise UsageError(f"{name} has no run {run}; give an index from 0 to {count - 1}")
+    return summaries[-1 if run is None else run]
+
+
+def summarize_records(records: Iterable[Record], log: str) -> list[TuningSummary]:
+    tallies: list[_Tally] = []
+    for record in records:
+        if isinstance(record, Run):
+            tallies.append(_Tally(record))
+        else:
+            tallies[-1].add(record)
+    return [tally.summary(log) for tally in tallies]
+
+
+class _Tally:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._standings = Standings(run)
+        kind = TvmTrial if isinstance(run, TvmRun) else Trial
+        self._trials, self._errors = TrialList(kind), TrialList(kind)
+        self._late_errors: list[LateError] = []
+        self._statuses: Counter[str] = Counter()
+        self._failed: Counter[str] = Counter()
+        self._rejections: dict[str, dict[str, int]] = {}
+        self._profile_s = {"import": run.import_s, "search": 0.0, "build": 0.0, "run": 0.0}
+        self._model: ModelTiming | None = None
+        self._last: Event | None = None
+        self._elapsed_s = run.import_s
+
+    def add(self, event: Event) -> None:
+        self._standings.add(event)
+        self._last = event
+        if event.elapsed_s > self._elapsed_s:
+            self._elapsed_s = event.elapsed_s
+        if isinstance(event, Trial):
+            self._add_trial(event)
+        elif isinstance(event, Final):
+            self._profile_s["run"] += event.run_s
+            self._late_errors += [
+                LateError(event.task, one.config, one.error) for one in event.finalists if one.error
+            ]
+        elif isinstance(event, ModelTiming):
+            self._model = event
+            self._profile_s["model"] = self._profile_s.get("model", 0.0) + event.run_s
+            if event.error:
+                self._late_errors.append(LateError(None, None, event.error))
+        elif isinstance(event, TaskEnd):
+            self._rejections[event.task] = event.rejections
+        elif isinstance(event, Resume):
+            self._profile_s["import"] += event.import_s
+
+    def _add_trial(self, trial: Trial) -> None:
+        if not trial.number:
+            trial = msgspec.structs.replace(trial, number=len(self._trials) + 1)
+        self._trials.append(trial)
+        self._statuses[trial.status] += 1
+        self._model = None  # It was timed with the configs of before this trial.
+        if trial.status not in PASSED:
+            self._errors.append(trial)
+            self._failed[trial.task] += 1
+        profile_s = self._profile_s
+        profile_s["search"] += trial.search_s
+        profile_s["build"] += trial.build_s
+        profile_s["run"] += trial.run_s
+
+    def summary(self, log: str) -> TuningSummary:
+        end = self._last if isinstance(self._last, End) else None
+        infos = {task.name: task for task in self._run.tasks}
+        clocked = not isinstance(self._run, TvmRun)
+        statuses = self._statuses
+        return TuningSummary(
+            log=log,
+            status=end.status if end else "interrupted",
+            reason=(end.reason or None) if end else None,
+            elapsed_s=self._elapsed_s if clocked else None,
+            counts=TrialCounts(
+                len(self._trials), statuses["ok"], len(self._errors), statuses["unmeasured"]
+            ),
+            failures={name: count for name, count in statuses.most_common() if name not in PASSED},
+            tasks=tuple(
+                self._task(name, infos.get(name), standing)
+                for name, standing in self._standings.tasks.items()
+            ),
+            model=self._model and _model_summary(self._model),
+            profile_s=self._profile_s if clocked else dict.fromkeys(self._profile_s),
+            trials=self._trials,
+            errors=self._errors,
+            late_errors=tuple(self._late_errors),
+            run=self._run,
+        )
+
+    def _task(self, name: str, info: TaskInfo | None, standing: Standing) -> TaskSummary:
+        choice = standing.choice
+        return TaskSummary(
+            name=name,
+            weight=info.weight if info else 1,
+            flops=(info.flops or None) if info else None,
+            trials=standing.trials,
+            failed=self._failed[name],
+            source=choice.source if choice else "default",
+            default_s=_plausible(choice.default_s) if choice else None,
+            best_s=_plausible(choice.best_s) if choice else None,
+            config=choice.config if choice else None,
+            times_s=tuple(filter(_plausible, choice.times_s)) if choice else (),
+            ending=standing.ending,
+            rejections=self._rejections.get(name, {}),
+        )
+
+
+def _model_summary(timing: ModelTiming) -> ModelSummary:
+    default_s, tuned_s = (
+        _plausible(median(times_s)) if times_s else None
+        for times_s in (timing.default_times_s, timing.tuned_times_s)
+    )
+    skipped = timing.skipped or (timing.error.message if timing.error else None)
+    return ModelSummary(default_s, tuned_s, skipped)
+
+
+def _plausible(time_s: float | None) -> float | None:
+    return time_s if time_s is not None and _SHORTEST_S < time_s < _LONGEST_S else None
