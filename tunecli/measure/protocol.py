@@ -5,19 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
 from tunecli.ops.task import Task
+from tunecli.records.types import Failure, Status
 from tunecli.schedules.template import Config
 from tunecli.targets.target import Target
 
-FailureStatus: TypeAlias = Literal[
-    "invalid_schedule",
-    "build_error",
-    "build_timeout",
-    "device_error",
-    "run_error",
-    "run_timeout",
-    "wrong_answer",
-]
-Status: TypeAlias = Literal["ok", "unmeasured"] | FailureStatus
 Checker: TypeAlias = Literal["native", "emulator", "none"]
 
 
@@ -31,8 +22,6 @@ class MeasureOptions:
     seed: int = 0
     plugins: tuple[str, ...] = ()
     """Paths of plugin files."""
-    weight_bytes: int = 0
-    """Of the whole model, which decides whether a kernel finds its weights in the cache."""
 
 
 @dataclass(frozen=True)
@@ -44,20 +33,10 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Failure:
-    status: FailureStatus
-    stage: str
-    message: str
-    traceback: str = ""
-    """Python's text. For a worker that died or hung, its signal and last output."""
-    signal: str | None = None
-    """Such as `SIGSEGV`."""
-
-
-@dataclass(frozen=True)
 class Measurement:
     candidate: Candidate
-    failure: Failure | None = None
+    status: Status
+    error: Failure | None = None
     times_s: tuple[float, ...] = ()
     yardstick_times_s: tuple[float, ...] = ()
     """Taken in turn with `times_s`. Empty without a yardstick that runs."""
@@ -68,12 +47,6 @@ class Measurement:
     """One worker's time. Workers overlap, so these do not add up to the wall clock."""
     worker: str = ""
     """The cluster worker's name, or empty on this machine."""
-
-    @property
-    def status(self) -> Status:
-        if self.failure:
-            return self.failure.status
-        return "ok" if self.times_s else "unmeasured"
 
 
 class Measurer(Protocol):
@@ -102,6 +75,12 @@ class Measurer(Protocol):
     @property
     def run_s(self) -> float:
         """Wall-clock time spent waiting for checks and timings."""
+
+    def start(self, weight_bytes: int) -> None:
+        """Prove that workers can build and run, or raise a TunecliError that says why not.
+
+        The whole model's `weight_bytes` decide whether a kernel finds its weights in the cache.
+        """
 
     def measure(self, candidates: Sequence[Candidate], deadline: float) -> Iterator[Measurement]:
         """Yield measurements one by one, until more candidates are wanted.
