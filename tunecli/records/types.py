@@ -94,13 +94,15 @@ class Run(Struct, frozen=True, kw_only=True, tag="run"):
     """The tasks that this run tunes."""
     untuned_ops: dict[str, int] = field(default_factory=dict)
     """How often each ONNX operator occurs outside the tunable tasks."""
+    peak_flops: float | None = None
+    """What the target's threads reach on multiply-adds alone, where that was measured."""
     import_s: float = 0.0
 
 
 class Trial(Struct, frozen=True, kw_only=True, tag="trial", omit_defaults=True, gc=False):
     """One candidate that was tried."""
 
-    number: int
+    number: int = 0
     """Counts from 1 through the whole run."""
     task: str
     config: StoredConfig

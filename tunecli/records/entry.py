@@ -1,0 +1,91 @@
+"""A library entry: one task's best config on one target, and how thoroughly it was sought."""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from tunecli.records.types import StoredConfig
+
+LIBRARY_VERSION = 1
+
+
+class Effort(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a search spent on one task, or, for a run that is starting, what it is allowed."""
+
+    trials_per_task: float | None = None
+    seconds_per_task: float | None = None
+    """A finished run's budget over its tasks. Both are None for an unfinished one."""
+    patience: int | None = None
+    """The trials without a gain after which the task converged."""
+    exhausted: bool = False
+
+    def covers(self, asked: "Effort") -> bool:
+        """Whether a run with the asked limits would stop no later than this search did."""
+        converged = self.patience is not None and self.patience >= (asked.patience or 0)
+        return (
+            self.exhausted
+            or converged
+            or _reaches(self.trials_per_task, asked.trials_per_task)
+            or _reaches(self.seconds_per_task, asked.seconds_per_task)
+        )
+
+    def merged(self, other: "Effort") -> "Effort":
+        return Effort(
+            trials_per_task=max(self.trials_per_task or 0, other.trials_per_task or 0) or None,
+            seconds_per_task=max(self.seconds_per_task or 0, other.seconds_per_task or 0) or None,
+            patience=max(self.patience or 0, other.patience or 0) or None,
+            exhausted=self.exhausted or other.exhausted,
+        )
+
+
+def _reaches(spent: float | None, limit: float | None) -> bool:
+    return spent is not None and limit is not None and spent >= limit
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """The fields are in the order that makes a sorted file readable."""
+
+    format_version: int = LIBRARY_VERSION
+    task: str
+    templates: dict[str, int] = field(default_factory=dict)
+    """The version of each template that was searched."""
+    config: StoredConfig
+    best_s: float
+    default_s: float | None = None
+    retimed: bool = False
+    trials: int = 0
+    effort: Effort = field(default_factory=Effort)
+    target: str
+    hardware: dict[str, Any]
+    definition: dict[str, Any]
+
+    @property
+    def slot(self) -> tuple[str, tuple[tuple[str, int], ...]]:
+        """A target has one entry a slot.
+
+        Searches of different templates stay apart, so a plugin's winner never displaces the
+        entry that a run without the plugin needs.
+        """
+        return self.task, tuple(sorted(self.templates.items()))
+
+    def beats(self, other: "Entry") -> bool:
+        if self.retimed != other.retimed:
+            return self.retimed
+        # Two runs met the machine in different moods, and each one's default shows which.
+        if self.default_s and other.default_s:
+            mine, theirs = self.best_s / self.default_s, other.best_s / other.default_s
+            if mine != theirs:
+                return mine < theirs
+        return self.best_s < other.best_s
+
+    def merged(self, new: "Entry", outranked: Collection[StoredConfig] = ()) -> "Entry":
+        """The better config with the greater effort. `new` has beaten `outranked` side by side."""
+        if new.config == self.config:
+            best = new if new.retimed and not self.retimed else self
+        else:
+            best = new if self.config in outranked or new.beats(self) else self
+        return replace(
+            best, trials=max(self.trials, new.trials), effort=self.effort.merged(new.effort)
+        )
