@@ -9,8 +9,8 @@ from tunecli.ops.task import Array
 class Executor(Protocol):
     """An artifact made ready to run: loaded code, the weights, and one arena.
 
-    The model makes it at its first run, calls it from one thread at a time, and drops it without
-    closing it in a forked child.
+    The model makes it at its first run and calls it from one thread at a time. It may be dropped
+    without being closed.
     """
 
     def run(self, stage: int, buffers: Mapping[str, Array]) -> None:

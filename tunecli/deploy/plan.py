@@ -3,15 +3,20 @@
 These classes are the header of a `.tcm` file, so a new field needs a default.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from tunecli.ops.task import Array
 from tunecli.targets.target import Target
 
 ALIGNMENT = 64
 """Of every weight, arena block and scratch area: a cache line, and the widest vector."""
+OPAQUE = "object"
+"""The dtype of what only fallbacks handle: strings, sequences and the like."""
 
 Source: TypeAlias = Literal["tuned", "library", "default"]
 
@@ -60,6 +65,11 @@ class Call:
     """The offset in the arena of the kernel's scratch, which holds garbage at the start."""
     label: str
     op_types: tuple[str, ...]
+
+    @property
+    def arguments(self) -> tuple[Address, ...]:
+        """What a CPU kernel is passed."""
+        return (*self.inputs, *self.outputs, Address("arena", self.scratch))
 
 
 @dataclass(frozen=True)
@@ -113,8 +123,8 @@ class Plan:
     """Each output's name, in order, with its host buffer."""
     arena_bytes: int
     tasks: tuple[TaskChoice, ...] = ()
-    examples: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """For integer inputs, the least and greatest value that a made-up input should hold."""
+    index_limits: dict[str, int] = field(default_factory=dict)
+    """For each input that is known to hold indices, the length of the axis that they index."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +139,47 @@ class Artifact:
     """The object code of the thread pool that the kernels were built for. Empty for a GPU."""
     weights: Array
     """Bytes: the packed constants, in the order in which the kernels read them."""
+    sources: tuple[str, ...] = ()
+    """Each CPU kernel's IR, for the C export. It is not saved."""
+
+    def check(self) -> None:
+        """Raise ValueError where the plan names something that is not there."""
+        plan = self.plan
+        names = {*plan.inputs, *plan.outputs.values()}
+        limits = {"weights": self.weights.size, "arena": plan.arena_bytes, "host": math.inf}
+        if len(self.code) != len(plan.kernels):
+            raise ValueError("a kernel has no code")
+        for stage in plan.stages:
+            names.update(stage.reads, stage.writes)
+            for fallback in stage.fallbacks:
+                names.update(fallback.inputs, fallback.outputs)
+            for call in stage.calls:
+                if not 0 <= call.kernel < len(plan.kernels):
+                    raise ValueError(f"there is no kernel {call.kernel}")
+                scratch_end = call.scratch + plan.kernels[call.kernel].scratch_bytes
+                places = (*call.inputs, *call.outputs, Address("arena", scratch_end))
+                if not all(0 <= place.offset <= limits[place.region] for place in places):
+                    raise ValueError(f"an operand of {call.label} lies outside its region")
+        if missing := names - plan.buffers.keys():
+            raise ValueError(f"there is no buffer {min(missing)}")
+        for buffer in plan.buffers.values():
+            numpy_type(buffer.dtype)
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    """The dtype of that name, which may be one that NumPy lacks, such as bfloat16."""
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes
+
+        if not hasattr(ml_dtypes, name):
+            raise ValueError(f"there is no dtype {name}") from None
+        return np.dtype(getattr(ml_dtypes, name))
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _host_buffers(addresses: list[Address]) -> tuple[str, ...]:

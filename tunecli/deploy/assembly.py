@@ -1,0 +1,163 @@
+"""Turns a program's steps into calls: builds kernels, packs weights and places buffers."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from tunecli.deploy.arena import plan_arena
+from tunecli.deploy.indices import index_limits
+from tunecli.deploy.plan import (
+    Address,
+    Artifact,
+    Call,
+    Fallback,
+    HostBuffer,
+    Kernel,
+    Plan,
+    Stage,
+    TaskChoice,
+    aligned,
+    numpy_type,
+)
+from tunecli.deploy.weights import WeightPacker
+from tunecli.errors import UnsupportedError
+from tunecli.graph.program import FallbackStep, KernelStep, Program, Slot
+from tunecli.ops.task import Task
+from tunecli.schedules.registry import space_for
+from tunecli.schedules.render import packers_for, render_cpu
+from tunecli.schedules.template import Config
+from tunecli.targets.compile import compile_object
+from tunecli.targets.pool import pool_object
+from tunecli.targets.target import CpuTarget, Target
+
+
+def default_config(task: Task, target: Target) -> Config:
+    defaults = space_for(task, target).defaults
+    if not defaults:
+        raise UnsupportedError(
+            f"every config of {task.name} is rejected on this target; "
+            "use another target, or add a template with --plugin"
+        )
+    return defaults[0]
+
+
+class Assembler:
+    """Several sets of configs may be staged. They share one arena, and whatever else is equal."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self._program = program
+        self._target = target
+        self._weights = WeightPacker(program.constants)
+        self._numbers: dict[tuple[Task, tuple[tuple[str, object], ...]], int] = {}
+        self._kernels: list[Kernel] = []
+        self._code: list[bytes] = []
+        self._sources: list[str] = []
+
+        kernel_steps = [step for step in program.steps if isinstance(step, KernelStep)]
+        touched = [[slot.buffer for slot in (*step.inputs, *step.outputs)] for step in kernel_steps]
+        # Each step has its own fault flag, so that an error can name the node.
+        faulting = [
+            step
+            for step in kernel_steps
+            if any(program.buffers[slot.buffer].kind == "fault" for slot in step.outputs)
+        ]
+        self._fault_flags = {id(step): flag for flag, step in enumerate(faulting)}
+        self._host = dict(self._host_buffers({name for names in touched for name in names}))
+        sizes = {
+            name: math.prod(buffer.shape) * numpy_type(buffer.dtype).itemsize
+            for name, buffer in program.buffers.items()
+            if buffer.kind == "temporary" and name not in self._host and buffer.shape is not None
+        }
+        # All kernels share the scratch at the arena's end, which therefore stays in cache.
+        self._arena_offsets, self._scratch = plan_arena(sizes, touched)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._weights.packed.size
+
+    def stages(self, configs: Mapping[Task, Config]) -> tuple[Stage, ...]:
+        """The program with these configs, and with defaults for the other tasks."""
+        stages: list[tuple[list[Call], list[Fallback]]] = []
+        for step in self._program.steps:
+            if not stages or (isinstance(step, KernelStep) and stages[-1][1]):
+                stages.append(([], []))
+            if isinstance(step, KernelStep):
+                config = configs.get(step.task) or default_config(step.task, self._target)
+                stages[-1][0].append(self.call(step, config))
+            else:
+                fallback = Fallback(
+                    step.model, step.inputs, step.outputs, step.label, step.op_types
+                )
+                stages[-1][1].append(fallback)
+        return tuple(Stage(tuple(calls), tuple(fallbacks)) for calls, fallbacks in stages)
+
+    def call(self, step: KernelStep, config: Config) -> Call:
+        packers = packers_for(step.task, config, self._target)
+        inputs = tuple(
+            Address("weights", self._weights.place(slot.buffer, packers[one.name], one.shape))
+            if one.name in packers
+            else self._address(slot, step)
+            for one, slot in zip(step.task.inputs, step.inputs, strict=True)
+        )
+        outputs = tuple(self._address(slot, step) for slot in step.outputs)
+        kernel = self._kernel(step.task, config)
+        return Call(kernel, inputs, outputs, self._scratch, step.label, step.op_types)
+
+    def artifact(self, stages: tuple[Stage, ...], tasks: tuple[TaskChoice, ...] = ()) -> Artifact:
+        """It can run any stages that have been made so far."""
+        program, target = self._program, self._target
+        scratch_bytes = max((kernel.scratch_bytes for kernel in self._kernels), default=0)
+        plan = Plan(
+            kernels=tuple(self._kernels),
+            stages=stages,
+            buffers=self._host,
+            inputs=program.inputs,
+            outputs=dict(program.outputs),
+            arena_bytes=self._scratch + aligned(scratch_bytes),
+            tasks=tasks,
+            index_limits=index_limits(program),
+        )
+        runtime = pool_object(target) if isinstance(target, CpuTarget) else b""
+        code, sources = tuple(self._code), tuple(self._sources)
+        return Artifact(target, plan, code, runtime, self._weights.packed, sources)
+
+    def _host_buffers(self, in_kernels: set[str]) -> Iterator[tuple[str, HostBuffer]]:
+        program = self._program
+        names = {*program.inputs, *program.outputs.values()}
+        for step in program.steps:
+            if isinstance(step, FallbackStep):
+                names.update(step.inputs, step.outputs)
+        for name, buffer in program.buffers.items():
+            if buffer.kind == "fault" and name in in_kernels:
+                yield name, HostBuffer("fault", (len(self._fault_flags),), buffer.dtype)
+            elif name in names:
+                offset = self._weights.place(name) if buffer.kind == "constant" else 0
+                shape = None if buffer.shape is None else tuple(map(int, buffer.shape))
+                yield name, HostBuffer(buffer.kind, shape, buffer.dtype, offset)
+
+    def _address(self, slot: Slot, step: KernelStep) -> Address:
+        buffer = self._program.buffers[slot.buffer]
+        element = self._fault_flags[id(step)] if buffer.kind == "fault" else int(slot.offset)
+        offset = element * numpy_type(buffer.dtype).itemsize
+        if buffer.kind == "constant":
+            return Address("weights", self._weights.place(slot.buffer) + offset)
+        if slot.buffer in self._host:
+            return Address("host", offset, slot.buffer)
+        return Address("arena", self._arena_offsets[slot.buffer] + offset)
+
+    def _kernel(self, task: Task, config: Config) -> int:
+        key = (task, tuple(sorted(config.items())))
+        if key not in self._numbers:
+            symbol = f"tunecli_kernel_{len(self._kernels)}"
+            if isinstance(self._target, CpuTarget):
+                source = render_cpu(task, config, self._target, symbol)
+                kernel = Kernel(task.name, int(task.flops), symbol, int(source.scratch_bytes))
+                code = compile_object(self._target, source.text)
+                self._sources.append(source.text)
+            else:
+                from tunecli.deploy.cuda import build_kernel
+
+                kernel, code = build_kernel(task, config, self._target, symbol)
+            self._numbers[key] = len(self._kernels)
+            self._kernels.append(kernel)
+            self._code.append(code)
+        return self._numbers[key]

@@ -1,0 +1,226 @@
+"""Tuning's last stage: each task's finalists compete inside the whole model.
+
+There a kernel meets the caches and the threads as its neighbours left them. A lineup is one config
+for every task; lineup n holds each task's nth finalist, so one run times one finalist of all tasks.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tunecli.deploy.agreement import agreement, is_floating
+from tunecli.deploy.assembly import Assembler, default_config
+from tunecli.deploy.cpu import CpuExecutor
+from tunecli.deploy.model import Model
+from tunecli.deploy.signature import example_inputs
+from tunecli.graph.program import KernelStep, Program
+from tunecli.ops.task import Array, Task
+from tunecli.schedules.template import Config
+from tunecli.targets.target import CpuTarget
+
+Lineup: TypeAlias = Mapping[Task, Config]
+
+_BUILDING_SHARE = 0.55
+_HEATS_SHARE = 0.65
+"""Of the time that building leaves. The rest goes to timing the whole model."""
+_SPARE_WEIGHT_BYTES = 384 << 20
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
+_LEAST_ROUNDS_TO_WIN = 5
+_LEAST_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Entry:
+    config: Config
+    time_s: float
+    """The median time of one of the task's calls."""
+    samples: tuple[float, ...]
+    """One a round, so that a task's samples at equal positions were timed next to each other."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    entries: dict[str, tuple[Entry, ...]]
+    """By task name, the incumbent first. Finalists that time or memory left out are absent."""
+    winners: dict[str, Config]
+    default_times_s: tuple[float, ...]
+    tuned_times_s: tuple[float, ...]
+    """The whole model's, one a round."""
+    difference: float
+    """The largest gap between tuned and default float outputs, over that output's largest value."""
+    agree: bool
+
+    @property
+    def default_s(self) -> float:
+        return float(np.median(self.default_times_s))
+
+    @property
+    def tuned_s(self) -> float:
+        return float(np.median(self.tuned_times_s))
+
+    @property
+    def rounds(self) -> int:
+        return len(self.tuned_times_s)
+
+
+def hold_contest(
+    program: Program,
+    target: CpuTarget,
+    finalists: Mapping[Task, Sequence[Config]],
+    seconds: float,
+    seed: int = 0,
+) -> Contest:
+    """Each task's first finalist is its incumbent, which stays unless beaten by more than noise.
+
+    However few the seconds, the default and the tuned model are built and run a few times.
+    """
+    start = time.perf_counter()
+    defaults = {task: default_config(task, target) for task in program.tasks()}
+    incumbents = {task: next(iter(finalists.get(task, ())), one) for task, one in defaults.items()}
+    assembler = Assembler(program, target)
+    assembler.stages(incumbents)
+    assembler.stages(defaults)
+    field = _build_field(
+        program, assembler, finalists, incumbents, defaults, start + _BUILDING_SHARE * seconds
+    )
+    with _Track(assembler, target, seed) as track:
+        depth = max(map(len, field.values()), default=1)
+        lineups = [
+            {task: configs[rank if rank < len(configs) else 0] for task, configs in field.items()}
+            for rank in range(depth)
+        ]
+        now = time.perf_counter()
+        heats_end = now + (start + seconds - now) * _HEATS_SHARE if depth > 1 else now
+        heats = track.race(lineups, heats_end)
+        entries = {task: _entries(program, task, configs, heats) for task, configs in field.items()}
+        winners = {task: choose_winner(entered).config for task, entered in entries.items()}
+
+        # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
+        final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
+        totals = track.race(final, start + seconds).sum(axis=2).T
+        tuned = 2 if len(final) == 3 and _beats(totals[2], totals[1]) else 1
+        pairs = zip(track.outputs(final[tuned]), track.outputs(defaults), strict=True)
+        # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
+        gaps = [agreement(got, expected) for got, expected in pairs if is_floating(expected)]
+    return Contest(
+        entries={task.name: entered for task, entered in entries.items()},
+        winners={task.name: config for task, config in final[tuned].items()},
+        default_times_s=tuple(totals[0].tolist()),
+        tuned_times_s=tuple(totals[tuned].tolist()),
+        difference=max((gap.relative_error for gap in gaps), default=0.0),
+        agree=all(gap.matches for gap in gaps),
+    )
+
+
+def choose_winner(entries: Sequence[Entry]) -> Entry:
+    """The first entry, or the fastest of those that beat it clearly."""
+    incumbent = np.array(entries[0].samples)
+    better = [entry for entry in entries[1:] if _beats(np.array(entry.samples), incumbent)]
+    return min(better, key=lambda entry: np.median(entry.samples / incumbent), default=entries[0])
+
+
+def _beats(challenger: Array, incumbent: Array) -> bool:
+    """Judged on each round's ratio, in which the machine's drift cancels."""
+    if len(challenger) < _LEAST_ROUNDS_TO_WIN:
+        return False
+    gains = np.log(incumbent / challenger)
+    gain = np.median(gains)
+    # The standard error of a median, from the median absolute deviation.
+    error = 1.86 * np.median(np.abs(gains - gain)) / np.sqrt(len(gains))
+    return bool(gain > max(_LEAST_GAIN, 2 * error))
+
+
+def _build_field(
+    program: Program,
+    assembler: Assembler,
+    finalists: Mapping[Task, Sequence[Config]],
+    incumbents: Lineup,
+    defaults: Lineup,
+    deadline: float,
+) -> dict[Task, list[Config]]:
+    """Each task's entrants: runners-up before thirds, heavy tasks first, while there is room."""
+    steps = defaultdict(list)
+    for step in program.steps:
+        if isinstance(step, KernelStep):
+            steps[step.task].append(step)
+    field = {task: [config] for task, config in incumbents.items()}
+    waiting = [
+        (rank, -task.flops * len(steps[task]), task, config)
+        for task in field
+        for rank, config in enumerate(finalists.get(task, ()))
+    ]
+    most_bytes = assembler.weight_bytes + _SPARE_WEIGHT_BYTES
+    for _, _, task, config in sorted(waiting, key=lambda item: item[:2]):
+        if time.perf_counter() > deadline or assembler.weight_bytes > most_bytes:
+            break
+        if config not in field[task] and config != defaults[task]:
+            for step in steps[task]:
+                assembler.call(step, config)
+            field[task].append(config)
+    for task, configs in field.items():
+        if defaults[task] not in configs:
+            configs.append(defaults[task])
+    return field
+
+
+def _entries(
+    program: Program, task: Task, configs: Sequence[Config], heats: Array
+) -> tuple[Entry, ...]:
+    calls = [isinstance(step, KernelStep) and step.task == task for step in program.steps]
+    # A kernel that does next to nothing may read as zero on a coarse clock.
+    samples = np.maximum(heats[:, :, calls].mean(axis=2).T, 1e-9)
+    return tuple(
+        Entry(config, float(np.median(times)), tuple(times.tolist()))
+        for config, times in zip(configs, samples, strict=False)
+    )
+
+
+class _Track:
+    """Runs any lineup of the assembled kernels, on one pool, one arena and the same inputs."""
+
+    def __init__(self, assembler: Assembler, target: CpuTarget, seed: int) -> None:
+        self._assembler = assembler
+        self._artifact = assembler.artifact(())
+        self._executor = CpuExecutor(self._artifact, target.threads)
+        self._rng = np.random.default_rng(seed)
+        self._inputs = example_inputs(self._artifact.plan, self._rng)
+        # A small model runs from the caches, so each lineup must first take them over.
+        self._warm_up = self._artifact.weights.size < 2 * target.l3_bytes
+
+    def __enter__(self) -> "_Track":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._executor.close()
+
+    def outputs(self, lineup: Lineup) -> list[Any]:
+        return self._model(lineup).run(None, self._inputs)
+
+    def race(self, lineups: Sequence[Lineup], deadline: float) -> Array:
+        """Seconds by round, lineup and step."""
+        models = [self._model(lineup) for lineup in lineups]
+        rounds: list[list[list[float]]] = []
+        models[0].run(None, self._inputs)  # Touches the arena's pages and starts the threads.
+        round_s = 0.0
+        while len(rounds) < _LEAST_ROUNDS or (
+            len(rounds) < _MOST_ROUNDS and time.perf_counter() + round_s < deadline
+        ):
+            began = time.perf_counter()
+            times = {at: self._time(models[at]) for at in self._rng.permutation(len(models))}
+            rounds.append([times[at] for at in sorted(times)])
+            round_s = time.perf_counter() - began
+        return np.array(rounds)
+
+    def _time(self, model: Model) -> list[float]:
+        if self._warm_up:
+            model.run(None, self._inputs)
+        return [step.time_s for step in model.profile(self._inputs)]
+
+    def _model(self, lineup: Lineup) -> Model:
+        stages = self._assembler.stages(lineup)
+        artifact = replace(self._artifact, plan=replace(self._artifact.plan, stages=stages))
+        return Model(artifact, lambda _: self._executor.restaged(stages))

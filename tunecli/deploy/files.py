@@ -1,0 +1,49 @@
+"""Writes a file so that readers see all of it or none."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tunecli.errors import UsageError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the path's place only if the block ends without an error."""
+    try:
+        if path.exists() and not path.is_file():
+            # Renaming would replace a device or a pipe, such as /dev/null, instead of feeding it.
+            with path.open("wb") as file:
+                yield file
+            return
+        destination = Path(os.path.realpath(path))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        draft = destination.with_name(f".tunecli-{secrets.token_hex(6)}.part")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(destination)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}; choose another path, or make room there"
+        ) from error
+
+
+def require_writable(path: Path) -> None:
+    """Fail before the work, not after it, where `replacing` would."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder; name a file")
+    if path.exists() and not path.is_file():
+        return
+    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(
+            f"cannot write {path}: {folder} is no writable folder; choose another path"
+        )
