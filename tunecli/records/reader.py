@@ -65,7 +65,7 @@ def read_records(
             if purpose:
                 raise LogError(
                     f"{name} was written by TVM's {measurement.tool}, so {purpose} cannot use it: "
-                    "its configs describe TVM's schedules, and tunecli generates its own kernels; "
+                    "it records no machine, and its configs are TVM's schedules, not tunecli's; "
                     "`tunecli report` summarises it, and `tunecli tune` makes a log to use here"
                 )
             yield from tvm_records(_measurements(chain(skipped, [line], lines), damage))

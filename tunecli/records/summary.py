@@ -20,7 +20,7 @@ from tunecli.records.types import (
     PASSED,
     End,
     Event,
-    Failure,
+    Fault,
     Final,
     ModelTiming,
     Record,
@@ -93,15 +93,6 @@ class ModelSummary:
 
 
 @dataclass(frozen=True)
-class LateError:
-    """A failure outside any trial: in a finalist's second timing, or in the whole model's."""
-
-    task: str | None
-    config: StoredConfig | None
-    error: Failure
-
-
-@dataclass(frozen=True)
 class TuningSummary:
     log: str
     status: Literal["complete", "interrupted"]
@@ -119,7 +110,8 @@ class TuningSummary:
     trials: Sequence[Trial] = field(repr=False)
     errors: Sequence[Trial] = field(repr=False)
     """The trials that failed. The `error` of each has its stage, message and traceback."""
-    late_errors: tuple[LateError, ...] = field(repr=False)
+    other_errors: tuple[Fault, ...] = field(repr=False)
+    """Failures in the search, in a finalist's second timing or in the whole model's."""
     run: Run = field(repr=False)
     """The log's first line: options, tasks and environment."""
 
@@ -223,7 +215,7 @@ class _Tally:
         self._standings = Standings(run)
         kind = TvmTrial if isinstance(run, TvmRun) else Trial
         self._trials, self._errors = TrialList(kind), TrialList(kind)
-        self._late_errors: list[LateError] = []
+        self._other_errors: list[Fault] = []
         self._statuses: Counter[str] = Counter()
         self._failed: Counter[str] = Counter()
         self._rejections: dict[str, dict[str, int]] = {}
@@ -241,14 +233,18 @@ class _Tally:
             self._add_trial(event)
         elif isinstance(event, Final):
             self._profile_s["run"] += event.run_s
-            self._late_errors += [
-                LateError(event.task, one.config, one.error) for one in event.finalists if one.error
+            self._other_errors += [
+                Fault(task=event.task, config=one.config, error=one.error)
+                for one in event.finalists
+                if one.error
             ]
         elif isinstance(event, ModelTiming):
             self._model = event
             self._profile_s["model"] = self._profile_s.get("model", 0.0) + event.run_s
             if event.error:
-                self._late_errors.append(LateError(None, None, event.error))
+                self._other_errors.append(Fault(error=event.error))
+        elif isinstance(event, Fault):
+            self._other_errors.append(event)
         elif isinstance(event, TaskEnd):
             self._rejections[event.task] = event.rejections
         elif isinstance(event, Resume):
@@ -290,7 +286,7 @@ class _Tally:
             profile_s=self._profile_s if clocked else dict.fromkeys(self._profile_s),
             trials=self._trials,
             errors=self._errors,
-            late_errors=tuple(self._late_errors),
+            other_errors=tuple(self._other_errors),
             run=self._run,
         )
 

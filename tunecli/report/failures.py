@@ -1,0 +1,90 @@
+"""Failures and single trials, for the terminal."""
+
+import re
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from tunecli.errors import UsageError
+from tunecli.records.standing import trial_time_s
+from tunecli.records.summary import TuningSummary
+from tunecli.records.types import PASSED, Trial
+from tunecli.report.causes import MOST_SHOWN, Cause, Incident, causes
+from tunecli.report.listing import indented, labelled, line
+from tunecli.report.phrases import config_text
+from tunecli.report.text import printable_lines
+from tunecli.report.units import counted, format_time
+
+_FRAME = re.compile(r'(?m)^\s*File (?P<cyan>".*"), line (?P<bold>\d+)')
+
+
+def failure_view(failure: Trial | Incident) -> RenderableType:
+    """One failure with its task, config and traceback."""
+    incident = Incident.of(failure) if isinstance(failure, Trial) else failure
+    subject = "Outside any trial" if incident.trial is None else f"Trial {incident.trial}"
+    status = "failed" if incident.trial is None else incident.status
+    heading = line(f"{subject}: {status} at the {incident.error.stage} stage", "bold red")
+    return Group(heading, *_details(incident))
+
+
+def failures_view(summary: TuningSummary) -> RenderableType:
+    found = causes(summary)
+    if not found:
+        return line("No failures.")
+    parts = [part for cause in found[:MOST_SHOWN] for part in _cause_view(cause)]
+    if rarer := found[MOST_SHOWN:]:
+        parts.append(line(f"{counted(len(rarer), 'rarer cause')} left out; --json lists them."))
+    total = sum(cause.count for cause in found)
+    return Group(line(f"{counted(total, 'failure')}, {counted(len(found), 'cause')}"), *parts)
+
+
+def _cause_view(cause: Cause) -> Iterator[RenderableType]:
+    example = cause.example
+    place = f" in {counted(len(cause.tasks), 'task')}" if cause.tasks else ""
+    kind = "outside any trial" if example.trial is None else example.status
+    first = "" if example.trial is None else f", first in trial {example.trial}"
+    yield Text()
+    yield line(f"{cause.count:,} x {kind}, stage {example.error.stage}{place}{first}", "bold red")
+    yield from _details(example)
+
+
+def _details(incident: Incident) -> Iterator[RenderableType]:
+    facts = [("task", incident.task or ""), ("config", config_text(incident.config))]
+    yield labelled([*facts, ("error", incident.error.message)], indent=2)
+    if traceback := incident.error.traceback.rstrip():
+        text = Text(printable_lines(traceback))
+        text.highlight_regex(_FRAME)
+        yield indented(text, indent=4)
+
+
+def find_trial(summary: TuningSummary, number: int) -> Trial:
+    trials = summary.trials
+    # A trial is at its own position unless lines before it were lost.
+    if 0 < number <= len(trials) and trials[number - 1].number == number:
+        return trials[number - 1]
+    for trial in trials:
+        if trial.number == number:
+            return trial
+    held = f"trials {trials[0].number} to {trials[-1].number}" if trials else "no trials"
+    raise UsageError(f"{summary.log} has no trial {number}; it holds {held}")
+
+
+def trial_view(trial: Trial) -> RenderableType:
+    facts = [
+        ("time", format_time(time_s) if (time_s := trial_time_s(trial)) else ""),
+        ("samples", ", ".join(map(format_time, trial.times_s))),
+        ("predicted", format_time(trial.predicted_s) if trial.predicted_s else ""),
+        ("default", "yes" if trial.default else ""),
+        ("checked", trial.checked or ""),
+        ("worker", trial.worker or ""),
+        (
+            "spent",
+            f"search {format_time(trial.search_s)}, build {format_time(trial.build_s)}, "
+            f"run {format_time(trial.run_s)}",
+        ),
+    ]
+    if trial.status not in PASSED:
+        return Group(failure_view(trial), labelled(facts, indent=2))
+    facts = [("task", trial.task), ("config", config_text(trial.config)), *facts]
+    return Group(line(f"Trial {trial.number}: {trial.status}", "bold"), labelled(facts, indent=2))

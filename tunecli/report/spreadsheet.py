@@ -1,0 +1,62 @@
+"""A row a trial, as CSV."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+from tunecli.deploy.files import replacing
+from tunecli.records.standing import trial_time_s
+from tunecli.records.summary import TuningSummary, ratio
+from tunecli.records.types import Trial
+from tunecli.report.text import spreadsheet_cell
+
+COLUMNS = (
+    "log", "run", "trial", "task", "status", "template", "config", "default",
+    "time_s", "median_s", "samples", "gflops", "predicted_s",
+    "search_s", "build_s", "run_s", "elapsed_s", "worker", "error_stage", "error_message",
+)  # fmt: skip
+_LONGEST_CELL = 32_000
+"""A spreadsheet spills a longer one into the rows below, where its text would start a cell."""
+
+
+def write_csv(summaries: Sequence[TuningSummary], path: Path) -> None:
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        writer = csv.writer(text)
+        writer.writerow(COLUMNS)
+        for run, summary in enumerate(summaries, 1):
+            flops = {task.name: task.flops for task in summary.tasks}
+            for trial in summary.trials:
+                values = (summary.log, run, *_values(trial, flops.get(trial.task)))
+                writer.writerow(
+                    spreadsheet_cell(one)[:_LONGEST_CELL] if isinstance(one, str) else one
+                    for one in values
+                )
+        text.detach()
+
+
+def _values(trial: Trial, flops: int | None) -> tuple[object, ...]:
+    time_s = trial_time_s(trial)
+    return (
+        trial.number,
+        trial.task,
+        trial.status,
+        str(trial.config.get("template", "")),
+        json.dumps(trial.config, separators=(",", ":")),
+        int(trial.default),
+        time_s,
+        median(trial.times_s) if trial.times_s else None,
+        len(trial.times_s),
+        ratio(flops and flops / 1e9, time_s),
+        trial.predicted_s,
+        trial.search_s,
+        trial.build_s,
+        trial.run_s,
+        trial.elapsed_s,
+        trial.worker,
+        trial.error.stage if trial.error else None,
+        trial.error.message if trial.error else None,
+    )
