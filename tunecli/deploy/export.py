@@ -1,7 +1,6 @@
 """Exports a compiled model for C: a header, an object file, weights and a shared library."""
 
 import logging
-import platform
 import shutil
 import subprocess
 import tempfile
@@ -13,12 +12,26 @@ from tunecli.deploy.header import header_text, identifier
 from tunecli.deploy.plan import Artifact
 from tunecli.errors import UnsupportedError, UsageError
 from tunecli.targets.compile import compile_object
+from tunecli.targets.host import is_host_platform
 from tunecli.targets.pool_code import pool_module
 from tunecli.targets.target import CpuTarget
 
 _logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".h", ".o", ".so", ".c", ".weights", ".tcm")
+_TAKEN_PREFIXES = (
+    "epoll",
+    "memfd",
+    "pthread",
+    "thrd",
+    "timer",
+    "timerfd",
+    "tss",
+    "sem",
+    "mtx",
+    "cnd",
+)
+"""The C library has its own PREFIX_create or PREFIX_destroy."""
 _LINK_TIMEOUT_S = 120
 
 
@@ -34,7 +47,7 @@ def export_c(artifact: Artifact, path: Path) -> list[Path]:
     target, plan = _exportable_target(artifact), artifact.plan
     stem = export_stem(path)
     prefix = identifier(stem.name)
-    if not prefix[:1].isalpha():
+    if not prefix[:1].isalpha() or prefix in _TAKEN_PREFIXES:
         prefix = f"model_{prefix}".rstrip("_")
     # The pool and the kernels take the prefix too, so that one program can link several models.
     modules = (driver_module(artifact, "export.prefix"), pool_module(target), *artifact.sources)
@@ -75,7 +88,7 @@ def _exportable_target(artifact: Artifact) -> CpuTarget:
 
 def _link(code: bytes, target: CpuTarget) -> bytes | None:
     """A shared library, or None with a warning that says why there is none."""
-    native = platform.machine().replace("arm64", "aarch64") == target.architecture
+    native = is_host_platform(target)
     names = ("cc", "gcc", "clang") if native else (f"{target.architecture}-linux-gnu-gcc",)
     linker = next(filter(None, map(shutil.which, names)), None)
     if linker is None:

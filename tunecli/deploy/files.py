@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -36,8 +36,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         ) from error
 
 
-def require_writable(path: Path) -> None:
-    """Fail before the work, not after it, where `replacing` would."""
+def require_writable(path: Path, sources: Iterable[Path] = ()) -> None:
+    """Fail before the work where `replacing` would, or where it would destroy a source."""
+    if os.path.realpath(path) in map(os.path.realpath, sources) and path.is_file():
+        raise UsageError(f"cannot write {path}: it is also read by this command; name another file")
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder; name a file")
     if path.exists() and not path.is_file():

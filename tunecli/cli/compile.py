@@ -1,0 +1,167 @@
+"""`tunecli compile`: a workload and its tuned configs become a model that runs."""
+
+import shlex
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tunecli.cli.options import FILE, chosen_library, examples, json_option, workload_options
+from tunecli.errors import UsageError
+
+if TYPE_CHECKING:
+    from tunecli.deploy.model import Model
+
+_CHECK_FAILED = 1
+
+
+@click.command(
+    "compile",
+    epilog=examples(
+        "tunecli compile model.onnx --records run.jsonl -o model.tcm",
+        "tunecli compile model.onnx -o model.tcm --dim batch_size=1 --strict",
+        "tunecli compile model.onnx -o build/model --format c",
+        'tunecli compile model.onnx -o arm.tcm --target "llvm -mtriple=aarch64-linux-gnu"',
+    ),
+)
+@click.argument("workload")
+@click.option("-o", "--output", required=True, type=FILE, metavar="FILE", help="Where to write it.")
+@click.option(
+    "--records",
+    multiple=True,
+    type=FILE,
+    metavar="LOG",
+    help="A tuning log whose configs come ahead of the library's. May be repeated.",
+)
+@workload_options
+@click.option("--strict", is_flag=True, help="Write nothing and exit 1 if any task is not tuned.")
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["tcm", "c"], case_sensitive=False),
+    default="tcm",
+    show_default=True,
+    help="One file for Python, or a header, object file, weights and shared library for C.",
+)
+@click.option(
+    "--no-fallback",
+    is_flag=True,
+    help="Refuse operators that would run in ONNX's reference evaluator.",
+)
+@json_option
+def command(
+    workload: str,
+    output: Path,
+    records: tuple[Path, ...],
+    target: str,
+    threads: int | None,
+    input_shapes: str | None,
+    dims: tuple[str, ...],
+    library: Path | None,
+    no_library: bool,
+    plugins: tuple[Path, ...],
+    strict: bool,
+    output_format: str,
+    no_fallback: bool,
+    as_json: bool,
+) -> None:
+    """Compile a model with its tuned kernels.
+
+    WORKLOAD is an ONNX file, a built-in network or an operator. A task without a record runs its
+    default kernel.
+    """
+    from tunecli import api
+    from tunecli.cli.output import note, print_json
+    from tunecli.deploy.export import export_stem
+    from tunecli.deploy.files import require_writable
+    from tunecli.graph.bindings import parse_dims
+
+    first_file = Path(f"{export_stem(output)}.h") if output_format == "c" else output
+    require_writable(first_file, sources=(Path(workload), *records, *plugins))
+    if output_format == "c" and target.strip().lower().startswith("cuda"):
+        raise UsageError("--format c is for CPU targets; compile a CUDA model as a .tcm file")
+    model = api.compile(
+        workload,
+        records=records,
+        library=chosen_library(library, no_library),
+        target=target,
+        threads=threads,
+        input_shapes=input_shapes,
+        dims=parse_dims(dims),
+        plugins=plugins,
+        fallback=not no_fallback,
+    )
+    misses = sum(task.source == "default" for task in model.tasks)
+    if strict and misses:
+        files = []
+    elif output_format == "c":
+        files = model.export_c(output)
+    else:
+        model.save(output)
+        files = [output]
+
+    if as_json:
+        print_json(_document(model, files))
+    else:
+        _describe(model, files)
+    if model.fallback_ops:
+        note(
+            f"warning: no generated code for {', '.join(model.fallback_ops)}: they run in ONNX's "
+            "reference evaluator, which is slow and needs the onnx package",
+            style="yellow",
+        )
+    if not files:
+        note(
+            f"error: {misses} of {len(model.tasks)} tasks are not tuned, so nothing was written; "
+            "tune the model for this target, or leave out --strict",
+            style="red",
+        )
+        raise SystemExit(_CHECK_FAILED)
+
+
+def _document(model: "Model", files: list[Path]) -> dict[str, Any]:
+    from tunecli.targets.parse import target_text
+
+    return {
+        "files": [str(file) for file in files],
+        "target": target_text(model.target),
+        "tasks": [{**asdict(task), "reason": task.reason or None} for task in model.tasks],
+        "fallback_ops": model.fallback_ops,
+        "inputs": [asdict(tensor) for tensor in model.get_inputs()],
+        "outputs": [asdict(tensor) for tensor in model.get_outputs()],
+        "weight_bytes": model.artifact.weights.size,
+        "arena_bytes": model.artifact.plan.arena_bytes,
+    }
+
+
+def _describe(model: "Model", files: list[Path]) -> None:
+    from tunecli.cli.output import say
+    from tunecli.report.text import printable
+    from tunecli.report.units import counted, format_bytes
+    from tunecli.targets.parse import target_text
+
+    plan, sources = model.artifact.plan, Counter(task.source for task in model.tasks)
+    calls = sum(len(stage.calls) for stage in plan.stages)
+    say(
+        f"{counted(calls, 'kernel call')} for {target_text(model.target)}, with "
+        f"{format_bytes(model.artifact.weights.size)} of weights and an arena of "
+        f"{format_bytes(plan.arena_bytes)}",
+        style="bold",
+    )
+    say(
+        f"{len(model.tasks) - sources['default']} of {counted(len(model.tasks), 'task')} tuned: "
+        f"{sources['tuned']} from records, {sources['library']} from the library, "
+        f"{sources['default']} on their defaults"
+    )
+    misses = [task for task in model.tasks if task.source == "default"]
+    for reason in dict.fromkeys(task.reason for task in misses):
+        say(f"Not tuned ({printable(reason)}):", style="yellow")
+        for task in misses:
+            if task.reason == reason:
+                say(f"  {task.name}")
+    if files:
+        say(f"Wrote {', '.join(map(printable, files))}")
+    if len(files) == 1:
+        say(f"Next: tunecli run {printable(shlex.quote(str(files[0])))}")

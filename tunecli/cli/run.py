@@ -1,0 +1,242 @@
+"""`tunecli run`: run a compiled model, time it, and compare it with ONNX Runtime."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tunecli.cli.options import DURATION, FILE, examples, json_option
+from tunecli.errors import UsageError
+
+if TYPE_CHECKING:
+    from tunecli.deploy.model import Model, StepTime
+    from tunecli.deploy.peer import Comparison
+    from tunecli.deploy.timing import Latency
+
+_CHECK_FAILED = 1
+_TIE = 0.02
+"""Medians this close are called a tie."""
+
+
+@click.command(
+    "run",
+    epilog=examples(
+        "tunecli run model.tcm",
+        "tunecli run model.tcm --inputs in.npz --outputs out.npz",
+        "tunecli run model.tcm --profile --compare model.onnx",
+    ),
+)
+@click.argument("file", type=FILE)
+@click.option(
+    "--inputs",
+    type=FILE,
+    metavar="IN.npz",
+    help="An array for each input, by name.  [default: seeded random ones]",
+)
+@click.option("--outputs", type=FILE, metavar="OUT.npz", help="Write the outputs, by name.")
+@click.option("--profile", is_flag=True, help="Show each kernel's time.")
+@click.option(
+    "--compare",
+    type=FILE,
+    metavar="MODEL.onnx",
+    help="Check the outputs against ONNX Runtime's, exiting 1 on a mismatch, and time both.",
+)
+@click.option(
+    "--rtol",
+    type=click.FloatRange(min=0),
+    metavar="R",
+    help="The difference that --compare allows, as a share of each output's largest value.  "
+    "[default: 1e-4; 1e-2 for float16; 0 for integers]",
+)
+@click.option(
+    "--atol",
+    type=click.FloatRange(min=0),
+    metavar="A",
+    help="An absolute difference that --compare allows on top.  [default: 0]",
+)
+@click.option(
+    "--duration",
+    type=DURATION,
+    metavar="TIME",
+    help="How long to keep timing.  [default: 1s; 3s with --compare]",
+)
+@json_option
+def command(
+    file: Path,
+    inputs: Path | None,
+    outputs: Path | None,
+    profile: bool,
+    compare: Path | None,
+    rtol: float | None,
+    atol: float | None,
+    duration: float | None,
+    as_json: bool,
+) -> None:
+    """Run a compiled model, and give its latency.
+
+    FILE is a .tcm file. It holds machine code, so run only one that you would trust as a program.
+    """
+    import numpy as np
+
+    from tunecli.cli.output import print_json
+    from tunecli.deploy.archive import read_arrays, write_arrays
+    from tunecli.deploy.files import require_writable
+    from tunecli.deploy.model import load
+    from tunecli.deploy.peer import compare_with_onnxruntime
+    from tunecli.deploy.signature import example_inputs
+    from tunecli.deploy.timing import interleave
+
+    if compare is None and (rtol, atol) != (None, None):
+        raise UsageError("--rtol and --atol are the tolerances of --compare; give that too")
+    if math.isnan((rtol or 0) + (atol or 0)):
+        raise UsageError("--rtol and --atol must be numbers, such as 1e-4")
+    if outputs is not None:
+        require_writable(outputs, sources=filter(None, (file, inputs, compare)))
+    with load(file) as model:
+        plan = model.artifact.plan
+        if inputs is None:
+            feed = example_inputs(plan, np.random.default_rng(0))
+        else:
+            feed = read_arrays(inputs, plan.inputs)
+        results = dict(zip(plan.outputs, model.run(None, feed), strict=True))
+        if outputs is not None:
+            write_arrays(outputs, results)
+        if compare is None:
+            comparison = None
+            latency = interleave({"ours": lambda: model.run(None, feed)}, duration or 1.0)["ours"]
+        else:
+            seconds = duration or 3.0
+            comparison = compare_with_onnxruntime(model, compare, feed, seconds, rtol, atol or 0.0)
+            latency = comparison.ours
+        steps = _profile(model, feed, len(latency.samples)) if profile else None
+        if as_json:
+            print_json(_document(model, latency, steps, comparison))
+        else:
+            _show(model, latency, steps, comparison)
+    if comparison is not None and not comparison.matches:
+        _explain_mismatch(comparison)
+        raise SystemExit(_CHECK_FAILED)
+
+
+def _profile(model: "Model", feed: Mapping[str, Any], timed_runs: int) -> list["StepTime"]:
+    """Each step's median time, over about half as many runs as were timed."""
+    runs = [model.profile(feed) for _ in range(max(3, min(timed_runs // 2, 200)))]
+    return [
+        replace(times[0], time_s=median(step.time_s for step in times))
+        for times in zip(*runs, strict=True)
+    ]
+
+
+def _latency_fields(latency: "Latency") -> dict[str, Any]:
+    return {"median_s": latency.median_s, "p99_s": latency.p99_s, "runs": len(latency.samples)}
+
+
+def _document(
+    model: "Model",
+    latency: "Latency",
+    steps: list["StepTime"] | None,
+    comparison: "Comparison | None",
+) -> dict[str, Any]:
+    document = {
+        **_latency_fields(latency),
+        "threads": model.threads,
+        "inputs": [asdict(tensor) for tensor in model.get_inputs()],
+        "outputs": [asdict(tensor) for tensor in model.get_outputs()],
+        "fallback_ops": model.fallback_ops,
+        "profile": None if steps is None else [asdict(step) for step in steps],
+        "compare": None,
+    }
+    if comparison is not None:
+        document["compare"] = {
+            "matches": comparison.matches,
+            "speedup": comparison.speedup,
+            "onnxruntime": {
+                "version": comparison.version,
+                "provider": comparison.provider,
+                **_latency_fields(comparison.theirs),
+            },
+            "outputs": [
+                {"name": name, **asdict(output), "relative_error": output.relative_error}
+                for name, output in comparison.outputs.items()
+            ],
+        }
+    return document
+
+
+def _show(
+    model: "Model",
+    latency: "Latency",
+    steps: list["StepTime"] | None,
+    comparison: "Comparison | None",
+) -> None:
+    from tunecli.cli.output import say
+    from tunecli.report.units import counted, format_ratio
+
+    if steps:
+        _show_profile(steps)
+    where = "the GPU" if model.threads is None else counted(model.threads, "thread")
+    say(f"tunecli on {where}: {_latency_text(latency)}", style="bold")
+    if model.fallback_ops:
+        say(f"In ONNX's reference evaluator: {', '.join(model.fallback_ops)}", style="yellow")
+    if comparison is None:
+        return
+    peer = f"ONNX Runtime {comparison.version} ({comparison.provider})"
+    say(f"{peer}: {_latency_text(comparison.theirs)}", style="bold")
+    if comparison.speedup > 1 + _TIE:
+        say(f"tunecli is faster: {format_ratio(comparison.speedup)}.", style="green")
+    elif comparison.speedup < 1 / (1 + _TIE):
+        say(f"ONNX Runtime is faster: {format_ratio(1 / comparison.speedup)}.", style="yellow")
+    else:
+        say("They are equally fast.")
+    if comparison.matches:
+        worst = max((output.relative_error for output in comparison.outputs.values()), default=0)
+        say(f"The outputs match, to {worst:.1e} of their largest value.", style="green")
+
+
+def _latency_text(latency: "Latency") -> str:
+    from tunecli.report.units import counted, format_time
+
+    return (
+        f"median {format_time(latency.median_s)}, p99 {format_time(latency.p99_s)}, "
+        f"over {counted(len(latency.samples), 'run')}"
+    )
+
+
+def _show_profile(steps: list["StepTime"]) -> None:
+    from tunecli.cli.output import say, stdout_console
+    from tunecli.report.listing import Listing, Row
+    from tunecli.report.units import format_figure, format_share, format_time
+
+    total_s = sum(step.time_s for step in steps)
+    rows = [
+        Row(
+            f"{step.task or 'fallback ' + '+'.join(step.op_types)}  {step.label}",
+            (
+                format_time(step.time_s),
+                format_share(step.time_s / total_s if total_s else None),
+                format_figure(step.flops / step.time_s / 1e9 if step.flops * step.time_s else None),
+            ),
+            "" if step.task else "yellow",
+        )
+        for step in steps
+    ]
+    rows.append(Row("total", (format_time(total_s), "", ""), "bold"))
+    stdout_console().print(Listing("kernel and node", ("time", "share", "GFLOP/s"), rows))
+    say("")
+
+
+def _explain_mismatch(comparison: "Comparison") -> None:
+    from tunecli.cli.output import note
+
+    for name, output in comparison.outputs.items():
+        if not output.matches:
+            gap = (
+                f"by {output.error:.3g}, where its largest value is {output.largest:.3g}"
+                if math.isfinite(output.error)
+                else "in shape or dtype, or in where it is not finite"
+            )
+            note(f"mismatch: output {name!r} differs from ONNX Runtime's {gap}", style="red")
