@@ -1,0 +1,40 @@
+"""What a generic kernel is called, and whether it is worth tuning."""
+
+from collections.abc import Sequence
+
+from tunecli.graph.model import Node
+from tunecli.ops.generic import Generic
+from tunecli.ops.nest import Constant
+
+VIEWS = frozenset(("Reshape", "Transpose", "Slice", "Split", "Expand"))
+# fmt: off
+_TUNED = frozenset((
+    "Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization", "GroupNormalization",
+    "InstanceNormalization", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool",
+))
+# These keep any finite sample finite and well conditioned, so a candidate can be checked.
+_TAME = VIEWS | _TUNED | {"Add", "Sub", "Mul", "Relu", "Sigmoid", "Tanh", "Swish", "Gelu"}
+# fmt: on
+_HEAVY_BYTES = 1 << 20
+_LARGEST_CONSTANT = 100
+
+
+def describe(nodes: Sequence[Node]) -> tuple[Node, tuple[str, ...]]:
+    """The main one of a kernel's nodes, and all of the operators that it computes."""
+    main = max(nodes, key=lambda node: (node.op_type in _TUNED, node.op_type not in VIEWS))
+    return main, tuple(dict.fromkeys(op_type for node in nodes for op_type in node.op_types))
+
+
+def is_heavy(task: Generic, nodes: Sequence[Node]) -> bool:
+    op_types = {node.op_type for node in nodes}
+    constants = (node for nest in task.nests for node in nest.nodes if isinstance(node, Constant))
+    return (
+        task.nbytes >= _HEAVY_BYTES
+        and bool(op_types & _TUNED)
+        and op_types <= _TAME
+        and all(operand.dtype == "float32" for operand in task.inputs + task.outputs)
+        and not any(
+            node.dtype == "float32" and _LARGEST_CONSTANT < abs(node.number) < float("inf")
+            for node in constants
+        )
+    )

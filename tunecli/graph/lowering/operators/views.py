@@ -1,0 +1,111 @@
+"""Operators that only move elements. They cost nothing until a kernel reads through them."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from tunecli.graph.lowering.expression import Expr
+from tunecli.graph.lowering.indices import Index, Indices
+from tunecli.graph.lowering.rules import Call, lowers
+from tunecli.graph.lowering.tensor import Tensor
+from tunecli.ops.task import Shape
+
+
+def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
+    return (*indices[:axis], index, *indices[axis + 1 :])
+
+
+@lowers("Reshape", "Squeeze", "Unsqueeze", static=(1,))
+@lowers("Flatten", "Identity")
+def reshape(call: Call, *, allowzero: int = 0, axis: int = 1) -> Tensor:
+    # Shape inference has already applied the attributes.
+    shape = call.output_shape
+    call.require(math.prod(shape) == math.prod(call.shape()))
+    # A reduction's rows stay whole only if axes are just split and merged.
+    return (call.lazy(0) if _nested(call.shape(), shape) else call.input(0)).reshaped(shape)
+
+
+def _nested(first: Shape, second: Shape) -> bool:
+    cuts = sorted(
+        {*itertools.accumulate(first, operator.mul), *itertools.accumulate(second, operator.mul)}
+    )
+    return all(larger % smaller == 0 for smaller, larger in itertools.pairwise(cuts))
+
+
+@lowers("Transpose")
+def transpose(call: Call, *, perm: Sequence[int] | None = None) -> Tensor:
+    x = call.lazy(0)
+    order = list(range(x.rank))[::-1] if perm is None else [call.axis(axis) for axis in perm]
+    call.require(sorted(order) == list(range(x.rank)))
+    return x.transposed(order)
+
+
+@lowers("Expand", static=(1,))
+def expand(call: Call) -> Tensor:
+    return call.result(call.stored(0).broadcast)
+
+
+@lowers("Tile", static=(1,))
+def tile(call: Call) -> Tensor:
+    x = call.stored(0)
+    return call.result(lambda at: x([i % size for i, size in zip(at, x.shape, strict=True)]))
+
+
+@lowers("Slice", static=(1, 2, 3, 4))
+def cut(call: Call) -> Tensor:
+    x, starts = call.input(0), call.static(1) or []
+    axes = call.static(3) or range(len(starts))
+    steps = call.static(4) or [1] * len(starts)
+    first, stride = [0] * x.rank, [1] * x.rank
+    for axis, start, step in zip(map(call.axis, axes), starts, steps, strict=True):
+        size = x.shape[axis]
+        first[axis] = min(max(start + size if start < 0 else start, 0), size - 1)
+        stride[axis] = step
+        call.require(0 <= first[axis] + (call.output_shape[axis] - 1) * step < size)
+    return call.result(lambda at: x([i * s + f for i, s, f in zip(at, stride, first, strict=True)]))
+
+
+@lowers("Split", static=(1,))
+def split(call: Call, *, axis: int = 0, num_outputs: int = 0) -> list[Tensor | None]:
+    x, axis, count = call.input(0), call.axis(axis), len(call.node.outputs)
+    sizes = call.static(1) or [-(-x.shape[axis] // count)] * count
+
+    def part(position: int) -> Tensor:
+        start = sum(sizes[:position])
+        result = call.result(lambda at: x(replaced(at, axis, at[axis] + start)), position)
+        call.require(not result.size or start + result.shape[axis] <= x.shape[axis])
+        return result
+
+    return [part(position) if call.wants(position) else None for position in range(count)]
+
+
+@lowers("DepthToSpace")
+def depth_to_space(call: Call, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    x, channels = call.input(0), call.output_shape[1]
+    call.require(mode in ("DCR", "CRD"))
+
+    def element(at: Indices) -> Expr:
+        batch, channel, row, column = at
+        place = row % blocksize * blocksize + column % blocksize
+        depth = place * channels + channel if mode == "DCR" else channel * blocksize**2 + place
+        return x((batch, depth, row // blocksize, column // blocksize))
+
+    return call.result(element)
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(call: Call, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    x = call.input(0)
+    call.require(mode in ("DCR", "CRD"))
+
+    def element(at: Indices) -> Expr:
+        batch, depth, row, column = at
+        if mode == "DCR":
+            place, channel = depth // x.shape[1], depth % x.shape[1]
+        else:
+            place, channel = depth % blocksize**2, depth // blocksize**2
+        row, column = row * blocksize + place // blocksize, column * blocksize + place % blocksize
+        return x((batch, channel, row, column))
+
+    return call.result(element)

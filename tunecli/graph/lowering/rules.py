@@ -1,0 +1,147 @@
+"""The table of operators, and what an operator's rule is given."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tunecli.graph.lowering.assembly import Assembly
+from tunecli.graph.lowering.expression import Expr
+from tunecli.graph.lowering.indices import Indices
+from tunecli.graph.lowering.nests import Statement
+from tunecli.graph.lowering.tensor import Order, Tensor, strided
+from tunecli.graph.model import Graph, Node
+from tunecli.ops.task import Array, Shape
+
+# fmt: off
+DTYPES = (
+    "float16", "float32", "float64", "int8", "int16", "int32", "int64",
+    "uint8", "uint16", "uint32", "uint64", "bool",
+)
+# fmt: on
+
+
+class DeclinedError(Exception):
+    """A rule cannot lower this use of its operator, which then runs as a fallback."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node being lowered."""
+
+    node: Node
+    graph: Graph
+    assembly: Assembly
+    tensors: Callable[[str], Tensor]
+
+    def has(self, position: int) -> bool:
+        return bool(self.node.input(position))
+
+    def wants(self, position: int) -> bool:
+        return position < len(self.node.outputs) and bool(self.node.outputs[position])
+
+    def shape(self, position: int = 0) -> Shape:
+        """Of an input."""
+        return self.graph.shape(self.node.inputs[position])
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.graph.shape(self.node.output)
+
+    @property
+    def output_dtype(self) -> str:
+        return self.graph.types[self.node.output].dtype
+
+    def lazy(self, position: int) -> Tensor:
+        """An input as it is, for a rule that reads each element once and in any order."""
+        tensor = self.tensors(self.node.inputs[position])
+        return self.assembly.store(tensor) if tensor.shared else tensor
+
+    def input(self, position: int) -> Tensor:
+        """An input with no reduction in it, for a rule that reads each element about once."""
+        tensor = self.lazy(position)
+        return self.assembly.store(tensor) if tensor.reduces else tensor
+
+    def stored(self, position: int) -> Tensor:
+        """An input that is cheap to read many times."""
+        return self.reusable(self.lazy(position))
+
+    def reusable(self, tensor: Tensor) -> Tensor:
+        tensor.nodes = tensor.nodes or (() if tensor.cheap else self.nodes)
+        return tensor if tensor.cheap else self.assembly.store(tensor)
+
+    def known(self, position: int) -> Array | None:
+        """An input's value if it is a constant."""
+        return self.graph.constants.get(self.node.input(position))
+
+    def static(self, position: int) -> list[Any] | None:
+        """The numbers in an input that must be a constant, or None where it was left out."""
+        if not self.has(position):
+            return None
+        array = self.known(position)
+        if array is None:
+            raise DeclinedError
+        return list(array.ravel().tolist())
+
+    def axis(self, axis: int, rank: int | None = None) -> int:
+        """An axis counted from the front, by default of the first input."""
+        rank = len(self.shape()) if rank is None else rank
+        self.require(-rank <= axis < rank)
+        return axis % rank
+
+    def require(self, condition: object) -> None:
+        if not condition:
+            raise DeclinedError
+
+    def result(self, compute: Callable[[Indices], Expr], position: int = 0) -> Tensor:
+        """An output, from the expression for one of its elements."""
+        name = self.node.outputs[position]
+        return Tensor(self.graph.shape(name), self.graph.types[name].dtype, compute)
+
+    def run(self, order: Order, statements: Callable[[Tensor], list[Statement]]) -> Tensor:
+        """The first output, filled at once by statements that may read it back."""
+        shape, dtype = self.output_shape, self.output_dtype
+        return strided(self.assembly.run(shape, dtype, order, statements, self.nodes), shape, dtype)
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """This node, and those whose results it reads without their having been stored."""
+        inputs = (name for name in self.node.inputs if name and name not in self.graph.constants)
+        earlier = (node for name in inputs for node in self.tensors(name).nodes)
+        return tuple(dict.fromkeys((*earlier, self.node)))
+
+
+Results = Tensor | Sequence[Tensor | None]
+Lower = TypeVar("Lower", bound=Callable[..., Results])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one operator is lowered. The function's keyword arguments are its attributes."""
+
+    lower: Callable[..., Results]
+    attributes: frozenset[str]
+    static: tuple[int, ...]
+    """The inputs that must be constants, or that decide the shape of an output."""
+    elementwise: bool
+    limits: str
+    """What falls back, for the manual."""
+
+
+RULES: dict[str, Rule] = {}
+
+
+def keywords(function: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)
+
+
+def lowers(
+    *op_types: str, static: tuple[int, ...] = (), limits: str = "", elementwise: bool = False
+) -> Callable[[Lower], Lower]:
+    def register(function: Lower) -> Lower:
+        rule = Rule(function, keywords(function), static, elementwise, limits)
+        RULES.update(dict.fromkeys(op_types, rule))
+        return function
+
+    return register

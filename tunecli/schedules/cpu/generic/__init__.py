@@ -1,0 +1,5 @@
+"""The one CPU generator for generic tasks."""
+
+from tunecli.schedules.cpu.generic.template import GenericTemplate
+
+TEMPLATES = (GenericTemplate(),)

@@ -1,0 +1,92 @@
+"""Generic tasks on the CPU: fused, vectorised and threaded."""
+
+from tunecli.ops.generic import Generic
+from tunecli.ops.nest import Apply, Nest
+from tunecli.ops.task import Task
+from tunecli.schedules.cpu.generic.loops import emit_item, keepable_bodies
+from tunecli.schedules.cpu.generic.plan import Plan, plan_nest
+from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.targets.target import CpuTarget
+from tunecli.targets.team import CpuKernel
+
+_LONG_FUNCTIONS = {"exp": 12, "sigmoid": 14, "tanh": 14, "erf": 16, "floor_div": 16}
+_VERY_LONG_FUNCTIONS = frozenset(("expm1", "log", "log1p", "sin", "cos", "atan", "pow", "rem"))
+_UNROLLED_INSTRUCTIONS = 160
+_USUAL_PIECES = 4
+_SECONDS_AN_INSTRUCTION = 3e-10
+_SECONDS_AN_ITEM = 5e-8
+
+
+class GenericTemplate(Template[Generic, CpuTarget]):
+    """
+    | Knob   | Meaning                                                                    |
+    | unroll | Vectors in one step, which is also a reduction's independent totals        |
+    | pieces | Work items for each thread                                                 |
+    | keep   | Whether a softmax keeps a row of exponentials, or computes them once again |
+    """
+
+    name = "generic"
+
+    def supports(self, task: Task, target: CpuTarget) -> bool:
+        return isinstance(task, Generic)
+
+    def knobs(self, task: Generic, target: CpuTarget) -> Knobs:
+        if not task.tunable:
+            return {"unroll": (_usual_unroll(task),), "pieces": (_USUAL_PIECES,), "keep": (True,)}
+        keeps = any(keepable_bodies(nest, plan_nest(nest, target, 1, 1)) for nest in task.nests)
+        return {
+            "unroll": (1, 2, 4, 8),
+            "pieces": (1, 2, 4, 8, 16) if target.threads > 1 else (1,),
+            "keep": (False, True) if keeps else (True,),
+        }
+
+    def features(self, task: Generic, config: Config, target: CpuTarget) -> Features:
+        plans = _plans(task, config, target)
+        items = sum(plan.items for plan in plans)
+        rounds = -(-items // target.threads)
+        balance = items / (rounds * target.threads)
+        unroll, usual = config["unroll"], _usual_unroll(task)
+        # Too few totals wait for each other, and too many leave the registers.
+        stalls = 1 + 0.1 * (max(unroll / usual, usual / unroll) - 1) + 0.3 * (not config["keep"])
+        # Threads never run quite evenly, and the others wait for part of the last item.
+        waiting = 1 + 0.03 / rounds
+        busy = sum(plan.cost for plan in plans) * _SECONDS_AN_INSTRUCTION * stalls * waiting
+        return Features(
+            estimate_s=busy / (balance * target.threads) + rounds * _SECONDS_AN_ITEM,
+            balance=balance,
+            work_items=items / target.threads,
+            register_use=2 * unroll / target.registers,
+            unrolled_steps=unroll,
+            l2_footprint=task.nbytes / target.threads / target.l2_bytes,
+        )
+
+    def emit(self, k: CpuKernel, task: Generic, config: Config, target: CpuTarget) -> None:
+        stages: list[list[tuple[Nest, Plan]]] = []
+        for nest, plan in zip(task.nests, _plans(task, config, target), strict=True):
+            if nest.overwrites or not stages:
+                stages.append([])
+            stages[-1].append((nest, plan))
+        for stage in stages:
+            with k.parallel(sum(plan.items for _, plan in stage)) as item:
+                for nest, plan in stage:
+                    with k.when((item >= 0) & (item < plan.items) if stage[1:] else True):
+                        emit_item(k, task, nest, plan, config["keep"], item)
+                    item -= plan.items
+
+
+def _plans(task: Generic, config: Config, target: CpuTarget) -> list[Plan]:
+    return [plan_nest(nest, target, config["unroll"], config["pieces"]) for nest in task.nests]
+
+
+def _usual_unroll(task: Generic) -> int:
+    """Four vectors where a reduction needs them to hide latency, and fewer for a long body."""
+    functions = [
+        node.function for nest in task.nests for node in nest.nodes if isinstance(node, Apply)
+    ]
+    if not _VERY_LONG_FUNCTIONS.isdisjoint(functions):
+        return 1
+    length = sum(_LONG_FUNCTIONS.get(function, 1) for function in functions)
+    unroll = 4 if any(nest.outer_reductions for nest in task.nests) else 2
+    while unroll > 1 and unroll * length > _UNROLLED_INSTRUCTIONS:
+        unroll //= 2
+    return unroll

@@ -1,0 +1,187 @@
+"""A nest's nodes with one axis across the lanes of a vector."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Self
+
+from tunecli.ir import half
+from tunecli.ir.builder import Variable
+from tunecli.ir.values import Index as Position
+from tunecli.ir.values import Pointer, Value
+from tunecli.ops.generic import Generic
+from tunecli.ops.nest import OUTPUT, Index, Load, Nest, Reduce
+from tunecli.schedules import functions
+from tunecli.schedules.cpu.generic.plan import LARGEST_SHUFFLED_STRIDE, Plan, power_of_two_up_to
+from tunecli.schedules.expression import Scope
+from tunecli.targets.team import CpuKernel
+
+_LARGEST_UNROLLED_WINDOW = 9
+_LARGEST_UNROLLED_CODE = 160
+
+
+class VectorScope(Scope):
+    """A node that depends on the vector axis is a vector. That axis is bound to its first lane."""
+
+    def __init__(self, k: CpuKernel, task: Generic, nest: Nest, plan: Plan) -> None:
+        super().__init__(k, task, nest, k.operands)
+        self.plan = plan
+        self.native_half = k.target.architecture == "aarch64" or "f16c" in k.target.features
+        self.vector: int | None = None
+        self.width = 1
+        self.kept: Mapping[int, Pointer] = {}
+        """Bodies of reductions that the output needs again, with the rows that hold them."""
+
+    def across_lanes(self, axis: int, first: Position, width: int) -> Self:
+        inner = self.bind({axis: first})
+        inner.vector, inner.width = (axis if width > 1 else None), width
+        return inner
+
+    def axis(self, axis: int) -> Value:
+        if axis != self.vector:
+            return self.axes[axis]
+        return self.axes[axis] + self.k.vector(range(self.width), "int64")
+
+    def first_lane(self, index: int) -> Value:
+        node = self.nest.nodes[index]
+        assert isinstance(node, Index)
+        return self.index(node, self.axes)
+
+    def memory(self, operand: int) -> Pointer:
+        pointer = self.pointer(operand)
+        in_software = pointer.dtype == "float16" and not self.native_half
+        return pointer.as_dtype("uint16") if in_software else pointer
+
+    def from_half(self, stored: Value) -> Value:
+        return (
+            super().from_half(stored) if self.native_half else half.from_half_bits(self.k, stored)
+        )
+
+    def to_half(self, value: Value) -> Value:
+        return super().to_half(value) if self.native_half else half.to_half_bits(self.k, value)
+
+    def _stride(self, index: int) -> int | None:
+        return 0 if self.vector is None else self.nest.stride(index, self.vector)
+
+    def load(self, node: Load) -> Value:
+        k, width, pointer = self.k, self.width, self.memory(node.operand)
+        stride, guard = self._stride(node.index), self.guard(node)
+        if stride is None:
+            return k.gather(pointer, self.value(node.index), guard)
+        first = self.first_lane(node.index)
+        if guard is not None and guard.type.lanes == 1:
+            # Reading the operand's start instead needs neither a branch nor a mask.
+            reach = abs(stride) * (width - 1)
+            size = (
+                self.task.size if node.operand == OUTPUT else self.task.sources[node.operand].size
+            )
+            if reach < size:
+                first, guard = k.select(guard, first, reach * (stride < 0)), None
+        if guard is None and stride == 0:
+            return k.load(pointer + first)
+        if stride == 1:
+            return k.load(
+                pointer + first, width, None if guard is None else k.broadcast(guard, width)
+            )
+        if guard is None and abs(stride) <= LARGEST_SHUFFLED_STRIDE:
+            return self._load_every(pointer + first, stride)
+        steps = [lane * stride for lane in range(width)]
+        offsets = k.vector(steps, "int32" if abs(steps[-1]) < 2**31 else "int64")
+        return k.gather(pointer + first, offsets, guard)
+
+    def _load_every(self, first: Pointer, stride: int) -> Value:
+        """Every `stride`th element, picked out of whole vectors that lie between the two ends."""
+        k, width = self.k, self.width
+        places = [lane * stride for lane in range(width)]
+        low, high = min(places), max(places)
+        result = None
+        for start in range(low, high + 1, width):
+            start = min(start, high + 1 - width)
+            loaded = k.load(first + start, width)
+            picks = [
+                width + place - start if 0 <= place - start < width else lane
+                for lane, place in enumerate(places)
+            ]
+            result = k.shuffle(loaded if result is None else result, loaded, picks)
+        assert result is not None
+        return result
+
+    def store(self, value: Value) -> None:
+        k, pointer = self.k, self.memory(OUTPUT)
+        stride, value = self._stride(self.nest.index), k.broadcast(value, self.width)
+        if self.vector is None or stride == 1:
+            k.store(pointer + self.first_lane(self.nest.index), value)
+            return
+        first = pointer if stride is None else pointer + self.first_lane(self.nest.index)
+        for lane in range(self.width):
+            step = k.extract(self.value(self.nest.index), lane) if stride is None else lane * stride
+            k.store(first + step, k.extract(value, lane))
+
+    def reduce(self, at: int, node: Reduce) -> Value:
+        if self.vector in self.nest.free[at]:
+            return self._reduce_each_lane(node)
+        return self._reduce_across_lanes(node)
+
+    def _add(self, node: Reduce, total: Variable, value: Value) -> None:
+        total.set(functions.combine(self.k, node.function, total.get(), value))
+
+    def _each_point(
+        self, node: Reduce, axes: tuple[int, ...], body: Callable[[Self], None]
+    ) -> None:
+        with ExitStack() as loops:
+            scope = self
+            for depth, axis in enumerate(axes, 1):
+                scope = scope.bind(
+                    {axis: loops.enter_context(self.k.loop(self.nest.extents[axis]))}
+                )
+                scope.hoist(node.body, hidden=frozenset(node.axes[depth:]))
+            body(scope)
+
+    def _reduce_each_lane(self, node: Reduce) -> Value:
+        total = self.k.variable(self.start(node, self.width))
+
+        def step(scope: Scope) -> None:
+            self._add(node, total, scope.value(node.body))
+
+        points, code = self.nest.points(node.axes), len(self.nest.reachable(node.body))
+        if points <= _LARGEST_UNROLLED_WINDOW and points * code <= _LARGEST_UNROLLED_CODE:
+            for point in itertools.product(*(range(self.nest.extents[a]) for a in node.axes)):
+                step(self.bind(dict(zip(node.axes, point, strict=True))))
+        else:
+            self._each_point(node, node.axes, step)
+        return total.get()
+
+    def _reduce_across_lanes(self, node: Reduce) -> Value:
+        """Several vectors of independent totals, then single vectors, then their lanes."""
+        k, axis = self.k, node.axes[-1]
+        extent = self.nest.extents[axis]
+        narrow = power_of_two_up_to(min(extent, self.plan.lanes))
+        wide = power_of_two_up_to(min(extent, narrow * self.plan.unroll))
+        whole = extent // wide * wide
+        totals, rest = k.variable(self.start(node, wide)), k.variable(self.start(node, narrow))
+
+        def terms(scope: Self, first: Value, width: int) -> Value:
+            value = k.broadcast(scope.across_lanes(axis, first, width).value(node.body), width)
+            if node.body in self.kept:
+                k.store(self.kept[node.body] + first, value)
+            return value
+
+        def row(scope: Self) -> None:
+            with k.loop(0, whole, wide) as first:
+                self._add(node, totals, terms(scope, first, wide))
+            if whole == extent:
+                return
+            with k.loop(whole, extent, narrow) as wanted:
+                first = k.minimum(wanted, extent - narrow)
+                repeated = k.lane_mask(wanted - first, narrow)
+                self._add(
+                    node, rest, k.select(repeated, self.start(node), terms(scope, first, narrow))
+                )
+
+        self._each_point(node, node.axes[:-1], row)
+        combine = functools.partial(functions.combine, k, node.function)
+        total, everything = rest.get(), totals.get()
+        for start in range(0, wide, narrow):
+            total = combine(total, k.shuffle(everything, everything, range(start, start + narrow)))
+        return k.fold_lanes(total, combine)
