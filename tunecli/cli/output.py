@@ -29,6 +29,8 @@ def _console(*, stderr: bool) -> Console:
     return _Console(
         stderr=stderr,
         width=None if sized else _PIPE_WIDTH,
+        # A pipe has no edge, and `grep` needs whole lines.
+        soft_wrap=not sized,
         # Strings are often the user's, so they are never markup. Styles go on `Text` objects.
         markup=False,
         emoji=False,

@@ -299,10 +299,10 @@ class _Tally:
             trials=standing.trials,
             failed=self._failed[name],
             source=choice.source if choice else "default",
-            default_s=_plausible(choice.default_s) if choice else None,
-            best_s=_plausible(choice.best_s) if choice else None,
+            default_s=plausible_time(choice.default_s) if choice else None,
+            best_s=plausible_time(choice.best_s) if choice else None,
             config=choice.config if choice else None,
-            times_s=tuple(filter(_plausible, choice.times_s)) if choice else (),
+            times_s=tuple(filter(plausible_time, choice.times_s)) if choice else (),
             ending=standing.ending,
             rejections=self._rejections.get(name, {}),
         )
@@ -310,12 +310,12 @@ class _Tally:
 
 def _model_summary(timing: ModelTiming) -> ModelSummary:
     default_s, tuned_s = (
-        _plausible(median(times_s)) if times_s else None
+        plausible_time(median(times_s)) if times_s else None
         for times_s in (timing.default_times_s, timing.tuned_times_s)
     )
     skipped = timing.skipped or (timing.error.message if timing.error else None)
     return ModelSummary(default_s, tuned_s, skipped)
 
 
-def _plausible(time_s: float | None) -> float | None:
+def plausible_time(time_s: float | None) -> float | None:
     return time_s if time_s is not None and _SHORTEST_S < time_s < _LONGEST_S else None

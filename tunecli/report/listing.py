@@ -55,13 +55,13 @@ class Listing:
                 _GAP + " " * (width - cell_len(text)) + text
                 for text, width in zip(texts, widths, strict=True)
             )
-            if name_width + figures_width <= options.max_width:
+            if options.no_wrap or name_width + figures_width <= options.max_width:
                 yield Text(name + " " * (name_width - cell_len(name)) + figures, row.style)
             elif figures_width <= options.max_width:
-                yield Text(name, row.style, overflow="fold")
+                yield Text(name, row.style)
                 yield Text(figures, row.style)
             elif row is not table[0]:
-                yield Text(name, row.style or "bold", overflow="fold")
+                yield Text(name, row.style or "bold")
                 yield indented(Text(", ".join(self._labelled(texts)), row.style))
             if row.detail:
                 yield indented(line(row.detail, "dim"))
@@ -81,11 +81,14 @@ class _Hanging:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         label = self.label
-        if label.plain.strip() and label.cell_len > options.max_width // 2:
-            yield Text(label.plain.rstrip(), label.style, overflow="fold")
-            label = Text(_GAP)
-        width = max(1, options.max_width - label.cell_len)
-        for part in self.text.wrap(console, width, overflow="fold"):
+        if options.no_wrap:
+            parts = self.text.split()
+        else:
+            if label.plain.strip() and label.cell_len > options.max_width // 2:
+                yield Text(label.plain.rstrip(), label.style)
+                label = Text(_GAP)
+            parts = self.text.wrap(console, max(1, options.max_width - label.cell_len))
+        for part in parts:
             part.rstrip()
             yield Text.assemble(label, part)
             label = Text(" " * label.cell_len)
@@ -108,4 +111,4 @@ def labelled(facts: Iterable[tuple[str, str]], indent: int = 0) -> RenderableTyp
 
 
 def line(text: str, style: str = "") -> Text:
-    return Text(printable(text), style, overflow="fold")
+    return Text(printable(text), style)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunecli.records.summary import TaskSummary, TuningSummary, ratio
+from tunecli.report.baseline import Change, Comparison
 from tunecli.report.units import (
     ABSENT,
     counted,
@@ -17,6 +18,7 @@ from tunecli.report.units import (
 TASK_HEADERS = (
     "weight", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "share", "source",
 )  # fmt: skip
+CHANGE_HEADERS = ("baseline", "now", "change", "noise", "verdict")
 
 
 def title(summary: TuningSummary) -> str:
@@ -116,6 +118,27 @@ def _gain(default_s: float | None, tuned_s: float | None) -> str:
 
 def rejections_text(task: TaskSummary) -> str:
     return f"configs turned down: {_tally(task.rejections)}" if task.rejections else ""
+
+
+def change_cells(change: Change) -> tuple[str, ...]:
+    """The figures under `CHANGE_HEADERS`."""
+    return (
+        format_time(change.baseline_s),
+        format_time(change.best_s),
+        ABSENT if change.slowdown is None else f"{change.slowdown:+.1%}",
+        format_share(change.noise),
+        "REGRESSED" if change.regressed else change.verdict,
+    )
+
+
+def verdict_text(comparison: Comparison) -> str:
+    """Empty where no limit was set."""
+    if comparison.max_regression is None:
+        return ""
+    margin = f"by more than {comparison.max_regression:g}% and by more than the noise"
+    if count := len(comparison.regressions):
+        return f"Failed: {counted(count, 'task')} regressed {margin}."
+    return f"Passed: no task is slower {margin}."
 
 
 def _tally(counts: Mapping[str, int]) -> str:

@@ -7,12 +7,11 @@ from rich.text import Text
 
 from tunecli.records.summary import TaskSummary, TuningSummary
 from tunecli.report import phrases
-from tunecli.report.baseline import Change, Comparison
+from tunecli.report.baseline import Comparison
 from tunecli.report.environment import Difference
 from tunecli.report.failures import failures_view, find_trial, trial_view
 from tunecli.report.listing import Listing, Row, labelled, line
 from tunecli.report.side_by_side import run_labels, side_by_side
-from tunecli.report.units import ABSENT, counted, format_share, format_time
 
 _LONGEST_CONFIG = 400
 """TVM's configs are whole traces. `--trial` shows one in full."""
@@ -74,33 +73,22 @@ def _side_by_side_view(summaries: Sequence[TuningSummary]) -> RenderableType:
 
 
 def _baseline_view(comparison: Comparison) -> RenderableType:
-    rows = [_change_row(change) for change in comparison.changes]
-    headers = ("baseline", "now", "change", "noise", "verdict")
+    rows = [
+        Row(
+            change.task,
+            phrases.change_cells(change),
+            "red" if change.regressed else "green" if change.verdict == "faster" else "",
+        )
+        for change in comparison.changes
+    ]
     parts: list[RenderableType] = [
         line(f"{comparison.log} against the baseline {comparison.baseline}", "bold"),
         Text(),
-        Listing("task", headers, rows),
+        Listing("task", phrases.CHANGE_HEADERS, rows),
     ]
-    if (limit := comparison.max_regression) is not None:
-        margin = f"by more than {limit:g}% and by more than the noise"
-        if count := len(comparison.regressions):
-            verdict = line(f"Failed: {counted(count, 'task')} regressed {margin}.", "bold red")
-        else:
-            verdict = line(f"Passed: no task is slower {margin}.", "bold green")
-        parts += [Text(), verdict]
+    if verdict := phrases.verdict_text(comparison):
+        parts += [Text(), line(verdict, "bold red" if comparison.regressions else "bold green")]
     return Group(*parts)
-
-
-def _change_row(change: Change) -> Row:
-    cells = (
-        format_time(change.baseline_s),
-        format_time(change.best_s),
-        ABSENT if change.slowdown is None else f"{change.slowdown:+.1%}",
-        format_share(change.noise),
-        "REGRESSED" if change.regressed else change.verdict,
-    )
-    style = "red" if change.regressed else "green" if change.verdict == "faster" else ""
-    return Row(change.task, cells, style)
 
 
 def differences_view(differences: Sequence[Difference]) -> RenderableType:
