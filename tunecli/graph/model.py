@@ -8,6 +8,7 @@ from typing import Any
 from tunecli.ops.task import Array, Shape, Task
 
 FUSED_DOMAIN = "tunecli"
+TASK_DTYPES = ("float32", "float16")
 OPAQUE = "object"
 """The dtype of what is no numeric tensor: strings, sequences, optionals and maps."""
 

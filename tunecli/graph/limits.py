@@ -1,0 +1,57 @@
+"""The largest models that are taken, all far above real use, and what fits this machine."""
+
+import math
+from pathlib import Path
+
+import psutil
+
+from tunecli.errors import ModelError
+from tunecli.ops.task import Shape, Task
+
+MAX_NODES = 1_000_000
+"""Counted after functions are inlined."""
+MAX_NESTING = 24
+"""Of subgraphs, and of functions that call functions."""
+MAX_RANK = 32
+MAX_ELEMENTS = 1 << 40
+MAX_FILE_BYTES = (1 << 31) - 1
+"""Protobuf's own limit, which external data does not count towards."""
+
+# Checking a kernel holds its operands, and float64 copies of them for the reference.
+_COPIES_TO_CHECK = 4
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_shape(shape: Shape, what: str) -> None:
+    if len(shape) > MAX_RANK:
+        raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}.")
+    if any(size < 0 for size in shape):
+        raise ModelError(f"{what} would have the shape {list(shape)}. Check the input shapes.")
+    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        raise ModelError(
+            f"{what} has the shape {list(shape)}, which is too large for memory: "
+            "the limit is 2^40 elements. Use smaller shapes."
+        )
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or the container's share of it."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        try:
+            limits.append(int(Path(path).read_text()))
+        except (OSError, ValueError):
+            continue
+    return min(limits)
+
+
+def check_memory(needed: int, what: str) -> None:
+    if needed > (present := memory_bytes()):
+        raise ModelError(
+            f"{what} is too large for memory: it needs about {needed / 2**30:,.1f} GiB, and this "
+            f"machine has {present / 2**30:,.1f} GiB. Use smaller shapes or a smaller batch."
+        )
+
+
+def check_task_fits(task: Task) -> None:
+    check_memory(_COPIES_TO_CHECK * task.nbytes, f"The task {task.name}")

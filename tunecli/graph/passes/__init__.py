@@ -1,0 +1,1 @@
+"""One rewrite of the graph a file. `graph/pipeline.py` lists them in order."""

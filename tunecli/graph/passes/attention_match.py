@@ -1,0 +1,133 @@
+"""Finding `softmax(scale * q @ k + mask) @ v` in each exporter's spelling, from its last MatMul."""
+
+import math
+from dataclasses import dataclass
+
+from tunecli.graph.editor import Editor
+from tunecli.graph.model import TASK_DTYPES, Node
+from tunecli.graph.passes.algebra import scaling
+
+# Adding a score to this leaves it as it is in float32, so selecting it is the same as adding it.
+ABSORBING = -1e30
+# A score this far down gets no weight beside any that a model really computes.
+NEGLIGIBLE = -1e9
+
+_MOST_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node between the product and the softmax, and which of its inputs are the scores."""
+
+    node: Node
+    scores: str
+
+
+@dataclass(frozen=True)
+class Match:
+    product: Node
+    steps: tuple[Step, ...]
+    """In running order."""
+    guards_nan: bool
+    """Weights that are NaN, as a wholly masked row's are, become zero."""
+    zeroed_rows: Node | None
+    """A Where that zeroes whole rows of the weights."""
+
+
+def match_attention(editor: Editor, last: Node) -> Match | None:
+    if not last.is_a("MatMul") or min(len(editor.shape(name)) for name in last.inputs) < 2:
+        return None
+    weights = _unwrapped(editor, last.inputs[0])
+    guards_nan, zeroed_rows = False, None
+    guard = editor.sole_producer(weights, "Where")
+    if (
+        guard
+        and editor.scalar(guard.inputs[1]) == 0
+        and _keeps_size(editor, guard, guard.inputs[2])
+    ):
+        condition, _, weights = guard.inputs
+        test = editor.sole_producer(condition, "IsNaN")
+        guards_nan = test is not None and test.inputs[0] == weights
+        if not guards_nan and editor.shape(condition)[-1:] == (1,):
+            zeroed_rows = guard
+        elif not guards_nan:
+            return None
+    if editor.uses(weights) != 1 + guards_nan:
+        return None
+    if wrapper := _wrapper(editor, editor.source(weights)):
+        weights = _unwrapped(editor, wrapper)
+        if editor.uses(weights) != 1:
+            return None
+    softmax = editor.producer(weights, "Softmax")
+    if softmax is None or softmax.attributes["axis"] not in (-1, len(editor.shape(weights)) - 1):
+        return None
+    path = _path_to_product(editor, softmax.inputs[0], _MOST_STEPS)
+    if path is None or not _masks_are_additive(editor, path[1]):
+        return None
+    return Match(*path, guards_nan, zeroed_rows)
+
+
+def fill_of(editor: Editor, step: Step) -> float | None:
+    """The number that a Where step puts in place of a score."""
+    _, first, second = step.node.inputs
+    return editor.scalar(second if first == step.scores else first)
+
+
+def _keeps_size(editor: Editor, node: Node, value: str) -> bool:
+    return editor.shape(value) == editor.shape(node.output)
+
+
+def _wrapper(editor: Editor, node: Node | None) -> str | None:
+    """The input of a node that changes only the precision or how the matrices are stacked."""
+    if node is None:
+        return None
+    if node.is_a("Cast") and editor.dtype(node.inputs[0]) in TASK_DTYPES:
+        return node.inputs[0] if editor.dtype(node.output) in TASK_DTYPES else None
+    if node.is_a("Reshape") and editor.shape(node.inputs[0])[-2:] == editor.shape(node.output)[-2:]:
+        return node.inputs[0]
+    return None
+
+
+def _unwrapped(editor: Editor, value: str) -> str:
+    while editor.uses(value) == 1 and (inner := _wrapper(editor, editor.source(value))):
+        value = inner
+    return value
+
+
+def _path_to_product(
+    editor: Editor, value: str, budget: int
+) -> tuple[Node, tuple[Step, ...]] | None:
+    node = editor.source(value)
+    if node is None or editor.uses(value) != 1 or not budget:
+        return None
+    if node.is_a("MatMul"):
+        return (node, ()) if min(len(editor.shape(name)) for name in node.inputs) >= 2 else None
+    candidates: tuple[str, ...] = ()
+    if inner := _wrapper(editor, node):
+        candidates = (inner,)
+    elif node.is_a("Add", "Where"):
+        candidates = tuple(name for name in node.inputs[-2:] if _keeps_size(editor, node, name))
+    elif (scaled := scaling(editor, node)) and _keeps_size(editor, node, scaled[0]):
+        candidates = (scaled[0],)
+    for scores in candidates:
+        if path := _path_to_product(editor, scores, budget - 1):
+            return path[0], (*path[1], Step(node, scores))
+    return None
+
+
+def _masks_are_additive(editor: Editor, steps: tuple[Step, ...]) -> bool:
+    """Whether every Where among the steps can be restated as a term that is added."""
+    masks = [step for step in steps if step.node.is_a("Add", "Where")]
+    scale = 1.0
+    for step in reversed(steps):
+        if scaled := scaling(editor, step.node):
+            scale *= scaled[1]
+        elif step.node.is_a("Where"):
+            fill = fill_of(editor, step)
+            if fill is None or math.isnan(fill) or scale <= 0:
+                return False
+            if editor.dtype(step.scores) != "float32" and math.isfinite(fill):
+                return False
+            if fill * scale > (NEGLIGIBLE if len(masks) == 1 else ABSORBING):
+                return False
+    return True

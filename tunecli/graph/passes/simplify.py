@@ -1,0 +1,64 @@
+"""Remove operators that do nothing, and give each remaining one a single spelling."""
+
+import numpy as np
+
+from tunecli.graph.editor import Editor, rewrite
+from tunecli.graph.folding import permutation, slices
+from tunecli.graph.model import Graph, Node
+from tunecli.graph.tensors import stored
+
+
+def simplify(graph: Graph) -> None:
+    rewrite(graph, _simplified)
+
+
+def _simplified(editor: Editor, node: Node) -> str | None:
+    if node.domain or not node.input(0):
+        return None
+    x, shape = node.inputs[0], editor.shape(node.output)
+    unchanged = editor.graph.types[x] == editor.graph.types[node.output]
+    match node.op_type:
+        case "Reshape" if unchanged or editor.producer(x, "Reshape"):
+            return editor.reshape(x, shape)
+        case "Transpose":
+            order = permutation(node, editor.graph)
+            if editor.producer(x, "Transpose") or list(order) == sorted(order):
+                return editor.transpose(x, order)
+        case "Cast" | "Expand" | "Tile" if unchanged:
+            return x
+        case "Concat" | "Sum" | "Split" if unchanged and len(node.inputs) == 1:
+            return x
+        case "Slice" if unchanged and (cuts := slices(node, editor.graph)) is not None:
+            return x if all(cut.step in (None, 1) for cut in cuts) else None
+        case "Pad" if _is_uniformly(editor, node.inputs[1], 0):
+            return x
+        case "Tile" if all(
+            size in (1, full) for size, full in zip(editor.shape(x), shape, strict=True)
+        ):
+            return editor.expand(x, shape)
+        case "Sum" if len(node.inputs) == 2:
+            return editor.elementwise("Add", *node.inputs)
+        case "Where":
+            for truth, branch in ((1, node.inputs[1]), (0, node.inputs[2])):
+                if _is_uniformly(editor, x, truth):
+                    return editor.expand(branch, shape)
+        case "Add" | "Sub" | "Mul" | "Div":
+            return _without_identity(editor, node)
+    return None
+
+
+def _without_identity(editor: Editor, node: Node) -> str | None:
+    identity = 1 if node.is_a("Mul", "Div") else 0
+    orders = [node.inputs, node.inputs[::-1]] if node.is_a("Add", "Mul") else [node.inputs]
+    for kept, other in orders:
+        if _is_uniformly(editor, other, identity):
+            return editor.expand(kept, editor.shape(node.output))
+    return None
+
+
+def _is_uniformly(editor: Editor, value: str, number: int) -> bool:
+    array = editor.array(value)
+    if array is None or not array.size:
+        return False
+    # The first element settles it for nearly every weight.
+    return bool(array.flat[0] == number and np.all(stored(array) == number))

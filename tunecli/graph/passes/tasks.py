@@ -1,0 +1,69 @@
+"""Turn convolutions and matrix products into fused nodes, which stand for tasks."""
+
+import math
+
+import numpy as np
+
+from tunecli.graph.editor import Editor, rewrite
+from tunecli.graph.model import TASK_DTYPES, Graph, Node
+from tunecli.graph.windows import window_axes
+from tunecli.ops.conv import Conv
+from tunecli.ops.epilogue import Epilogue
+from tunecli.ops.matmul import BatchMatmul, Matmul
+
+
+def make_tasks(graph: Graph) -> None:
+    rewrite(graph, _as_task)
+
+
+def _as_task(editor: Editor, node: Node) -> str | None:
+    if not node.is_a("Conv", "MatMul") or editor.dtype(node.output) not in TASK_DTYPES:
+        return None
+    return _convolution(editor, node) if node.is_a("Conv") else _product(editor, node)
+
+
+def _convolution(editor: Editor, node: Node) -> str | None:
+    (x, weight), bias = node.inputs[:2], node.input(2)
+    batch, channels, *sizes = editor.shape(x)
+    axes = window_axes(node, tuple(sizes), editor.shape(weight)[2:])
+    negative = any(min(axis.pad_before, axis.pad_after) < 0 for axis in axes)
+    if weight not in editor.graph.constants or len(axes) > 3 or negative:
+        return None
+    shape, fused = editor.shape(node.output), bias in editor.graph.constants
+    groups = node.attributes["group"]
+    task = Conv(
+        batch, axes, channels, shape[1], groups, Epilogue(bias=fused), dtype=editor.dtype(x)
+    )
+    y = editor.emit_task(
+        task, (x, weight, bias) if fused else (x, weight), shape, node.name, node.op_types
+    )
+    if bias and not fused:
+        return editor.elementwise("Add", y, editor.reshape(bias, (shape[1], *(1,) * len(axes))))
+    return y
+
+
+def _product(editor: Editor, node: Node) -> str:
+    (a, b), constants = node.inputs, editor.graph.constants
+    # A vector is a row on the left, and a column on the right.
+    if len(editor.shape(a)) == 1:
+        a = editor.reshape(a, (1, *editor.shape(a)))
+    if len(editor.shape(b)) == 1:
+        b = editor.reshape(b, (*editor.shape(b), 1))
+    (*a_stack, m, k), (*b_stack, _, n) = editor.shape(a), editor.shape(b)
+
+    if b in constants and math.prod(b_stack) == 1:
+        y = _with_weight(editor, node, a, editor.reshape(b, (k, n)))
+    elif a in constants and math.prod(a_stack) == 1 and n == 1:
+        weight = editor.swap_last_axes(editor.reshape(a, (m, k)))
+        y = _with_weight(editor, node, editor.reshape(b, (math.prod(b_stack), k)), weight)
+    else:
+        stack = np.broadcast_shapes(a_stack, b_stack)
+        task = BatchMatmul.dense(stack, m, k, n, editor.dtype(a))
+        y = editor.emit_task(task, (a, b), (*stack, m, n), node.name, node.op_types)
+    return editor.reshape(y, editor.shape(node.output))
+
+
+def _with_weight(editor: Editor, node: Node, x: str, weight: str) -> str:
+    (*rows, k), (_, n) = editor.shape(x), editor.shape(weight)
+    task = Matmul(math.prod(rows), k, n, dtype=editor.dtype(x))
+    return editor.emit_task(task, (x, weight), (*rows, n), node.name, node.op_types)

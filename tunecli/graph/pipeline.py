@@ -1,0 +1,63 @@
+"""The passes, in their order, from an imported graph to a program of tasks."""
+
+from collections.abc import Callable
+
+from tunecli.graph.limits import check_memory, check_task_fits
+from tunecli.graph.lowering import lower
+from tunecli.graph.model import Graph
+from tunecli.graph.passes.activations import recognise_activations
+from tunecli.graph.passes.attention import fuse_attention
+from tunecli.graph.passes.duplicates import merge_duplicates
+from tunecli.graph.passes.epilogues import fuse_epilogues
+from tunecli.graph.passes.norms import recognise_norms
+from tunecli.graph.passes.padding import absorb_padding
+from tunecli.graph.passes.precision import widen_tasks
+from tunecli.graph.passes.products import unify_products
+from tunecli.graph.passes.siblings import merge_sibling_matmuls
+from tunecli.graph.passes.simplify import simplify
+from tunecli.graph.passes.tasks import make_tasks
+from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
+from tunecli.graph.program import KernelStep, Program
+from tunecli.targets.target import CpuTarget, Target
+
+
+def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
+    return (
+        # One spelling for each thing, so that the patterns need know only that one.
+        unify_products,
+        rewrite_transposed_convolutions,
+        simplify,
+        merge_duplicates,
+        # Patterns come before epilogues, which would take their first operators away.
+        recognise_activations,
+        recognise_norms,
+        fuse_attention,
+        make_tasks,
+        absorb_padding,
+        fuse_epilogues,
+        merge_sibling_matmuls,
+        *([widen_tasks] if isinstance(target, CpuTarget) else []),
+        simplify,
+        merge_duplicates,
+    )
+
+
+def optimise(graph: Graph, target: Target) -> Graph:
+    """The graph with its heavy operators as fused nodes. The one given is left as it is."""
+    graph = graph.copy()
+    for run_pass in passes(target):
+        run_pass(graph)
+    return graph
+
+
+def prepare(graph: Graph, target: Target) -> Program:
+    """The kernels that compute the graph. Raises ModelError if one cannot fit in memory."""
+    graph = optimise(graph, target)
+    for node in graph.nodes:
+        if node.task:
+            check_task_fits(node.task)
+    program = lower(graph, target)
+    for step in program.steps:
+        if isinstance(step, KernelStep):
+            check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
+    return program
