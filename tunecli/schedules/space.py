@@ -45,10 +45,14 @@ class Space:
     def __init__(self, task: Task, target: Target, templates: Sequence[Template[Any, Any]]) -> None:
         self.task = task
         self.target = target
-        self.families = {
-            template.name: Family(template, template.knobs(task, target))
+        able = [
+            template
             for template in templates
             if template.target_kind == target.kind and template.supports(task, target)
+        ]
+        self.families = {
+            template.name: Family(template, template.knobs(task, target))
+            for template in [one for one in able if one.exclusive] or able
         }
         if not self.families:
             raise UnsupportedError(

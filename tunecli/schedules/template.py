@@ -59,6 +59,8 @@ class Template(ABC, Generic[TaskType, TargetType]):
     version: ClassVar[int] = 1
     """Raised whenever a stored config would come to mean something else."""
     target_kind: ClassVar[str] = "llvm"
+    exclusive: ClassVar[bool] = False
+    """Where it supports a task, only exclusive templates are tried. For debugging a plugin."""
 
     @abstractmethod
     def supports(self, task: Task, target: TargetType) -> bool:

@@ -7,6 +7,9 @@
 `pool` is `pool_bytes(threads)` zeroed bytes, aligned to 128. A step is two addresses: a kernel and
 its arguments. The caller is thread 0, and every thread walks the whole table, so the only cost
 between two kernels is one barrier. `times` is null, or gets each step's nanoseconds.
+
+A compiled model carries its own copy of this code and is run by later releases. So the three
+functions and the layout of a step never change, and `pool_bytes` never shrinks.
 """
 
 from collections.abc import Iterator

@@ -76,6 +76,18 @@ class CpuKernel(Builder):
         start = self.shared_scratch(each * self.target.threads, "uint8")
         return (start + self.thread * each).as_dtype(dtype)
 
+    def permute(self, vector: Value, sources: Value) -> Value:
+        """Each lane of a whole float32 vector from the lane that an int32 vector names."""
+        if self.target.lanes == 16:
+            return self.call("llvm.x86.avx512.permvar.sf.512", vector.type, vector, sources)
+        if "avx2" in self.target.features:
+            return self.call("llvm.x86.avx2.permps", vector.type, vector, sources)
+        # LLVM finds the byte shuffle in this where the chip has one.
+        result = vector
+        for lane in range(vector.type.lanes):
+            result = self.insert(result, lane, self.extract(vector, self.extract(sources, lane)))
+        return result
+
     def module_text(self, symbol: str) -> str:
         if not self._shared:
             # A kernel that shares no work out is serial: one thread runs it.

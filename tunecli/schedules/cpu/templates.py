@@ -2,6 +2,19 @@
 
 from typing import Any
 
+from tunecli.schedules.cpu import generic
+from tunecli.schedules.cpu.attention import FusedAttention
+from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
+from tunecli.schedules.cpu.depthwise import Depthwise
+from tunecli.schedules.cpu.direct import Direct
+from tunecli.schedules.cpu.winograd import Winograd
 from tunecli.schedules.template import Template
 
-TEMPLATES: tuple[Template[Any, Any], ...] = ()
+TEMPLATES: tuple[Template[Any, Any], ...] = (
+    Direct(),
+    Winograd(),
+    Depthwise(),
+    PackedBatchMatmul(),
+    FusedAttention(),
+    *generic.TEMPLATES,
+)

@@ -1,0 +1,73 @@
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.kernel_harness import assert_matches_reference, host_targets, random_config, run_kernel
+from tests.schedules.cpu import strategies
+from tunecli.ops.attention import Attention
+from tunecli.ops.epilogue import Epilogue
+from tunecli.ops.matmul import Matmul
+from tunecli.schedules.registry import space_for
+
+# Raise it for a long search after changing a template.
+EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "12"))
+CASES = {
+    "matmul": ("direct", lambda lanes: strategies.matmuls()),
+    "conv": ("direct", lambda lanes: strategies.convs()),
+    "winograd": ("winograd", lambda lanes: strategies.winograd_convs()),
+    "depthwise": ("depthwise", strategies.depthwise_convs),
+    "batch_matmul": ("batch_matmul", lambda lanes: strategies.batch_matmuls()),
+    "attention": ("attention", lambda lanes: strategies.attentions()),
+}
+on_every_width = pytest.mark.parametrize(
+    "target", host_targets(), ids=lambda one: f"{one.lanes}lanes"
+)
+
+
+@on_every_width
+@pytest.mark.parametrize("case", CASES)
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])
+@given(data=st.data())
+def test_random_configs_match_the_reference(case, target, data):
+    template, tasks = CASES[case]
+    task = data.draw(tasks(target.lanes))
+    target = replace(target, threads=data.draw(st.sampled_from([2, 1, 3])))
+    config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
+    assert space_for(task, target).features(config).estimate_s > 0
+    assert_matches_reference(task, config, target)
+
+
+@on_every_width
+@pytest.mark.parametrize("case", CASES)
+@settings(max_examples=4)
+@given(data=st.data())
+def test_every_task_has_a_default_inside_its_space(case, target, data):
+    space = space_for(data.draw(CASES[case][1](target.lanes)), target)
+    assert len(space.defaults) == len(space.families)
+    assert all(space.current(config) == config for config in space.defaults)
+
+
+@pytest.mark.parametrize("activation", strategies.ACTIVATIONS)
+def test_an_epilogue_keeps_nan(activation):
+    task = Matmul(2, 3, 5, Epilogue(True, "none", activation, strategies.ACTIVATIONS[activation]))
+    target, inputs = host_targets()[0], task.sample_inputs(np.random.default_rng(0))
+    inputs["x"][0, 0] = np.nan
+    y = run_kernel(task, space_for(task, target).defaults[0], target, inputs)["y"]
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
+
+
+@pytest.mark.parametrize("zero_masked_rows", [False, True])
+@pytest.mark.parametrize("blocked", [-np.inf, -1e4])
+def test_attention_with_whole_key_blocks_and_whole_rows_masked(blocked, zero_masked_rows):
+    dense = (0, 0, 8)
+    task = Attention(1, 1, 5, 150, 8, 8, 0.3, dense, dense, dense, (0, 0, 150, 1))
+    task, target = replace(task, zero_masked_rows=zero_masked_rows), host_targets()[0]
+    inputs = task.sample_inputs(np.random.default_rng(0))
+    mask = inputs["mask"].reshape(5, 150)
+    mask[1, :140], mask[2, 3:], mask[3] = blocked, blocked, -np.inf
+    config = {**space_for(task, target).defaults[0], "key_tiles": 4}
+    assert_matches_reference(task, config, target, inputs)

@@ -1,0 +1,91 @@
+"""Products of two activations. The right one is packed at run time, a panel at a time."""
+
+import math
+
+from tunecli.ops.matmul import BatchMatmul
+from tunecli.ops.task import Task
+from tunecli.schedules.cpu.blocks import Remembered, Split, ceil_div, dot, doublings, unravel
+from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
+from tunecli.schedules.cpu.output import Output
+from tunecli.schedules.cpu.panels import pack_panel, panel_cases
+from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
+from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.targets.target import CpuTarget
+from tunecli.targets.team import CpuKernel
+
+
+class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
+    """A parallel item is `tiles` register tiles of one panel of one matrix."""
+
+    name = "batch_matmul"
+
+    def supports(self, task: Task, target: CpuTarget) -> bool:
+        return isinstance(task, BatchMatmul) and task.dtype == "float32"
+
+    def knobs(self, task: BatchMatmul, target: CpuTarget) -> Knobs:
+        return {
+            "tile": tile_choices(target, task.m, task.n),
+            "tiles": doublings(ceil_div(task.m, 6)),
+            "unroll": (1, 2, 4),
+        }
+
+    def emit(self, k: CpuKernel, task: BatchMatmul, config: Config, target: CpuTarget) -> None:
+        tiles, row_blocks, width = _blocks(task, config, target)
+        matrices, panels = math.prod(task.batch), ceil_div(task.n, width)
+        *a_batch, a_row, a_step = task.a_strides
+        *b_batch, b_step, b_column = task.b_strides
+        packed, scratch = k.thread_scratch(task.k * width), Remembered(k)
+        output = Output.of(k, task.epilogue, task.n)
+        with k.parallel(matrices * panels * row_blocks.parts) as item:
+            matrix, panel, row_block = unravel(item, (matrices, panels, row_blocks.parts))
+            position = unravel(k.unify(matrix)[0], task.batch)
+            a = k.operands["a"] + dot(position, a_batch)
+            b = k.operands["b"] + (dot(position, b_batch) + panel * (width * b_column))
+            for columns in panel_cases(k, panel, task.n, width):
+                with scratch.unless_holding(matrix * panels + panel):
+                    pack_panel(k, packed, width, b, (task.k, columns), (b_step, b_column))
+                with row_blocks.loop(k, row_block) as number:
+                    first = tiles.begin(k, number)
+                    corner = output.at(matrix * task.m + first, panel * width)
+                    for rows in k.cases(tiles.size(k, number), tiles.sizes):
+                        tile = Tile(k, rows, ceil_div(columns, target.lanes))
+                        corner.start(tile, columns)
+                        tile.multiply(
+                            [a + (first + row) * a_row for row in range(rows)],
+                            packed,
+                            task.k,
+                            left_step=a_step,
+                            right_step=width,
+                            unroll=config["unroll"],
+                        )
+                        corner.finish(tile, columns)
+
+    def features(self, task: BatchMatmul, config: Config, target: CpuTarget) -> Features:
+        tiles, row_blocks, width = _blocks(task, config, target)
+        panels = math.prod(task.batch) * ceil_div(task.n, width)
+        height = task.m / tiles.parts
+        vectors = ceil_div(task.n, target.lanes) / ceil_div(task.n, width)
+        per_tile = task.k * step_cycles(height, vectors, config["unroll"]) + 30 + height * vectors
+        panel_bytes, left_bytes = 4 * task.k * width, 4 * task.m * task.k
+        packings = max(panels, min(target.threads, panels * row_blocks.parts))
+        reloads = tiles.parts * spilled(panel_bytes, target.l1_bytes)
+        l2_footprint = panel_bytes + left_bytes
+        demand = Demand(
+            cycles=panels * tiles.parts * per_tile + packings * task.k * vectors * 3,
+            multiplies=panels * task.m * task.k * vectors * target.lanes,
+            items=panels * row_blocks.parts,
+            l2_bytes=panels * (left_bytes + panel_bytes * (1 + reloads)),
+            far_bytes=task.nbytes / 2
+            + panels * left_bytes * spilled(l2_footprint, target.l2_bytes),
+            copied_bytes=packings * panel_bytes,
+            l1_footprint=panel_bytes,
+            l2_footprint=l2_footprint,
+            inner_steps=task.k,
+        )
+        return demand.features(task.flops, target, tile_shape(config["tile"]), config["unroll"], 0)
+
+
+def _blocks(task: BatchMatmul, config: Config, target: CpuTarget) -> tuple[Split, Split, int]:
+    shape = tile_shape(config["tile"])
+    tiles = Split.at_most(task.m, shape.rows)
+    return tiles, Split.at_most(tiles.parts, config["tiles"]), shape.vectors * target.lanes

@@ -1,0 +1,93 @@
+"""The analytic estimate: what a kernel asks of a nominal core, turned into time and features.
+
+The rates are round figures for a server core. They only have to rank configs well enough for a
+default; the cost model learns how a real machine differs from them.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tunecli.schedules.cpu.blocks import ceil_div
+from tunecli.schedules.cpu.tile import TileShape
+from tunecli.schedules.template import Features
+from tunecli.targets.target import CpuTarget
+
+_HERTZ = 3e9
+_ISSUED_PER_CYCLE = 2
+"""Vector multiply-adds, and also loads."""
+_FMA_LATENCY = 4
+_L2_BYTES_PER_CYCLE = 32
+_FAR_BYTES_PER_CYCLE = 7
+_MEMORY_BYTES_PER_CYCLE = 3.5
+_ITEM_CYCLES = 80
+_BARRIER_CYCLES = 1200
+
+
+def step_cycles(rows: float, vectors: float, unroll: int) -> float:
+    """One step of a register tile along the depth."""
+    busiest = max(rows * vectors / _ISSUED_PER_CYCLE, (rows + vectors) / _ISSUED_PER_CYCLE)
+    return max(busiest, _FMA_LATENCY) + 0.05 * (rows + vectors) + 0.5 / unroll
+
+
+def spilled(footprint: float, capacity: int) -> float:
+    """The share of a reused block that misses a cache. Misses start well before it is full."""
+    return min(max(2 * (footprint / capacity - 0.6), 0.0), 1.0)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Totals over all threads."""
+
+    cycles: float
+    """Of arithmetic and of loads that hit the first cache."""
+    multiplies: float
+    """Scalar multiply-adds, padding included."""
+    items: int
+    barriers: int = 1
+    l2_bytes: float = 0
+    far_bytes: float = 0
+    """Activations, and weights that were read before, from beyond the second cache."""
+    cold_bytes: float = 0
+    """Weights from memory."""
+    exposed: float = 1
+    """The share of the cold bytes that no prefetch hides under arithmetic."""
+    copied_bytes: float = 0
+    l1_footprint: float = math.nan
+    l2_footprint: float = math.nan
+    inner_steps: float = math.nan
+
+    def features(
+        self, flops: int, target: CpuTarget, tile: TileShape, unroll: int, prefetch: float
+    ) -> Features:
+        threads = target.threads
+        even = self.items / threads
+        # Cores never run at quite the same speed, so coarse items cost even when they divide.
+        busiest = ceil_div(self.items, threads) + (0.08 if threads > 1 else 0)
+        cached = _overlapped(self.cycles, self.l2_bytes / _L2_BYTES_PER_CYCLE)
+        far = self.far_bytes / _FAR_BYTES_PER_CYCLE
+        cold = self.cold_bytes / _MEMORY_BYTES_PER_CYCLE
+        stalled = 0.6 * self.exposed * cold + 0.4 * far
+        total = _overlapped(cached + stalled, far + cold) + self.items * _ITEM_CYCLES
+        cycles = total / threads * busiest / even + self.barriers * _BARRIER_CYCLES
+        flops, accumulators = max(flops, 1), tile.rows * tile.vectors
+        return Features(
+            estimate_s=cycles / _HERTZ,
+            work=2 * self.multiplies / flops,
+            balance=even / ceil_div(self.items, threads),
+            work_items=even,
+            register_use=tile.registers / target.registers,
+            loads_per_fma=tile.loads_per_fma,
+            inner_steps=self.inner_steps * accumulators,
+            unrolled_steps=unroll * accumulators,
+            l1_footprint=self.l1_footprint / target.l1_bytes,
+            l2_footprint=self.l2_footprint / target.l2_bytes,
+            l2_traffic=self.l2_bytes / flops,
+            far_traffic=(self.far_bytes + self.cold_bytes) / flops,
+            copy_traffic=self.copied_bytes / flops,
+            prefetch=prefetch,
+        )
+
+
+def _overlapped(first: float, second: float) -> float:
+    """Two activities that run side by side, and get in each other's way when they are close."""
+    return (first**4 + second**4) ** 0.25

@@ -1,0 +1,140 @@
+"""The register tile: the inner loop of matmul, direct convolution, Winograd and attention."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tunecli.ir.types import Type
+from tunecli.ir.values import Index, Pointer, Value
+from tunecli.schedules.cpu.blocks import Split, ceil_div
+from tunecli.targets.target import CpuTarget
+from tunecli.targets.team import CpuKernel
+
+LINE_FLOATS = 16
+_MOST_ROWS = 14
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """Accumulators: `rows` by `vectors`. A knob spells it `6x4`."""
+
+    rows: int
+    vectors: int
+
+    @property
+    def registers(self) -> int:
+        """With one row of the right operand and one broadcast value."""
+        return (self.rows + 1) * self.vectors + 1
+
+    @property
+    def loads_per_fma(self) -> float:
+        return (self.rows + self.vectors) / (self.rows * self.vectors)
+
+
+@cache
+def tile_shape(knob: str) -> TileShape:
+    return TileShape(*map(int, knob.split("x")))
+
+
+@cache
+def tile_choices(target: CpuTarget, rows: int, columns: int) -> tuple[str, ...]:
+    """The tiles that fill most of the registers, as far as a product of this size can."""
+    needed = ceil_div(columns, target.lanes)
+    choices = []
+    for vectors in range(1, min(needed, 8) + 1):
+        most = min((target.registers - 1) // vectors - 1, _MOST_ROWS)
+        tallest = min(most, rows)
+        too_narrow = vectors < min(needed, 2 if rows > 4 else 3)
+        too_wide = tallest < min(rows, 4 if target.registers > 16 else 3)
+        if too_narrow or too_wide:
+            continue
+        for height in range(most, max(most * 2 // 3, 1) - 1, -1):
+            choices.append(f"{Split.at_most(rows, height).largest}x{vectors}")
+    return tuple(dict.fromkeys(choices))
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Memory to prefetch into the second cache while a tile computes, a little at each step."""
+
+    start: Pointer
+    floats_per_step: int
+
+    def moved(self, steps: Index) -> "Lookahead":
+        return Lookahead(self.start + steps * self.floats_per_step, self.floats_per_step)
+
+    def issue(self, k: CpuKernel, step: Index, steps: int) -> None:
+        """Cover this many steps from `step` on."""
+        start = self.moved(step).start
+        for offset in range(0, steps * self.floats_per_step, LINE_FLOATS):
+            k.prefetch(start + offset, level=2)
+
+
+def share_of(block: Pointer, depth: int, width: int, tile: Index, tiles: int) -> Lookahead:
+    """One tile's part of prefetching the next `depth` by `width` block."""
+    return Lookahead(block, ceil_div(width, tiles)).moved(tile * depth)
+
+
+def unrolled(k: CpuKernel, depth: Index, unroll: int, ahead: Lookahead | None) -> Iterator[Index]:
+    """Emits a `for` body for each step below `depth`, `unroll` of them in one pass of the loop.
+
+    A depth that is not known until run time must be a multiple of `unroll`.
+    """
+
+    def steps(first: Index, count: int) -> Iterator[Index]:
+        if ahead is not None:
+            ahead.issue(k, first, count)
+        return (first + step for step in range(count))
+
+    rest = depth % unroll if isinstance(depth, int) else 0
+    if isinstance(depth, Value) or depth >= unroll:
+        with k.loop(0, depth - rest, unroll) as first:
+            yield from steps(first, unroll)
+    if rest:
+        yield from steps(depth - rest, rest)
+
+
+class Tile:
+    """A block of the product, held in registers from zero."""
+
+    def __init__(self, k: CpuKernel, rows: int, vectors: int) -> None:
+        self.k, self.rows, self.vectors = k, rows, vectors
+        self.lanes = k.target.lanes
+        vector = Type("float32", self.lanes)
+        self.sums = [[k.variable(0, vector) for _ in range(vectors)] for _ in range(rows)]
+
+    def cells(self) -> Iterator[tuple[int, int]]:
+        return ((row, vector) for row in range(self.rows) for vector in range(self.vectors))
+
+    def load(self, source: Pointer, pitch: int) -> None:
+        for row, vector in self.cells():
+            at = source + (row * pitch + vector * self.lanes)
+            self.sums[row][vector].set(self.k.load(at, self.lanes))
+
+    def store(self, destination: Pointer, pitch: int) -> None:
+        for row, vector in self.cells():
+            at = destination + (row * pitch + vector * self.lanes)
+            self.k.store(at, self.sums[row][vector].get())
+
+    def multiply(
+        self,
+        left: Sequence[Pointer],
+        right: Pointer,
+        depth: Index,
+        *,
+        left_step: int = 1,
+        right_step: int,
+        unroll: int = 1,
+        ahead: Lookahead | None = None,
+    ) -> None:
+        """Add `left[row][i * left_step] * right[i * right_step + column]` for `i` below `depth`."""
+        for step in unrolled(self.k, depth, unroll, ahead):
+            self._step([row + step * left_step for row in left], right + step * right_step)
+
+    def _step(self, left: Sequence[Pointer], right: Pointer) -> None:
+        k, lanes = self.k, self.lanes
+        columns = [k.load(right + vector * lanes, lanes) for vector in range(self.vectors)]
+        for pointer, sums in zip(left, self.sums, strict=True):
+            value = k.broadcast(k.load(pointer), lanes)
+            for column, total in zip(columns, sums, strict=True):
+                total.set(k.fma(value, column, total.get()))
