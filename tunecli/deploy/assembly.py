@@ -54,14 +54,10 @@ class Assembler:
 
         kernel_steps = [step for step in program.steps if isinstance(step, KernelStep)]
         touched = [[slot.buffer for slot in (*step.inputs, *step.outputs)] for step in kernel_steps]
-        # Each step has its own fault flag, so that an error can name the node.
-        faulting = [
-            step
-            for step in kernel_steps
-            if any(program.buffers[slot.buffer].kind == "fault" for slot in step.outputs)
-        ]
-        self._fault_flags = {id(step): flag for flag, step in enumerate(faulting)}
-        self._host = dict(self._host_buffers({name for names in touched for name in names}))
+        # The steps' fault flags lie side by side in the first one's buffer, to be checked at once.
+        faults = [name for name, buffer in program.buffers.items() if buffer.kind == "fault"]
+        self._faults = {name: Slot(faults[0], flag) for flag, name in enumerate(faults)}
+        self._host = dict(self._host_buffers())
         sizes = {
             name: math.prod(buffer.shape) * numpy_type(buffer.dtype).itemsize
             for name, buffer in program.buffers.items()
@@ -95,10 +91,10 @@ class Assembler:
         inputs = tuple(
             Address("weights", self._weights.place(slot.buffer, packers[one.name], one.shape))
             if one.name in packers
-            else self._address(slot, step)
+            else self._address(slot)
             for one, slot in zip(step.task.inputs, step.inputs, strict=True)
         )
-        outputs = tuple(self._address(slot, step) for slot in step.outputs)
+        outputs = tuple(self._address(slot) for slot in step.outputs)
         kernel = self._kernel(step.task, config)
         return Call(kernel, inputs, outputs, self._scratch, step.label, step.op_types)
 
@@ -120,24 +116,25 @@ class Assembler:
         code, sources = tuple(self._code), tuple(self._sources)
         return Artifact(target, plan, code, runtime, self._weights.packed, sources)
 
-    def _host_buffers(self, in_kernels: set[str]) -> Iterator[tuple[str, HostBuffer]]:
+    def _host_buffers(self) -> Iterator[tuple[str, HostBuffer]]:
         program = self._program
         names = {*program.inputs, *program.outputs.values()}
+        names.update(slot.buffer for slot in self._faults.values())
         for step in program.steps:
             if isinstance(step, FallbackStep):
                 names.update(step.inputs, step.outputs)
         for name, buffer in program.buffers.items():
-            if buffer.kind == "fault" and name in in_kernels:
-                yield name, HostBuffer("fault", (len(self._fault_flags),), buffer.dtype)
+            if buffer.kind == "fault" and name in names:
+                yield name, HostBuffer("fault", (len(self._faults),), buffer.dtype)
             elif name in names:
                 offset = self._weights.place(name) if buffer.kind == "constant" else 0
                 shape = None if buffer.shape is None else tuple(map(int, buffer.shape))
                 yield name, HostBuffer(buffer.kind, shape, buffer.dtype, offset)
 
-    def _address(self, slot: Slot, step: KernelStep) -> Address:
+    def _address(self, slot: Slot) -> Address:
+        slot = self._faults.get(slot.buffer, slot)
         buffer = self._program.buffers[slot.buffer]
-        element = self._fault_flags[id(step)] if buffer.kind == "fault" else int(slot.offset)
-        offset = element * numpy_type(buffer.dtype).itemsize
+        offset = int(slot.offset) * numpy_type(buffer.dtype).itemsize
         if buffer.kind == "constant":
             return Address("weights", self._weights.place(slot.buffer) + offset)
         if slot.buffer in self._host:
