@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -10,8 +11,7 @@ import numpy as np
 from tunecli.ops.task import Array, Shape
 
 GUARD_BYTES = 16 << 10
-_FENCE_BYTES = 16 << 20
-"""Address space on each side that faults when touched. It takes no memory."""
+_HUGE_PAGE = 2 << 20
 _LINE_BYTES = 64
 _DIGEST_WORDS = 512
 
@@ -33,7 +33,7 @@ class GuardedBuffer:
         self.writable = writable
         self.nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         size = 2 * GUARD_BYTES + _round_up(self.nbytes, 8 * _DIGEST_WORDS)
-        self.raw = _fenced_bytes(size)
+        self.raw, self.footprint_bytes = _fenced_bytes(size)
         self.array: Array = self.raw[GUARD_BYTES:][: self.nbytes].view(dtype).reshape(shape)
         self.raw.view(np.uint16).fill(_OUTPUT_GUARD if writable else _INPUT_GUARD)
         self._guards = self._read_guards()
@@ -74,18 +74,24 @@ class GuardedBuffer:
         return self.raw.view(np.uint64).reshape(-1, _DIGEST_WORDS).sum(axis=1).tobytes()
 
 
-def _fenced_bytes(size: int) -> Array:
+def _fenced_bytes(size: int) -> tuple[Array, int]:
+    """Bytes with pages on each side that fault when touched, and the memory that they take."""
     # Buffers that all began at one offset in a page would compete for the same cache sets, as a
     # model's do not.
     offset = size // 4096 * 5 % 61 * _LINE_BYTES
-    usable = _round_up(offset + size, mmap.PAGESIZE)
-    region = mmap.mmap(-1, usable + 2 * _FENCE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # A compiled model keeps its weights and activations in huge pages.
+    huge = size >= _HUGE_PAGE // 4
+    usable = _round_up(offset + size, _HUGE_PAGE if huge else mmap.PAGESIZE)
+    region = mmap.mmap(-1, usable + 3 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     whole = np.frombuffer(region, np.uint8)
-    for start in (0, _FENCE_BYTES + usable):
-        address = ctypes.c_void_p(whole.ctypes.data + start)
-        if _libc().mprotect(address, ctypes.c_size_t(_FENCE_BYTES), 0):
+    start = _HUGE_PAGE + -whole.ctypes.data % _HUGE_PAGE
+    for fence in (whole[:start], whole[start + usable :]):
+        if _libc().mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(fence.size), 0):
             raise OSError(ctypes.get_errno(), "cannot protect the pages around a buffer")
-    return whole[_FENCE_BYTES + offset :][:size]
+    if huge:
+        with suppress(AttributeError, OSError):
+            region.madvise(mmap.MADV_HUGEPAGE, start, usable)
+    return whole[start + offset :][:size], usable
 
 
 @cache

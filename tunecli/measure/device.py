@@ -1,12 +1,15 @@
 """The role that a CPU, a GPU or an emulator plays inside a worker."""
 
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
+from tunecli.schedules.template import Config
+from tunecli.targets.target import CpuTarget, Target
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,27 @@ class Device(Protocol):
     @property
     def checker(self) -> Checker: ...
 
-    def bind(self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer]) -> BoundKernel:
+    def bind(
+        self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer], weight_bytes: int
+    ) -> BoundKernel:
         """Load a kernel. `buffers` has every operand by name, with constants already packed.
 
-        Buffers outlive kernels, and several bound kernels may share them.
+        Buffers outlive kernels, and several bound kernels may share them. `weight_bytes` is
+        the whole model's.
         """
+
+
+class Backend(Protocol):
+    """The module that serves one kind of target. `emulate` is for a GPU under --no-measure."""
+
+    def render(self, task: Task, config: Config, target: Any, emulate: bool) -> Any: ...
+
+    def compile_binary(self, rendered: Any, target: Any, emulate: bool) -> Binary: ...
+
+    def open_device(self, target: Any, index: int, emulate: bool) -> Device: ...
+
+
+def backend_for(target: Target) -> Backend:
+    # Imported on demand, so that a CPU's workers never load the CUDA code.
+    module = "cpu" if isinstance(target, CpuTarget) else "cuda"
+    return cast(Backend, importlib.import_module(f"tunecli.measure.{module}"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tunecli.targets.features import feature_string
 from tunecli.targets.target import CudaTarget, Target
 
 NVPTX_TRIPLE = "nvptx64-nvidia-cuda"
@@ -25,7 +26,7 @@ def _machine(target: Target) -> Any:
         return backend.create_target_machine(cpu=f"sm_{target.capability}", opt=3)
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
-        features=",".join(f"+{feature}" for feature in target.features),
+        features=feature_string(target),
         opt=2,
         reloc="pic",
         codemodel="small",

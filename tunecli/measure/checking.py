@@ -1,0 +1,109 @@
+"""Holding a kernel's outputs to the float64 reference."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tunecli.measure.buffers import POISON, GuardedBuffer
+from tunecli.measure.device import WrongAnswerError
+from tunecli.ops.task import Array, Task
+
+# Shares of the largest output. In float32 a reordered sum errs near 1e-6 and Winograd's
+# F(4x4,3x3) near 1e-5; in float16, storing the result errs by 5e-4. One term dropped from a sum of
+# 10,000 errs near 1e-2.
+_TOLERANCES = {"float16": 3e-3, "float32": 1e-4, "float64": 1e-9}
+_FEW = 64
+_CHUNK = 1 << 15
+"""Elements compared at a time, so that the temporaries stay in the cache."""
+
+
+def tolerance_for(task: Task) -> float:
+    """That of the coarsest float among the operands."""
+    dtypes = {operand.dtype for operand in task.inputs + task.outputs}
+    return max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
+
+
+class Expectation:
+    """What one output must hold. Integers and bools must match exactly."""
+
+    def __init__(self, name: str, reference: Array, dtype: str, tolerance: float) -> None:
+        self._name = name
+        self._floating = np.dtype(dtype).kind == "f"
+        self._limit = 0.0
+        if not self._floating:
+            self.values: Array = np.ravel(reference).astype(dtype)
+            return
+        with np.errstate(over="ignore"):
+            stored = np.ravel(reference).astype(dtype)
+            # Float32 is exact enough to judge float32 by, and half the memory to read.
+            self.values = np.ravel(reference).astype(np.promote_types(dtype, "float32"))
+        finite = np.isfinite(stored)
+        self.values[~finite] = stored[~finite]
+        largest = float(np.abs(self.values).max(initial=0.0, where=finite))
+        # A few sums may all be small by chance, while the terms that cancelled were of unit size.
+        if np.count_nonzero(self.values) < _FEW:
+            largest = max(largest, 1.0)
+        self._limit = tolerance * largest
+        self._undefined = np.flatnonzero(np.isnan(self.values))
+
+    def poison(self, output: GuardedBuffer) -> None:
+        """Give every element a value that would not pass."""
+        flat = output.array.reshape(-1)
+        if self._floating:
+            output.poison()
+            flat[self._undefined] = 0
+        else:
+            np.invert(self.values, out=flat)
+
+    def require(self, output: GuardedBuffer, whole: bool = True) -> None:
+        """Raise WrongAnswerError on a mismatch. Unless `whole`, untouched elements are excused."""
+        flat = output.array.reshape(-1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            if all(self._close(got, wanted) for got, wanted in self._chunks(flat)):
+                return
+            wrong, untouched = self._wrong(flat), self._untouched(flat)
+        if not whole and not untouched.all():
+            wrong &= ~untouched
+        if wrong.any():
+            raise WrongAnswerError(self._explain(output.array, wrong, untouched))
+
+    def _chunks(self, flat: Array) -> Iterator[tuple[Array, Array]]:
+        for start in range(0, flat.size, _CHUNK):
+            yield flat[start : start + _CHUNK], self.values[start : start + _CHUNK]
+
+    def _close(self, got: Array, wanted: Array) -> bool:
+        if not self._floating:
+            return np.array_equal(got.view(np.uint8), wanted.view(np.uint8))
+        errors = got - wanted
+        # A NaN makes both comparisons false.
+        return bool(errors.max() <= self._limit and errors.min() >= -self._limit)
+
+    def _wrong(self, flat: Array) -> Array:
+        if not self._floating:
+            # As bytes, because NumPy takes any bool that is not 0 for a 1.
+            bits = f"u{flat.itemsize}"
+            return flat.view(bits) != self.values.view(bits)
+        right = (np.abs(flat - self.values) <= self._limit) | (flat == self.values)
+        right[self._undefined] = np.isnan(flat[self._undefined])
+        return ~right
+
+    def _untouched(self, flat: Array) -> Array:
+        if not self._floating:
+            return flat == ~self.values
+        untouched = (flat.view(np.uint16).reshape(flat.size, -1) == POISON).all(axis=1)
+        untouched[self._undefined] = flat[self._undefined] == 0
+        return untouched
+
+    def _explain(self, output: Array, wrong: Array, untouched: Array) -> str:
+        first = int(wrong.argmax())
+        place = ", ".join(map(str, np.unravel_index(first, output.shape)))
+        message = (
+            f"{np.count_nonzero(wrong)} of {wrong.size} values of {self._name} are wrong: "
+            f"{self._name}[{place}] is {output.flat[first]!s}, not {self.values[first]!s}"
+        )
+        if not self._floating:
+            return message
+        message += f" (tolerance {self._limit:.2g})"
+        if untouched[first]:
+            message += "; it was never written, or comes from memory that was not set first"
+        return message

@@ -1,0 +1,88 @@
+"""A task's buffers and reference, made once and shared by all its candidates."""
+
+import zlib
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunecli.measure.buffers import GuardedBuffer
+from tunecli.measure.checking import Expectation, tolerance_for
+from tunecli.measure.recent import Recent
+from tunecli.ops.task import Task
+from tunecli.schedules.template import Packer
+
+_TASKS_BYTES = 448 << 20
+PACKED_BYTES = 160 << 20
+
+
+@dataclass(frozen=True)
+class Operands:
+    buffers: Mapping[str, GuardedBuffer]
+    expectations: Mapping[str, Expectation]
+
+
+class OperandStore:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed % 2**64
+        self._tasks = Recent[Operands](_TASKS_BYTES)
+        self._packed = Recent[GuardedBuffer](PACKED_BYTES)
+        self.packed_so_far_bytes = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self._tasks.size + self._packed.size
+
+    def operands(self, task: Task) -> Operands:
+        if (operands := self._tasks.get(task)) is None:
+            operands = self._make(task)
+            size = sum(buffer.footprint_bytes for buffer in operands.buffers.values())
+            size += sum(one.values.nbytes for one in operands.expectations.values())
+            self._tasks.put(task, operands, size)
+        return operands
+
+    def packed(self, task: Task, packers: Mapping[str, Packer]) -> dict[str, GuardedBuffer]:
+        """Every operand as a kernel with these packers takes it."""
+        buffers = dict(self.operands(task).buffers)
+        constants = {operand.name for operand in task.inputs if operand.constant}
+        for name, packer in packers.items():
+            if name not in buffers:
+                continue
+            if name not in constants:
+                raise ValueError(f"{name} is not a constant, so it cannot be packed")
+            key = task, name, packer_key(packer)
+            if (packed := self._packed.get(key)) is None:
+                plain = buffers[name].array.view()
+                plain.flags.writeable = False
+                packed = GuardedBuffer.holding(np.asarray(packer(plain)))
+                self._packed.put(key, packed, packed.footprint_bytes)
+                self.packed_so_far_bytes += packed.footprint_bytes
+            buffers[name] = packed
+        return buffers
+
+    def forget(self, task: Task) -> None:
+        """Drop buffers that a kernel has damaged."""
+        self._tasks.discard(task)
+        self._packed.clear()
+
+    def _make(self, task: Task) -> Operands:
+        rng = np.random.default_rng([self._seed, zlib.crc32(task.name.encode())])
+        inputs = task.sample_inputs(rng)
+        with np.errstate(all="ignore"):
+            reference = task.reference(inputs)
+        buffers = {one.name: GuardedBuffer.holding(inputs[one.name]) for one in task.inputs}
+        tolerance, expectations = tolerance_for(task), {}
+        for output in task.outputs:
+            name = output.name
+            buffers[name] = GuardedBuffer(output.shape, output.dtype, writable=True)
+            expectations[name] = Expectation(name, reference[name], output.dtype, tolerance)
+        return Operands(buffers, expectations)
+
+
+def packer_key(packer: Packer) -> Hashable:
+    """Equal for packers that are known to give equal results."""
+    try:
+        hash(packer)
+    except TypeError:
+        return object()
+    return packer

@@ -1,0 +1,156 @@
+"""The worker that checks kernels and times them."""
+
+import hashlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from tunecli.measure.buffers import GuardedBuffer
+from tunecli.measure.device import Binary, BoundKernel, WrongAnswerError, backend_for
+from tunecli.measure.operands import Operands, OperandStore, packer_key
+from tunecli.measure.protocol import Checker
+from tunecli.measure.recent import Recent
+from tunecli.measure.services import Setup
+from tunecli.measure.stages import START_TIMEOUT_S, StageBoard
+from tunecli.measure.timing import Sampler, Samples, time_in_turn, time_trial
+from tunecli.ops.task import Task
+from tunecli.schedules.plugins import install_plugins
+from tunecli.schedules.render import packers_for
+from tunecli.schedules.template import Config
+
+_REMEMBERED_TIMINGS = 2048
+
+
+@dataclass(frozen=True)
+class Built:
+    config: Config
+    binary: Binary
+
+
+@dataclass(frozen=True)
+class Timings:
+    checker: Checker
+    samples: Sequence[Samples]
+    """For each kernel of the request."""
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    task: Task
+    subject: int
+    kernel: BoundKernel
+    operands: Operands
+    buffers: Mapping[str, GuardedBuffer]
+
+
+class Runner:
+    """A method that raises has set the board's subject to the kernel which is at fault."""
+
+    def __init__(self, board: StageBoard, setup: Setup, index: int) -> None:
+        self._board, self._setup = board, setup
+        install_plugins(setup.plugins)
+        backend = backend_for(setup.target)
+        board.enter("device", START_TIMEOUT_S)
+        self._device = backend.open_device(setup.target, index, setup.emulated)
+        self._store = OperandStore(setup.options.seed)
+        self._timings = Recent[Timings](_REMEMBERED_TIMINGS)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._store.held_bytes
+
+    def prepare(self, task: Task, config: Config) -> int:
+        """Make a candidate's operands while it is being built. Returns the bytes newly packed."""
+        before = self._store.packed_so_far_bytes
+        self._operands(task, config, 0)
+        return self._store.packed_so_far_bytes - before
+
+    def trial(self, task: Task, kernels: Sequence[Built], weight_bytes: int) -> Timings:
+        """Check a candidate, and time it next to its yardstick if that follows it."""
+        identities = tuple(self._identity(task, *numbered) for numbered in enumerate(kernels))
+        if timings := self._timings.get(identities):
+            return timings
+        distinct = kernels[: len(set(identities))]
+        with self._loaded(task, distinct, weight_bytes) as (candidate, *others):
+            self._check(candidate)
+            samples: list[Samples] = [() for _ in kernels]
+            if self._setup.options.timed:
+                yardstick = self._sampler(others[0]) if others else None
+                ours, theirs = time_trial(self._sampler(candidate), yardstick)
+                samples = [ours, theirs or ours][: len(kernels)]
+                # A race may not show in one run, so a kernel that could win has to pass twice.
+                if len(ours) > 2:
+                    self._check(candidate)
+        timings = Timings(self._device.checker, samples)
+        self._timings.put(identities, timings)
+        return timings
+
+    def compare(
+        self, task: Task, kernels: Sequence[Built], weight_bytes: int, duration_s: float
+    ) -> Timings:
+        with self._loaded(task, kernels, weight_bytes) as loaded:
+            for one in loaded:
+                self._check(one)
+            if not self._setup.options.timed:
+                return Timings(self._device.checker, [() for _ in kernels])
+            samples = time_in_turn([self._sampler(one) for one in loaded], duration_s)
+        return Timings(self._device.checker, samples)
+
+    def _identity(self, task: Task, subject: int, built: Built) -> Hashable:
+        """Equal for kernels that run the same code on the same data."""
+        self._board.enter("pack", self._setup.timeouts(task).build_s, subject)
+        packers = packers_for(task, built.config, self._setup.target)
+        packing = frozenset((name, packer_key(packer)) for name, packer in packers.items())
+        return task, hashlib.sha256(built.binary.code).digest(), built.binary.launch, packing
+
+    def _operands(
+        self, task: Task, config: Config, subject: int
+    ) -> tuple[Operands, Mapping[str, GuardedBuffer]]:
+        timeouts = self._setup.timeouts(task)
+        self._board.enter("reference", timeouts.upkeep_s, subject)
+        operands = self._store.operands(task)
+        self._board.enter("pack", timeouts.build_s, subject)
+        return operands, self._store.packed(task, packers_for(task, config, self._setup.target))
+
+    @contextmanager
+    def _loaded(
+        self, task: Task, kernels: Sequence[Built], weight_bytes: int
+    ) -> Iterator[list[_Loaded]]:
+        with ExitStack() as stack:
+            loaded = []
+            for subject, built in enumerate(kernels):
+                operands, buffers = self._operands(task, built.config, subject)
+                self._board.move_on("load")
+                kernel = self._device.bind(built.binary, task, buffers, weight_bytes)
+                stack.enter_context(closing(kernel))
+                loaded.append(_Loaded(task, subject, kernel, operands, buffers))
+            yield loaded
+
+    def _check(self, loaded: _Loaded) -> None:
+        timeouts, expectations = self._setup.timeouts(loaded.task), loaded.operands.expectations
+        self._board.enter("check", timeouts.upkeep_s, loaded.subject)
+        for name, expectation in expectations.items():
+            expectation.poison(loaded.buffers[name])
+        self._board.enter("run", timeouts.run_s, loaded.subject)
+        try:
+            whole = loaded.kernel.run()
+            self._board.enter("check", timeouts.upkeep_s, loaded.subject)
+            for name, buffer in loaded.buffers.items():
+                if damage := buffer.damage(name):
+                    raise WrongAnswerError(damage)
+        except BaseException:
+            # The next candidate must not be blamed for what this one did to the buffers.
+            self._store.forget(loaded.task)
+            raise
+        for name, expectation in expectations.items():
+            expectation.require(loaded.buffers[name], whole)
+
+    def _sampler(self, loaded: _Loaded) -> Sampler:
+        # A sample may be a warm-up call and a timed one, or a millisecond of short ones.
+        limit_s = 2 * self._setup.timeouts(loaded.task).run_s + 0.05
+
+        def sample() -> float:
+            self._board.enter("time", limit_s, loaded.subject)
+            return loaded.kernel.sample()
+
+        return sample

@@ -1,0 +1,59 @@
+"""What every worker is told, and the two simple kinds of worker."""
+
+import math
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunecli.measure.device import Binary, backend_for
+from tunecli.measure.protocol import MeasureOptions
+from tunecli.measure.stages import StageBoard, Timeouts
+from tunecli.ops.task import Task
+from tunecli.schedules.plugins import Plugin, install_plugins
+from tunecli.schedules.template import Config
+from tunecli.targets.compile import initialise_llvm
+from tunecli.targets.target import CudaTarget, Target
+
+
+@dataclass(frozen=True)
+class Setup:
+    target: Target
+    options: MeasureOptions
+    plugins: tuple[Plugin, ...]
+
+    @property
+    def emulated(self) -> bool:
+        return isinstance(self.target, CudaTarget) and not self.options.timed
+
+    def timeouts(self, task: Task) -> Timeouts:
+        return Timeouts.of(task, self.options, self.emulated)
+
+
+class Builder:
+    """Turns configs into binaries. It needs no device."""
+
+    def __init__(self, board: StageBoard, setup: Setup) -> None:
+        self._board, self._setup = board, setup
+        self._backend = backend_for(setup.target)
+        install_plugins(setup.plugins)
+        initialise_llvm()
+
+    def build(self, task: Task, config: Config) -> Binary:
+        target, emulate = self._setup.target, self._setup.emulated
+        self._board.enter("schedule", self._setup.timeouts(task).build_s)
+        rendered = self._backend.render(task, config, target, emulate)
+        self._board.move_on("compile")
+        return self._backend.compile_binary(rendered, target, emulate)
+
+
+class Caller:
+    """Runs a function of a higher layer where a crash or a hang cannot take the run with it."""
+
+    def __init__(self, board: StageBoard, setup: Setup) -> None:
+        self._board = board
+        install_plugins(setup.plugins)
+
+    def call(self, function: str, arguments: Sequence[Any]) -> Any:
+        self._board.enter("call", math.inf)
+        return pkgutil.resolve_name(function)(*arguments)
