@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from tunecli.errors import LogError
+from tunecli.records.types import Run
 from tunecli.targets.target import CpuTarget, CudaTarget, Target
 
 
@@ -24,6 +26,16 @@ def decode_target(data: Mapping[str, Any]) -> Target:
     except msgspec.ValidationError as error:
         raise ValueError(f"malformed target: {error}") from error
     raise ValueError(f"unknown kind of target {data.get('kind')!r}")
+
+
+def run_target(run: Run) -> Target:
+    try:
+        return decode_target(run.hardware)
+    except ValueError as error:
+        raise LogError(
+            f"the log of {run.options.workload} does not say what it was measured on ({error}); "
+            "restore its first line, or tune again"
+        ) from error
 
 
 def chip_key(target: Target) -> str:

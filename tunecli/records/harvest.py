@@ -3,10 +3,21 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tunecli.records.entry import Effort, Entry
+from tunecli.records.effort import Effort
+from tunecli.records.entry import Entry
 from tunecli.records.limits import Limits
 from tunecli.records.standing import Standing, Standings
-from tunecli.records.types import End, Event, Record, Resume, Reused, Run, StoredConfig, TaskInfo
+from tunecli.records.types import (
+    End,
+    Event,
+    ModelTiming,
+    Record,
+    Resume,
+    Reused,
+    Run,
+    StoredConfig,
+    Trial,
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +35,12 @@ class Harvest:
         self.standings = Standings(run)
         self.options = run.options
         self.elapsed_s = run.import_s
+        self.budget_start_s = 0.0
+        """Where on the run's clock its present time budget began."""
         self.complete = False
-        self._reused: dict[str, Reused] = {}
+        self.model_due = True
+        """Whether anything was tried since the whole model's last timing."""
+        self.reused: dict[str, Reused] = {}
         self._budget = Effort()
 
     @property
@@ -37,9 +52,13 @@ class Harvest:
         self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
         self.complete = isinstance(event, End) and event.status == "complete"
         if isinstance(event, Resume):
+            if event.options.time_budget_s != self.options.time_budget_s:
+                self.budget_start_s = event.elapsed_s - event.import_s
             self.options = event.options
+        elif isinstance(event, Trial | ModelTiming):
+            self.model_due = isinstance(event, Trial)
         elif isinstance(event, Reused):
-            self._reused[event.task] = event
+            self.reused[event.task] = event
         elif isinstance(event, End) and self.complete:
             self._budget = self._budget.merged(self._spent(event))
 
@@ -50,16 +69,16 @@ class Harvest:
             choice = standing.choice
             if choice is None or not choice.best_s or choice.best_s < 0:
                 continue
-            reused = self._reused.get(task.name)
+            reused = self.reused.get(task.name)
             entry = Entry(
                 task=task.name,
                 templates=task.templates,
                 config=choice.config,
                 best_s=_rounded(choice.best_s),
                 default_s=_rounded(choice.default_s) if choice.default_s else None,
-                retimed=choice.retimed,
+                retimed=reused.retimed if reused else choice.retimed,
                 trials=reused.trials if reused else standing.trials,
-                effort=self._effort(task, standing),
+                effort=reused.effort if reused else self._effort(standing),
                 target=self.run.target,
                 hardware=self.run.hardware,
                 definition=task.definition,
@@ -69,14 +88,12 @@ class Harvest:
 
     def _spent(self, end: End) -> Effort:
         limits = Limits.of(self.options)
-        tasks = max(1, len(self.run.tasks) - len(self._reused))
+        tasks = max(1, len(self.run.tasks) - len(self.reused))
         # A run keeps back a little of its time, and must still count as having used it.
         seconds = limits.seconds if end.reason == "time" and limits.seconds else end.elapsed_s
         return Effort(trials_per_task=self.trials / tasks, seconds_per_task=seconds / tasks)
 
-    def _effort(self, task: TaskInfo, standing: Standing) -> Effort:
-        if task.name in self._reused:
-            return self._budget
+    def _effort(self, standing: Standing) -> Effort:
         # A task is finished only once its winner has been confirmed.
         if standing.timed > 1 and (standing.final is None or standing.trials_since_final):
             return self._budget

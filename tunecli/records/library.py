@@ -7,16 +7,18 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 import platformdirs
 from filelock import FileLock, Timeout
 
-from tunecli.errors import LibraryError
+from tunecli.errors import LibraryError, LogError
 from tunecli.records.entry import LIBRARY_VERSION, Entry
 from tunecli.records.hardware import decode_target, target_key
 from tunecli.records.harvest import Offer
+from tunecli.records.lines import read_lines
 from tunecli.targets.target import Target
 
 _logger = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ class Changes:
 
 @dataclass(frozen=True)
 class Line:
-    """The text is kept, so that rewriting a file drops nothing that this version cannot read."""
+    """The text is kept, so that a rewrite drops no newer version's entries or fields."""
 
     text: str
     entry: Entry | None
@@ -56,14 +58,20 @@ class _Versioned(msgspec.Struct):
     format_version: int
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_library_file(path: Path) -> list[Line]:
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise LibraryError(f"cannot read {path}: {error.strerror}; check the path") from error
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    texts = (text.strip() for text in data.decode(encoding, errors="replace").split("\n"))
-    return [_parse(text) for text in texts if text]
+        return [_parse(line.text.decode(errors="replace")) for line in read_lines(path)]
+    except LogError as error:
+        cause = getattr(error.__cause__, "strerror", None) or error
+        raise LibraryError(f"cannot read {path}: {cause}; check the path") from error
+
+
+def is_library_file(path: Path) -> bool:
+    """Whether a file begins with entries, be they of this version or not, and not as a log does."""
+    if not os.path.isfile(path):
+        return False
+    first = (_parse(line.text.decode(errors="replace")) for line in islice(read_lines(path), 20))
+    return any(line.entry or (line.newer and '"type"' not in line.text) for line in first)
 
 
 def _parse(text: str) -> Line:
@@ -79,7 +87,7 @@ def _parse(text: str) -> Line:
 
 def read_entries(path: Path) -> list[Entry]:
     """A library file's entries, with a warning about the lines that are not."""
-    lines = read_lines(path)
+    lines = read_library_file(path)
     if newer := sum(line.newer for line in lines):
         _logger.warning(
             f"{path}: skipped {newer} of a newer tunecli's entries; upgrade to use them"
@@ -90,7 +98,7 @@ def read_entries(path: Path) -> list[Entry]:
 
 
 def _damaged(line: Line) -> bool:
-    return line.entry is None and not line.newer and not line.text.startswith("#")
+    return line.entry is None and not line.newer
 
 
 class Library:
@@ -126,7 +134,7 @@ class Library:
         removed: list[Line] = []
         for path in self._files():
             with contextlib.nullcontext() if dry_run else self._locked():
-                lines = read_lines(path) if path.exists() else []
+                lines = read_library_file(path) if path.exists() else []
                 doomed = [
                     line
                     for line in lines
@@ -145,7 +153,7 @@ class Library:
         return sorted(self.folder.glob("*.jsonl"))
 
     def _merge(self, path: Path, offers: list[Offer]) -> list[str]:
-        lines = read_lines(path) if path.exists() else []
+        lines = read_library_file(path) if path.exists() else []
         held: dict[object, Line] = {}
         # Two entries share a slot after a merge of two branches' copies of the file.
         for line in lines:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunecli.records.entry import Effort
+from tunecli.records.effort import Effort
 from tunecli.records.types import Options
 
 DEFAULT_SECONDS = 180.0

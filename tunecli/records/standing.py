@@ -60,15 +60,15 @@ class Standing:
         self._unmeasured: Trial | None = None
         self._leader: Trial | None = None
         self._leader_s = math.inf
-        self._settled: Choice | None = None
+        self.settled: Choice | None = None
         self._settled_leader_s = math.inf
 
     @property
     def choice(self) -> Choice | None:
         """None where every trial failed. Only one with a `best_s` was checked on the device."""
         margin = 1 - _SINGLE_TIMING_NOISE
-        if self._settled and self._leader_s >= self._settled_leader_s * margin:
-            return self._settled
+        if self.settled and self._leader_s >= self._settled_leader_s * margin:
+            return self.settled
         default_s = trial_time_s(self._default) if self._default else None
         best, best_s = self._leader, self._leader_s
         if default_s is not None and best_s >= default_s * margin:
@@ -104,25 +104,28 @@ class Standing:
             self._leader, self._leader_s = None, math.inf
         if self._default and self._default.config in failed:
             self._default = None
-        if self._settled and self._settled.config in failed:
-            self._settled = None
+        if self.settled and self.settled.config in failed:
+            self.settled = None
 
     def add_reused(self, reused: Reused) -> None:
-        self._settled = Choice(reused.config, "library", reused.best_s, reused.default_s)
+        self.settled = Choice(reused.config, "library", reused.best_s, reused.default_s)
 
     def overrule(self, config: StoredConfig) -> None:
-        """Take the finalist that won inside the whole model."""
-        if self.final:
-            for finalist in self.final.finalists:
-                if finalist.config == config:
-                    self._settle(self.final, finalist)
+        """Take the config that won inside the whole model: a finalist, or else the default."""
+        for finalist in self.final.finalists if self.final else ():
+            if self.final and finalist.config == config:
+                self._settle(self.final, finalist)
+                return
+        if choice := self.choice:
+            self.settled = Choice(config, choice.source, choice.default_s, choice.default_s)
+            self._settled_leader_s = self._leader_s
 
     def _settle(self, final: Final, winner: Finalist) -> None:
         if winner.times_s:
             defaults = (one.times_s for one in final.finalists if one.default and one.times_s)
             default_s = next(map(median, defaults), None)
             best_s = median(winner.times_s)
-            self._settled = Choice(winner.config, "tuned", best_s, default_s, winner.times_s, True)
+            self.settled = Choice(winner.config, "tuned", best_s, default_s, winner.times_s, True)
 
 
 class Standings:

@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
 
+from tunecli.records.effort import Effort
+
 FORMAT_VERSION = 1
 
 StoredConfig: TypeAlias = dict[str, Any]
@@ -33,6 +35,8 @@ class Failure(Struct, frozen=True, gc=False):
     message: str
     traceback: str = ""
     """For a dead worker, its signal and last output."""
+    signal: str | None = None
+    """Such as `SIGSEGV`."""
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -70,6 +74,8 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
     """The version of each template that is searched."""
     default: StoredConfig | None = None
     """What an untuned model uses. None where the task is skipped or has no valid config."""
+    seeds: tuple[StoredConfig, ...] = ()
+    """Configs from the library and from `--records`, which are tried right after the default."""
 
 
 class Run(Struct, frozen=True, kw_only=True, tag="run"):
@@ -94,6 +100,12 @@ class Run(Struct, frozen=True, kw_only=True, tag="run"):
     """The tasks that this run tunes."""
     untuned_ops: dict[str, int] = field(default_factory=dict)
     """How often each ONNX operator occurs outside the tunable tasks."""
+    weight_bytes: int = 0
+    """Of the whole model, which decides whether a kernel finds its weights in the cache."""
+    fixed_kernels: int = 0
+    """The distinct kernels that are not tuned."""
+    load_s: float = 0.0
+    """The part of `import_s` that went to the model itself."""
     peak_flops: float | None = None
     """What the target's threads reach on multiply-adds alone, where that was measured."""
     import_s: float = 0.0
@@ -121,6 +133,7 @@ class Trial(Struct, frozen=True, kw_only=True, tag="trial", omit_defaults=True, 
     search_s: float = 0.0
     build_s: float = 0.0
     run_s: float = 0.0
+    """Wall-clock time since the trial before, so that a run's trials add up to its profile."""
     elapsed_s: float = 0.0
 
 
@@ -153,6 +166,8 @@ class Reused(Struct, frozen=True, kw_only=True, tag="reused"):
     default_s: float | None = None
     trials: int = 0
     """Those that the entry came from. They are not this run's."""
+    retimed: bool = False
+    effort: Effort = field(default_factory=Effort)
     elapsed_s: float = 0.0
 
 

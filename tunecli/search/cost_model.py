@@ -54,12 +54,13 @@ class CostModel:
         self.broken = False
         self._seed = seed % 2**31
         self._on_fault = on_fault
-        self._samples: deque[tuple[str, Array, float]] = deque(maxlen=_WINDOW)
+        self._samples: deque[tuple[int, Array, float]] = deque(maxlen=_WINDOW)
         self._unfitted = 0
         self._booster: Any = None
 
-    def add(self, task: str, row: Array, time_s: float | None) -> None:
-        self._samples.append((task, row, log_time(time_s)))
+    def add(self, group: int, row: Array, time_s: float | None) -> None:
+        """A group is one task in one run, within which times can be compared."""
+        self._samples.append((group, row, log_time(time_s)))
         self._unfitted += 1
 
     def refresh(self) -> None:
@@ -84,12 +85,12 @@ class CostModel:
     def _fit(self) -> None:
         import xgboost
 
-        tasks, row_list, log_list = zip(*self._samples, strict=True)
+        group_list, row_list, log_list = zip(*self._samples, strict=True)
         rows, log_times = np.stack(row_list), np.array(log_list)
         errors, weights = np.zeros(len(rows)), np.zeros(len(rows))
-        names, task_of = np.unique(tasks, return_inverse=True)
-        for task in range(len(names)):
-            own = task_of == task
+        groups = np.array(group_list)
+        for group in np.unique(groups):
+            own = groups == group
             above = labels(log_times[own])
             error = above - analytic(rows[own])
             # A config that is cut off only shows that the estimate was not too low.

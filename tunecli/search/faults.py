@@ -25,9 +25,8 @@ class GuardedTemplate(Template[Any, Any]):
     def __init__(self, template: Template[Any, Any], on_fault: FaultHandler) -> None:
         self.template = template
         self._on_fault = on_fault
-        vars(self).update(
-            name=template.name, version=template.version, target_kind=template.target_kind
-        )
+        declared = ("name", "version", "target_kind", "exclusive")
+        vars(self).update({name: getattr(template, name) for name in declared})
 
     def supports(self, task: Task, target: Target) -> bool:
         try:

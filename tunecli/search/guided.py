@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from tunecli.ops.task import Array, Task
+from tunecli.ops.task import Array
 from tunecli.schedules.template import Config
 from tunecli.search.cost_model import CostModel, labels, log_time
 from tunecli.search.encoding import Encoder
@@ -37,6 +37,7 @@ _STRANGERS = 0.05
 @dataclass
 class _Memory:
     history: History
+    group: int
     rows: list[Array] = field(default_factory=list)
     """One for each of the history's observations."""
     pool: dict[ConfigKey, tuple[Config, Array]] = field(default_factory=dict)
@@ -46,7 +47,7 @@ class GuidedSearch:
     def __init__(self, model: CostModel) -> None:
         self._model = model
         self._encoder = Encoder()
-        self._memories: dict[Task, _Memory] = {}
+        self._memories: dict[History, _Memory] = {}
 
     def observe(self, history: History) -> None:
         memory = self._memory(history)
@@ -54,7 +55,7 @@ class GuidedSearch:
         rows = self._encoder.rows(history.space, [one.config for one in fresh])
         for observation, row in zip(fresh, rows, strict=True):
             memory.rows.append(row)
-            self._model.add(history.task.name, row, observation.time_s)
+            self._model.add(memory.group, row, observation.time_s)
 
     def propose(self, history: History) -> Iterator[Proposal]:
         self._model.refresh()
@@ -64,9 +65,9 @@ class GuidedSearch:
         yield from RandomSearch().propose(history)
 
     def _memory(self, history: History) -> _Memory:
-        if history.task not in self._memories:
-            self._memories[history.task] = _Memory(history)
-        return self._memories[history.task]
+        if history not in self._memories:
+            self._memories[history] = _Memory(history, group=len(self._memories))
+        return self._memories[history]
 
     def _gather(self, memory: _Memory) -> bool:
         """Fill the pool, and say whether anything is in it."""
@@ -94,7 +95,7 @@ class GuidedSearch:
             for first, second in history.rng.integers(len(parents), size=(_MUTANTS, 2)):
                 child = history.cross(parents[min(first, second)], parents[max(first, second)])
                 yield history.mutate(child, knobs=1 + first % 2)
-        others = (memory.history for memory in self._memories.values())
+        others = self._memories
         tuned = [
             (other.task, other.best) for other in others if other.best and other is not history
         ]

@@ -1,0 +1,261 @@
+"""The Python functions, one a subcommand.
+
+Each imports what it needs when it is called, so that importing tunecli costs next to nothing and
+loading a model pulls in neither ONNX nor XGBoost.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tunecli.errors import ModelError, UsageError
+
+if TYPE_CHECKING:
+    from tunecli.deploy.model import Model
+    from tunecli.graph.program import Program
+    from tunecli.records.summary import TuningSummary
+    from tunecli.records.types import Options, Record
+    from tunecli.targets.target import Target
+    from tunecli.tuning.workload import ProgramLoader, Workload
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = StrPath | Iterable[StrPath]
+Shapes: TypeAlias = str | Mapping[str, Sequence[int]]
+
+
+def tune(
+    workload: StrPath,
+    *,
+    output: StrPath | None = None,
+    overwrite: bool = False,
+    target: str = "llvm",
+    threads: int | None = None,
+    trials: int | None = None,
+    time_budget: float | str | None = None,
+    early_stopping: int | None = None,
+    seed: int = 0,
+    tuner: str = "xgb",
+    tasks: str | Iterable[int] | None = None,
+    input_shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    build_timeout: float | str | None = None,
+    run_timeout: float | str | None = None,
+    measure: bool = True,
+    library: StrPath | bool | None = True,
+    retune: bool = False,
+    records: Paths = (),
+    plugins: Paths = (),
+    cluster: str | None = None,
+    on_record: Callable[[Record], None] | None = None,
+) -> TuningSummary:
+    """Search for a workload's fastest kernels, and write every trial to a log.
+
+    The arguments are those of `tunecli tune`. Durations are seconds, or text such as "10m".
+    `library` is a folder, True for the default one or False for none. `on_record` is called with
+    each line once it is in the log. On SIGINT or SIGTERM the log is closed, and KeyboardInterrupt
+    is raised.
+    """
+    started = time.monotonic()
+    from tunecli.records.summary import summarize
+    from tunecli.records.types import Options
+    from tunecli.tuning.start import start_run
+
+    folder = _library_folder(library)
+    options = Options(
+        workload=_workload_name(workload),
+        target=target,
+        threads=threads,
+        trials=trials,
+        time_budget_s=_seconds(time_budget),
+        early_stopping=early_stopping,
+        seed=seed,
+        tuner=tuner,
+        tasks=tasks if tasks is None or isinstance(tasks, str) else ",".join(map(str, tasks)),
+        input_shapes=_shapes_text(input_shapes),
+        dims=_plain_dims(dims),
+        build_timeout_s=_seconds(build_timeout),
+        run_timeout_s=_seconds(run_timeout),
+        measure=measure,
+        library=None if folder is None else os.path.abspath(folder),
+        retune=retune,
+        records=tuple(map(os.path.abspath, _paths(records))),
+        plugins=tuple(map(os.path.abspath, _paths(plugins))),
+        cluster=cluster,
+    )
+    path = None if output is None else Path(output)
+    log = start_run(
+        options, _loader(options), path, overwrite=overwrite, started=started, watcher=on_record
+    )
+    return summarize(log.absolute() if os.fspath(log) == "-" else log)
+
+
+def resume(
+    log: StrPath,
+    *,
+    trials: int | None = None,
+    time_budget: float | str | None = None,
+    build_timeout: float | str | None = None,
+    run_timeout: float | str | None = None,
+    cluster: str | None = None,
+    on_record: Callable[[Record], None] | None = None,
+) -> TuningSummary:
+    """Finish a run's own budget, or give it that many more trials or that much more time."""
+    started = time.monotonic()
+    from tunecli.records.summary import summarize
+    from tunecli.tuning.resume import Extension, resume_run
+
+    extension = Extension(
+        trials, _seconds(time_budget), _seconds(build_timeout), _seconds(run_timeout), cluster
+    )
+    resume_run(Path(log), extension, _loader, started=started, watcher=on_record)
+    return summarize(log, -1)
+
+
+def report(
+    log: StrPath,
+    *,
+    run: int | None = None,
+    html: StrPath | None = None,
+    csv: StrPath | None = None,
+    emit: StrPath | None = None,
+) -> TuningSummary:
+    """Summarise a log, and write the files that are named. `run` picks one of several runs."""
+    from tunecli.report.files import report as report_log
+
+    return report_log(log, run=run, html=html, csv=csv, emit=emit)
+
+
+def describe(log: StrPath | None = None, *, diff: bool = False) -> dict[str, Any]:
+    """This machine, or the one that a log records. `diff` adds how the two differ."""
+    from tunecli.report.environment import describe as describe_machine
+
+    return describe_machine(log, diff=diff)
+
+
+def compile(
+    workload: StrPath,
+    *,
+    records: Paths = (),
+    library: StrPath | bool | None = True,
+    strict: bool = False,
+    target: str = "llvm",
+    threads: int | None = None,
+    input_shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    plugins: Paths = (),
+    fallback: bool = True,
+) -> Model:
+    """Build a model with the records' configs, or else the library's, or else the defaults."""
+    from tunecli.deploy.compiler import compile_program, require_tuned
+    from tunecli.records.library import Library
+    from tunecli.schedules.plugins import load_plugins
+    from tunecli.targets.parse import parse_target
+    from tunecli.tuning.lookup import Knowledge
+
+    parsed, folder = parse_target(target, threads), _library_folder(library)
+    load_plugins(_paths(plugins))
+    knowledge = Knowledge(parsed, _paths(records), None if folder is None else Library(folder))
+    program = _load_program(os.fspath(workload), _shapes_text(input_shapes), dims or {}, parsed)
+    model = compile_program(program, parsed, knowledge.choices(program.tasks()), fallback=fallback)
+    if strict:
+        require_tuned(model)
+    return model
+
+
+def load(path: StrPath) -> Model:
+    """Open a .tcm file. It holds machine code, so open only one that you would run as a program."""
+    from tunecli.deploy.model import load as load_model
+
+    return load_model(path)
+
+
+def list_tasks(
+    workload: StrPath,
+    *,
+    target: str = "llvm",
+    threads: int | None = None,
+    input_shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Workload:
+    """What `tune --tasks list` shows."""
+    from tunecli.targets.parse import parse_target
+    from tunecli.tuning.workload import Workload
+
+    loader = partial(_load_program, os.fspath(workload), _shapes_text(input_shapes), dims or {})
+    return Workload.load(loader, parse_target(target, threads))
+
+
+def _loader(options: Options) -> ProgramLoader:
+    return partial(_load_program, options.workload, options.input_shapes, options.dims)
+
+
+def _load_program(
+    workload: str, input_shapes: str | None, dims: Mapping[str, int], target: Target
+) -> Program:
+    """A file goes ahead of a built-in network or an operator of the same name."""
+    from tunecli.graph.bindings import parse_input_shapes, suggestion
+    from tunecli.graph.builtin import BUILTIN_NAMES, builtin_graph
+    from tunecli.graph.load import load_graph
+    from tunecli.graph.pipeline import prepare
+    from tunecli.graph.spec import is_spec, spec_graph
+
+    name = workload.strip().lower()
+    shapes = None if input_shapes is None else parse_input_shapes(input_shapes)
+    if not os.path.isfile(workload) and name in BUILTIN_NAMES:
+        graph = builtin_graph(name, shapes, dims)
+    elif not os.path.isfile(workload) and is_spec(workload):
+        if shapes or dims:
+            raise UsageError(f"{workload} has its shapes in it; leave out --input-shapes and --dim")
+        graph = spec_graph(workload, target)
+    elif not os.path.exists(workload) and not os.path.dirname(workload):
+        raise ModelError(
+            f"{workload} does not exist.{suggestion(workload, BUILTIN_NAMES)} Name an ONNX file, "
+            f"a built-in network ({', '.join(BUILTIN_NAMES)}), or an operator such as "
+            "matmul:m=128,k=384,n=1536."
+        )
+    else:
+        graph = load_graph(workload, shapes, dims)
+    return prepare(graph, target)
+
+
+def _workload_name(workload: StrPath) -> str:
+    """A file's path is made absolute, so that `resume` works from any folder."""
+    return os.path.abspath(workload) if os.path.isfile(workload) else os.fspath(workload)
+
+
+def _paths(paths: Paths) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(one) for one in paths]
+
+
+def _seconds(duration: float | str | None) -> float | None:
+    from tunecli.report.units import parse_duration
+
+    if isinstance(duration, str):
+        return parse_duration(duration)
+    return None if duration is None else float(duration)
+
+
+def _shapes_text(shapes: Shapes | None) -> str | None:
+    if shapes is None or isinstance(shapes, str):
+        return shapes
+    spelt = (f"{name}:[{','.join(map(str, shape))}]" for name, shape in shapes.items())
+    return " ".join(spelt) or None
+
+
+def _plain_dims(dims: Mapping[str, int] | None) -> dict[str, int]:
+    from tunecli.graph.bindings import parse_dims
+
+    return parse_dims(f"{name}={size}" for name, size in (dims or {}).items())
+
+
+def _library_folder(library: StrPath | bool | None) -> Path | None:
+    from tunecli.records.library import default_folder
+
+    if library is False:
+        return None
+    return default_folder() if library is None or library is True else Path(library)

@@ -1,0 +1,152 @@
+"""A run's progress on standard error: a live view on a terminal, and plain lines elsewhere."""
+
+import math
+import time
+from pathlib import Path
+from typing import Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tunecli.cli.output import note, stderr_console
+from tunecli.records.harvest import Harvest, harvests
+from tunecli.records.limits import Limits
+from tunecli.records.reader import read_records
+from tunecli.records.summary import ratio
+from tunecli.records.types import PASSED, Event, Final, Record, Resume, Run, TaskInfo, Trial
+from tunecli.report.causes import Incident
+from tunecli.report.failures import failure_view
+from tunecli.report.text import printable
+from tunecli.report.units import counted, format_duration, format_ratio, format_time
+from tunecli.tuning.journal import faults_of
+
+_REDRAW_S = 0.5
+_FIRST_LINE_S = 2.0
+_LINE_GROWTH = 0.1
+_RAREST_LINE_S = 60.0
+_FRAME_ROWS = 5
+
+
+class ProgressView:
+    """It draws only when a line is logged, so that no thread of its own disturbs a timing."""
+
+    def __init__(self, verbose: bool, resumed: Path | None = None) -> None:
+        self._verbose, self._resumed = verbose, resumed
+        self._console = stderr_console()
+        self._harvest: Harvest | None = None
+        self._live: Live | None = None
+        self._failed = 0
+        self._earlier = 0, 0.0
+        """The trials and the time of before this sitting."""
+        self._stage = "searching"
+        self._next_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, record: Record) -> None:
+        if isinstance(record, Run):
+            self._begin(Harvest(record), "Tuning")
+        elif self._harvest:
+            self._follow(self._harvest, record)
+        elif isinstance(record, Resume) and self._resumed:
+            earlier = read_records(self._resumed, "resume", warn=lambda _: None)
+            self._begin(harvests(earlier)[-1], "Resuming")
+
+    def _begin(self, harvest: Harvest, verb: str) -> None:
+        self._harvest, run = harvest, harvest.run
+        self._earlier = harvest.trials, harvest.elapsed_s
+        note(f"{verb} {run.options.workload} for {run.target}: {counted(len(run.tasks), 'task')}")
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._live = Live(
+                console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
+            )
+            self._live.start()
+            self._live.update(self._table(harvest), refresh=True)
+        else:
+            self._next_at = time.monotonic() + _FIRST_LINE_S
+
+    def _follow(self, harvest: Harvest, event: Event) -> None:
+        harvest.add(event)
+        trial = event if isinstance(event, Trial) else None
+        self._failed += bool(trial and trial.status not in PASSED)
+        for fault in faults_of(event) if self._verbose else ():
+            incident = Incident("failed", None, fault.task, fault.config, fault.error)
+            self._console.print(failure_view(trial or incident))
+        if isinstance(event, Final) and self._stage == "searching":
+            self._stage, self._next_at = "timing the finalists again", 0.0
+        if time.monotonic() < self._next_at or not isinstance(event, Trial | Final):
+            return
+        if self._live:
+            self._live.update(self._table(harvest), refresh=True)
+            pause_s = _REDRAW_S
+        else:
+            note(self._status(harvest))
+            pause_s = min(_FIRST_LINE_S + _LINE_GROWTH * harvest.elapsed_s, _RAREST_LINE_S)
+        self._next_at = time.monotonic() + pause_s
+
+    def _left_s(self, harvest: Harvest) -> float | None:
+        """To the nearer limit, at this sitting's rate of trials."""
+        limits = Limits.of(harvest.options)
+        left_s = math.inf if limits.seconds is None else limits.seconds - harvest.elapsed_s
+        trials, elapsed_s = harvest.trials - self._earlier[0], harvest.elapsed_s - self._earlier[1]
+        if limits.trials is not None and trials:
+            left_s = min(left_s, (limits.trials - harvest.trials) * elapsed_s / trials)
+        return max(left_s, 0.0) if math.isfinite(left_s) else None
+
+    def _status(self, harvest: Harvest) -> str:
+        limit, left_s = harvest.options.trials, self._left_s(harvest)
+        choices = [(task, harvest.standings.tasks[task.name].choice) for task in harvest.run.tasks]
+        timed = [(task.weight, one) for task, one in choices if one and one.best_s]
+        best_s = sum(weight * (one.best_s or 0) for weight, one in timed)
+        default_s = sum(weight * (one.default_s or one.best_s or 0) for weight, one in timed)
+        parts = (
+            f"{harvest.trials:,} of {limit:,} trials"
+            if limit
+            else counted(harvest.trials, "trial"),
+            self._failed and f"{self._failed:,} failed",
+            harvest.reused and f"{counted(len(harvest.reused), 'task')} from the library",
+            timed and f"estimate {format_time(best_s)} ({format_ratio(default_s / best_s)})",
+            left_s and f"{format_duration(left_s)} left",
+        )
+        facts = ", ".join(str(part) for part in parts if part)
+        return f"[{format_duration(harvest.elapsed_s)}] {self._stage}: {facts}"
+
+    def _table(self, harvest: Harvest) -> RenderableType:
+        table = Table(box=None, pad_edge=False, header_style="bold")
+        table.add_column("Task", no_wrap=True, overflow="ellipsis", max_width=self._name_width())
+        for header in ("Trials", "Best", "Speed-up"):
+            table.add_column(header, justify="right", no_wrap=True)
+        tasks = self._shown(harvest)
+        for task in tasks:
+            standing = harvest.standings.tasks[task.name]
+            choice = standing.choice
+            table.add_row(
+                Text(printable(task.name)),
+                "library" if task.name in harvest.reused else str(standing.trials),
+                format_time(choice.best_s) if choice else Text("failing", "red"),
+                format_ratio(ratio(choice.default_s, choice.best_s) if choice else None),
+            )
+        if hidden := len(harvest.run.tasks) - len(tasks):
+            table.add_row(Text(f"and {counted(hidden, 'lighter task')}", "dim"))
+        left_s = self._left_s(harvest)
+        total_s = None if left_s is None else harvest.elapsed_s + left_s
+        bar = ProgressBar(total=total_s, completed=harvest.elapsed_s)
+        return Group(table, bar, Text(), Text(self._status(harvest)))
+
+    def _name_width(self) -> int:
+        return max(8, self._console.width - 30)
+
+    def _shown(self, harvest: Harvest) -> list[TaskInfo]:
+        """As many of the heaviest tasks as the terminal has rows for, in the model's order."""
+        tasks, rows = harvest.run.tasks, max(1, self._console.height - _FRAME_ROWS - 1)
+        heaviest = sorted(tasks, key=lambda task: -task.weight * task.flops)[:rows]
+        names = {task.name for task in heaviest}
+        return [task for task in tasks if task.name in names]

@@ -1,0 +1,135 @@
+"""`tunecli tune`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tunecli import api
+from tunecli.cli.options import DURATION, FILE, chosen_library, examples, workload_options
+from tunecli.cli.sitting import sit, sitting_options
+
+_WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims")
+
+
+@click.command(
+    "tune",
+    short_help="Search for a workload's fastest kernels.",
+    epilog=examples(
+        "tunecli tune resnet18 --time-budget 60s",
+        "tunecli tune model.onnx -o run.jsonl --dim batch_size=1 --time-budget 2m",
+        "tunecli tune model.onnx --tasks list",
+        "tunecli tune matmul:m=128,k=384,n=1536 --trials 100",
+        'tunecli tune model.onnx --target "cuda -arch=sm_90" --no-measure --trials 50',
+    ),
+)
+@click.argument("workload")
+@click.option(
+    "-o",
+    "--output",
+    type=FILE,
+    metavar="LOG",
+    help="The log to write.  [default: named after the workload and the time]",
+)
+@click.option("--overwrite", is_flag=True, help="Replace the log if it exists.")
+@click.option(
+    "--trials", type=click.IntRange(min=0), metavar="N", help="Stop after N trials over all tasks."
+)
+@click.option(
+    "--time-budget",
+    type=DURATION,
+    help="End the whole command in this time, such as 90s, 10m or 2h.",
+)
+@click.option(
+    "--early-stopping",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="End a task after N trials without a gain.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="Seeds the search and the test inputs.",
+)
+@click.option(
+    "--tuner",
+    type=click.Choice(["xgb", "ga", "random", "grid"], case_sensitive=False),
+    default="xgb",
+    show_default=True,
+    help="The search strategy.",
+)
+@click.option("--tasks", metavar="list|0,2,5-7", help="List the tasks, or tune only these.")
+@click.option("--no-measure", is_flag=True, help="Build and check each candidate, and time none.")
+@click.option("--retune", is_flag=True, help="Search even the tasks that the library has finished.")
+@click.option(
+    "--records",
+    "--tuning-records",
+    "records",
+    multiple=True,
+    type=FILE,
+    metavar="LOG",
+    help="Start from an earlier run's trials. May be repeated.",
+)
+@workload_options
+@sitting_options
+def command(
+    workload: str,
+    library: Path | None,
+    no_library: bool,
+    no_measure: bool,
+    verbose: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Search for the fastest correct kernels of WORKLOAD on this hardware.
+
+    WORKLOAD is an ONNX file, a built-in network such as resnet18, or an operator such as
+    matmul:m=128,k=384,n=1536. With neither --trials nor --time-budget, the run ends once every
+    task has converged, or after three minutes.
+    """
+    from tunecli.graph.bindings import parse_dims
+
+    options["dims"] = parse_dims(options["dims"])
+    options["library"] = chosen_library(library, no_library)
+    if (options["tasks"] or "").strip().lower() == "list":
+        _list_tasks(workload, {name: options[name] for name in _WORKLOAD_ARGUMENTS}, as_json)
+        return
+    sit(
+        lambda view: api.tune(workload, measure=not no_measure, on_record=view, **options),
+        verbose=verbose,
+        as_json=as_json,
+    )
+
+
+def _list_tasks(workload: str, options: dict[str, Any], as_json: bool) -> None:
+    from tunecli.cli.output import print_json, say, stdout_console
+    from tunecli.report.listing import Listing, Row
+    from tunecli.report.units import format_share
+
+    found = api.list_tasks(workload, **options)
+    tasks = list(enumerate(found.tasks.items()))
+    if as_json:
+        listed = [
+            {"index": index, "name": task.name, "weight": weight, "flops": task.flops}
+            for index, (task, weight) in tasks
+        ]
+        print_json({"tasks": listed, "untuned_ops": found.untuned_ops})
+        return
+    total = sum(weight * task.flops for task, weight in found.tasks.items()) or 1
+    rows = [
+        Row(
+            f"{index:>3}  {task.name}",
+            (str(weight), f"{task.flops:,}", format_share(weight * task.flops / total)),
+        )
+        for index, (task, weight) in tasks
+    ]
+    if rows:
+        stdout_console().print(Listing("  #  Task", ("Weight", "FLOPs", "Share"), rows))
+    else:
+        say("The workload has no convolution, matmul or attention to tune.")
+    if found.untuned_ops:
+        untuned = ", ".join(f"{name} x{count}" for name, count in found.untuned_ops.items())
+        say(f"\nNot covered by any task: {untuned}")

@@ -1,0 +1,64 @@
+"""Dividing a time budget between the trials, the finalists and the whole model."""
+
+import math
+from collections.abc import Sequence
+
+from tunecli.records.limits import Limits
+from tunecli.tuning import finals
+from tunecli.tuning.journal import Journal
+from tunecli.tuning.progress import TaskProgress
+from tunecli.tuning.whole_model import ModelStage
+
+_CLOSING_S = 0.5
+"""For the library, the summary, and the interpreter's start and exit."""
+_MOST_FOR_FINALS = 0.2
+_MOST_FOR_MODEL = 0.35
+_MODEL_RACING = 0.04
+_LONGEST_RACING_S = 60.0
+_MODEL_MARGIN = 1.25
+_OVERRUN = 0.05
+"""The share of the budget by which a stage that has begun may pass it, rather than be lost."""
+
+
+class Budget:
+    """Deadlines are readings of `time.monotonic()`. They move as the costs become known."""
+
+    def __init__(
+        self, journal: Journal, tasks: Sequence[TaskProgress], stage: ModelStage | None
+    ) -> None:
+        self._journal, self._tasks, self._stage = journal, tasks, stage
+        total_s = Limits.of(journal.harvest.options).seconds
+        self._total_s = math.inf if total_s is None else total_s
+        # A `resume` with a budget of its own divides that one, and not the run's total.
+        self._share_of_s = max(0.0, self._total_s - journal.harvest.budget_start_s)
+
+    def trials_deadline(self) -> float:
+        finals_s = sum(finals.expected_s(task) for task in self._tasks if finals.is_due(task))
+        return self._finals_end() - min(finals_s, _MOST_FOR_FINALS * self._share_of_s)
+
+    def finals_deadline(self) -> float:
+        """Later than was planned for, since a trial cut short is a smaller loss than a verdict."""
+        return self._finals_end() + (0.0 if self._model_reserve_s() else self._overrun_s())
+
+    def model_deadline(self) -> float:
+        return self._end() + self._overrun_s()
+
+    def model_s(self) -> float:
+        """How long the whole-model stage should take."""
+        least_s = self._stage.least_s(self._journal.harvest) if self._stage else 0.0
+        limited = math.isfinite(self._total_s)
+        run_s = self._share_of_s if limited else self._journal.clock.elapsed_s
+        return _MODEL_MARGIN * least_s + min(_MODEL_RACING * run_s, _LONGEST_RACING_S)
+
+    def _end(self) -> float:
+        return self._journal.clock.deadline(self._total_s - min(_CLOSING_S, self._share_of_s / 5))
+
+    def _overrun_s(self) -> float:
+        return _OVERRUN * self._share_of_s
+
+    def _finals_end(self) -> float:
+        return self._end() - self._model_reserve_s()
+
+    def _model_reserve_s(self) -> float:
+        wanted_s = self.model_s() if self._stage else 0.0
+        return wanted_s if wanted_s <= _MOST_FOR_MODEL * self._share_of_s else 0.0

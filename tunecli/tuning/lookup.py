@@ -1,0 +1,138 @@
+"""What earlier runs know of a task: configs for `compile`, and a head start for `tune`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, reduce
+from pathlib import Path
+
+from tunecli.deploy.compiler import Choice
+from tunecli.ops.codec import decode_task
+from tunecli.ops.task import Task
+from tunecli.records.effort import Effort
+from tunecli.records.entry import Entry
+from tunecli.records.hardware import chip_key, decode_target, run_target, target_key
+from tunecli.records.harvest import Harvest, harvests
+from tunecli.records.library import Library
+from tunecli.records.reader import read_records
+from tunecli.records.types import Run
+from tunecli.schedules.registry import space_for
+from tunecli.schedules.space import Space
+from tunecli.schedules.template import Config
+from tunecli.search.similarity import transfers
+from tunecli.targets.target import CpuTarget, Target
+
+_logger = logging.getLogger(__name__)
+_NEIGHBOURS = 2
+
+
+def template_versions(space: Space) -> dict[str, int]:
+    return {name: family.template.version for name, family in sorted(space.families.items())}
+
+
+def is_for(run: Run, target: Target) -> bool:
+    return target_key(run_target(run)) == target_key(target)
+
+
+class Knowledge:
+    """The results that hold for one target, from some logs and a library."""
+
+    def __init__(self, target: Target, logs: Sequence[Path], library: Library | None) -> None:
+        self._target = target
+        self._library = library
+        self._runs = [run for log in logs for run in harvests(read_records(log, "--records"))]
+        self._own_runs = [run for run in self._runs if is_for(run.run, target)]
+        self._recorded = _by_task(offer.entry for run in self._own_runs for offer in run.offers())
+        self._stored = _by_task(library.entries(target) if library else ())
+
+    def choices(self, tasks: Iterable[Task]) -> dict[Task, Choice]:
+        """For each task the logs' config, or else the library's, or else why there is none."""
+        return {task: self._choice(space_for(task, self._target)) for task in tasks}
+
+    def _choice(self, space: Space) -> Choice:
+        if found := _best(self._recorded, space):
+            return Choice(found[1], "tuned")
+        if found := _best(self._stored, space):
+            return Choice(found[1], "library")
+        return Choice(None, "default", self._why_not(space))
+
+    def finished(self, space: Space, asked: Effort) -> tuple[Entry, Config] | None:
+        """The library's entry, if its search had today's templates and went as far as is asked."""
+        today = template_versions(space).items()
+        thorough = (
+            entry
+            for entry in self._stored.get(space.task.name, ())
+            if entry.templates.items() >= today and entry.effort.covers(asked)
+        )
+        return _best(_by_task(thorough), space)
+
+    def seeds(self, space: Space) -> list[Config]:
+        """The task's own earlier winners, or for a new one those of its nearest neighbours."""
+        own = [found[1] for held in (self._stored, self._recorded) if (found := _best(held, space))]
+        return own or transfers(space, self._tuned, _NEIGHBOURS)
+
+    @cached_property
+    def _tuned(self) -> list[tuple[Task, Config]]:
+        tuned: list[tuple[Task, Config]] = []
+        for entries in (*self._recorded.values(), *self._stored.values()):
+            for entry in entries:
+                try:
+                    tuned.append((decode_task(entry.definition), entry.config))
+                except ValueError as error:
+                    _logger.debug("%s cannot serve as a neighbour: %s", entry.task, error)
+        return tuned
+
+    @cached_property
+    def _elsewhere(self) -> dict[str, list[Entry]]:
+        recorded = [offer.entry for run in self._runs for offer in run.offers()]
+        return _by_task([*recorded, *(self._library.entries() if self._library else ())])
+
+    def _why_not(self, space: Space) -> str:
+        name = space.task.name
+        for entry in (*self._recorded.get(name, ()), *self._stored.get(name, ())):
+            template = entry.config.get("template")
+            if isinstance(template, str) and template in space.families:
+                return f"its config is stale: template {template} has changed; tune again"
+            return f"its config needs template {template}; pass --plugin, or tune again"
+        for reason in _why_untimed(self._own_runs, name):
+            return reason
+        reasons = [_why_foreign(entry, self._target) for entry in self._elsewhere.get(name, ())]
+        return min(reasons, key=len, default="no record")
+
+
+def _by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    grouped = defaultdict(list)
+    for entry in entries:
+        grouped[entry.task].append(entry)
+    return dict(grouped)
+
+
+def _best(held: dict[str, list[Entry]], space: Space) -> tuple[Entry, Config] | None:
+    """The best entry that is not stale, with its config in today's version."""
+    usable = [
+        (entry, config)
+        for entry in held.get(space.task.name, ())
+        if (config := space.current(entry.config))
+    ]
+    if not usable:
+        return None
+    return reduce(lambda best, one: one if one[0].beats(best[0]) else best, usable)
+
+
+def _why_untimed(runs: Sequence[Harvest], task: str) -> Iterator[str]:
+    for run in runs:
+        if standing := run.standings.tasks.get(task):
+            if not standing.trials:
+                yield "the run ended before its first trial; resume it"
+            elif not run.options.measure:
+                yield "the run had --no-measure, and timed nothing"
+            else:
+                yield "every trial failed"
+
+
+def _why_foreign(entry: Entry, target: Target) -> str:
+    other = decode_target(entry.hardware)
+    same_chip = chip_key(other) == chip_key(target)
+    if same_chip and isinstance(other, CpuTarget) and isinstance(target, CpuTarget):
+        return f"tuned with --threads {other.threads}, not {target.threads}"
+    return f"tuned for another target, {entry.target}"

@@ -1,0 +1,116 @@
+"""Where the search of one task stands. New trials and a log's old ones build it the same way."""
+
+import math
+from collections.abc import Sequence
+
+from tunecli.measure.protocol import Measurement
+from tunecli.records.standing import Standing, trial_time_s
+from tunecli.records.types import PASSED, Ending, Final, TaskInfo, Trial
+from tunecli.schedules.space import Space
+from tunecli.schedules.template import Config
+from tunecli.search.history import History
+from tunecli.search.scheduler import Prospect
+from tunecli.search.searcher import Searcher
+
+_NEW_YARDSTICK = 0.85
+"""How far below the yardstick a config must be to replace it.
+
+Following every new best would add each one's luck to the scale, until late trials all looked
+better than early ones.
+"""
+_HOPELESS_TRIALS = 64
+_INHERITED = 3
+
+
+class TaskProgress:
+    def __init__(self, info: TaskInfo, space: Space, standing: Standing, seed: int) -> None:
+        self.info = info
+        self.task = space.task
+        self.standing = standing
+        self.history = History(space, seed)
+        self.default: Config | None = space.defaults[0] if space.defaults else None
+        self.seeds = [config for config in map(space.current, info.seeds) if config]
+        self.history.openers.extend([*space.defaults[:1], *self.seeds, *space.defaults[1:]])
+        self.yardstick: Config | None = None
+        self.disqualified: list[Config] = []
+        """Configs that passed their trial and failed their second timing."""
+        self.in_flight = 0
+        self.drained = False
+        """Whether the search has run out of configs."""
+        self._anchors: list[tuple[Config, float]] = []
+        self._passed = False
+        self._cost_s = 0.0
+
+    @property
+    def trial_cost_s(self) -> float:
+        return self._cost_s / max(1, self.standing.trials)
+
+    @property
+    def latency_s(self) -> float:
+        """The task's part of the model's time."""
+        return self.info.weight * self.history.best_s if self.history.best else 0.0
+
+    def prospect(self) -> Prospect:
+        return Prospect(
+            weight=self.info.weight,
+            flops=self.info.flops,
+            trials=self.standing.trials + self.in_flight,
+            since_gain=self.history.since_gain + self.in_flight,
+            best_s=self.history.best_s if self.history.best else None,
+            cost_s=self.trial_cost_s * (self.standing.trials + self.in_flight),
+        )
+
+    def room(self, patience: int | None) -> float:
+        """How many more trials could be started before the task might end."""
+        if self.drained:
+            return 0
+        if not self._passed:
+            return _HOPELESS_TRIALS - len(self.history.observations) - self.in_flight
+        return math.inf if patience is None else patience - self.history.since_gain - self.in_flight
+
+    def ending(self, patience: int | None) -> Ending | None:
+        if self.in_flight or self.room(patience) > 0:
+            return None
+        return "hopeless" if not self._passed else "exhausted" if self.drained else "converged"
+
+    def corrected_s(self, measurement: Measurement) -> float | None:
+        """A time on the scale of the task's first one, by way of the yardstick timed next to it."""
+        if not measurement.times_s:
+            return None
+        time_s = _typical(measurement.times_s)
+        yardstick_s = _typical(measurement.yardstick_times_s or (0.0,))
+        for config, anchor_s in self._anchors:
+            if config == measurement.candidate.yardstick and yardstick_s > 0:
+                time_s *= anchor_s / yardstick_s
+        return time_s if 0 < time_s < math.inf else None
+
+    def learn(self, trial: Trial, searcher: Searcher) -> None:
+        self._cost_s += trial.build_s + trial.run_s
+        space = self.history.space
+        config = trial.config if trial.config in space else space.current(trial.config)
+        if config is None:
+            return
+        self._passed |= trial.status in PASSED
+        self.history.take(config)
+        # A device that could not be opened says nothing about the config.
+        if trial.status != "device_error":
+            time_s = trial_time_s(trial)
+            searcher.observe(self.history, config, time_s)
+            if time_s and (not self._anchors or time_s < _NEW_YARDSTICK * self._anchors[-1][1]):
+                self.yardstick = config
+                self._anchors.append((config, time_s))
+
+    def learn_final(self, final: Final) -> None:
+        self.disqualified += [one.config for one in final.finalists if one.error]
+
+    def inherit(self, past: History) -> None:
+        """Of another run's configs for this task, try the best again and spare the rest."""
+        self.history.openers.extend(one.config for one in past.leaders(_INHERITED))
+        for observation in past.observations:
+            if observation.config not in self.history.openers:
+                self.history.take(observation.config)
+
+
+def _typical(times_s: Sequence[float]) -> float:
+    """The lower quartile: other processes only ever add time, and one sample may be lucky."""
+    return sorted(times_s)[len(times_s) // 4]

@@ -1,0 +1,164 @@
+"""Going on with a run from its log."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tunecli.errors import LogError, TargetError
+from tunecli.graph.spec import is_spec
+from tunecli.measure.connect import open_measurer
+from tunecli.measure.protocol import Measurer
+from tunecli.ops.codec import decode_task
+from tunecli.records.hardware import run_target, target_key
+from tunecli.records.harvest import Harvest, harvests
+from tunecli.records.reader import read_records
+from tunecli.records.types import Event, Options, Resume, Run
+from tunecli.records.writer import LogWriter
+from tunecli.schedules.plugins import load_plugins
+from tunecli.targets.parse import target_text
+from tunecli.tuning.journal import Clock, Faults, Journal, Watcher
+from tunecli.tuning.options import check_options, measure_options
+from tunecli.tuning.signals import Stop
+from tunecli.tuning.sitting import Sitting, update_library
+from tunecli.tuning.spaces import Spaces
+from tunecli.tuning.workload import ProgramLoader, file_hash
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Extension:
+    """What `resume` was asked for. None keeps the run's own."""
+
+    trials: int | None = None
+    time_budget_s: float | None = None
+    build_timeout_s: float | None = None
+    run_timeout_s: float | None = None
+    cluster: str | None = None
+
+    @property
+    def adds_budget(self) -> bool:
+        return self.trials is not None or self.time_budget_s is not None
+
+    def applied(self, harvest: Harvest) -> Options:
+        """A budget of its own is counted from where the run stands, and replaces both old ones."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        options = replace(harvest.options, **given)
+        check_options(options)
+        if not self.adds_budget:
+            return options
+        return replace(
+            options,
+            trials=None if self.trials is None else harvest.trials + self.trials,
+            time_budget_s=self.time_budget_s and harvest.elapsed_s + self.time_budget_s,
+        )
+
+
+def resume_run(
+    log: Path,
+    extension: Extension,
+    loader_for: Callable[[Options], ProgramLoader],
+    *,
+    started: float,
+    watcher: Watcher | None,
+) -> None:
+    """Of a log with several runs, the last goes on."""
+    if os.fspath(log) == "-" or (os.path.exists(log) and not (log.is_file() or log.is_dir())):
+        raise LogError(f"{log} is a stream, to which nothing can be added; name the log's file")
+    # The reader says best why something is no log, so it looks before the file is opened to write.
+    next(read_records(log, "resume", warn=_logger.debug))
+    with closing(LogWriter(log, create=False)) as writer:
+        runs = harvests(read_records(log, "resume"))
+        harvest, run = runs[-1], runs[-1].run
+        options = extension.applied(harvest)
+        _check_tasks(log, run)
+        model = loader_for(options) if _has_same_model(log, run) else None
+        clock, faults, stop = Clock(started, harvest.elapsed_s), Faults(), Stop()
+        load_plugins(options.plugins)
+        with closing(_open(log, run, options, stop)) as measurer:
+            _check_machine(log, run, measurer)
+            if harvest.complete and not extension.adds_budget:
+                # A kill may have come between the last line and the library.
+                update_library(harvest, log)
+                return
+            writer.mend()
+            measurer.start(run.weight_bytes)
+            journal = Journal(writer, harvest, clock, faults, watcher)
+            resume = Resume(
+                started=datetime.now(UTC).isoformat(timespec="seconds"),
+                options=options,
+                import_s=round(clock.elapsed_s - harvest.elapsed_s, 4),
+            )
+            with stop.on_signals():
+                journal.record(resume)
+                sitting = Sitting(journal, measurer, Spaces(measurer.target, faults), stop, model)
+                sitting.run(_events(log, len(runs)))
+
+
+def _events(log: Path, run_number: int) -> Iterator[Event]:
+    runs = 0
+    for record in read_records(log, "resume", warn=_logger.debug):
+        if isinstance(record, Run):
+            runs += 1
+        elif runs == run_number:
+            yield record
+
+
+def _check_tasks(log: Path, run: Run) -> None:
+    for task in run.tasks:
+        try:
+            decode_task(task.definition)
+        except ValueError as error:
+            raise LogError(
+                f"{log} has a task that this tunecli cannot read ({error}); upgrade, or tune again"
+            ) from error
+
+
+def _has_same_model(log: Path, run: Run) -> bool:
+    """Whether there is a whole model to time. The tasks themselves are all in the log."""
+    workload = run.options.workload
+    if run.model_sha256 is None:
+        return not is_spec(workload)
+    today = file_hash(workload)
+    if today is None:
+        _logger.warning(
+            "%s is gone; its tasks are tuned, but the whole model is not timed", workload
+        )
+    elif today != run.model_sha256:
+        raise LogError(
+            f"the model {workload} has changed since {log} was started (its hash differs); "
+            f"restore it, or tune the new one with --records {log} to start from these trials"
+        )
+    return today is not None
+
+
+def _open(log: Path, run: Run, options: Options, stop: Stop) -> Measurer:
+    try:
+        return open_measurer(run.target, None, measure_options(options), stop, options.cluster)
+    except TargetError as error:
+        raise LogError(f"{log} was tuned for another chip, {run.target}: {error}") from error
+
+
+def _check_machine(log: Path, run: Run, measurer: Measurer) -> None:
+    """With -mcpu two chips can share a target, so their own names are compared too."""
+    then, now = (_chip(machine) for machine in (run.environment, measurer.machine))
+    if target_key(run_target(run)) != target_key(measurer.target):
+        then, now = run.target, target_text(measurer.target)
+    elif then == now or not run.options.measure or measurer.target.kind != "llvm":
+        return
+    raise LogError(
+        f"{log} was measured on another chip, {then}, and this is {now}; "
+        "resume it there, or start a new run here with `tunecli tune`"
+    )
+
+
+def _chip(machine: Mapping[str, Any]) -> str:
+    cpu = machine.get("cpu")
+    return f"{cpu.get('model')} ({cpu.get('name')})" if isinstance(cpu, dict) else "unknown"

@@ -1,0 +1,118 @@
+"""The last stage: the finalists meet inside the whole model, in a worker that can be killed."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from msgspec.structs import replace
+
+from tunecli.deploy.contest import hold_contest
+from tunecli.measure.protocol import Measurer
+from tunecli.ops.codec import decode_task
+from tunecli.ops.task import Task
+from tunecli.records.harvest import Harvest
+from tunecli.records.standing import Standing
+from tunecli.records.types import Failure, ModelTiming, Run
+from tunecli.schedules.registry import space_for
+from tunecli.schedules.template import Config
+from tunecli.targets.target import CpuTarget
+from tunecli.tuning.loop import significant
+from tunecli.tuning.workload import ProgramLoader
+
+_WORKER_START_S = 1.0
+_KERNEL_BUILD_S = 0.1
+_PACKED_BYTES_PER_S = 150e6
+_LEAST_RUNS = 15
+_CONTENDER = 1.15
+"""A finalist this much slower than the winner alone will not overtake it in the model."""
+_MOST_CONTENDERS = 3
+_PATIENCE = 20
+"""How many times its expected length the stage may take in a run without a time budget."""
+
+
+@dataclass(frozen=True)
+class ModelStage:
+    loader: ProgramLoader
+    run: Run
+
+    def least_s(self, harvest: Harvest) -> float:
+        """About what it takes to build the default and the tuned model, and run each a little."""
+        choices = [(task, harvest.standings.tasks[task.name].choice) for task in self.run.tasks]
+        latency_s = sum(task.weight * (choice.best_s or 0) for task, choice in choices if choice)
+        kernels = 2 * len(self.run.tasks) + self.run.fixed_kernels
+        return (
+            _WORKER_START_S
+            + self.run.load_s
+            + kernels * _KERNEL_BUILD_S
+            + 2 * self.run.weight_bytes / _PACKED_BYTES_PER_S
+            + _LEAST_RUNS * latency_s
+        )
+
+    def hold(
+        self, measurer: Measurer, harvest: Harvest, wanted_s: float, deadline: float
+    ) -> ModelTiming:
+        started, least_s = time.monotonic(), self.least_s(harvest)
+        if deadline - started < least_s:
+            return ModelTiming(
+                skipped=f"it needs about {math.ceil(least_s)} s, which the time budget cannot spare"
+            )
+        finalists = {
+            decode_task(task.definition): _contenders(harvest.standings.tasks[task.name])
+            for task in self.run.tasks
+        }
+        # The worker aims short of the deadline, as it cannot stop in the middle of a round.
+        seconds = min(wanted_s, 0.9 * (deadline - started)) - _WORKER_START_S
+        arguments = (self.loader, measurer.target, finalists, seconds, self.run.seed)
+        limit = min(deadline, started + _PATIENCE * wanted_s)
+        result = measurer.call(f"{__name__}:{time_model.__name__}", arguments, limit)
+        if result is None:
+            result = ModelTiming(skipped="it did not finish in the time that was left")
+        elif isinstance(result, Failure):
+            result = ModelTiming(error=result)
+        return replace(result, run_s=round(time.monotonic() - started, 4))
+
+
+def time_model(
+    loader: ProgramLoader,
+    target: CpuTarget,
+    finalists: Mapping[Task, Sequence[Config]],
+    seconds: float,
+    seed: int,
+) -> ModelTiming:
+    """This runs in the worker."""
+    started = time.monotonic()
+    program = loader(target)
+    entered = {
+        task: [config for config in map(space_for(task, target).current, configs) if config]
+        for task, configs in finalists.items()
+    }
+    contest = hold_contest(program, target, entered, seconds - (time.monotonic() - started), seed)
+    if not contest.agree:
+        message = (
+            f"the tuned model's output differs from the untuned one's by {contest.difference:.1e} "
+            "of its largest value; check it with `tunecli run --compare` before using it"
+        )
+        return ModelTiming(error=Failure("model", message))
+    return ModelTiming(
+        default_times_s=tuple(map(significant, contest.default_times_s)),
+        tuned_times_s=tuple(map(significant, contest.tuned_times_s)),
+        winners={
+            task.name: dict(contest.winners[task.name])
+            for task, configs in entered.items()
+            if configs and contest.winners[task.name] != configs[0]
+        },
+    )
+
+
+def _contenders(standing: Standing) -> list[Config]:
+    """The winner so far, then the close finalists that are no slower than the default."""
+    choice = standing.choice
+    if choice is None or choice.best_s is None:
+        return []
+    slowest_s = min(_CONTENDER * choice.best_s, choice.default_s or math.inf)
+    finalists = standing.final.finalists if standing.final and choice.retimed else ()
+    timed = sorted((one for one in finalists if one.times_s), key=lambda one: median(one.times_s))
+    close = [one.config for one in timed if median(one.times_s) <= slowest_s]
+    return [choice.config, *(one for one in close if one != choice.config)][:_MOST_CONTENDERS]
