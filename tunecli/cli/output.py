@@ -31,6 +31,8 @@ def _console(*, stderr: bool) -> Console:
         width=None if sized else _PIPE_WIDTH,
         # A pipe has no edge, and `grep` needs whole lines.
         soft_wrap=not sized,
+        # Rich alone would keep bold and dim, which leaves escapes in captured output.
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
         # Strings are often the user's, so they are never markup. Styles go on `Text` objects.
         markup=False,
         emoji=False,

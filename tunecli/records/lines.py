@@ -81,7 +81,7 @@ def _line(number: int, text: bytes, *, ended: bool) -> Line | None:
     text = text.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
     if not text or text.startswith((b"#", b"//")):
         return None
-    if text.count(b"[") + text.count(b"{") > DEEPEST_NESTING and _too_deep(text):
+    if len(text.translate(None, _NOT_BRACKETS)) > DEEPEST_NESTING and _too_deep(text):
         return Line(number, b"", fault=f"is nested deeper than the limit of {DEEPEST_NESTING}")
     return Line(number, text, ended)
 

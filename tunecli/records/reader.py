@@ -147,11 +147,8 @@ def _decode(name: str, text: bytes) -> Record:
 
 def _salvage(name: str, line: Line, error: Exception, damage: _Damage) -> list[Record | None]:
     """The records in a line that is not just one. None marks a `run` line that was lost."""
-    if envelope := _envelope(line.text):
-        if envelope.type == "run":
-            _require_known_version(name, envelope.format_version)
-        if envelope.type not in _KNOWN_TYPES:
-            return []  # An event that a later release added to this version of the format.
+    if (envelope := _envelope(line.text)) and envelope.type not in _KNOWN_TYPES:
+        return []  # An event that a later release added to this version of the format.
     # Concatenating a log that was cut leaves the next one's first line glued to its last.
     starts = [found.start() for found in islice(_RUN_START.finditer(line.text, 1), 4)]
     records: list[Record | None] = []
@@ -162,7 +159,10 @@ def _salvage(name: str, line: Line, error: Exception, damage: _Damage) -> list[R
             records.append(_decode(name, piece))
         except _MALFORMED:
             whole = False
-            if _RUN_START.match(piece) or (envelope and envelope.type == "run"):
+            if (envelope := _envelope(piece)) and envelope.type == "run":
+                _require_known_version(name, envelope.format_version)
+                records.append(None)
+            elif _RUN_START.match(piece):
                 records.append(None)
     if not whole:
         damage.skip(line, str(error))

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from tests.made_up_logs import config, failed, header, timed, tunecli, whole_run, write_log
+from tunecli.records.types import Reused
+
+
+@pytest.fixture
+def gate(tmp_path):
+    def run(now, *flags, before=None):
+        baseline = write_log(tmp_path / "main.jsonl", before or whole_run())
+        return tunecli(
+            "report", write_log(tmp_path / "now.jsonl", now), "--baseline", baseline, *flags
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("scale", "jitter", "limit", "verdict", "code"),
+    [
+        (1.0, 0.0, "0", "same", 0),
+        (0.5, 0.0, "5", "faster", 0),
+        (1.04, 0.0, "5", "slower", 0),
+        (1.06, 0.0, "5", "slower", 1),
+        (1.06, 0.0, " 10 %", "slower", 0),
+        (1.2, 0.2, "5", "same", 0),
+        (2.0, 0.2, "5", "slower", 1),
+    ],
+)
+def test_a_regression_must_pass_both_the_limit_and_the_noise(
+    gate, scale, jitter, limit, verdict, code
+):
+    result = gate(whole_run(scale, jitter), "--max-regression", limit, "--json")
+    comparison = json.loads(result.stdout)["baseline"]
+    assert (result.exit_code, result.stderr) == (code, "")
+    assert comparison["tasks"][0]["verdict"] == verdict
+    assert comparison["tasks"][0]["slowdown"] == pytest.approx(scale - 1)
+    assert comparison["regressions"] == ["conv"] * code
+
+
+def test_the_table_names_the_task_that_regressed(gate):
+    result = gate(whole_run(1.5), "--max-regression", "5")
+    assert "conv 1.00 ms 1.50 ms +50.0% 0.0% REGRESSED" in " ".join(result.stdout.split())
+    assert "Failed: 1 task regressed" in result.stdout
+
+
+def test_without_a_limit_nothing_fails(gate):
+    result = gate(whole_run(3.0))
+    assert result.exit_code == 0 and "+200.0%" in result.stdout
+
+
+def test_a_task_that_no_longer_works_is_a_regression(gate):
+    result = gate([header(), failed(1, "conv"), timed(2, "dense", 5e-4)], "--max-regression", "5")
+    assert result.exit_code == 1
+
+
+def test_another_machine_is_warned_of_and_other_software_is_not(gate):
+    machine = header().environment
+    assert not gate(whole_run(environment={**machine, "python": "CPython 3.13.0"})).stderr
+    other = {**machine, "cpu": {"model": "Example 2", "features": []}}
+    assert "cpu.model: Example 1 against Example 2" in gate(whole_run(environment=other)).stderr
+    assert "different machine" in gate(whole_run(target="llvm -num-cores=8")).stderr
+
+
+def test_a_check_that_measured_nothing_does_not_pass_quietly(gate):
+    copied = gate([header(), Reused(task="conv", config=config(1), best_s=1e-3)])
+    assert "--retune" in copied.stderr and "no time for 1 task" in copied.stderr
+    other = gate([header([("pool", 1, 1)]), timed(1, "pool", 1.0)], "--max-regression", "5")
+    assert other.exit_code == 2 and "no timed task in common" in other.stderr
+
+
+@pytest.mark.parametrize("limit", ["-1", "nan", "five"])
+def test_a_bad_limit_is_refused(gate, limit):
+    result = gate(whole_run(), "--max-regression", limit)
+    assert result.exit_code == 2 and "not a percentage" in result.stderr
