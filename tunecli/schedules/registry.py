@@ -16,8 +16,9 @@ _registered: dict[str, Template[Any, Any]] = {}
 def built_in_templates() -> tuple[Template[Any, Any], ...]:
     # Imported here because templates may render through this module.
     from tunecli.schedules.cpu.templates import TEMPLATES as CPU_TEMPLATES
+    from tunecli.schedules.cuda.templates import TEMPLATES as CUDA_TEMPLATES
 
-    return CPU_TEMPLATES
+    return CPU_TEMPLATES + CUDA_TEMPLATES
 
 
 def register(template: Template[Any, Any]) -> None:

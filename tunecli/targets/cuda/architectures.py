@@ -3,9 +3,14 @@
 from dataclasses import dataclass, replace
 
 from tunecli.errors import TargetError
+from tunecli.ir.gpu.launch import Launch
 from tunecli.targets.target import CudaTarget
 
 REGISTERS_PER_THREAD = 255
+MOST_BLOCKS = (1 << 31) - 1
+MOST_PARTS = 65535
+# Its PTX is version 7.8, which every driver that cuda-bindings works with accepts.
+_NEWEST_PTX = 90
 
 
 @dataclass(frozen=True)
@@ -66,3 +71,21 @@ def architecture_target(capability: int) -> CudaTarget:
         shared_bytes=known.shared_bytes - known.reserved_bytes,
         l2_bytes=known.l2_bytes,
     )
+
+
+def ptx_capability(target: CudaTarget) -> int:
+    """The architecture that PTX is written for. The driver translates it for any later one."""
+    return max(known for known in _ARCHITECTURES if known <= min(target.capability, _NEWEST_PTX))
+
+
+def why_not_launchable(launch: Launch, target: CudaTarget) -> str | None:
+    limits = (
+        ("threads in a block", launch.threads, target.threads_per_block),
+        ("bytes of shared memory", launch.shared_bytes, target.shared_bytes),
+        ("blocks", launch.blocks, MOST_BLOCKS),
+        ("parts", launch.parts, MOST_PARTS),
+    )
+    for what, needed, most in limits:
+        if needed > most:
+            return f"the kernel needs {needed} {what}, and sm_{target.capability} allows {most}"
+    return None if launch.blocks > 0 and launch.parts > 0 else "the kernel launches no block"

@@ -1,0 +1,45 @@
+"""Run one config of a CUDA template, in the emulator or on a GPU, and hold it to the reference."""
+
+from contextlib import closing
+
+import numpy as np
+
+from tunecli.measure import cuda
+from tunecli.measure.buffers import GuardedBuffer
+from tunecli.measure.checking import Expectation, tolerance_for
+from tunecli.measure.device import Binary
+from tunecli.measure.emulation import EmulatedDevice
+from tunecli.schedules.cuda.render import render_emulation
+from tunecli.schedules.render import packed_inputs
+from tunecli.targets.cuda.architectures import architecture_target
+from tunecli.targets.cuda.emulator import compile_emulation
+
+TURING, AMPERE, HOPPER = TARGETS = tuple(map(architecture_target, (75, 80, 90)))
+
+
+def buffers_for(task, config, target, inputs):
+    packed = packed_inputs(task, config, target, inputs)
+    return {name: GuardedBuffer.holding(values) for name, values in packed.items()} | {
+        one.name: GuardedBuffer(one.shape, one.dtype, writable=True) for one in task.outputs
+    }
+
+
+def binary_for(task, config, target, device):
+    if device.checker == "native":
+        return cuda.compile_binary(cuda.render(task, config, target, False), target, False)
+    source = render_emulation(task, config, target)
+    return Binary(compile_emulation(source), source.emulation)
+
+
+def check_kernel(task, config, target, inputs=None, device=None):
+    """Raises WrongAnswerError, as a trial would. Returns whether every block ran."""
+    device = device or EmulatedDevice()
+    inputs = inputs or task.sample_inputs(np.random.default_rng(0))
+    buffers = buffers_for(task, config, target, inputs)
+    expected = Expectation("y", task.reference(inputs)["y"], task.dtype, tolerance_for(task))
+    expected.poison(buffers["y"])
+    with closing(device.bind(binary_for(task, config, target, device), task, buffers, 0)) as kernel:
+        whole = kernel.run()
+    assert not any(buffer.damage(name) for name, buffer in buffers.items())
+    expected.require(buffers["y"], whole)
+    return whole

@@ -1,0 +1,125 @@
+"""Runs a compiled model's kernels on a GPU, each stage as one CUDA graph."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import msgspec
+
+from tunecli.deploy.plan import Address, Artifact, Call, Kernel
+from tunecli.errors import ModelError
+from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, Launches
+from tunecli.ops.task import Array, Task
+from tunecli.targets.cuda.devices import gpu_that_runs
+from tunecli.targets.cuda.gpu import Gpu, Graph
+from tunecli.targets.target import CudaTarget
+
+
+def build_kernel(
+    task: Task, config: Mapping[str, object], target: CudaTarget, symbol: str
+) -> tuple[Kernel, bytes]:
+    # Imported here because loading a model needs no template.
+    from tunecli.schedules.cuda.render import compile_ptx, render_cuda
+
+    source = render_cuda(task, config, target, symbol)
+    launch = msgspec.json.decode(msgspec.json.encode(source.launches))
+    kernel = Kernel(task.name, int(task.flops), symbol, source.launches.scratch_bytes, launch)
+    return kernel, compile_ptx(source, target).encode()
+
+
+def open_executor(artifact: Artifact) -> "CudaExecutor":
+    """Raises DeviceError where no GPU can run the model."""
+    assert isinstance(artifact.target, CudaTarget)
+    gpu = Gpu(gpu_that_runs(artifact.target))
+    try:
+        return CudaExecutor(artifact, gpu)
+    except BaseException:
+        gpu.close()
+        raise
+
+
+class CudaExecutor:
+    """Host buffers have copies at fixed places on the GPU, so a graph is recorded only once."""
+
+    def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
+        self._gpu, self._plan = gpu, artifact.plan
+        self._kernels = [
+            gpu.load(code, _launches(kernel))
+            for kernel, code in zip(self._plan.kernels, artifact.code, strict=True)
+        ]
+        self._regions = {
+            "weights": gpu.allocate(artifact.weights.nbytes),
+            "arena": gpu.allocate(self._plan.arena_bytes),
+        }
+        gpu.upload(self._regions["weights"], artifact.weights)
+        gpu.wait()
+        self._copies: dict[str, int] = {}
+        self._graphs: dict[int, Graph] = {}
+        self._single_graphs: dict[int, list[Graph]] = {}
+
+        self._reads = [stage.reads for stage in self._plan.stages]
+        self._writes = [stage.writes for stage in self._plan.stages]
+
+    def run(self, stage: int, buffers: Mapping[str, Array]) -> None:
+        self._send(stage, buffers)
+        self._gpu.replay(self._graph(stage))
+        self._fetch(stage, buffers)
+
+    def profile(self, stage: int, buffers: Mapping[str, Array]) -> list[float]:
+        """Each time includes the few microseconds that starting a graph of its own takes."""
+        self._send(stage, buffers)
+        if stage not in self._single_graphs:
+            self._single_graphs[stage] = [
+                self._record([call]) for call in self._plan.stages[stage].calls
+            ]
+        times = self._gpu.time(self._single_graphs[stage])
+        self._fetch(stage, buffers)
+        return times
+
+    def close(self) -> None:
+        self._gpu.close()
+
+    def _send(self, stage: int, buffers: Mapping[str, Array]) -> None:
+        reads, writes = self._reads[stage], self._writes[stage]
+        for name in dict.fromkeys(reads + writes):
+            if name not in self._copies:
+                self._copies[name] = self._gpu.allocate(buffers[name].nbytes)
+            # What kernels alone write is already there, from an earlier stage or from this one.
+            if name not in writes or self._plan.buffers[name].kind == "fault":
+                self._gpu.upload(self._copies[name], buffers[name])
+
+    def _fetch(self, stage: int, buffers: Mapping[str, Array]) -> None:
+        for name in self._writes[stage]:
+            self._gpu.download(buffers[name], self._copies[name])
+        self._gpu.wait()
+
+    def _graph(self, stage: int) -> Graph:
+        if stage not in self._graphs:
+            self._graphs[stage] = self._record(self._plan.stages[stage].calls)
+        return self._graphs[stage]
+
+    def _record(self, calls: Sequence[Call]) -> Graph:
+        return self._gpu.record(partial(self._launch, calls))
+
+    def _launch(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            addresses = [self._address(address) for address in call.arguments]
+            # A misaligned vector load would end the context, and with it every model in the process.
+            if any(address % OPERAND_ALIGNMENT for address in addresses):
+                raise ModelError(
+                    f"an operand of {call.label} is misaligned; compile the model again"
+                )
+            self._gpu.launch(self._kernels[call.kernel], addresses)
+
+    def _address(self, address: Address) -> int:
+        if address.region == "host":
+            return self._copies[address.buffer] + address.offset
+        return self._regions[address.region] + address.offset
+
+
+def _launches(kernel: Kernel) -> Launches:
+    try:
+        return msgspec.convert(kernel.launch, Launches)
+    except msgspec.ValidationError as error:
+        raise ModelError(
+            f"the launch of {kernel.task} is damaged ({error}); compile the model again"
+        ) from error

@@ -1,0 +1,150 @@
+"""A GPU as a device, and the building of its kernels."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+
+from tunecli.ir.gpu.launch import Launches
+from tunecli.measure.buffers import GUARD_BYTES, GuardedBuffer
+from tunecli.measure.device import Binary, Device, WrongAnswerError
+from tunecli.measure.emulation import EmulatedDevice
+from tunecli.measure.protocol import Checker
+from tunecli.ops.task import Task
+from tunecli.schedules.cuda.render import CudaSource, compile_ptx, render_cuda, render_emulation
+from tunecli.schedules.template import Config
+from tunecli.targets.cuda.emulator import UNINITIALISED, EmulatedSource, compile_emulation
+from tunecli.targets.cuda.gpu import Gpu, Graph
+from tunecli.targets.target import CudaTarget
+
+# Events resolve half a microsecond, and starting a graph takes several.
+_SAMPLE_S = 1e-3
+_MOST_REPEATS = 200
+_SHORTEST_S = 1e-9
+
+
+def render(
+    task: Task, config: Config, target: CudaTarget, emulate: bool
+) -> tuple[CudaSource, EmulatedSource | None]:
+    emulated = render_emulation(task, config, target) if emulate else None
+    return render_cuda(task, config, target), emulated
+
+
+def compile_binary(
+    rendered: tuple[CudaSource, EmulatedSource | None], target: CudaTarget, emulate: bool
+) -> Binary:
+    source, emulated = rendered
+    # Even where it will not run, the PTX is built: that it builds is part of the check.
+    ptx = compile_ptx(source, target)
+    if emulated is None:
+        return Binary(ptx.encode(), source.launches)
+    return Binary(compile_emulation(emulated), emulated.emulation)
+
+
+def open_device(target: CudaTarget, index: int, emulate: bool) -> Device:
+    if emulate:
+        return EmulatedDevice()
+    # Thousands of candidates would push the user's own programs out of the driver's cache.
+    os.environ.setdefault("CUDA_CACHE_DISABLE", "1")
+    return CudaDevice(target, index)
+
+
+class CudaDevice:
+    checker: Checker = "native"
+
+    def __init__(self, target: CudaTarget, ordinal: int) -> None:
+        self._ordinal, self._l2_bytes = ordinal, target.l2_bytes
+        # This keeps the context alive between kernels.
+        self._gpu = Gpu(ordinal)
+        self._ballast = self._gpu.allocate(2 * self._l2_bytes), 2 * self._l2_bytes
+
+    def bind(
+        self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer], weight_bytes: int
+    ) -> "_Kernel":
+        # A lone operator meets its weights as a timing loop leaves them, and so does a small model.
+        own_bytes = sum(operand.nbytes for operand in task.inputs if operand.constant)
+        cold = own_bytes > 0 and weight_bytes > max(own_bytes, self._l2_bytes // 2)
+        gpu = Gpu(self._ordinal)
+        try:
+            return _Kernel(gpu, binary, task, buffers, self._ballast if cold else None)
+        except BaseException:
+            gpu.close()
+            raise
+
+
+class _Kernel:
+    """Its operands are on the GPU together with their guards."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        binary: Binary,
+        task: Task,
+        buffers: Mapping[str, GuardedBuffer],
+        ballast: tuple[int, int] | None,
+    ) -> None:
+        """`ballast` is the address and size of memory whose filling empties the cache."""
+        launches: Launches = binary.launch
+        self._gpu, self._ballast = gpu, ballast
+        self._functions = gpu.load(binary.code, launches)
+        self._scratch = GuardedBuffer((launches.scratch_bytes,), "uint8", writable=True)
+        self._buffers = [*(buffers[one.name] for one in task.inputs + task.outputs), self._scratch]
+        self._starts = [gpu.allocate(buffer.raw.nbytes) for buffer in self._buffers]
+        self._addresses = [start + GUARD_BYTES for start in self._starts]
+        self._constants = [at for at, operand in enumerate(task.inputs) if operand.constant]
+
+    def run(self) -> bool:
+        self._scratch.array.fill(UNINITIALISED)
+        self._upload()
+        self._gpu.launch(self._functions, self._addresses)
+        self._gpu.wait()
+        for buffer, start in zip(self._buffers, self._starts, strict=True):
+            self._gpu.download(buffer.raw, start)
+        self._gpu.wait()
+        if damage := self._scratch.damage("its scratch"):
+            raise WrongAnswerError(damage)
+        return True
+
+    def sample(self) -> float:
+        graph, repeats = self._batch
+        # The GPU is busy with this while the host queues what is timed.
+        self._gpu.replay(graph)
+        if self._ballast is not None:
+            self._gpu.fill(*self._ballast)
+        return max(self._gpu.time([graph])[0] / repeats, _SHORTEST_S)
+
+    def close(self) -> None:
+        self._gpu.close()
+
+    def _upload(self) -> None:
+        for buffer, start in zip(self._buffers, self._starts, strict=True):
+            self._gpu.upload(start, buffer.raw)
+        self._gpu.wait()
+
+    @cached_property
+    def _batch(self) -> tuple[Graph, int]:
+        """A graph of enough launches to be timed well, and their number."""
+        self._upload()
+        alone = self._record([self._addresses])
+        once_s = min(self._gpu.time([alone, alone]))
+        repeats = min(int(_SAMPLE_S / max(once_s, _SHORTEST_S)) + 1, _MOST_REPEATS)
+        turns = [self._addresses]
+        if self._ballast is not None:
+            # Each launch reads its own copy of the weights, until the first has left the cache.
+            own_bytes = sum(self._buffers[at].nbytes for at in self._constants)
+            copies = min(repeats - 1, self._ballast[1] // own_bytes)
+            turns += [self._with_copied_constants() for _ in range(copies)]
+        return self._record([turns[turn % len(turns)] for turn in range(repeats)]), repeats
+
+    def _with_copied_constants(self) -> list[int]:
+        addresses = list(self._addresses)
+        for at in self._constants:
+            addresses[at] = self._gpu.allocate(self._buffers[at].nbytes)
+            self._gpu.copy(addresses[at], self._addresses[at], self._buffers[at].nbytes)
+        return addresses
+
+    def _record(self, calls: list[list[int]]) -> Graph:
+        def queue() -> None:
+            for addresses in calls:
+                self._gpu.launch(self._functions, addresses)
+
+        return self._gpu.record(queue)

@@ -1,0 +1,17 @@
+"""The built-in templates for NVIDIA GPUs."""
+
+from typing import Any
+
+from tunecli.schedules.cuda.attention import FusedAttention
+from tunecli.schedules.cuda.depthwise import Depthwise
+from tunecli.schedules.cuda.gemm import Gemm, TensorGemm
+from tunecli.schedules.cuda.generic import GenericTemplate
+from tunecli.schedules.template import Template
+
+TEMPLATES: tuple[Template[Any, Any], ...] = (
+    Gemm(),
+    TensorGemm(),
+    Depthwise(),
+    FusedAttention(),
+    GenericTemplate(),
+)

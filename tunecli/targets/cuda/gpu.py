@@ -1,0 +1,182 @@
+"""Memory, kernels, graphs and timing on one GPU."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tunecli.errors import InvalidScheduleError
+from tunecli.ir.gpu.launch import Launch, Launches
+from tunecli.ops.task import Array
+from tunecli.targets.cuda.driver import CudaError, open_driver
+
+_JIT_LOG_BYTES = 4096
+_SHARED_WITHOUT_ASKING = 48 << 10
+
+Graph: TypeAlias = Any
+"""The driver's handle of an instantiated graph."""
+
+
+@dataclass(frozen=True)
+class Function:
+    handle: Any
+    launch: Launch
+
+
+class Gpu:
+    """A stream in a GPU's primary context, and all that was made through it, until `close`.
+
+    The context is current only during a call. So any thread may make one, and other users of the
+    GPU in the process, such as PyTorch, find their own context as they left it.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self._driver = open_driver()
+        self._api = self._driver.api
+        self._device = self._driver.call("cuDeviceGet", ordinal)
+        self._context = self._driver.call("cuDevicePrimaryCtxRetain", self._device)
+        self._owned: list[tuple[str, Any]] = []
+        self._events: list[Any] = []
+        try:
+            flags = int(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self._stream = self._own("cuStreamDestroy", self._call("cuStreamCreate", flags))
+        except CudaError:
+            self.close()
+            raise
+
+    def allocate(self, size: int) -> int:
+        """The address of new memory, which is a multiple of 256."""
+        # The driver refuses a size of zero.
+        return int(self._own("cuMemFree", self._call("cuMemAlloc", max(size, 1))))
+
+    def upload(self, address: int, array: Array) -> None:
+        """Queue a copy of a dense array, which must not change before the next `wait`."""
+        if array.nbytes:
+            self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._stream)
+
+    def download(self, array: Array, address: int) -> None:
+        """Queue a copy into a dense array, which is complete after the next `wait`."""
+        if array.nbytes:
+            self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._call("cuMemcpyDtoDAsync", destination, source, size, self._stream)
+
+    def fill(self, address: int, size: int) -> None:
+        """Queue the zeroing of some bytes."""
+        self._call("cuMemsetD8Async", address, 0, size, self._stream)
+
+    def load(self, ptx: bytes, launches: Launches) -> tuple[Function, ...]:
+        """Have the driver assemble a kernel. Raises InvalidScheduleError if it cannot start."""
+        option = self._api.CUjit_option
+        names = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        log = bytearray(_JIT_LOG_BYTES)
+        image = np.frombuffer(ptx + b"\0", np.uint8)
+        try:
+            module = self._call("cuModuleLoadDataEx", image.ctypes.data, 2, names, [log, len(log)])
+        except CudaError as error:
+            function, code, detail = error.args
+            said = log.partition(b"\0")[0].decode(errors="replace")
+            raise CudaError(function, code, f"{detail}\n{said}".strip()) from None
+        self._own("cuModuleUnload", module)
+        return tuple(self._function(module, launch) for launch in launches.grids)
+
+    def launch(self, functions: Sequence[Function], addresses: Sequence[int]) -> None:
+        """Queue a kernel on its operands and its scratch."""
+        values = np.array(addresses, np.uint64)
+        # The driver takes the address of each argument, and has copied them when it returns.
+        places = values.ctypes.data + values.itemsize * np.arange(len(values), dtype=np.uint64)
+        for function in functions:
+            launch = function.launch
+            shape = (launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes)
+            self._call(
+                "cuLaunchKernel", function.handle, *shape, self._stream, places.ctypes.data, 0
+            )
+
+    def record(self, queue: Callable[[], None]) -> Graph:
+        """A graph of the launches and device copies that `queue` makes. None of them runs yet."""
+        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        self._call("cuStreamBeginCapture", self._stream, mode)
+        try:
+            queue()
+        except BaseException:
+            # Nothing can be freed while the stream captures, and the first error is the cause.
+            with suppress(CudaError):
+                self._own("cuGraphDestroy", self._call("cuStreamEndCapture", self._stream))
+            raise
+        graph = self._own("cuGraphDestroy", self._call("cuStreamEndCapture", self._stream))
+        return self._own("cuGraphExecDestroy", self._call("cuGraphInstantiate", graph, 0))
+
+    def replay(self, graph: Graph) -> None:
+        self._call("cuGraphLaunch", graph, self._stream)
+
+    def time(self, graphs: Sequence[Graph]) -> list[float]:
+        """Replay graphs in turn, and give the seconds that each took on the GPU's own clock.
+
+        An idle GPU also counts the host's delay in submitting one, so queue other work first.
+        """
+        while len(self._events) <= len(graphs):
+            self._events.append(self._own("cuEventDestroy", self._call("cuEventCreate", 0)))
+        events = self._events[: len(graphs) + 1]
+        self._call("cuEventRecord", events[0], self._stream)
+        for graph, end in zip(graphs, events[1:], strict=True):
+            self.replay(graph)
+            self._call("cuEventRecord", end, self._stream)
+        self.wait()
+        return [self._call("cuEventElapsedTime", *pair) / 1e3 for pair in pairwise(events)]
+
+    def wait(self) -> None:
+        """Finish all that is queued. A kernel's fault is raised here."""
+        self._call("cuStreamSynchronize", self._stream)
+
+    def close(self) -> None:
+        """Free everything. After a fault the driver refuses to, and the process's end does it."""
+        if self._context is None:
+            return
+        while self._owned:
+            with suppress(CudaError):
+                self._call(*self._owned.pop())
+        with suppress(CudaError):
+            self._driver.call("cuDevicePrimaryCtxRelease", self._device)
+        self._context = None
+
+    def _function(self, module: Any, launch: Launch) -> Function:
+        attribute = self._api.CUfunction_attribute
+        handle = self._call("cuModuleGetFunction", module, launch.symbol.encode())
+        most = self._call(
+            "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle
+        )
+        if most < launch.threads:
+            used = self._call("cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, handle)
+            raise InvalidScheduleError(
+                f"at {used} registers a thread, this GPU runs {most} threads in a block, "
+                f"and the kernel needs {launch.threads}"
+            )
+        if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
+            limit = (
+                self._api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+            )
+            most = self._driver.call("cuDeviceGetAttribute", limit, self._device)
+            if most < launch.shared_bytes:
+                raise InvalidScheduleError(
+                    f"this GPU gives a block {most} bytes of shared memory, and the kernel needs "
+                    f"{launch.shared_bytes}; build it for this GPU with --target cuda"
+                )
+            size = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call("cuFuncSetAttribute", handle, size, launch.shared_bytes)
+        return Function(handle, launch)
+
+    def _own(self, release: str, handle: Any) -> Any:
+        self._owned.append((release, handle))
+        return handle
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        self._driver.call("cuCtxPushCurrent", self._context)
+        try:
+            return self._driver.call(function, *arguments)
+        finally:
+            # Unchecked, so that it cannot hide the call's own error.
+            self._api.cuCtxPopCurrent()
