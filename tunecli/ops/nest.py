@@ -140,6 +140,8 @@ class Nest:
             axes = frozenset[int]().union(*(free[argument] for argument in node.arguments))
             if isinstance(node, Index):
                 axes |= {axis for axis, _ in node.strides}
+            elif isinstance(node, Load) and node.operand == OUTPUT:
+                axes |= set(self.ordered)
             free.append(axes - set(node.axes) if isinstance(node, Reduce) else axes)
         return tuple(free)
 

@@ -70,14 +70,13 @@ class _Lowering:
             return
         rule = None if node.domain else RULES.get(node.op_type)
         outputs = [name for name in node.outputs if name]
-        if rule is None or not node.attributes.keys() <= rule.attributes:
+        if rule is None:
             raise DeclinedError
         call.require(all(map(self._is_tensor, (*node.reads, *outputs))))
         if not any(map(self.graph.size, outputs)):
             self.tensors.update({name: self._empty(name) for name in outputs})
             return
-        results = rule.lower(call, **node.attributes)
-        results = [results] if isinstance(results, Tensor) else list(results)
+        results = rule.apply(call)
         made = {name: one for name, one in zip(node.outputs, results, strict=False) if name and one}
         call.require(len(made) == len(outputs))
         nodes = call.nodes
@@ -102,9 +101,7 @@ class _Lowering:
             tensor.nodes = tuple(one for one in nodes if one.op_type in VIEWS)[
                 -_LONGEST_CHAIN // 2 :
             ]
-        elif len(nodes) > _LONGEST_CHAIN or len(walk(tensor.probe()[1])) > _LARGEST_EXPRESSION:
-            tensor.shared = True
-        elif name in self.shared and not tensor.cheap:
+        elif len(nodes) > _LONGEST_CHAIN or len(walk(tensor.probe()[1])) > _LARGEST_EXPRESSION or (name in self.shared and not tensor.cheap):
             tensor.shared = True
         return tensor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tunecli.graph.lowering.assembly import Assembly
-from tunecli.graph.lowering.expression import Expr
+from tunecli.graph.lowering.expression import Expr, cast
 from tunecli.graph.lowering.indices import Indices
 from tunecli.graph.lowering.nests import Statement
 from tunecli.graph.lowering.tensor import Order, Tensor, strided
@@ -98,6 +98,15 @@ class Call:
         name = self.node.outputs[position]
         return Tensor(self.graph.shape(name), self.graph.types[name].dtype, compute)
 
+    def results(self, *computes: Callable[[Indices], Expr]) -> list[Tensor | None]:
+        """Those of the first outputs that are wanted, each converted to its own type."""
+
+        def output(position: int, compute: Callable[[Indices], Expr]) -> Tensor:
+            dtype = self.graph.types[self.node.outputs[position]].dtype
+            return self.result(lambda at: cast(compute(at), dtype), position)
+
+        return [output(at, one) if self.wants(at) else None for at, one in enumerate(computes)]
+
     def run(self, order: Order, statements: Callable[[Tensor], list[Statement]]) -> Tensor:
         """The first output, filled at once by statements that may read it back."""
         shape, dtype = self.output_shape, self.output_dtype
@@ -120,12 +129,19 @@ class Rule:
     """How one operator is lowered. The function's keyword arguments are its attributes."""
 
     lower: Callable[..., Results]
-    attributes: frozenset[str]
-    static: tuple[int, ...]
+    keywords: frozenset[str]
+    other_attributes: tuple[str, ...] = ()
+    static: tuple[int, ...] = ()
     """The inputs that must be constants, or that decide the shape of an output."""
-    elementwise: bool
-    limits: str
+    elementwise: bool = False
+    limits: str = ""
     """What falls back, for the manual."""
+
+    def apply(self, call: Call) -> Sequence[Tensor | None]:
+        given = call.node.attributes
+        call.require(given.keys() <= self.keywords.union(self.other_attributes))
+        results = self.lower(call, **{name: given[name] for name in self.keywords & given.keys()})
+        return [results] if isinstance(results, Tensor) else results
 
 
 RULES: dict[str, Rule] = {}
@@ -137,10 +153,16 @@ def keywords(function: Callable[..., Any]) -> frozenset[str]:
 
 
 def lowers(
-    *op_types: str, static: tuple[int, ...] = (), limits: str = "", elementwise: bool = False
+    *op_types: str,
+    static: tuple[int, ...] = (),
+    attributes: tuple[str, ...] = (),
+    limits: str = "",
+    elementwise: bool = False,
 ) -> Callable[[Lower], Lower]:
+    """Registers a rule. `attributes` are those that it reads from the node itself."""
+
     def register(function: Lower) -> Lower:
-        rule = Rule(function, keywords(function), static, elementwise, limits)
+        rule = Rule(function, keywords(function), attributes, static, elementwise, limits)
         RULES.update(dict.fromkeys(op_types, rule))
         return function
 

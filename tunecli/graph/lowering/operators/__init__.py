@@ -1,5 +1,7 @@
 """The rules for ONNX's operators, one module a family. Importing a module registers its rules."""
 
-from tunecli.graph.lowering.operators import activations, elementwise, views
+import importlib
+import pkgutil
 
-__all__ = ["activations", "elementwise", "views"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

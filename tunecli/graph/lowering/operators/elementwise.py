@@ -46,7 +46,7 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
         def rule(call: Call, **attributes: Any) -> Tensor:
             return pointwise(call, functools.partial(function, **attributes))
 
-        RULES.update(dict.fromkeys(op_types, Rule(rule, keywords(function), (), True, "")))
+        RULES.update(dict.fromkeys(op_types, Rule(rule, keywords(function), elementwise=True)))
         return function
 
     return register

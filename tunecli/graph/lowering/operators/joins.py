@@ -1,0 +1,140 @@
+"""Operators that choose between sources by position: concatenation, padding and masks."""
+
+import itertools
+from collections.abc import Sequence
+
+from tunecli.graph.lowering.expression import (
+    TRUE,
+    Expr,
+    apply,
+    cast,
+    constant,
+    guarded,
+    select,
+    within,
+)
+from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
+from tunecli.graph.lowering.nests import Statement
+from tunecli.graph.lowering.operators.views import replaced
+from tunecli.graph.lowering.rules import Call, lowers
+from tunecli.graph.lowering.tensor import Tensor
+from tunecli.ops.task import Array
+
+_MOST_PIECES = 16
+"""In one kernel. Each is a loop nest for LLVM to build."""
+_MOST_SELECTED_PIECES = 2
+
+
+@lowers("Concat")
+def concat(call: Call, *, axis: int) -> Tensor:
+    axis = call.axis(axis)
+    parts = [part for part in map(call.lazy, range(len(call.node.inputs))) if part.size]
+    while len(parts) > _MOST_PIECES:
+        groups = (parts[at : at + _MOST_PIECES] for at in range(0, len(parts), _MOST_PIECES))
+        parts = [call.reusable(_joined(group, axis)) for group in groups]
+    return _joined(parts, axis)
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    *starts, size = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+
+    def element(at: Indices) -> Expr:
+        value = constant(0, parts[0].dtype)
+        for part, start in zip(parts, starts, strict=True):
+            place = at[axis] - start
+            here, piece = place.inside(part.shape[axis]), part(replaced(at, axis, place))
+            value = within(here, piece, value) if start else guarded(piece, here)
+        return value
+
+    def pieces(output: Tensor) -> list[Statement]:
+        statements = []
+        for part, start in zip(parts, starts, strict=True):
+            at = new_axes(part.shape)
+            target = output(replaced(at, axis, at[axis] + start))
+            statements.append(Statement(tuple(variables(at)), target, part(at)))
+        return statements
+
+    shape = (*parts[0].shape[:axis], size, *parts[0].shape[axis + 1 :])
+    # A reader of the lazy form computes every part for each element.
+    shared = len(parts) > _MOST_SELECTED_PIECES or any(part.reduces for part in parts)
+    return Tensor(shape, parts[0].dtype, element, pieces, shared=shared)
+
+
+def scalar(tensor: Tensor) -> Expr:
+    return tensor([Index()] * tensor.rank)
+
+
+def reflected(index: Index, size: int) -> Index:
+    """Mirrored in the first and last elements until it is in range."""
+    if size == 1:
+        return Index()
+    folded = index % (2 * size - 2)
+    return Index.of(apply("min", as_value(folded), as_value(2 * size - 2 - folded)))
+
+
+@lowers("Pad", static=(1, 3))
+def pad(call: Call, *, mode: str = "constant") -> Tensor:
+    x, pads = call.input(0), call.static(1) or []
+    axes = [call.axis(axis) for axis in call.static(3) or range(x.rank)]
+    call.require(len(pads) == 2 * len(axes) and mode in ("constant", "edge", "reflect", "wrap"))
+    fill = call.stored(2) if call.has(2) and call.graph.size(call.node.inputs[2]) else None
+    # Negative pads crop, and they come first.
+    sides = list(zip(axes, pads, pads[len(axes) :], strict=False))
+    kept = {axis: x.shape[axis] + min(before, 0) + min(after, 0) for axis, before, after in sides}
+    call.require(mode == "constant" or min(kept.values(), default=1) > 0)
+
+    def element(at: Indices) -> Expr:
+        places, inside = list(at), TRUE
+        for axis, before, _ in sides:
+            place, size = at[axis] - max(before, 0), kept[axis]
+            if mode == "constant":
+                inside &= place.inside(size)
+            elif mode == "edge":
+                place = place.clamped(0, size - 1)
+            elif place.inside(size) is not TRUE:
+                place = place % size if mode == "wrap" else reflected(place, size)
+            places[axis] = place - min(before, 0)
+        return within(inside, x(places), 0 if fill is None else scalar(fill))
+
+    return call.result(element)
+
+
+@lowers("Trilu")
+def triangle(call: Call, *, upper: int = 1) -> Tensor:
+    x, diagonal = call.input(0), call.stored(1) if call.has(1) else None
+
+    def element(at: Indices) -> Expr:
+        above, first = as_value(at[-1] - at[-2]), 0 if diagonal is None else scalar(diagonal)
+        return select(above >= first if upper else above <= first, x(at), 0)
+
+    return call.result(element)
+
+
+@lowers("EyeLike")
+def eye(call: Call, *, k: int = 0, dtype: int = 0) -> Tensor:
+    return call.result(lambda at: cast((at[0] + k).equals(at[1]), call.output_dtype))
+
+
+@lowers("OneHot", static=(1,))
+def one_hot(call: Call, *, axis: int = -1) -> Tensor:
+    indices, values = call.stored(0), call.stored(2)
+    axis = call.axis(axis, indices.rank + 1)
+    call.require(values.shape == (2,))
+
+    def element(at: Indices) -> Expr:
+        chosen = cast(indices((*at[:axis], *at[axis + 1 :])), "int64")
+        chosen = select(chosen < 0, chosen + call.output_shape[axis], chosen)
+        return select(chosen.equals(as_value(at[axis])), values([Index(1)]), values([Index(0)]))
+
+    return call.result(element)
+
+
+@lowers("ConstantOfShape", static=(0,))
+def fill_shape(call: Call, *, value: Array | None = None) -> Tensor:
+    return call.result(lambda _: constant(0 if value is None else value.item(), call.output_dtype))
+
+
+@lowers("Range", static=(0, 1, 2))
+def count_up(call: Call, *, stash_type: int = 1) -> Tensor:
+    start, step = scalar(call.stored(0)), scalar(call.stored(2))
+    return call.result(lambda at: start + cast(as_value(at[0]), start.dtype) * step)

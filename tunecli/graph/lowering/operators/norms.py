@@ -1,0 +1,156 @@
+"""Softmax and the norms. Each is one kernel, with its statistics outside the loop along a row."""
+
+from collections.abc import Sequence
+
+from tunecli.graph.lowering.expression import Expr, apply, cast, reduce, select, within
+from tunecli.graph.lowering.indices import Index, Indices, new_axes, variables
+from tunecli.graph.lowering.operators.reductions import Row
+from tunecli.graph.lowering.operators.views import replaced
+from tunecli.graph.lowering.rules import Call, lowers
+from tunecli.graph.lowering.tensor import Tensor
+
+
+@lowers("Softmax", "LogSoftmax")
+def softmax(call: Call, *, axis: int = -1) -> Tensor:
+    x, axis = call.stored(0), call.axis(axis)
+
+    def element(at: Indices) -> Expr:
+        row = Row(x, at, [axis])
+        top = row.reduce("peak")
+        total = row.reduce("add", lambda value: apply("exp", value - top))
+        if call.node.op_type == "LogSoftmax":
+            return x(at) - top - apply("log", total)
+        return apply("exp", x(at) - top) * (1 / total)
+
+    return call.result(element)
+
+
+def _moments(row: Row) -> tuple[Expr, Expr]:
+    """The mean and the variance. Two passes, since the mean may dwarf the spread."""
+    mean = row.mean()
+    return mean, row.mean(lambda value: (value - mean) * (value - mean))
+
+
+def _inverse_root(variance: Expr, epsilon: float) -> Expr:
+    return 1 / apply("sqrt", variance + epsilon)
+
+
+def _standardised(x: Tensor, at: Sequence[Index], axes: Sequence[int], epsilon: float) -> Expr:
+    mean, variance = _moments(Row(x, at, axes))
+    return (x(at) - mean) * _inverse_root(variance, epsilon)
+
+
+# Statistics are always computed in float32 or better, which is all that `stash_type` can ask for.
+
+
+@lowers("LayerNormalization")
+def layer_norm(
+    call: Call, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor | None]:
+    x, scale, bias = call.stored(0), call.stored(1), call.stored(2) if call.has(2) else None
+    axes = range(call.axis(axis), x.rank)
+
+    def element(at: Indices) -> Expr:
+        scaled = _standardised(x, at, axes, epsilon) * scale.broadcast(at)
+        return scaled if bias is None else scaled + bias.broadcast(at)
+
+    return call.results(
+        element,
+        lambda at: Row(x, at, axes).mean(),
+        lambda at: _inverse_root(_moments(Row(x, at, axes))[1], epsilon),
+    )
+
+
+@lowers("RMSNormalization")
+def rms_norm(call: Call, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    x, scale = call.stored(0), call.stored(1)
+    axes = range(call.axis(axis), x.rank)
+
+    def element(at: Indices) -> Expr:
+        power = Row(x, at, axes).mean(lambda value: value * value)
+        return cast(x(at) * _inverse_root(power, epsilon), scale.dtype) * scale.broadcast(at)
+
+    return call.result(element)
+
+
+@lowers("InstanceNormalization")
+def instance_norm(call: Call, *, epsilon: float = 1e-5) -> Tensor:
+    x, scale, bias = map(call.stored, range(3))
+    return call.result(
+        lambda at: _standardised(x, at, range(2, x.rank), epsilon) * scale(at[1:2]) + bias(at[1:2])
+    )
+
+
+@lowers("GroupNormalization")
+def group_norm(
+    call: Call, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    x, scale, bias = map(call.stored, range(3))
+    batch, channels, *sizes = x.shape
+    call.require(num_groups > 0 and channels % num_groups == 0)
+    width = channels // num_groups
+    grouped = x.reshaped((batch, num_groups, width, *sizes))
+
+    def element(at: Indices) -> Expr:
+        group = at[1] // width
+        place = (at[0], group, at[1] % width, *at[2:])
+        # Before opset 21 the scale and the bias had one element for each group.
+        own = [at[1] if scale.size == channels else group]
+        return _standardised(grouped, place, range(2, grouped.rank), epsilon) * scale(own) + bias(
+            own
+        )
+
+    return call.result(element)
+
+
+@lowers("BatchNormalization", limits="training before opset 14")
+def batch_norm(
+    call: Call, *, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> list[Tensor | None]:
+    x = call.stored(0) if training_mode else call.input(0)
+    scale, bias, mean, variance = map(call.stored, range(1, 5))
+    call.require(x.rank > 1 and scale.shape == x.shape[1:2])
+
+    def moments(channel: Indices) -> tuple[Expr, Expr]:
+        if not training_mode:
+            return cast(mean(channel), x.dtype), cast(variance(channel), x.dtype)
+        return _moments(Row(x, channel * x.rank, [0, *range(2, x.rank)]))
+
+    def element(at: Indices) -> Expr:
+        centre, spread = moments(at[1:2])
+        factor = _inverse_root(spread, epsilon) * cast(scale(at[1:2]), x.dtype)
+        return (x(at) - centre) * factor + cast(bias(at[1:2]), x.dtype)
+
+    def running(old: Tensor, which: int, at: Indices) -> Expr:
+        return old(at) * momentum + cast(moments(at)[which], old.dtype) * (1 - momentum)
+
+    if not training_mode:
+        return call.results(element)
+    return call.results(
+        element, lambda at: running(mean, 0, at), lambda at: running(variance, 1, at)
+    )
+
+
+@lowers("LpNormalization")
+def normalise(call: Call, *, axis: int = -1, p: int = 2) -> Tensor:
+    x, axis = call.stored(0), call.axis(axis)
+
+    def element(at: Indices) -> Expr:
+        norm = Row(x, at, [axis]).norm(p)
+        return select(norm.equals(0), 0, x(at) / norm)
+
+    return call.result(element)
+
+
+@lowers("LRN")
+def local_response(call: Call, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    x = call.stored(0)
+
+    def element(at: Indices) -> Expr:
+        (tap,) = new_axes([size])
+        channel = at[1] + tap - (size - 1) // 2
+        near = within(channel.inside(x.shape[1]), x(replaced(at, 1, channel)), 0)
+        base = bias + reduce("add", near * near, variables([tap])) * (alpha / size)
+        return x(at) * apply("exp", apply("log", base) * -beta)
+
+    return call.result(element)

@@ -1,0 +1,129 @@
+"""Pooling over sliding windows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunecli.graph.lowering.expression import Expr, reduce, select, within
+from tunecli.graph.lowering.indices import (
+    Index,
+    Indices,
+    all_inside,
+    as_value,
+    flatten,
+    new_axes,
+    unflatten,
+    variables,
+)
+from tunecli.graph.lowering.operators.reductions import raised, root
+from tunecli.graph.lowering.rules import Call, lowers
+from tunecli.graph.lowering.tensor import Tensor, natural_order
+from tunecli.graph.windows import window_axes
+from tunecli.ops.conv import Axis
+from tunecli.ops.interpreter import identity
+from tunecli.ops.task import Shape
+
+WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+"""The attributes that `window_axes` reads."""
+# Shape inference has applied `ceil_mode`. The extra window just has taps outside the input.
+_POOL = (*WINDOW, "ceil_mode")
+
+
+@dataclass(frozen=True)
+class Window:
+    """Fresh loops over a window's taps, and the input positions that they visit."""
+
+    taps: Indices
+    places: Indices
+    inside: Expr
+
+    @classmethod
+    def at(cls, outputs: Sequence[Index], axes: Sequence[Axis]) -> "Window":
+        taps = new_axes(axis.kernel for axis in axes)
+        places = tuple(
+            output * axis.stride + tap * axis.dilation - axis.pad_before
+            for output, tap, axis in zip(outputs, taps, axes, strict=True)
+        )
+        return cls(taps, places, all_inside(places, [axis.size for axis in axes]))
+
+
+def _pooled(call: Call) -> tuple[Tensor, tuple[Axis, ...]]:
+    shape, kernel = call.shape(), call.node.attributes["kernel_shape"]
+    axes = window_axes(call.node, shape[2:], kernel)
+    overlaps = any(axis.reach > axis.stride for axis in axes)
+    return call.stored(0) if overlaps else call.input(0), axes
+
+
+@lowers("MaxPool", attributes=_POOL)
+def max_pool(call: Call, *, storage_order: int = 0) -> list[Tensor | None]:
+    x, axes = _pooled(call)
+    sizes = x.shape[2:]
+    # A tap outside the input may read the edge instead, which its window holds anyway. That needs
+    # no select, but is only contiguous along the channels.
+    clamps = natural_order(x)[-1] == 1 and all(
+        axis.dilation == 1 and max(axis.pad_before, axis.pad_after) < axis.kernel for axis in axes
+    )
+
+    def largest(at: Indices) -> Expr:
+        window = Window.at(at[2:], axes)
+        if clamps:
+            places = (
+                place.clamped(0, n - 1) for place, n in zip(window.places, sizes, strict=True)
+            )
+            value = x((*at[:2], *places))
+        else:
+            value = x((*at[:2], *window.places))
+            value = within(window.inside, value, identity("peak", value.dtype))
+        return reduce("peak", value, variables(window.taps))
+
+    def position(at: Indices) -> Expr:
+        window = Window.at(at[2:], axes)
+        found = within(window.inside, x((*at[:2], *window.places)).equals(largest(at)), False)
+        first = select(found, as_value(flatten(window.places, sizes)), math.prod(sizes) - 1)
+        place = Index.of(reduce("min", first, variables(window.taps)))
+        if storage_order:
+            place = flatten(unflatten(place, sizes)[::-1], sizes[::-1])
+        return as_value(flatten(at[:2], x.shape[:2]) * math.prod(sizes) + place)
+
+    return call.results(largest, position)
+
+
+@lowers("AveragePool", attributes=_POOL)
+def average_pool(call: Call, *, count_include_pad: int = 0) -> Tensor:
+    x, axes = _pooled(call)
+    counts = _counts(axes, call.output_shape[2:], bool(count_include_pad))
+    dtype = "float64" if x.dtype == "float64" else "float32"
+    shares = call.assembly.constant((1 / np.maximum(counts, 1)).astype(dtype))
+
+    def element(at: Indices) -> Expr:
+        window = Window.at(at[2:], axes)
+        value = within(window.inside, x((*at[:2], *window.places)), 0)
+        return reduce("add", value, variables(window.taps)) * shares.broadcast(at[2:])
+
+    return call.result(element)
+
+
+def _counts(axes: Sequence[Axis], outputs: Shape, with_pads: bool) -> np.ndarray:
+    """The taps that each window divides by. An axis along which that is constant has one entry."""
+    counts = np.ones((), np.int64)
+    for axis, size in zip(axes, outputs, strict=True):
+        places = np.add.outer(np.arange(size) * axis.stride, np.arange(axis.kernel) * axis.dilation)
+        start = 0 if with_pads else axis.pad_before
+        end = axis.pad_before + axis.size + axis.pad_after * with_pads
+        along = ((places >= start) & (places < end)).sum(axis=1)
+        counts = np.multiply.outer(counts, along if np.ptp(along) else along[:1])
+    return counts
+
+
+@lowers("LpPool", attributes=_POOL)
+def norm_pool(call: Call, *, p: int = 2) -> Tensor:
+    x, axes = _pooled(call)
+
+    def element(at: Indices) -> Expr:
+        window = Window.at(at[2:], axes)
+        value = within(window.inside, x((*at[:2], *window.places)), 0)
+        return root(reduce("add", raised(value, p), variables(window.taps)), p)
+
+    return call.result(element)
