@@ -12,7 +12,7 @@ from tunecli.measure.emulation import EmulatedDevice
 from tunecli.schedules.cuda.render import render_emulation
 from tunecli.schedules.render import packed_inputs
 from tunecli.targets.cuda.architectures import architecture_target
-from tunecli.targets.cuda.emulator import compile_emulation
+from tunecli.targets.cuda.compile import compile_for_emulator
 
 TURING, AMPERE, HOPPER = TARGETS = tuple(map(architecture_target, (75, 80, 90)))
 
@@ -28,7 +28,7 @@ def binary_for(task, config, target, device):
     if device.checker == "native":
         return cuda.compile_binary(cuda.render(task, config, target, False), target, False)
     source = render_emulation(task, config, target)
-    return Binary(compile_emulation(source), source.emulation)
+    return Binary(compile_for_emulator(source.text), source.emulation)
 
 
 def check_kernel(task, config, target, inputs=None, device=None):

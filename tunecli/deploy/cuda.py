@@ -18,12 +18,13 @@ def build_kernel(
     task: Task, config: Mapping[str, object], target: CudaTarget, symbol: str
 ) -> tuple[Kernel, bytes]:
     # Imported here because loading a model needs no template.
-    from tunecli.schedules.cuda.render import compile_ptx, render_cuda
+    from tunecli.schedules.cuda.render import render_cuda
+    from tunecli.targets.cuda.compile import compile_ptx
 
     source = render_cuda(task, config, target, symbol)
     launch = msgspec.json.decode(msgspec.json.encode(source.launches))
     kernel = Kernel(task.name, int(task.flops), symbol, source.launches.scratch_bytes, launch)
-    return kernel, compile_ptx(source, target).encode()
+    return kernel, compile_ptx(source.text, target).encode()
 
 
 def open_executor(artifact: Artifact) -> "CudaExecutor":
@@ -103,7 +104,7 @@ class CudaExecutor:
     def _launch(self, calls: Sequence[Call]) -> None:
         for call in calls:
             addresses = [self._address(address) for address in call.arguments]
-            # A misaligned vector load would end the context, and with it every model in the process.
+            # A misaligned vector load would end the context, and every model that shares it.
             if any(address % OPERAND_ALIGNMENT for address in addresses):
                 raise ModelError(
                     f"an operand of {call.label} is misaligned; compile the model again"

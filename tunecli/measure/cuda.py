@@ -10,9 +10,10 @@ from tunecli.measure.device import Binary, Device, WrongAnswerError
 from tunecli.measure.emulation import EmulatedDevice
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
-from tunecli.schedules.cuda.render import CudaSource, compile_ptx, render_cuda, render_emulation
+from tunecli.schedules.cuda.render import CudaSource, render_cuda, render_emulation
 from tunecli.schedules.template import Config
-from tunecli.targets.cuda.emulator import UNINITIALISED, EmulatedSource, compile_emulation
+from tunecli.targets.cuda.compile import compile_for_emulator, compile_ptx
+from tunecli.targets.cuda.emulator import UNINITIALISED, EmulatedSource
 from tunecli.targets.cuda.gpu import Gpu, Graph
 from tunecli.targets.target import CudaTarget
 
@@ -34,10 +35,10 @@ def compile_binary(
 ) -> Binary:
     source, emulated = rendered
     # Even where it will not run, the PTX is built: that it builds is part of the check.
-    ptx = compile_ptx(source, target)
+    ptx = compile_ptx(source.text, target)
     if emulated is None:
         return Binary(ptx.encode(), source.launches)
-    return Binary(compile_emulation(emulated), emulated.emulation)
+    return Binary(compile_for_emulator(emulated.text), emulated.emulation)
 
 
 def open_device(target: CudaTarget, index: int, emulate: bool) -> Device:

@@ -208,7 +208,7 @@ def _emit_nest(k: GpuKernel, task: Generic, plan: NestPlan, block: Value, thread
 
 
 def _write_neighbours(outside: TeamScope, first: dict[int, Value], axis: int, count: int) -> None:
-    """All the loads come before all the stores, and in 64 bits their addresses are seen to adjoin."""
+    """All loads come before all stores, and in 64 bits their addresses are seen to adjoin."""
     k, nest = outside.k, outside.nest
     start = k.cast(first[axis] & -count, "int64")
     row = outside.bind({other: at for other, at in first.items() if other != axis})

@@ -40,7 +40,7 @@ class Output:
                 row < self.rows if self.rows % tile[0] else None,
                 column < self.columns if self.columns % tile[1] else None,
             )
-            # Reading from a clamped place needs no branch, so all the reads can be under way at once.
+            # Reading from a clamped place needs no branch, so all reads can be under way at once.
             if self.rows % tile[0]:
                 row = k.minimum(row, self.rows - 1)
             if self.columns % tile[1]:

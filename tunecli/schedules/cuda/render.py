@@ -1,6 +1,6 @@
 """A task and a config become a GPU kernel's IR, for the GPU or for the emulator."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from tunecli.errors import InvalidScheduleError
@@ -11,8 +11,8 @@ from tunecli.ir.gpu.nvptx import NvptxKernel
 from tunecli.ops.task import Task
 from tunecli.schedules.registry import template_named
 from tunecli.schedules.template import Config
-from tunecli.targets.compile import compile_assembly
-from tunecli.targets.cuda.architectures import ptx_capability, why_not_launchable
+from tunecli.targets.cuda.architectures import why_not_launchable
+from tunecli.targets.cuda.compile import compile_ptx
 from tunecli.targets.cuda.emulator import EmulatedSource, Emulation
 from tunecli.targets.target import CudaTarget
 
@@ -34,12 +34,8 @@ def render_cuda(
     return CudaSource(k.module.text, k.launches)
 
 
-def compile_ptx(source: CudaSource, target: CudaTarget) -> str:
-    return compile_assembly(replace(target, capability=ptx_capability(target)), source.text)
-
-
 def render_ptx(task: Task, config: Config, target: CudaTarget) -> str:
-    return compile_ptx(render_cuda(task, config, target), target)
+    return compile_ptx(render_cuda(task, config, target).text, target)
 
 
 def render_emulation(

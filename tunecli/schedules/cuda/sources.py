@@ -114,7 +114,7 @@ class Windows:
             at * axis.stride - axis.pad_before for at, axis in zip(pixel, task.axes, strict=True)
         ]
         within = [at * axis.dilation for at, axis in zip(tap, task.axes, strict=True)]
-        # The first sum stays the same all along the depth, and the second is the same for all pixels.
+        # The first sum is the same all along the depth, and the second for all pixels.
         start = image * image_stride + weighted(corner, strides) + batch * self._channels
         offset = start + (channel * channel_stride + weighted(within, strides))
         places = zip(corner, within, task.axes, strict=True)

@@ -17,7 +17,7 @@ ROW_NEIGHBOURS = (1, 4, 8)
 """The bits of a lane's number that choose its columns."""
 _READ = 4
 """The elements in one read of shared memory."""
-_MOST_UNROLLED = 1024
+_MOST_UNROLLED = 2048
 
 
 @dataclass(frozen=True)

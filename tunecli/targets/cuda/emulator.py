@@ -4,9 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from tunecli.ir.gpu import emulator_memory, emulator_threads
@@ -14,8 +12,7 @@ from tunecli.ir.gpu.launch import WARP, Launch, Launches
 from tunecli.ir.gpu.state import QUEUE_WORDS, TRACE_WORDS, Fault, Field
 from tunecli.ir.module import Module
 from tunecli.ops.task import Array
-from tunecli.targets.compile import compile_object, initialise_llvm
-from tunecli.targets.host import host_target
+from tunecli.targets.cuda.compile import compile_for_emulator
 from tunecli.targets.library import Library
 from tunecli.targets.memory import aligned_zeros
 
@@ -51,17 +48,6 @@ class Region:
     address: int
     size: int
     writable: bool
-
-
-def compile_emulation(source: EmulatedSource) -> bytes:
-    """Object code for this machine. It runs once or twice, so no time goes into optimising it."""
-    machine = _quick_machine()
-    module = llvm.parse_assembly(source.text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0))
-    passes.getModulePassManager().run(module, passes)
-    return machine.emit_object(module)
 
 
 class Emulator:
@@ -180,23 +166,10 @@ def _explain(state: Array, regions: Sequence[Region]) -> str:
 
 
 @cache
-def _quick_machine() -> Any:
-    initialise_llvm()
-    host = host_target()
-    return llvm.Target.from_triple(host.triple).create_target_machine(
-        cpu=host.cpu,
-        features=",".join(f"+{feature}" for feature in host.features),
-        opt=0,
-        reloc="pic",
-        codemodel="small",
-    )
-
-
-@cache
 def _runtime() -> tuple[Library, dict[str, int]]:
     """The emulator's own functions, kept loaded, and their addresses."""
     module = Module()
     functions = (*emulator_memory.FUNCTIONS, emulator_threads.run_block)
     symbols = [emulator_memory.define(module, function) for function in functions]
-    library = Library([compile_object(host_target(), module.text)], symbols)
+    library = Library([compile_for_emulator(module.text, optimise=True)], symbols)
     return library, {symbol: library[symbol] for symbol in symbols}
