@@ -106,6 +106,9 @@ class Builder(Arithmetic):
     def address(self, pointer: Pointer) -> Value:
         return self.emit(INDEX, f"ptrtoint {pointer.typed} to i64")
 
+    def pointer(self, address: Value, dtype: str) -> Pointer:
+        return Pointer(self, dtype, self.assign(f"inttoptr {address.typed} to ptr"))
+
     def prefetch(self, pointer: Pointer, level: int = 1, write: bool = False) -> None:
         """Start bringing a line into the first, second or third cache. Any address is safe."""
         flags = (self.constant(flag, INT32) for flag in (int(write), 4 - level, 1))

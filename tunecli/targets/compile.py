@@ -1,14 +1,17 @@
 """LLVM IR text to object code, assembly or PTX."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from tunecli.targets.features import feature_string
-from tunecli.targets.target import CudaTarget, Target
+from tunecli.targets.target import CpuTarget, CudaTarget, Target
 
-NVPTX_TRIPLE = "nvptx64-nvidia-cuda"
+_generating = threading.Lock()
 
 
 @cache
@@ -22,7 +25,7 @@ def initialise_llvm() -> None:
 def _machine(target: Target) -> Any:
     initialise_llvm()
     if isinstance(target, CudaTarget):
-        backend = llvm.Target.from_triple(NVPTX_TRIPLE)
+        backend = llvm.Target.from_triple("nvptx64-nvidia-cuda")
         return backend.create_target_machine(cpu=f"sm_{target.capability}", opt=3)
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
@@ -33,7 +36,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _optimised(modules: tuple[str, ...], target: Target) -> Any:
+def _simplified(modules: tuple[str, ...], target: Target) -> Any:
     machine = _machine(target)
     # A context keeps its types and constants for ever, so each build has its own.
     context = llvm.create_context()
@@ -49,16 +52,43 @@ def _optimised(modules: tuple[str, ...], target: Target) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(linked, passes)
+    builder = llvm.create_pass_builder(machine, options)
+    if isinstance(target, CudaTarget):
+        passes = builder.getModulePassManager()
+    else:
+        # A CPU's code generator hoists and shares what these leave. The standard pipeline takes
+        # five times as long.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+    passes.run(linked, builder)
     return linked
 
 
-def compile_object(target: Target, *modules: str) -> bytes:
+@contextmanager
+def _code_generator(target: Target) -> Iterator[Any]:
+    """Without loop strength reduction on a CPU, where it is most of an unrolled tile's build.
+
+    The switch belongs to the whole process, where others may use LLVM too, so it is put back.
+    """
+    with _generating:
+        llvm.set_option("tunecli", f"-disable-lsr={int(isinstance(target, CpuTarget))}")
+        try:
+            yield _machine(target)
+        finally:
+            llvm.set_option("tunecli", "-disable-lsr=0")
+
+
+def compile_object(target: CpuTarget, *modules: str) -> bytes:
     """One position-independent object file from the modules, linked."""
-    return _machine(target).emit_object(_optimised(modules, target))
+    module = _simplified(modules, target)
+    with _code_generator(target) as machine:
+        return machine.emit_object(module)
 
 
 def compile_assembly(target: Target, *modules: str) -> str:
     """Assembly, which for CUDA is PTX."""
-    return _machine(target).emit_assembly(_optimised(modules, target))
+    module = _simplified(modules, target)
+    with _code_generator(target) as machine:
+        return machine.emit_assembly(module)

@@ -28,7 +28,7 @@ _CLAIM, _WORK, _WORKER = "tunecli_pool_claim", "tunecli_pool_work", "tunecli_poo
 # Offsets in 8-byte words. What different threads write lies a line apart; a line is 128 bytes
 # because neighbouring 64-byte lines are fetched in pairs.
 _LINE = 16
-_JOB, _STEPS, _COUNT, _REPEATS, _STOPPING, _SLEEPERS = range(6)
+_JOB, _STEPS, _COUNT, _REPEATS, _TIMED, _STOPPING, _SLEEPERS = range(7)
 _THREADS, _ARRIVED, _MUTEX, _CONDITION, _MEMBERS = (line * _LINE for line in range(1, 6))
 _POOL, _BARRIERS, _VISITED, _HANDLE = range(MEMBER_THREAD + 1, MEMBER_THREAD + 5)
 _TAKEN, _MEMBER_WORDS = _LINE, 2 * _LINE
@@ -160,6 +160,9 @@ def _work(k: _Code, module: Module) -> None:
             now = k.now()
             k.store(times + (repeat * count + step), now - last.get())
             last.set(now)
+        with k.when(k.load(pool + _TIMED).ne(0)):
+            # Were the caller descheduled here, the others would do the next step off the clock.
+            k.call(_CLAIM, INDEX, member, k.constant(0))
     # After this barrier no thread is inside a kernel, so the caller may unload it.
     k.call(_CLAIM, INDEX, member, k.constant(0))
     module.add(_WORK, f"internal void @{_WORK}(ptr %member, ptr %times) nounwind noinline", k)
@@ -208,6 +211,7 @@ def _run(k: _Code, module: Module) -> None:
     k.store_pointer(pool + _STEPS, k.words("%steps"))
     k.store(pool + _COUNT, k.integer("%count"))
     k.store(pool + _REPEATS, k.integer("%repeats"))
+    k.store(pool + _TIMED, k.address(k.words("%times")))
     k.announce_job(pool)
     k.call(_WORK, None, _member(pool, 0), k.words("%times"))
     parameters = "ptr %pool, ptr %steps, i64 %count, i64 %repeats, ptr %times"

@@ -63,28 +63,43 @@ class Lookahead:
     def moved(self, steps: Index) -> "Lookahead":
         return Lookahead(self.start + steps * self.floats_per_step, self.floats_per_step)
 
-    def issue(self, k: CpuKernel, step: Index, steps: int) -> None:
-        """Cover this many steps from `step` on."""
-        start = self.moved(step).start
-        for offset in range(0, steps * self.floats_per_step, LINE_FLOATS):
-            k.prefetch(start + offset, level=2)
-
 
 def share_of(block: Pointer, depth: int, width: int, tile: Index, tiles: int) -> Lookahead:
     """One tile's part of prefetching the next `depth` by `width` block."""
     return Lookahead(block, ceil_div(width, tiles)).moved(tile * depth)
 
 
-def unrolled(k: CpuKernel, depth: Index, unroll: int, ahead: Lookahead | None) -> Iterator[Index]:
+class Cursor:
+    """A pointer that a loop moves by `step` floats for each step along the depth."""
+
+    def __init__(self, k: CpuKernel, start: Pointer, step: int) -> None:
+        self._k, self._step, self._address = k, step, k.variable(k.address(start))
+
+    def at(self, steps: int) -> Pointer:
+        return self._k.pointer(self._address.get(), "float32") + steps * self._step
+
+    def advance(self, steps: int) -> None:
+        self._address.set(self._address.get() + 4 * steps * self._step)
+
+
+def unrolled(
+    k: CpuKernel, depth: Index, unroll: int, cursors: Sequence[Cursor], ahead: Lookahead | None
+) -> Iterator[tuple[Index, int]]:
     """Emits a `for` body for each step below `depth`, `unroll` of them in one pass of the loop.
 
-    A depth that is not known until run time must be a multiple of `unroll`.
+    It gives the pass's first step, where the cursors are, and the steps from there. A depth that
+    is not known until run time must be a multiple of `unroll`.
     """
+    coming = Cursor(k, ahead.start, ahead.floats_per_step) if ahead else None
 
-    def steps(first: Index, count: int) -> Iterator[Index]:
-        if ahead is not None:
-            ahead.issue(k, first, count)
-        return (first + step for step in range(count))
+    def steps(first: Index, count: int) -> Iterator[tuple[Index, int]]:
+        if ahead and coming:
+            for offset in range(0, count * ahead.floats_per_step, LINE_FLOATS):
+                k.prefetch(coming.at(0) + offset, level=2)
+            coming.advance(count)
+        yield from ((first, step) for step in range(count))
+        for cursor in cursors:
+            cursor.advance(count)
 
     rest = depth % unroll if isinstance(depth, int) else 0
     if isinstance(depth, Value) or depth >= unroll:
@@ -128,8 +143,10 @@ class Tile:
         ahead: Lookahead | None = None,
     ) -> None:
         """Add `left[row][i * left_step] * right[i * right_step + column]` for `i` below `depth`."""
-        for step in unrolled(self.k, depth, unroll, ahead):
-            self._step([row + step * left_step for row in left], right + step * right_step)
+        columns = Cursor(self.k, right, right_step)
+        for first, step in unrolled(self.k, depth, unroll, [columns], ahead):
+            along = first * left_step
+            self._step([row + along + step * left_step for row in left], columns.at(step))
 
     def _step(self, left: Sequence[Pointer], right: Pointer) -> None:
         k, lanes = self.k, self.lanes

@@ -18,7 +18,7 @@ from tunecli.schedules.cpu.blocks import (
 )
 from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.panels import panel_cases
-from tunecli.schedules.cpu.tile import Lookahead, Tile, tile_choices, unrolled
+from tunecli.schedules.cpu.tile import Cursor, Lookahead, Tile, tile_choices, unrolled
 from tunecli.schedules.cpu.winograd_plan import PatchAxis, Plan, patch_axes
 from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
@@ -260,10 +260,11 @@ class _Nest:
                 start = block if half or not plain else block + k.select(row.eq(0), 0, 6 * lanes)
                 place = None if plain else self._row_point(row)
                 unroll = plan.unroll if len(plan.depths.sizes) == 1 else 1
-                for step in unrolled(k, plan.depths.size(k, depth), unroll, ahead):
-                    taps = self._taps(start + step * floats, place)
+                cursors = stored, patches = Cursor(k, start, floats), Cursor(k, left, 1)
+                for _, step in unrolled(k, plan.depths.size(k, depth), unroll, cursors, ahead):
+                    taps = self._taps(stored.at(step), place)
                     for at, weight in enumerate(along.weights(k, taps)):
-                        source = left + step + at * plan.input_plane
+                        source = patches.at(step) + at * plan.input_plane
                         for patch, (total,) in enumerate(tiles[at].sums):
                             value = k.load(source + patch * plan.input_pitch)
                             total.set(k.fma(value, weight, total.get()))
