@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from tunecli.deploy.arena import plan_arena
+from tunecli.deploy.foundry import Foundry
 from tunecli.deploy.indices import index_limits
 from tunecli.deploy.plan import (
     Address,
@@ -25,7 +26,6 @@ from tunecli.ops.task import Task
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for, render_cpu
 from tunecli.schedules.template import Config
-from tunecli.targets.compile import compile_object
 from tunecli.targets.pool import pool_object
 from tunecli.targets.target import CpuTarget, Target
 
@@ -49,7 +49,8 @@ class Assembler:
         self._weights = WeightPacker(program.constants)
         self._numbers: dict[tuple[Task, tuple[tuple[str, object], ...]], int] = {}
         self._kernels: list[Kernel] = []
-        self._code: list[bytes] = []
+        self._foundry = Foundry(target) if isinstance(target, CpuTarget) else None
+        self._gpu_code: list[bytes] = []
         self._sources: list[str] = []
 
         kernel_steps = [step for step in program.steps if isinstance(step, KernelStep)]
@@ -65,6 +66,14 @@ class Assembler:
         }
         # All kernels share the scratch at the arena's end, which therefore stays in cache.
         self._arena_offsets, self._scratch = plan_arena(sizes, touched)
+
+    def __enter__(self) -> "Assembler":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Ends the child processes that compile. Calls of known kernels can still be staged."""
+        if self._foundry is not None:
+            self._foundry.close()
 
     @property
     def weight_bytes(self) -> int:
@@ -95,8 +104,32 @@ class Assembler:
             for one, slot in zip(step.task.inputs, step.inputs, strict=True)
         )
         outputs = tuple(self._address(slot) for slot in step.outputs)
-        kernel = self._kernel(step.task, config)
+        kernel = self.kernel(step.task, config)
         return Call(kernel, inputs, outputs, self._scratch, step.label, step.op_types)
+
+    def kernel(self, task: Task, config: Config) -> int:
+        """The kernel's number. A new one may still be compiling when this returns."""
+        key = (task, tuple(sorted(config.items())))
+        if key not in self._numbers:
+            symbol = f"tunecli_kernel_{len(self._kernels)}"
+            if isinstance(self._target, CpuTarget):
+                assert self._foundry is not None
+                source = render_cpu(task, config, self._target, symbol)
+                kernel = Kernel(task.name, int(task.flops), symbol, int(source.scratch_bytes))
+                self._foundry.add(source.text)
+                self._sources.append(source.text)
+            else:
+                from tunecli.deploy.cuda import build_kernel
+
+                kernel, code = build_kernel(task, config, self._target, symbol)
+                self._gpu_code.append(code)
+            self._numbers[key] = len(self._kernels)
+            self._kernels.append(kernel)
+        return self._numbers[key]
+
+    def code(self) -> tuple[bytes, ...]:
+        """Waits for every kernel so far to be compiled."""
+        return tuple(self._gpu_code) if self._foundry is None else self._foundry.objects()
 
     def artifact(self, stages: tuple[Stage, ...], tasks: tuple[TaskChoice, ...] = ()) -> Artifact:
         """It can run any stages that have been made so far."""
@@ -113,7 +146,7 @@ class Assembler:
             index_limits=index_limits(program),
         )
         runtime = pool_object(target) if isinstance(target, CpuTarget) else b""
-        code, sources = tuple(self._code), tuple(self._sources)
+        code, sources = self.code(), tuple(self._sources)
         return Artifact(target, plan, code, runtime, self._weights.packed, sources)
 
     def _host_buffers(self) -> Iterator[tuple[str, HostBuffer]]:
@@ -140,21 +173,3 @@ class Assembler:
         if slot.buffer in self._host:
             return Address("host", offset, slot.buffer)
         return Address("arena", self._arena_offsets[slot.buffer] + offset)
-
-    def _kernel(self, task: Task, config: Config) -> int:
-        key = (task, tuple(sorted(config.items())))
-        if key not in self._numbers:
-            symbol = f"tunecli_kernel_{len(self._kernels)}"
-            if isinstance(self._target, CpuTarget):
-                source = render_cpu(task, config, self._target, symbol)
-                kernel = Kernel(task.name, int(task.flops), symbol, int(source.scratch_bytes))
-                code = compile_object(self._target, source.text)
-                self._sources.append(source.text)
-            else:
-                from tunecli.deploy.cuda import build_kernel
-
-                kernel, code = build_kernel(task, config, self._target, symbol)
-            self._numbers[key] = len(self._kernels)
-            self._kernels.append(kernel)
-            self._code.append(code)
-        return self._numbers[key]

@@ -38,13 +38,14 @@ def compile_program(
     """Build for any target, this machine's or not. Tasks without a choice run their defaults."""
     if not fallback:
         refuse_fallbacks(program)
-    settled = {
-        task: _settle(task, weight, choices.get(task), target)
-        for task, weight in program.tasks().items()
-    }
-    assembler = Assembler(program, target)
-    stages = assembler.stages({task: choice.config for task, choice in settled.items()})
-    return Model(assembler.artifact(stages, tuple(settled.values())))
+    settled = {}
+    with Assembler(program, target) as assembler:
+        for task, weight in program.tasks().items():
+            settled[task] = _settle(task, weight, choices.get(task), target)
+            # It compiles while the next task's default is being found.
+            assembler.kernel(task, settled[task].config)
+        stages = assembler.stages({task: choice.config for task, choice in settled.items()})
+        return Model(assembler.artifact(stages, tuple(settled.values())))
 
 
 def refuse_fallbacks(program: Program) -> None:

@@ -19,6 +19,7 @@ from tunecli.deploy.model import Model
 from tunecli.deploy.signature import example_inputs
 from tunecli.graph.program import KernelStep, Program
 from tunecli.ops.task import Array, Task
+from tunecli.records.noise import beats
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
 
@@ -27,10 +28,10 @@ Lineup: TypeAlias = Mapping[Task, Config]
 _BUILDING_SHARE = 0.55
 _HEATS_SHARE = 0.65
 """Of the time that building leaves. The rest goes to timing the whole model."""
+_BUILT_AT_ONCE = 6
+"""Kernels that compile side by side, and by which building may overrun its time."""
 _SPARE_WEIGHT_BYTES = 384 << 20
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
-_LEAST_ROUNDS_TO_WIN = 5
-_LEAST_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -79,15 +80,19 @@ def hold_contest(
     However few the seconds, the default and the tuned model are built and run a few times.
     """
     start = time.perf_counter()
-    defaults = {task: default_config(task, target) for task in program.tasks()}
-    incumbents = {task: next(iter(finalists.get(task, ())), one) for task, one in defaults.items()}
-    assembler = Assembler(program, target)
-    assembler.stages(incumbents)
-    assembler.stages(defaults)
-    field = _build_field(
-        program, assembler, finalists, incumbents, defaults, start + _BUILDING_SHARE * seconds
-    )
-    with _Track(assembler, target, seed) as track:
+    defaults, incumbents = {}, {}
+    with Assembler(program, target) as assembler:
+        for task in program.tasks():
+            defaults[task] = default_config(task, target)
+            incumbents[task] = next(iter(finalists.get(task, ())), defaults[task])
+            assembler.kernel(task, incumbents[task])
+            assembler.kernel(task, defaults[task])
+        assembler.stages(incumbents)
+        assembler.stages(defaults)
+        building_end = start + _BUILDING_SHARE * seconds
+        field = _build_field(program, assembler, finalists, incumbents, defaults, building_end)
+        track = _Track(assembler, target, seed)
+    with track:
         depth = max(map(len, field.values()), default=1)
         lineups = [
             {task: configs[rank if rank < len(configs) else 0] for task, configs in field.items()}
@@ -101,16 +106,16 @@ def hold_contest(
 
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
-        totals = track.race(final, start + seconds).sum(axis=2).T
-        tuned = 2 if len(final) == 3 and _beats(totals[2], totals[1]) else 1
+        totals = track.race(final, start + seconds).sum(axis=2).T.tolist()
+        tuned = 2 if len(final) == 3 and beats(totals[2], totals[1]) else 1
         pairs = zip(track.outputs(final[tuned]), track.outputs(defaults), strict=True)
         # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
         gaps = [agreement(got, expected) for got, expected in pairs if is_floating(expected)]
     return Contest(
         entries={task.name: entered for task, entered in entries.items()},
         winners={task.name: config for task, config in final[tuned].items()},
-        default_times_s=tuple(totals[0].tolist()),
-        tuned_times_s=tuple(totals[tuned].tolist()),
+        default_times_s=tuple(totals[0]),
+        tuned_times_s=tuple(totals[tuned]),
         difference=max((gap.relative_error for gap in gaps), default=0.0),
         agree=all(gap.matches for gap in gaps),
     )
@@ -118,20 +123,11 @@ def hold_contest(
 
 def choose_winner(entries: Sequence[Entry]) -> Entry:
     """The first entry, or the fastest of those that beat it clearly."""
-    incumbent = np.array(entries[0].samples)
-    better = [entry for entry in entries[1:] if _beats(np.array(entry.samples), incumbent)]
-    return min(better, key=lambda entry: np.median(entry.samples / incumbent), default=entries[0])
-
-
-def _beats(challenger: Array, incumbent: Array) -> bool:
-    """Judged on each round's ratio, in which the machine's drift cancels."""
-    if len(challenger) < _LEAST_ROUNDS_TO_WIN:
-        return False
-    gains = np.log(incumbent / challenger)
-    gain = np.median(gains)
-    # The standard error of a median, from the median absolute deviation.
-    error = 1.86 * np.median(np.abs(gains - gain)) / np.sqrt(len(gains))
-    return bool(gain > max(_LEAST_GAIN, 2 * error))
+    incumbent = entries[0].samples
+    better = [entry for entry in entries[1:] if beats(entry.samples, incumbent)]
+    return min(
+        better, key=lambda entry: np.median(np.divide(entry.samples, incumbent)), default=entries[0]
+    )
 
 
 def _build_field(
@@ -154,13 +150,18 @@ def _build_field(
         for rank, config in enumerate(finalists.get(task, ()))
     ]
     most_bytes = assembler.weight_bytes + _SPARE_WEIGHT_BYTES
+    entered = 0
     for _, _, task, config in sorted(waiting, key=lambda item: item[:2]):
+        if config in field[task] or config == defaults[task]:
+            continue
+        if entered % _BUILT_AT_ONCE == 0:
+            assembler.code()
         if time.perf_counter() > deadline or assembler.weight_bytes > most_bytes:
             break
-        if config not in field[task] and config != defaults[task]:
-            for step in steps[task]:
-                assembler.call(step, config)
-            field[task].append(config)
+        for step in steps[task]:
+            assembler.call(step, config)
+        field[task].append(config)
+        entered += 1
     for task, configs in field.items():
         if defaults[task] not in configs:
             configs.append(defaults[task])
@@ -171,8 +172,7 @@ def _entries(
     program: Program, task: Task, configs: Sequence[Config], heats: Array
 ) -> tuple[Entry, ...]:
     calls = [isinstance(step, KernelStep) and step.task == task for step in program.steps]
-    # A kernel that does next to nothing may read as zero on a coarse clock.
-    samples = np.maximum(heats[:, :, calls].mean(axis=2).T, 1e-9)
+    samples = heats[:, :, calls].mean(axis=2).T
     return tuple(
         Entry(config, float(np.median(times)), tuple(times.tolist()))
         for config, times in zip(configs, samples, strict=False)
@@ -213,7 +213,8 @@ class _Track:
             times = {at: self._time(models[at]) for at in self._rng.permutation(len(models))}
             rounds.append([times[at] for at in sorted(times)])
             round_s = time.perf_counter() - began
-        return np.array(rounds)
+        # A kernel that does next to nothing may read as zero on a coarse clock.
+        return np.maximum(rounds, 1e-9)
 
     def _time(self, model: Model) -> list[float]:
         if self._warm_up:

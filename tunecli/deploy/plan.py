@@ -127,7 +127,7 @@ class Plan:
     """For each input that is known to hold indices, the length of the axis that they index."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Artifact:
     """All that a `.tcm` file holds."""
 

@@ -1,7 +1,7 @@
 """Packs constants into one block, in the order in which they are asked for."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -15,11 +15,12 @@ class WeightPacker:
     """Kernels prefetch past their own weights, so ask in the order of execution."""
 
     def __init__(self, constants: Mapping[str, Array]) -> None:
-        self._constants = constants
-        self._placed: dict[str, list[tuple[Packer | None, Shape | None, int]]] = defaultdict(list)
+        self._constants = {name: np.asarray(array) for name, array in constants.items()}
+        self._placed: dict[Hashable, list[tuple[Packer | None, int]]] = defaultdict(list)
         self._size = 0
         # Room for padding and Winograd's larger weights. What stays untouched is never resident.
-        self._block = aligned_zeros(2 * sum(aligned(array.nbytes) for array in constants.values()))
+        distinct = {_identity(array): aligned(array.nbytes) for array in self._constants.values()}
+        self._block = aligned_zeros(2 * sum(distinct.values()))
 
     @property
     def packed(self) -> Array:
@@ -27,12 +28,13 @@ class WeightPacker:
 
     def place(self, name: str, packer: Packer | None = None, shape: Shape | None = None) -> int:
         """The offset of a constant, as it is, or given a shape and rearranged by a packer."""
-        for known_packer, known_shape, offset in self._placed[name]:
-            if known_packer == packer and (packer is None or known_shape == shape):
-                return offset
         array = self._constants[name]
+        packings = self._placed[_identity(array), shape]
+        for known, offset in packings:
+            if known == packer:
+                return offset
         offset = self._append(array if packer is None else packer(array.reshape(shape)))
-        self._placed[name].append((packer, shape, offset))
+        packings.append((packer, offset))
         return offset
 
     def _append(self, array: Array) -> int:
@@ -45,3 +47,8 @@ class WeightPacker:
         np.copyto(place.reshape(array.shape), array)
         self._size = end
         return offset
+
+
+def _identity(array: Array) -> Hashable:
+    """Equal for equal views of the same memory, as when layers share a weight."""
+    return array.ctypes.data, array.shape, array.strides, array.dtype

@@ -1,0 +1,79 @@
+import json
+
+import onnx
+import pytest
+from click.testing import CliRunner
+
+import tunecli
+from tests.deploy import models
+from tests.deploy.models import assert_close, expected_outputs, inputs_of
+from tunecli.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(models.dense(), "dense.onnx")
+    onnx.save(models.with_fallbacks(), "fallbacks.onnx")
+    return tmp_path
+
+
+def invoke(line):
+    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+
+
+def test_an_untuned_model_compiles_and_says_why_it_is_not_tuned():
+    result = invoke("compile dense.onnx -o out/model.tcm")
+    assert result.exit_code == 0
+    assert "0 of 2 tasks tuned" in result.stdout and "Not tuned (" in result.stdout
+    model = tunecli.load("out/model.tcm")
+    inputs = inputs_of(model)
+    assert_close(model.run(None, inputs), expected_outputs(models.dense(), inputs))
+
+
+def test_records_come_ahead_of_the_library_and_strict_fails_on_a_miss(folder):
+    tunecli.tune("dense.onnx", output="run.jsonl", trials=4, tuner="random", threads=1)
+
+    def sources(options, exit_code=0):
+        result = invoke(f"compile dense.onnx --strict --json {options}")
+        assert result.exit_code == exit_code
+        return {
+            (task["source"], bool(task["reason"])) for task in json.loads(result.stdout)["tasks"]
+        }
+
+    assert sources("-o a.tcm --threads 1 --records run.jsonl") == {("tuned", False)}
+    assert sources("-o b.tcm --threads 1") == {("library", False)}
+    assert sources("-o c.tcm --threads 1 --no-library", exit_code=1) == {("default", True)}
+    assert sources("-o d.tcm --threads 2 --records run.jsonl", exit_code=1) == {("default", True)}
+    assert sorted(path.name for path in folder.glob("*.tcm")) == ["a.tcm", "b.tcm"]
+
+
+def test_a_fallback_is_never_silent():
+    result = invoke("compile fallbacks.onnx -o model.tcm --json")
+    assert json.loads(result.stdout)["fallback_ops"] == ["Det", "NonZero"]
+    assert "Det, NonZero" in result.stderr
+
+
+def test_the_c_format_lists_its_files(folder):
+    files = json.loads(invoke("compile dense.onnx -o build/net --format c --json").stdout)["files"]
+    assert {"build/net.h", "build/net.o", "build/net.weights"} <= set(files)
+    assert all((folder / file).is_file() for file in files)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile fallbacks.onnx -o model.tcm --no-fallback", "NonZero (node 'where')"),
+        ("compile fallbacks.onnx -o model --format c", "C has no reference evaluator"),
+        ("compile dense.onnx -o model --format c --target cuda", "is for CPU targets"),
+        ("compile dense.onnx -o dense.onnx", "also read by this command"),
+        ("compile dense.onnx -o .", "it is a folder"),
+        ("compile dense.onnx -o dense.onnx/model.tcm", "no writable folder"),
+        ("compile dense.onnx -o model.tcm --records absent.jsonl", "absent.jsonl"),
+    ],
+)
+def test_a_refusal_is_one_message_and_writes_nothing(line, message, folder):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    result = invoke(line)
+    assert result.exit_code == 2 and message in result.stderr
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before

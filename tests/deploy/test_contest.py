@@ -1,0 +1,99 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.deploy import models
+from tests.kernel_harness import random_config
+from tunecli.deploy import contest
+from tunecli.deploy.assembly import default_config
+from tunecli.deploy.contest import Entry, choose_winner, hold_contest
+from tunecli.deploy.cpu import CpuExecutor
+from tunecli.schedules.registry import register, unregister
+from tunecli.schedules.template import Template
+from tunecli.targets.host import host_target
+
+TARGET = host_target(1)
+
+
+def drifting(rng, *true_times, rounds=15):
+    """The machine's speed wanders by 20%, and each entry has one lucky sample."""
+    speed = rng.uniform(0.8, 1.2, rounds)
+    entries = []
+    for position, true_time in enumerate(true_times):
+        samples = true_time * speed * rng.normal(1, 0.01, rounds)
+        samples[rng.integers(rounds)] *= 0.5
+        entries.append(Entry({"position": position}, float(np.median(samples)), tuple(samples)))
+    return entries
+
+
+@pytest.mark.parametrize(
+    ("true_times", "winner"), [((1.0, 0.95, 1.1, 0.9), 3), ((1.0, 1.0, 1.03), 0), ((1.0,), 0)]
+)
+def test_drift_and_luck_do_not_pick_the_winner(true_times, winner):
+    rngs = map(np.random.default_rng, range(20))
+    picks = Counter(choose_winner(drifting(rng, *true_times)).config["position"] for rng in rngs)
+    assert picks[winner] >= 19
+
+
+def other_configs(task, count):
+    default = default_config(task, TARGET)
+    configs = []
+    for seed in range(100):
+        config = random_config(task, TARGET, default["template"], seed)
+        if config != default and config not in configs:
+            configs.append(config)
+    return configs[:count]
+
+
+def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
+    program = models.program_of(models.dense(), TARGET)
+    first, second = program.tasks()
+    finalists = {first: other_configs(first, 2), second: other_configs(second, 1)}
+    # Kernels are numbered as built: each task's incumbent and default, then the runner-up.
+    cost = [5.0, 7.0, 1.0, 4.0, 2.0]
+    restaged = CpuExecutor.restaged
+
+    def scripted(self, stages):
+        executor = restaged(self, stages)
+        executor.profile = lambda stage, _: [cost[call.kernel] for call in stages[stage].calls]
+        return executor
+
+    monkeypatch.setattr(CpuExecutor, "restaged", scripted)
+    monkeypatch.setattr(contest, "_MOST_ROUNDS", 6)
+    result = hold_contest(program, TARGET, finalists, seconds=600)
+    assert [entry.time_s for entry in result.entries[first.name]] == [5.0, 2.0, 7.0]
+    assert result.winners == {first.name: finalists[first][1], second.name: finalists[second][0]}
+    assert (result.default_s, result.tuned_s, result.rounds) == (11.0, 3.0, 6)
+    assert result.agree and result.difference < 1e-5
+
+
+class Zeros(Template):
+    name = "zeros"
+
+    def supports(self, task, target):
+        return True
+
+    def knobs(self, task, target):
+        return {}
+
+    def emit(self, k, task, config, target):
+        with k.loop(task.outputs[0].size) as at:
+            k.store(k.operands["y"] + at, 0.0)
+
+
+def test_with_no_time_both_models_still_run_and_a_wrong_one_disagrees():
+    program = models.program_of(models.dense(), TARGET)
+    first, second = program.tasks()
+    wrong = {"template": "zeros", "version": 1}
+    register(Zeros())
+    try:
+        finalists = {second: [wrong, *other_configs(second, 1)]}
+        result = hold_contest(program, TARGET, finalists, seconds=0)
+    finally:
+        unregister("zeros")
+    configs = [entry.config for entry in result.entries[second.name]]
+    assert configs == [wrong, default_config(second, TARGET)]
+    assert result.winners[first.name] == default_config(first, TARGET)
+    assert result.default_s > 0 and result.tuned_s > 0
+    assert (result.agree, result.difference) == (False, 1.0)

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from tests.deploy import models
+from tests.deploy.models import FLOAT, INT64, assert_close, expected_outputs, node
+from tunecli import backend
+from tunecli.errors import InputError, TargetError, UnsupportedError
+
+X = np.arange(-3, 3, dtype=np.float32)
+
+
+def test_inputs_and_outputs_go_by_position_or_by_name():
+    inputs = {"x": np.linspace(-1, 1, 60, dtype=np.float32).reshape(5, 12)}
+    expected, prepared = expected_outputs(models.dense(), inputs), backend.prepare(models.dense())
+    assert_close(prepared.run([inputs["x"]]), expected)
+    assert_close([prepared.run(inputs)["hidden"]], expected[1:])
+    with pytest.raises(InputError, match="takes 1 inputs and 2 were given"):
+        prepared.run([inputs["x"]] * 2)
+
+
+def test_it_raises_rather_than_fall_back():
+    with pytest.raises(UnsupportedError, match="Det"):
+        backend.prepare(models.with_fallbacks())
+
+
+def test_only_the_cpu_is_supported():
+    assert backend.supports_device("CPU") and not backend.supports_device("CUDA")
+    with pytest.raises(TargetError, match="CUDA"):
+        backend.prepare(models.dense(), "CUDA")
+
+
+def test_it_compiles_for_each_shape_but_never_for_the_data(monkeypatch):
+    proto = models.make_model(
+        [
+            node("Neg", ["negated"], ["shape"]),
+            node("Reshape", ["x", "shape"], ["folded"]),
+            node("Shape", ["folded"], ["same"]),
+            node("Relu", ["folded"], ["positive"]),
+            node("Expand", ["positive", "same"], ["y"]),
+        ],
+        {"x": (FLOAT, ["n"]), "negated": (INT64, [2])},
+        {"y": (FLOAT, [None, None])},
+    )
+    compiled_inputs, compile_program = [], backend.compile_program
+
+    def counting(program, *arguments, **options):
+        compiled_inputs.append(program.inputs)
+        return compile_program(program, *arguments, **options)
+
+    monkeypatch.setattr(backend, "compile_program", counting)
+    prepared = backend.prepare(proto)
+    for x, shape in [(X, [2, 3]), (X, [3, 2]), (-X, [2, 3]), (X[:4], [2, 2])]:
+        assert np.array_equal(
+            prepared.run([x, -np.array(shape)])[0], np.maximum(x, 0).reshape(shape)
+        )
+    assert compiled_inputs == [("x",)] * 3
+
+
+def test_data_that_decides_a_shape_is_not_computed_by_the_reference_evaluator():
+    proto = models.make_model(
+        [
+            node("NonZero", ["x"], ["places"]),
+            node("ReduceMax", ["places", "axis"], ["last"], keepdims=0),
+            node("ConstantOfShape", ["last"], ["y"]),
+        ],
+        {"x": (FLOAT, [6])},
+        {"y": (FLOAT, [None])},
+        axis=np.array([1]),
+    )
+    with pytest.raises(UnsupportedError, match="NonZero"):
+        backend.run_model(proto, [X])
+
+
+def test_one_node_runs_alone():
+    assert backend.run_node(node("Add", ["a", "b"], ["c"]), [X, X])[0].tolist() == (2 * X).tolist()
