@@ -94,10 +94,19 @@ def bind_shapes(
         name: shapes[name] if name in shapes else _substitute(name, declared, symbols)
         for name in declared
     }
-    for name, shape in bound.items():
-        if shape and not any(shape) and (name in shapes or chosen):
-            raise UsageError(f"The input {name!r} would be {list(shape)}. Use sizes of at least 1.")
+    _refuse_empty(declared, bound)
     return bound
+
+
+def _refuse_empty(declared: Mapping[str, Declared], bound: Mapping[str, Shape]) -> None:
+    """A size of zero is a mistake, except in a decoder's cache beside inputs that hold data."""
+    has_data = any(all(shape) for shape in bound.values())
+    for name, shape in bound.items():
+        if 0 in shape and 0 not in (declared[name] or ()) and (shape[0] == 0 or not has_data):
+            raise UsageError(
+                f"Axis {shape.index(0)} of the input {name!r} would be empty: {list(shape)}. "
+                "Give --input-shapes and --dim sizes of at least 1."
+            )
 
 
 def _resolve(name: str, known: Collection[str], flag: str, kind: str) -> str:
@@ -108,7 +117,8 @@ def _resolve(name: str, known: Collection[str], flag: str, kind: str) -> str:
         return alike[0]
     listed = f"It has {', '.join(map(repr, known))}." if known else "It has none."
     raise UsageError(
-        f"{flag} names {name!r}, but the model has no such {kind}.{suggestion(name, known)} {listed}"
+        f"{flag} names {name!r}, but the model has no such {kind}."
+        f"{suggestion(name, known)} {listed}"
     )
 
 

@@ -1,8 +1,10 @@
 """Reading an ONNX file, and saying what it is when it is not one."""
 
+import codecs
 import hashlib
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -10,6 +12,7 @@ from onnx import ModelProto
 
 from tunecli.errors import ModelError
 from tunecli.graph.limits import MAX_FILE_BYTES
+from tunecli.graph.protos import subgraphs
 from tunecli.graph.tensors import LFS_POINTER, TensorReader, external_tensors
 
 _OTHER_FORMATS = (
@@ -73,9 +76,12 @@ def _parse(data: bytes, path: Path) -> ModelProto:
         model = ModelProto()
     # The opsets follow the graph, so a file that was cut between the two still parses.
     if model.HasField("graph") and (model.opset_import or 0 < model.ir_version < 3):
+        # Protobuf gives bytes for a string that is not UTF-8.
+        if not all(isinstance(name, str) for name in _names(model)):
+            raise ModelError(f"{path} is damaged: a name in it is not text. Export it again.")
         return model
     for offset, magic, kind, remedy in _OTHER_FORMATS:
-        if data.startswith(magic, offset):
+        if data[:64].removeprefix(codecs.BOM_UTF8).startswith(magic, offset):
             raise ModelError(f"{path} is {kind}, not an ONNX model. {remedy}")
     if data.startswith(_FIRST_BYTE):
         raise ModelError(
@@ -83,3 +89,19 @@ def _parse(data: bytes, path: Path) -> ModelProto:
             "Export or download it again."
         )
     raise ModelError(f"{path} is not an ONNX model. Name an .onnx file.")
+
+
+def _names(model: ModelProto) -> Iterator[object]:
+    graphs, nodes = [model.graph], [node for item in model.functions for node in item.node]
+    while graphs or nodes:
+        if graphs:
+            graph = graphs.pop()
+            nodes += graph.node
+            yield from (item.name for item in (*graph.input, *graph.output))
+            yield from (tensor.name for tensor in graph.initializer)
+            for value in graph.input:
+                yield from (axis.dim_param for axis in value.type.tensor_type.shape.dim)
+        else:
+            node = nodes.pop()
+            graphs += subgraphs(node)
+            yield from (node.name, node.op_type, node.domain, *node.input, *node.output)

@@ -140,7 +140,7 @@ def _settings(text: str, known: list[str], example: str) -> dict[str, str]:
 def _check_convolution(task: Conv) -> None:
     if task.in_channels % task.groups or task.out_channels % task.groups:
         raise UsageError(
-            f"groups={task.groups} must divide both ci={task.in_channels} and co={task.out_channels}."
+            f"groups={task.groups} must divide ci={task.in_channels} and co={task.out_channels}."
         )
     for axis in task.axes:
         if axis.output < 1:
