@@ -1,4 +1,4 @@
-"""LLVM IR text to object code, assembly or PTX."""
+"""LLVM IR text to a CPU's object code or assembly."""
 
 import threading
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tunecli.targets.features import feature_string
-from tunecli.targets.target import CpuTarget, CudaTarget, Target
+from tunecli.targets.target import CpuTarget
 
 _generating = threading.Lock()
 
@@ -22,11 +22,8 @@ def initialise_llvm() -> None:
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: CpuTarget) -> Any:
     initialise_llvm()
-    if isinstance(target, CudaTarget):
-        backend = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-        return backend.create_target_machine(cpu=f"sm_{target.capability}", opt=3)
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
         features=feature_string(target),
@@ -36,7 +33,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _simplified(modules: tuple[str, ...], target: Target) -> Any:
+def _simplified(modules: tuple[str, ...], target: CpuTarget) -> Any:
     machine = _machine(target)
     # A context keeps its types and constants for ever, so each build has its own.
     context = llvm.create_context()
@@ -48,32 +45,24 @@ def _simplified(modules: tuple[str, ...], target: Target) -> Any:
     for module in parsed[1:]:
         linked.link_in(module)
     linked.verify()
-    # Templates vectorise and unroll for themselves.
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, options)
-    if isinstance(target, CudaTarget):
-        passes = builder.getModulePassManager()
-    else:
-        # A CPU's code generator hoists and shares what these leave. The standard pipeline takes
-        # five times as long.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-    passes.run(linked, builder)
+    # Templates tile, vectorise and unroll for themselves, and the code generator hoists and shares
+    # what is left. LLVM's standard pipeline takes five times as long as these.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(linked, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return linked
 
 
 @contextmanager
-def _code_generator(target: Target) -> Iterator[Any]:
-    """Without loop strength reduction on a CPU, where it is most of an unrolled tile's build.
+def _code_generator(target: CpuTarget) -> Iterator[Any]:
+    """Without loop strength reduction, which is most of an unrolled tile's build.
 
     The switch belongs to the whole process, where others may use LLVM too, so it is put back.
     """
     with _generating:
-        llvm.set_option("tunecli", f"-disable-lsr={int(isinstance(target, CpuTarget))}")
+        llvm.set_option("tunecli", "-disable-lsr=1")
         try:
             yield _machine(target)
         finally:
@@ -87,8 +76,7 @@ def compile_object(target: CpuTarget, *modules: str) -> bytes:
         return machine.emit_object(module)
 
 
-def compile_assembly(target: Target, *modules: str) -> str:
-    """Assembly, which for CUDA is PTX."""
+def compile_assembly(target: CpuTarget, *modules: str) -> str:
     module = _simplified(modules, target)
     with _code_generator(target) as machine:
         return machine.emit_assembly(module)
