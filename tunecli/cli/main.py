@@ -43,8 +43,10 @@ class _Tunecli(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except click.ClickException as error:
-            error.message = printable_lines(error.message)  # It may quote an argument.
+        except click.UsageError as error:
+            # Some of click's messages quote an argument as it is.
+            if (message := printable_lines(error.format_message())) != error.format_message():
+                raise click.UsageError(message, error.ctx) from error
             raise
         except TunecliError as error:
             _stop(f"error: {error}", _BAD_INPUT)

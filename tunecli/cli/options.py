@@ -16,7 +16,7 @@ FILE = click.Path(readable=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
 
 
-class _Duration(click.ParamType):
+class _Duration(click.ParamType):  # type: ignore[type-arg]  # Older clicks take no argument.
     name = "duration"
 
     def convert(

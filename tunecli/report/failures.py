@@ -1,7 +1,9 @@
 """Failures and single trials, for the terminal."""
 
 import re
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -16,7 +18,14 @@ from tunecli.report.phrases import config_text
 from tunecli.report.text import printable_lines
 from tunecli.report.units import counted, format_time
 
-_FRAME = re.compile(r'(?m)^\s*File (?P<cyan>".*"), line (?P<bold>\d+)')
+# The groups are named after the styles that Rich gives them.
+_FRAME = re.compile(r'\s*File "(?P<cyan>.*)", line (?P<bold>\d+)')
+_NOT_THE_USERS = (
+    "<",
+    f"{Path(__file__).parents[1]}/",
+    f"{sys.prefix}/lib/",
+    f"{sys.base_prefix}/lib/",
+)
 
 
 def failure_view(failure: Trial | Incident) -> RenderableType:
@@ -52,10 +61,23 @@ def _cause_view(cause: Cause) -> Iterator[RenderableType]:
 def _details(incident: Incident) -> Iterator[RenderableType]:
     facts = [("task", incident.task or ""), ("config", config_text(incident.config))]
     yield labelled([*facts, ("error", incident.error.message)], indent=2)
-    if traceback := incident.error.traceback.rstrip():
-        text = Text(printable_lines(traceback))
-        text.highlight_regex(_FRAME)
-        yield indented(text, indent=4)
+    # A dead worker's last output starts with the message again.
+    if traceback := incident.error.traceback.removeprefix(incident.error.message).strip("\n"):
+        yield indented(Text("\n").join(_traceback_lines(traceback)), indent=4)
+
+
+def _traceback_lines(traceback: str) -> Iterator[Text]:
+    """Frames of tunecli and of libraries are dimmed, so that a plugin's own stand out."""
+    dimmed = False
+    for written in printable_lines(traceback).split("\n"):
+        if frame := _FRAME.match(written):
+            dimmed = frame["cyan"].startswith(_NOT_THE_USERS)
+        elif not written.startswith(" "):
+            dimmed = False
+        text = Text(written, "dim" if dimmed else "")
+        if frame and not dimmed:
+            text.highlight_regex(_FRAME)
+        yield text
 
 
 def find_trial(summary: TuningSummary, number: int) -> Trial:

@@ -12,6 +12,7 @@ from tunecli.records.hardware import decode_target
 from tunecli.records.summary import TuningSummary
 from tunecli.records.types import StoredConfig, Trial
 from tunecli.report.text import file_stem
+from tunecli.schedules.cuda.render import render_ptx
 from tunecli.schedules.registry import built_in_templates
 from tunecli.schedules.render import render_cpu
 from tunecli.schedules.space import Space
@@ -94,7 +95,4 @@ def _texts(task: Task, stored: StoredConfig, target: Target) -> dict[str, str]:
     if isinstance(target, CpuTarget):
         text = render_cpu(task, config, target).text
         return {".ll": text, ".s": compile_assembly(target, text)}
-    from tunecli.schedules.cuda.render import render
-
-    template = next(template for template in templates if template.name == name)
-    return {".ptx": render(template, task, config, target).ptx}
+    return {".ptx": render_ptx(task, config, target)}

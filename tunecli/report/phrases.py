@@ -51,6 +51,7 @@ def time_share(task: TaskSummary, estimated_s: float | None) -> float | None:
 def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str, ...]]]:
     """Each task, with its figures under `TASK_HEADERS`."""
     estimated_s, own = summary.estimated_s, summary.tvm_tool is None
+    mixed = any(task.source != "tuned" for task in summary.tasks)
     for task in summary.tasks:
         cells = (
             str(task.weight) if own else ABSENT,
@@ -61,7 +62,7 @@ def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str,
             format_ratio(task.speedup),
             format_figure(task.gflops),
             format_share(time_share(task, estimated_s)),
-            "failed" if task.all_failed else task.source if own else ABSENT,
+            "failed" if task.all_failed else task.source if own and mixed else ABSENT,
         )
         yield task, cells
 

@@ -21,9 +21,10 @@ def side_by_side(summaries: Sequence[TuningSummary]) -> tuple[Rows, Rows]:
     # Sums and models are set against each other only where they cover the same work.
     work = [{(task.name, task.weight) for task in summary.timed_tasks} for summary in summaries]
     alike = all(one == work[0] for one in work)
-    totals = [
+    models_s = [one.model.tuned_s if one.model else None for one in summaries]
+    totals: Rows = [
         ("estimate (sum of tasks)", _times([one.estimated_s for one in summaries], alike)),
-        ("whole model", _times([one.model and one.model.tuned_s for one in summaries], alike)),
+        ("whole model", _times(models_s, alike)),
         ("trials", [f"{one.counts.total:,}" for one in summaries]),
         ("failed", [f"{one.counts.failed:,}" for one in summaries]),
         ("elapsed", [format_duration(one.elapsed_s) for one in summaries]),

@@ -47,9 +47,9 @@ def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
         Row(task.name, cells, "red" if task.all_failed else "", _detail(task, configs))
         for task, cells in phrases.task_cells(summary)
     ]
-    table = [Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()] if rows else []
+    table = Group(Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()) if rows else Group()
     return Group(
-        line(phrases.title(summary), "bold"), Text(), *table, labelled(phrases.totals(summary))
+        line(phrases.title(summary), "bold"), Text(), table, labelled(phrases.totals(summary))
     )
 
 

@@ -44,6 +44,8 @@ def format_time(seconds: float | None) -> str:
     """A kernel's or a model's time, to three figures: `312 us`, `1.25 ms`."""
     if seconds is None or not math.isfinite(seconds):
         return ABSENT
+    if not seconds:
+        return "0 s"
     for unit, scale in (("ns", 1e9), ("us", 1e6), ("ms", 1e3)):
         if seconds * scale < 999.5:
             return f"{format_figure(seconds * scale)} {unit}"

@@ -29,7 +29,7 @@ def curves_section(
     )
     if len(curved) > _MOST_CURVES:
         explanation += f" The first {_MOST_CURVES} of {len(curved):,} tasks are shown."
-    keys = [("tuned", "best so far"), ("trial", "a trial"), ("default", "the first time")]
+    keys = [("tuned", "best so far"), ("trial", "a trial"), ("default", "where it started")]
     figures = (_curve(task, progress.tasks[task.name]) for task in curved[:_MOST_CURVES])
     return section(
         "Best so far",
