@@ -32,7 +32,7 @@ _FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "sqrt": np.sqrt, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
     "tanh": np.tanh, "erf": erf, "sigmoid": sigmoid, "sin": np.sin, "cos": np.cos,
     "atan": np.arctan, "pow": np.power, "floor": np.floor, "ceil": np.ceil, "round": np.rint,
-    "round_half": lambda x: x.astype(np.float16),
+    "round_half": lambda x: x.astype(np.float16), "fma": lambda a, b, c: a * b + c,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "shift_left": np.left_shift, "shift_right": np.right_shift,
     "floor_div": np.floor_divide, "floor_mod": np.mod,

@@ -22,7 +22,7 @@ Function: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "neg", "abs", "max", "min",
     # Floats only. `round` goes to even, and `round_half` to the nearest float16.
     "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "atan", "pow",
-    "floor", "ceil", "round", "round_half",
+    "floor", "ceil", "round", "round_half", "fma",
     # Integers and bool. A shift by the width or more shifts everything out.
     "and", "or", "xor", "not", "shift_left", "shift_right",
     # Index arithmetic, by a positive constant, rounding down.

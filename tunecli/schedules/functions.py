@@ -60,7 +60,7 @@ _BUILT: dict[Function, Callable[..., Value]] = {
     "div": _divide, "rem": _remainder, "abs": _absolute,
     "max": lambda k, a, b: _keeping_nan(k, k.maximum(a, b), b),
     "min": lambda k, a, b: _keeping_nan(k, k.minimum(a, b), b),
-    "sqrt": lambda k, x: k.intrinsic("sqrt", x),
+    "sqrt": lambda k, x: k.intrinsic("sqrt", x), "fma": lambda k, a, b, c: k.fma(a, b, c),
     "exp": math.exp, "expm1": math.expm1, "log": math.log, "log1p": math.log1p,
     "tanh": math.tanh, "erf": math.erf, "sigmoid": math.sigmoid, "pow": math.power,
     "sin": math.sin, "cos": math.cos, "atan": math.atan,

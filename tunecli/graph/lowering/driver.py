@@ -19,6 +19,7 @@ _LARGEST_EXPRESSION = 96
 """Fusion stops here, so that no kernel takes LLVM long."""
 _LONGEST_CHAIN = 24
 """And here, since reading a lazy tensor recurses through each of its nodes."""
+_NAMED_VIEWS = 4
 _GPU_ALIGNMENT = 16
 _IDENTITY_OPSET = 21
 
@@ -98,11 +99,11 @@ class _Lowering:
         if (view := tensor.view) is not None:
             # A view needs none of its history, however long a chain of reshapes led to it.
             tensor.compute = strided(view, tensor.shape, tensor.dtype).compute
-            tensor.nodes = tuple(one for one in nodes if one.op_type in VIEWS)[
-                -_LONGEST_CHAIN // 2 :
-            ]
-        elif len(nodes) > _LONGEST_CHAIN or len(walk(tensor.probe()[1])) > _LARGEST_EXPRESSION or (name in self.shared and not tensor.cheap):
-            tensor.shared = True
+            tensor.nodes = tuple(one for one in nodes if one.op_type in VIEWS)[-_NAMED_VIEWS:]
+        else:
+            size = len(walk(tensor.probe()[1]))
+            too_long = len(nodes) > _LONGEST_CHAIN or size > _LARGEST_EXPRESSION
+            tensor.shared |= too_long or (name in self.shared and not tensor.cheap)
         return tensor
 
     def _fall_back(self, node: Node) -> None:

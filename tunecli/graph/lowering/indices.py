@@ -163,7 +163,7 @@ def combine(offset: int, terms: Iterable[tuple[Expr, int]]) -> Index:
 
 
 def division(term: Expr, function: str) -> tuple[Index, int]:
-    """The dividend and divisor of a `floor_div` or `floor_mod`. For other terms the divisor is 0."""
+    """The dividend and divisor of a `floor_div` or `floor_mod`. Other terms have divisor 0."""
     if term.kind != "apply" or term.detail != function:
         return Index(), 0
     return Index.of(term.arguments[0]), int(term.arguments[1].detail)

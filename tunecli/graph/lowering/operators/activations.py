@@ -2,13 +2,24 @@
 
 import math
 
-from tunecli.graph.lowering.expression import Expr, apply, cast, select
+from tunecli.graph.lowering.expression import Expr, apply, cast, constant, select
 from tunecli.graph.lowering.operators.elementwise import as_float, clip, formula, pointwise
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
 
 _NO_LONGER_FEELS_ONE = 1e9
 """From here on `x * x + 1` is `x * x`, even in float64, and soon it overflows."""
+
+# GELU is `x * sigmoid(x * p(x * x))`, which unlike `1 + erf` keeps its digits in the negative tail.
+# The first polynomial is a fit to the normal distribution, and the second is the tanh form exactly.
+# fmt: off
+_NORMAL_LOGIT = (
+    1.59577091, 0.0726607099, -5.79090813e-05, -0.000114357, 8.80338405e-06, -3.62488682e-07,
+    8.68805575e-09, -1.13079616e-10, 6.1549734e-13,
+)
+# fmt: on
+_TANH_LOGIT = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)
+_SATURATED_SQUARE = 64
 
 formula("Relu")(lambda x: apply("max", x, 0))
 formula("PRelu")(lambda x, slope: select(x < 0, x * slope, x))
@@ -42,10 +53,17 @@ def shrink(x: Expr, *, bias: float, lambd: float) -> Expr:
 @lowers("Gelu", elementwise=True)
 def gelu(call: Call, *, approximate: str = "none") -> Tensor:
     call.require(approximate in ("none", "tanh"))
-    if approximate == "none":
+    if approximate == "none" and call.output_dtype == "float64":
         return pointwise(call, lambda x: x * 0.5 * (1 + apply("erf", x * math.sqrt(0.5))))
-    slope = 2 * math.sqrt(2 / math.pi)
-    return pointwise(call, lambda x: x * apply("sigmoid", x * (slope + x * x * (slope * 0.044715))))
+    *rest, last = _NORMAL_LOGIT if approximate == "none" else _TANH_LOGIT
+
+    def gated(x: Expr) -> Expr:
+        square, slope = apply("min", x * x, _SATURATED_SQUARE), constant(last, x.dtype)
+        for coefficient in reversed(rest):
+            slope = apply("fma", slope, square, coefficient)
+        return x * apply("sigmoid", x * slope)
+
+    return pointwise(call, gated)
 
 
 @formula("Cosh")

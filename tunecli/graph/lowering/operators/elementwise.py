@@ -2,10 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tunecli.graph.lowering.expression import Expr, apply, cast, constant, make, select, walk
+from tunecli.graph.lowering.expression import (
+    Expr,
+    apply,
+    cast,
+    constant,
+    make,
+    reduce,
+    select,
+    walk,
+)
 from tunecli.graph.lowering.indices import Indices, new_axes
 from tunecli.graph.lowering.rules import RULES, Call, Rule, keywords, lowers
 from tunecli.graph.lowering.tensor import Tensor
@@ -55,7 +64,7 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
 # fmt: off
 _PRIMITIVES: dict[str, Function] = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Neg": "neg", "Abs": "abs",
-    "Sqrt": "sqrt", "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p",
+    "Sqrt": "sqrt", "Exp": "exp", "Expm1": "expm1", "Log1p": "log1p",
     "Tanh": "tanh", "Sigmoid": "sigmoid", "Sin": "sin", "Cos": "cos", "Atan": "atan",
     "Floor": "floor", "Ceil": "ceil", "Round": "round",
     "And": "and", "Or": "or", "Xor": "xor", "Not": "not",
@@ -85,6 +94,30 @@ def fold(function: Function, *terms: Expr) -> Expr:
 
 def as_float(x: Expr) -> Expr:
     return x if x.is_float else cast(x, "float64")
+
+
+@formula("Log")
+def logarithm(x: Expr) -> Expr:
+    if (
+        x.kind != "reduce"
+        or x.detail != "add"
+        or (x.arguments[0].kind, x.arguments[0].detail) != ("apply", "exp")
+    ):
+        return apply("log", x)
+    top, rest = log_sum_exp(x.arguments[0].arguments[0], x.arguments[1:])
+    return top + rest
+
+
+def log_sum_exp(x: Expr, axes: Sequence[Expr]) -> tuple[Expr, Expr]:
+    """`log(sum(exp(x)))` in two parts: the largest term, and what the others add to it.
+
+    The largest stays out of the sum, where it would swallow the digits of the small ones.
+    """
+    top = reduce("peak", x, axes)
+    is_top = x.equals(top)
+    ties = reduce("add", cast(is_top, x.dtype), axes)
+    others = reduce("add", select(is_top, 0, apply("exp", x - top)), axes)
+    return top, apply("log1p", others + (ties - 1))
 
 
 @formula("IsInf")

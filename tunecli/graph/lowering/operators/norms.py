@@ -16,10 +16,11 @@ def softmax(call: Call, *, axis: int = -1) -> Tensor:
 
     def element(at: Indices) -> Expr:
         row = Row(x, at, [axis])
+        if call.node.op_type == "LogSoftmax":
+            top, rest = row.log_sum_exp()
+            return x(at) - top - rest
         top = row.reduce("peak")
         total = row.reduce("add", lambda value: apply("exp", value - top))
-        if call.node.op_type == "LogSoftmax":
-            return x(at) - top - apply("log", total)
         return apply("exp", x(at) - top) * (1 / total)
 
     return call.result(element)

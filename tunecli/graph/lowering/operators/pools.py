@@ -23,7 +23,7 @@ from tunecli.graph.lowering.tensor import Tensor, natural_order
 from tunecli.graph.windows import window_axes
 from tunecli.ops.conv import Axis
 from tunecli.ops.interpreter import identity
-from tunecli.ops.task import Shape
+from tunecli.ops.task import Array, Shape
 
 WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 """The attributes that `window_axes` reads."""
@@ -90,10 +90,16 @@ def max_pool(call: Call, *, storage_order: int = 0) -> list[Tensor | None]:
     return call.results(largest, position)
 
 
-@lowers("AveragePool", attributes=_POOL)
+@lowers("AveragePool", attributes=_POOL, limits="a dilated window that overhangs counted pads")
 def average_pool(call: Call, *, count_include_pad: int = 0) -> Tensor:
     x, axes = _pooled(call)
-    counts = _counts(axes, call.output_shape[2:], bool(count_include_pad))
+    outputs = call.output_shape[2:]
+    if count_include_pad:
+        # ONNX's tests count the taps beyond the pads, and ONNX Runtime and PyTorch do not. Models
+        # come from PyTorch, but it has no dilation, so there nothing settles which is meant.
+        sizes = zip(axes, outputs, strict=True)
+        call.require(all(axis.dilation == 1 or size <= axis.output for axis, size in sizes))
+    counts = _counts(axes, outputs, bool(count_include_pad))
     dtype = "float64" if x.dtype == "float64" else "float32"
     shares = call.assembly.constant((1 / np.maximum(counts, 1)).astype(dtype))
 
@@ -105,7 +111,7 @@ def average_pool(call: Call, *, count_include_pad: int = 0) -> Tensor:
     return call.result(element)
 
 
-def _counts(axes: Sequence[Axis], outputs: Shape, with_pads: bool) -> np.ndarray:
+def _counts(axes: Sequence[Axis], outputs: Shape, with_pads: bool) -> Array:
     """The taps that each window divides by. An axis along which that is constant has one entry."""
     counts = np.ones((), np.int64)
     for axis, size in zip(axes, outputs, strict=True):

@@ -37,14 +37,18 @@ def matmul(call: Call) -> Tensor:
     return call.result(matrix_product(call.stored(0), call.stored(1)))
 
 
+def _swapped(x: Tensor) -> Tensor:
+    axes = list(range(x.rank))
+    return x.transposed(axes[:-2] + axes[-2:][::-1])
+
+
 @lowers("Gemm")
 def gemm(
     call: Call, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
     a, b, c = call.stored(0), call.stored(1), call.stored(2) if call.has(2) and beta else None
-    product = matrix_product(
-        a.transposed((1, 0)) if transA else a, b.transposed((1, 0)) if transB else b
-    )
+    call.require(a.rank > 0 and b.rank == 2)
+    product = matrix_product(_swapped(a) if transA else a, _swapped(b) if transB else b)
     # Integers stay exact unless a factor is a fraction.
     widen = as_float if alpha % 1 or beta % 1 else lambda x: x
 

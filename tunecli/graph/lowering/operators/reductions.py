@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tunecli.graph.lowering.expression import Expr, apply, cast, reduce, select, within
 from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
 from tunecli.graph.lowering.nests import Statement
-from tunecli.graph.lowering.operators.elementwise import as_float
+from tunecli.graph.lowering.operators.elementwise import as_float, log_sum_exp
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order, row_major, strided
@@ -28,10 +28,19 @@ class Row:
     def count(self) -> int:
         return math.prod(self.tensor.shape[axis] for axis in self.axes)
 
-    def reduce(self, function: Reducer, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+    def walk(self) -> tuple[Expr, list[Expr]]:
+        """An element, and the fresh axes that take it along the row."""
         own = dict(zip(self.axes, new_axes(self.tensor.shape[a] for a in self.axes), strict=True))
         element = self.tensor([own.get(axis, index) for axis, index in enumerate(self.at)])
-        return reduce(function, term(element), variables(own.values()))
+        return element, variables(own.values())
+
+    def reduce(self, function: Reducer, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+        element, axes = self.walk()
+        return reduce(function, term(element), axes)
+
+    def log_sum_exp(self) -> tuple[Expr, Expr]:
+        element, axes = self.walk()
+        return log_sum_exp(as_float(element), axes)
 
     def mean(self, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
         return self.reduce("add", term) / self.count
@@ -62,12 +71,6 @@ def root(total: Expr, power: float) -> Expr:
     return total if power == 1 else apply("pow", total, 1 / power)
 
 
-def _log_sum_exp(row: Row) -> Expr:
-    top = as_float(row.reduce("peak"))
-    top = select(apply("abs", top) < math.inf, top, 0)
-    return apply("log", row.reduce("add", lambda x: apply("exp", as_float(x) - top))) + top
-
-
 _REDUCTIONS: dict[str, Callable[[Row], Expr]] = {
     "ReduceSum": lambda row: row.reduce("add"),
     "ReduceProd": lambda row: row.reduce("mul"),
@@ -78,7 +81,7 @@ _REDUCTIONS: dict[str, Callable[[Row], Expr]] = {
     "ReduceL2": lambda row: row.norm(2),
     "ReduceSumSquare": lambda row: row.reduce("add", lambda x: x * x),
     "ReduceLogSum": lambda row: apply("log", row.reduce("add", as_float)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda row: apply("add", *row.log_sum_exp()),
 }
 
 
