@@ -74,7 +74,10 @@ class Standing:
         if default_s is not None and best_s >= default_s * margin:
             best, best_s = self._default, default_s
         if best is not None:
-            return Choice(best.config, "tuned", best_s, default_s, best.times_s)
+            # Corrected times rank well, but their scale is that of one early moment.
+            measured_s = median(best.times_s)
+            default_s = default_s and measured_s * (default_s / best_s)
+            return Choice(best.config, "tuned", measured_s, default_s, best.times_s)
         if self._unmeasured is not None:
             return Choice(self._unmeasured.config, "default", None, None)
         if self._untried and not self.trials:

@@ -133,7 +133,7 @@ class Trial(Struct, frozen=True, kw_only=True, tag="trial", omit_defaults=True, 
     search_s: float = 0.0
     build_s: float = 0.0
     run_s: float = 0.0
-    """Wall-clock time since the trial before, so that a run's trials add up to its profile."""
+    """The trial's share of the wall clock, so that a run's trials add up to its profile."""
     elapsed_s: float = 0.0
 
 

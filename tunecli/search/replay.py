@@ -17,7 +17,7 @@ def replay(
     searcher = Searcher(STRATEGIES[tuner](seed, _raise), _raise)
     history = History(space, seed)
     history.openers.extend(space.defaults)
-    while batch := searcher.propose(history, batch_size(history) if history.observations else 1):
+    while batch := searcher.propose(history, batch_size(history)):
         for proposal in batch:
             searcher.observe(history, proposal.config, time_of(proposal.config))
             yield proposal.config

@@ -21,7 +21,7 @@ class Prospect:
     since_gain: int
     best_s: float | None
     cost_s: float
-    """What its trials have taken so far."""
+    """What one of its trials takes."""
 
 
 def next_task(prospects: Sequence[Prospect]) -> int:
@@ -47,4 +47,4 @@ def _promise(prospect: Prospect) -> float:
     """
     left_s = prospect.weight * (prospect.best_s or 0.0) / (prospect.trials + _SETTLING)
     chance = 1 / (prospect.since_gain + prospect.trials / 2 + _SETTLING)
-    return left_s * chance / max(prospect.cost_s / prospect.trials, _LEAST_COST_S)
+    return left_s * chance / max(prospect.cost_s, _LEAST_COST_S)

@@ -20,7 +20,12 @@ STRATEGIES: dict[str, Callable[[int, FaultHandler], Strategy]] = {
 
 def batch_size(history: History) -> int:
     """Small while each result teaches much, and larger later to keep the search's share low."""
-    return min(8, 4 + len(history.observations) // 16)
+    return min(8, most_in_flight(len(history.observations)))
+
+
+def most_in_flight(results: int) -> int:
+    """The first result is every other's yardstick, and later ones should not outrun the learning."""
+    return max(4, results // 2) if results else 1
 
 
 class Searcher:

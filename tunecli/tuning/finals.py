@@ -42,7 +42,9 @@ def hold_finals(
     stop: threading.Event,
 ) -> None:
     """The heaviest tasks go first, and all get shorter where time is short."""
-    waiting = sorted(filter(is_due, tasks), key=lambda progress: progress.latency_s)
+    waiting = sorted(
+        filter(is_due, tasks), key=lambda progress: progress.info.weight * progress.best_s
+    )
     while waiting and not stop.is_set() and time.monotonic() < deadline:
         needed_s = max(sum(map(expected_s, waiting)), 1e-9)
         haste = min(1.0, (deadline - time.monotonic()) / needed_s)
@@ -90,8 +92,7 @@ def _finalist_count(progress: TaskProgress) -> int:
 
 def _timing_s(progress: TaskProgress) -> float:
     earned_s = _TIMING_SHARE * progress.trial_cost_s * progress.standing.trials
-    best_s = progress.history.best_s if progress.history.best else 0.0
-    rounds_s = _LEAST_ROUNDS * (_finalist_count(progress) + 1) * best_s
+    rounds_s = _LEAST_ROUNDS * (_finalist_count(progress) + 1) * progress.best_s
     return max(min(_TIMING_S + earned_s, _LONGEST_TIMING_S), rounds_s)
 
 

@@ -10,9 +10,11 @@ from tunecli.records.limits import Limits
 from tunecli.records.types import TaskEnd, Trial
 from tunecli.search.history import ConfigKey, config_key
 from tunecli.search.scheduler import next_task
-from tunecli.search.searcher import Searcher, batch_size
+from tunecli.search.searcher import Searcher, batch_size, most_in_flight
 from tunecli.tuning.journal import Journal
 from tunecli.tuning.progress import TaskProgress
+
+_LEAST_COST_S = 1e-4
 
 
 class TrialLoop:
@@ -33,10 +35,10 @@ class TrialLoop:
         self._forecasts: dict[tuple[str, ConfigKey], float | None] = {}
         """One for each candidate in flight."""
         self._unbilled_s = 0.0
-        self._build_s, self._run_s = measurer.build_s, measurer.run_s
+        self._billed_build_s, self._billed_run_s = measurer.build_s, measurer.run_s
 
     def run(self, deadline: Callable[[], float]) -> str:
-        """Try configs until a limit is reached, and name it. The deadline may move as tasks grow."""
+        """Try configs until a limit is reached, and name it. The deadline may move."""
         while not self._stop.is_set():
             until = deadline()
             self._end_tasks()
@@ -44,7 +46,7 @@ class TrialLoop:
                 return "tasks"
             if not self._forecasts and self._trials_left() <= 0:
                 return "trials"
-            batch = self._batch(until) if time.monotonic() < until else []
+            batch = self._batch(until)
             for measurement in self._measurer.measure(batch, until):
                 self._record(measurement)
             if time.monotonic() >= until:
@@ -57,23 +59,31 @@ class TrialLoop:
         return limit - self._journal.harvest.trials - len(self._forecasts)
 
     def _room(self, progress: TaskProgress) -> float:
-        # The first result is the yardstick for all others, so they wait for it.
-        if progress.in_flight and not progress.standing.trials:
-            return 0
-        return max(0, progress.room(self._limits.patience))
+        unknown = most_in_flight(progress.standing.trials) - progress.in_flight
+        return max(0, min(unknown, progress.room(self._limits.patience)))
 
     def _batch(self, until: float) -> list[Candidate]:
+        """A batch is all built before any of it is timed, so it is cut to what the time holds."""
         started = time.monotonic()
         batch: list[Candidate] = []
+        free_s = until - started
         while len(batch) < self._measurer.wanted and (left := self._trials_left()) > 0:
             ready = [progress for progress in self._tasks.values() if self._room(progress)]
-            if not ready or self._stop.is_set() or time.monotonic() >= until:
+            if not ready or free_s <= 0 or self._stop.is_set():
                 break
             progress = ready[next_task([one.prospect() for one in ready])]
-            count = max(batch_size(progress.history), self._measurer.wanted // len(ready))
-            # The last trials of a budget are shared out, not given to one task in a lump.
-            share = max(2, left / len(ready)) if progress.standing.trials else 1
-            batch += self._propose(progress, int(min(count, share, left, self._room(progress))))
+            cost_s = max(progress.trial_cost_s, _LEAST_COST_S)
+            count = min(
+                max(batch_size(progress.history), self._measurer.wanted // len(ready)),
+                # The last trials of a budget are shared out, not given to one task in a lump.
+                max(2, left / len(ready)),
+                left,
+                self._room(progress),
+                1 + free_s / cost_s,
+            )
+            proposed = self._propose(progress, int(count))
+            free_s -= len(proposed) * cost_s
+            batch += proposed
         self._unbilled_s += time.monotonic() - started
         return batch
 
@@ -89,7 +99,13 @@ class TrialLoop:
         config = measurement.candidate.config
         progress = self._tasks[measurement.candidate.task]
         progress.in_flight -= 1
-        build_s, run_s = self._measurer.build_s, self._measurer.run_s
+        # A batch's builds overlap, so its trials share the wait for them equally.
+        build_s = (self._measurer.build_s - self._billed_build_s) / len(self._forecasts)
+        run_s = self._measurer.run_s - self._billed_run_s
+        self._billed_build_s += build_s
+        self._billed_run_s += run_s
+        if not measurement.error:
+            progress.builds_s.append(measurement.build_s)
         trial = Trial(
             number=self._journal.harvest.trials + 1,
             task=progress.info.name,
@@ -103,10 +119,9 @@ class TrialLoop:
             checked=None if measurement.checker == "none" else measurement.checker,
             worker=measurement.worker or None,
             search_s=round(self._unbilled_s, 5),
-            build_s=round(build_s - self._build_s, 5),
-            run_s=round(run_s - self._run_s, 5),
+            build_s=round(build_s, 5),
+            run_s=round(run_s, 5),
         )
-        self._build_s, self._run_s = build_s, run_s
         self._journal.record(trial)
         started = time.monotonic()
         progress.learn(trial, self._searcher)

@@ -1,7 +1,9 @@
 """Where the search of one task stands. New trials and a log's old ones build it the same way."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
+from statistics import median
 
 from tunecli.measure.protocol import Measurement
 from tunecli.records.standing import Standing, trial_time_s
@@ -20,6 +22,8 @@ better than early ones.
 """
 _HOPELESS_TRIALS = 64
 _INHERITED = 3
+_RECENT_COSTS = 16
+_FIRST_COST_S = 0.1
 
 
 class TaskProgress:
@@ -34,21 +38,25 @@ class TaskProgress:
         self.yardstick: Config | None = None
         self.disqualified: list[Config] = []
         """Configs that passed their trial and failed their second timing."""
+        self.best_s = 0.0
+        """As measured, so that tasks can be compared. Zero where nothing was timed."""
+        self.builds_s: deque[float] = deque(maxlen=_RECENT_COSTS)
+        """What one worker took for each of the last builds."""
         self.in_flight = 0
         self.drained = False
         """Whether the search has run out of configs."""
         self._anchors: list[tuple[Config, float]] = []
         self._passed = False
-        self._cost_s = 0.0
+        self._costs_s: deque[float] = deque(maxlen=_RECENT_COSTS)
 
     @property
     def trial_cost_s(self) -> float:
-        return self._cost_s / max(1, self.standing.trials)
+        """A median, as a timeout or a reference that is computed once says little of the next."""
+        return median(self._costs_s) if self._costs_s else _FIRST_COST_S
 
     @property
-    def latency_s(self) -> float:
-        """The task's part of the model's time."""
-        return self.info.weight * self.history.best_s if self.history.best else 0.0
+    def build_cost_s(self) -> float:
+        return median(self.builds_s) if self.builds_s else self.trial_cost_s
 
     def prospect(self) -> Prospect:
         return Prospect(
@@ -56,8 +64,8 @@ class TaskProgress:
             flops=self.info.flops,
             trials=self.standing.trials + self.in_flight,
             since_gain=self.history.since_gain + self.in_flight,
-            best_s=self.history.best_s if self.history.best else None,
-            cost_s=self.trial_cost_s * (self.standing.trials + self.in_flight),
+            best_s=self.best_s or None,
+            cost_s=self.trial_cost_s,
         )
 
     def room(self, patience: int | None) -> float:
@@ -85,7 +93,7 @@ class TaskProgress:
         return time_s if 0 < time_s < math.inf else None
 
     def learn(self, trial: Trial, searcher: Searcher) -> None:
-        self._cost_s += trial.build_s + trial.run_s
+        self._costs_s.append(trial.build_s + trial.run_s)
         space = self.history.space
         config = trial.config if trial.config in space else space.current(trial.config)
         if config is None:
@@ -96,6 +104,8 @@ class TaskProgress:
         if trial.status != "device_error":
             time_s = trial_time_s(trial)
             searcher.observe(self.history, config, time_s)
+            if time_s:
+                self.best_s = min(self.best_s or math.inf, median(trial.times_s))
             if time_s and (not self._anchors or time_s < _NEW_YARDSTICK * self._anchors[-1][1]):
                 self.yardstick = config
                 self._anchors.append((config, time_s))

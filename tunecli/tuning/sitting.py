@@ -65,7 +65,7 @@ class Sitting:
         searcher = Searcher(STRATEGIES[tuner](options.seed, journal.faults), journal.faults)
         tasks = self._restore(searcher, earlier)
         timeable = options.measure and isinstance(self.measurer.target, CpuTarget)
-        stage = ModelStage(self.loader, harvest.run) if self.loader and timeable else None
+        stage = ModelStage(self.loader, harvest.run, tasks) if self.loader and timeable else None
         budget = Budget(journal, tasks, stage)
         loop = TrialLoop(tasks, searcher, self.measurer, journal, self.stop)
         reason = loop.run(budget.trials_deadline)

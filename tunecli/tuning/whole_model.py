@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from tunecli.schedules.registry import space_for
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
 from tunecli.tuning.loop import significant
+from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.workload import ProgramLoader
 
 _WORKER_START_S = 1.0
@@ -36,16 +37,19 @@ _PATIENCE = 20
 class ModelStage:
     loader: ProgramLoader
     run: Run
+    tasks: Sequence[TaskProgress]
 
     def least_s(self, harvest: Harvest) -> float:
         """About what it takes to build the default and the tuned model, and run each a little."""
         choices = [(task, harvest.standings.tasks[task.name].choice) for task in self.run.tasks]
         latency_s = sum(task.weight * (choice.best_s or 0) for task, choice in choices if choice)
+        known_s = [task.build_cost_s for task in self.tasks if task.standing.trials]
+        build_s = mean(known_s) if known_s else _KERNEL_BUILD_S
         kernels = 2 * len(self.run.tasks) + self.run.fixed_kernels
         return (
             _WORKER_START_S
             + self.run.load_s
-            + kernels * _KERNEL_BUILD_S
+            + kernels * build_s
             + 2 * self.run.weight_bytes / _PACKED_BYTES_PER_S
             + _LEAST_RUNS * latency_s
         )

@@ -31,12 +31,11 @@ class Workload:
         started = time.monotonic()
         program = loader(target)
         kernels = [step for step in program.steps if isinstance(step, KernelStep)]
-        others = [
-            step
-            for step in program.steps
-            if not isinstance(step, KernelStep) or not step.task.tunable
-        ]
-        untuned = Counter(op_type for step in others for op_type in step.op_types)
+        # A node may take several steps, and is covered if one of them is tunable.
+        nodes = {(step.label, op_type) for step in program.steps for op_type in step.op_types}
+        tunable = [step for step in kernels if step.task.tunable]
+        nodes -= {(step.label, op_type) for step in tunable for op_type in step.op_types}
+        untuned = Counter(op_type for _, op_type in nodes)
         return cls(
             tasks=program.tasks(),
             untuned_ops=dict(sorted(untuned.items())),
