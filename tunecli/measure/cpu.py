@@ -1,10 +1,14 @@
 """This machine's CPU as a back end."""
 
-from collections.abc import Mapping
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
+import psutil
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, WrongAnswerError
@@ -14,6 +18,7 @@ from tunecli.schedules.render import CpuSource, render_cpu
 from tunecli.schedules.template import Config
 from tunecli.targets.cache_code import FLUSH, REWRITE, SWEEP, cache_modules
 from tunecli.targets.compile import compile_object
+from tunecli.targets.cores import physical_cores
 from tunecli.targets.host import host_target
 from tunecli.targets.library import Library
 from tunecli.targets.memory import aligned_zeros
@@ -26,8 +31,6 @@ Residence: TypeAlias = Literal["as_left", "last_level", "memory"]
 _SAMPLE_S = 4e-4
 _MOST_REPEATS = 200
 _SHORTEST_S = 1e-9
-_TIMED_STEPS = 2
-"""A barrier and the kernel."""
 
 
 def render(task: Task, config: Config, target: CpuTarget, emulate: bool) -> CpuSource:
@@ -52,6 +55,23 @@ def weights_residence(task: Task, weight_bytes: int, target: CpuTarget) -> Resid
     return "last_level" if weight_bytes <= target.l3_bytes // 2 else "memory"
 
 
+@contextmanager
+def _threads_kept_apart(threads: int) -> Iterator[None]:
+    """Give a core each to this thread and to those started here, if they need every core.
+
+    With none to spare, a thread that wakes for one short sample is often put on its waker's core,
+    and stays there for the whole trial. A running model's threads soon drift apart.
+    """
+    earlier = {thread.id for thread in psutil.Process().threads()}
+    yield
+    cores = physical_cores().values()
+    if len(cores) == threads and hasattr(os, "sched_setaffinity"):
+        started = {thread.id for thread in psutil.Process().threads()} - earlier
+        for thread, cpus in zip((threading.get_native_id(), *started), cores, strict=False):
+            with suppress(OSError):
+                os.sched_setaffinity(thread, cpus)
+
+
 class CpuDevice:
     checker: Checker = "native"
 
@@ -62,18 +82,15 @@ class CpuDevice:
         self._cache = Library([compile_object(host, *cache_modules(host))], [FLUSH, SWEEP, REWRITE])
         # This proves that generated code can run here at all, before any trial is blamed.
         probe = GuardedBuffer((1,), "uint8", writable=True)
-        self._pool.run(StepTable([(self._cache[FLUSH], [probe.address, probe.nbytes, 0])]))
+        with _threads_kept_apart(target.threads):
+            self._pool.run(StepTable([(self._cache[FLUSH], [probe.address, probe.nbytes, 0])]))
 
     def bind(
         self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer], weight_bytes: int
     ) -> "_Kernel":
         operands = [buffers[operand.name] for operand in task.inputs + task.outputs]
         residence = weights_residence(task, weight_bytes, self._target)
-        # Thread 0 reads the clock between steps. Were it held up just then, the others would do
-        # the kernel's work unseen. So the timed span begins at a barrier that waits for it.
-        barrier = self._cache[SWEEP], [0, 0, 0]
-        before = [*self._steps_before(task, buffers, residence), barrier]
-        return _Kernel(self._pool, binary, operands, before)
+        return _Kernel(self._pool, binary, operands, self._steps_before(task, buffers, residence))
 
     def _steps_before(
         self, task: Task, buffers: Mapping[str, GuardedBuffer], residence: Residence
@@ -123,10 +140,10 @@ class _Kernel:
         repeats = min(int(_SAMPLE_S / max(self._repeat_s, _SHORTEST_S)) + 1, _MOST_REPEATS)
         # Without cache steps, a first call wakes the threads and displaces the last kernel's
         # data. That is nothing beside a long kernel's time.
-        warm_up = int(self._in_model.count == _TIMED_STEPS and self._repeat_s < 100 * _SAMPLE_S)
+        warm_up = int(self._in_model.count == 1 and self._repeat_s < 100 * _SAMPLE_S)
         times = self._pool.time(self._in_model, warm_up + repeats)[warm_up:]
         self._repeat_s = float(times[-1].sum())
-        calls = np.sort(times[:, -_TIMED_STEPS:].sum(axis=1))
+        calls = np.sort(times[:, -1])
         return max(round(float(calls[(repeats - 1) // 2]), 9), _SHORTEST_S)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,17 +27,18 @@ def usable_cores(root: Path = _ROOT) -> int:
     Two threads of one core share its arithmetic units, which one kernel thread already fills. A
     part of a core is left out, since a throttled thread holds all the others at a barrier.
     """
-    cores = len(physical_cores(allowed_cpus(), root))
+    cores = len(physical_cores(root))
     quota = cpu_quota(root)
     return cores if quota is None else max(1, min(cores, math.floor(quota)))
 
 
-def physical_cores(cpus: Iterable[int], root: Path = _ROOT) -> frozenset[str]:
-    """A name for each core that holds one of these logical CPUs."""
-    folder = root / "sys/devices/system/cpu"
-    return frozenset(
-        _read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus
-    )
+def physical_cores(root: Path = _ROOT) -> dict[str, list[int]]:
+    """The logical CPUs of the affinity mask, by a name for the core that holds them."""
+    cores: dict[str, list[int]] = {}
+    for cpu in allowed_cpus():
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), []).append(cpu)
+    return cores
 
 
 def cpu_quota(root: Path = _ROOT) -> float | None:

@@ -1,0 +1,189 @@
+"""Sharing candidates out among a cluster's workers."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tunecli.errors import UsageError
+from tunecli.measure.batch import Spent
+from tunecli.measure.cluster.roster import Request, Roster, Seat
+from tunecli.measure.crew import builder_count
+from tunecli.measure.protocol import Candidate, Measurement, MeasureOptions
+from tunecli.measure.services import Setup
+from tunecli.ops.task import Task
+from tunecli.records.hardware import decode_target
+from tunecli.records.types import Failure
+from tunecli.schedules.plugins import Plugin
+from tunecli.schedules.template import Config
+
+ATTEMPTS = 3
+BATCHES_AHEAD = 2
+"""A worker has its next batch in hand, so it never waits for the network."""
+CANDIDATES_A_BUILDER = 2
+
+_LOST = Failure("cluster", f"the worker was lost during each of {ATTEMPTS} attempts")
+
+
+class ClusterMeasurer:
+    """A `Measurer`. Making one waits until the workers have detected the target."""
+
+    def __init__(
+        self,
+        address: str,
+        target_text: str,
+        threads: int | None,
+        options: MeasureOptions,
+        plugins: tuple[Plugin, ...],
+        stop: threading.Event,
+    ) -> None:
+        # Given no address, Dask would start a cluster of its own.
+        if not address.strip():
+            raise UsageError("--cluster is empty; give the scheduler's address, as tcp://HOST:8786")
+        self._stop = stop
+        self._roster = Roster(address.strip(), target_text, threads, options.timed)
+        try:
+            while (model := self._roster.model) is None:
+                if stop.is_set():
+                    raise KeyboardInterrupt
+                self._roster.advance()
+        except BaseException:
+            self.close()
+            raise
+        self.target = decode_target(model["target"])
+        self.machine: Mapping[str, Any] = model["machine"]
+        self._setup = Setup(self.target, options, plugins)
+        self._waiting: deque[tuple[Candidate, int]] = deque()
+        """Each with the number of times that it has been lost."""
+        self._finished: deque[Measurement] = deque()
+        self._in_flight = 0
+        self._spent, self._worked = Spent(), Spent()
+
+    @property
+    def wanted(self) -> int:
+        return max(1, 2 * self._held - self._in_flight)
+
+    @property
+    def build_s(self) -> float:
+        return self._spent.build_s
+
+    @property
+    def run_s(self) -> float:
+        return self._spent.run_s
+
+    def start(self, weight_bytes: int) -> None:
+        self._roster.open(self._setup, weight_bytes)
+        while not self._roster.ready and not self._stop.is_set():
+            self._roster.advance()
+
+    def measure(self, candidates: Sequence[Candidate], deadline: float) -> Iterator[Measurement]:
+        self._waiting.extend((candidate, 0) for candidate in candidates)
+        self._in_flight += len(candidates)
+        answered = False
+        while self._in_flight:
+            self._hand_out()
+            if self._finished:
+                self._in_flight -= 1
+                answered = True
+                yield self._finished.popleft()
+            elif self._must_stop(deadline):
+                self._abandon()
+            elif candidates and answered and self._in_flight <= self._held:
+                # The workers have enough in hand to last while the caller proposes more.
+                return
+            else:
+                self._wait()
+
+    def compare(
+        self, task: Task, configs: Sequence[Config], duration_s: float, deadline: float
+    ) -> list[Measurement]:
+        result, worker = self._on_one_worker(deadline, "compare", task, configs, duration_s)
+        if result is _LOST:
+            return [Measurement(Candidate(task, one), "device_error", _LOST) for one in configs]
+        return [replace(measurement, worker=worker) for measurement in result or []]
+
+    def call(self, function: str, arguments: Sequence[Any], deadline: float) -> Any:
+        return self._on_one_worker(deadline, "call", function, arguments)[0]
+
+    def close(self) -> None:
+        self._roster.close()
+
+    @property
+    def _held(self) -> int:
+        """The candidates that the workers can have in hand."""
+        return BATCHES_AHEAD * max(sum(map(_batch_size, self._roster.ready)), CANDIDATES_A_BUILDER)
+
+    def _must_stop(self, deadline: float) -> bool:
+        return self._stop.is_set() or time.monotonic() >= deadline
+
+    def _abandon(self) -> None:
+        self._roster.withdraw_work()
+        self._waiting.clear()
+        self._in_flight = 0
+
+    def _wait(self) -> None:
+        """The wait is put down to building and running as the workers' own time is."""
+        began = time.monotonic()
+        self._roster.advance()
+        waited_s, worked_s = time.monotonic() - began, self._worked.build_s + self._worked.run_s
+        building = self._worked.build_s / worked_s if worked_s else 1.0
+        self._spent.build_s += waited_s * building
+        self._spent.run_s += waited_s * (1 - building)
+
+    def _hand_out(self) -> None:
+        for depth in range(BATCHES_AHEAD):
+            for seat in self._free_seats(depth) if self._waiting else ():
+                # A worker that takes turns gets one batch, or its turn would never end.
+                if self._waiting and seat.has_turn and not (depth and seat.rivals):
+                    count = min(_batch_size(seat), len(self._waiting))
+                    batch = [self._waiting.popleft() for _ in range(count)]
+                    request = Request(
+                        partial(self._measured, seat), partial(self._lost, seat, batch)
+                    )
+                    self._roster.ask(seat, request, "measure", [one for one, _ in batch])
+
+    def _free_seats(self, depth: int) -> list[Seat]:
+        seats = [seat for seat in self._roster.ready if len(seat.requests) == depth]
+        return sorted(seats, key=lambda seat: seat.asked_at)
+
+    def _measured(self, seat: Seat, measurements: Sequence[Measurement]) -> None:
+        for measurement in measurements:
+            self._worked.build_s += measurement.build_s
+            self._worked.run_s += measurement.run_s
+            self._finished.append(replace(measurement, worker=seat.name))
+
+    def _lost(self, seat: Seat, batch: Sequence[tuple[Candidate, int]]) -> None:
+        for candidate, losses in batch:
+            if losses + 1 < ATTEMPTS:
+                self._waiting.appendleft((candidate, losses + 1))
+            else:
+                self._finished.append(
+                    Measurement(candidate, "device_error", _LOST, worker=seat.name)
+                )
+
+    def _on_one_worker(self, deadline: float, method: str, *arguments: Any) -> tuple[Any, str]:
+        """The result and the worker's name. The result is None if time ran out, or `_LOST`."""
+        results: list[Any] = []
+        attempts, request, seat = 0, Request(results.append), None
+        while not results:
+            if self._must_stop(deadline):
+                self._abandon()
+                return None, ""
+            if seat is None or request not in seat.requests:
+                if attempts == ATTEMPTS:
+                    return _LOST, ""
+                # The one that was asked last, so that all finalists meet on the same worker.
+                free = [one for one in self._free_seats(0) if one.has_turn]
+                if seat := free[-1] if free else None:
+                    attempts, request = attempts + 1, Request(results.append)
+                    self._roster.ask(seat, request, method, *arguments, deadline - time.monotonic())
+            self._roster.advance()
+        return results[0], seat.name if seat else ""
+
+
+def _batch_size(seat: Seat) -> int:
+    cores = len(seat.share.cpus) or seat.survey["machine"]["cpu"]["usable_cores"]
+    return CANDIDATES_A_BUILDER * builder_count(cores)
