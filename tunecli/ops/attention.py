@@ -1,6 +1,5 @@
 """Scaled dot-product attention."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from tunecli.ops.strided import span, view
-from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
+from tunecli.ops.task import Array, Operand, Shape, Task, digest, dimensions, join_name
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,12 @@ class Attention(Task):
     @property
     def name(self) -> str:
         sizes = (self.batch, self.heads, self.queries, self.keys, self.key_depth)
-        # The strides are too long to spell out.
-        digest = hashlib.sha256(repr(self).encode()).hexdigest()[:8]
         return join_name(
             self.kind,
             dimensions(sizes),
             "mask" * (self.mask_strides is not None),
             "causal" * self.causal,
-            digest,
+            digest(self),
             dtype=self.dtype,
         )
 

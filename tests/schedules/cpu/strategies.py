@@ -1,11 +1,14 @@
 """Awkward tasks for property tests: sizes of one, primes, and less than a vector."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.separable import Separable
 from tunecli.ops.strided import dense_strides
 
 sizes = st.sampled_from([17, 1, 2, 3, 5, 8, 13, 16, 31, 48, 64, 67, 131])
@@ -78,6 +81,23 @@ def depthwise_convs(draw, lanes):
     return Conv(
         draw(st.integers(1, 2)), draw(windows()), channels, channels, groups, draw(epilogues())
     )
+
+
+@st.composite
+def separables(draw):
+    batch, channels = draw(st.integers(1, 2)), draw(sizes.filter(lambda size: size > 1))
+    expands, projects = draw(st.sampled_from([(True, True), (True, False), (False, True)]))
+    inner = epilogues().map(lambda epilogue: replace(epilogue, residual="none"))
+    window, expand, project = (draw(axes()), draw(axes())), None, None
+    if expands:
+        kernel, inputs = draw(st.sampled_from([1, 1, 3])), draw(sizes)
+        same = tuple(Axis(axis.size, kernel, 1, kernel // 2, kernel // 2) for axis in window)
+        expand = Conv(batch, same, inputs, channels, 1, draw(inner), inputs < 4)
+    depthwise = Conv(batch, window, *[channels] * 3, draw(inner if projects else epilogues()))
+    if projects:
+        points = tuple(Axis(axis.output) for axis in window)
+        project = Conv(batch, points, channels, draw(sizes), 1, draw(epilogues()))
+    return Separable(expand, depthwise, project)
 
 
 @st.composite

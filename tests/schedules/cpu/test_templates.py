@@ -20,6 +20,7 @@ CASES = {
     "conv": ("direct", lambda lanes: strategies.convs()),
     "winograd": ("winograd", lambda lanes: strategies.winograd_convs()),
     "depthwise": ("depthwise", strategies.depthwise_convs),
+    "separable": ("separable", lambda lanes: strategies.separables()),
     "batch_matmul": ("batch_matmul", lambda lanes: strategies.batch_matmuls()),
     "attention": ("attention", lambda lanes: strategies.attentions()),
 }

@@ -168,7 +168,8 @@ class _Nest:
     ) -> None:
         k, blocking, windows = self.k, self.blocking, self.blocking.windows
         segments, piece = unravel(place.depth_block, (blocking.segments.parts, blocking.pieces))
-        corners = self.reader.corners(blocking.tiles, first_row, tile.rows, group)
+        in_one_line = windows.evenly_spaced(blocking.tiles)
+        corners = self.reader.corners(first_row, tile.rows, in_one_line=in_one_line, group=group)
         weights = self._weights(place.panel, place.depth_block)
         start = piece * blocking.piece
         with (

@@ -7,6 +7,7 @@ from tunecli.schedules.cpu.attention import FusedAttention
 from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
 from tunecli.schedules.cpu.depthwise import Depthwise
 from tunecli.schedules.cpu.direct import Direct
+from tunecli.schedules.cpu.separable import FusedSeparable
 from tunecli.schedules.cpu.winograd import Winograd
 from tunecli.schedules.template import Template
 
@@ -14,6 +15,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     Direct(),
     Winograd(),
     Depthwise(),
+    FusedSeparable(),
     PackedBatchMatmul(),
     FusedAttention(),
     *generic.TEMPLATES,

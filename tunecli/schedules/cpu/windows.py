@@ -132,7 +132,9 @@ class WindowReader:
         if windows.checked:
             self._zeros = zeros(k, windows.run)
 
-    def corners(self, tiles: Split, first: Index, rows: int, group: Index) -> list["Corner"]:
+    def corners(
+        self, first: Index, rows: int, *, in_one_line: bool, group: Index = 0
+    ) -> list["Corner"]:
         """Where the windows of a tile's pixels begin."""
         k, conv, pitches = self.k, self.windows.conv, self.windows.pitches
         x = self._x + group * (conv.in_channels // conv.groups)
@@ -145,7 +147,7 @@ class WindowReader:
             ]
             return Corner(x + (image * pitches[0] + dot(starts, pitches[2:])), starts)
 
-        if not self.windows.evenly_spaced(tiles):
+        if not in_one_line:
             return [corner(first + row) for row in range(rows)]
         left, stride = corner(first), conv.axes[-1].stride
         return [

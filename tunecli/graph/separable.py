@@ -1,0 +1,92 @@
+"""Joins a depthwise convolution's step with the convolutions before and after it."""
+
+from collections import Counter
+from dataclasses import replace
+
+from tunecli.graph.program import FallbackStep, KernelStep, Program
+from tunecli.ops.conv import Axis, Conv
+from tunecli.ops.separable import Separable
+
+# A smaller map stays in a core's cache anyway. These are the same for every machine, so that a
+# model has the same tasks wherever it is compiled.
+_LEAST_MAP_BYTES = 512 << 10
+_MOST_WEIGHT_BYTES = 128 << 10
+"""Of a neighbour, since a joined kernel reads them again for every line."""
+
+
+def join_separable_convolutions(program: Program) -> Program:
+    readers = Counter(
+        name
+        for step in program.steps
+        for name in (
+            step.inputs if isinstance(step, FallbackStep) else (slot.buffer for slot in step.inputs)
+        )
+    )
+
+    def feeds(first: KernelStep, second: KernelStep) -> bool:
+        """Whether a large map goes from one convolution to the other, and nowhere else."""
+        (written,), (slot,) = first.task.outputs, first.outputs
+        return (
+            second.inputs[0] == slot
+            and second.task.inputs[0].shape == written.shape
+            and program.buffers[slot.buffer].kind == "temporary"
+            and readers[slot.buffer] == 1
+            and written.nbytes >= _LEAST_MAP_BYTES
+            and all(operand.name != "residual" for operand in first.task.inputs)
+        )
+
+    steps: list[KernelStep | FallbackStep] = []
+    waiting = list(reversed(program.steps))
+    gone = set()
+    while waiting:
+        step = waiting.pop()
+        depthwise = _conv(step)
+        if not isinstance(step, KernelStep) or depthwise is None or not depthwise.depthwise:
+            steps.append(step)
+            continue
+        members, expand, project = [step], None, None
+        before, after = (steps[-1] if steps else None), (waiting[-1] if waiting else None)
+        if isinstance(before, KernelStep) and _light(conv := _conv(before)) and feeds(before, step):
+            members, expand = [before, *members], conv
+            steps.pop()
+        if (
+            isinstance(after, KernelStep)
+            and _pointwise(conv := _conv(after))
+            and feeds(step, after)
+        ):
+            members, project = [*members, after], conv
+            waiting.pop()
+        gone |= {member.outputs[0].buffer for member in members[:-1]}
+        steps.append(
+            _joined(Separable(expand, depthwise, project), members) if members[1:] else step
+        )
+    buffers = {name: buffer for name, buffer in program.buffers.items() if name not in gone}
+    return replace(program, steps=tuple(steps), buffers=buffers)
+
+
+def _conv(step: KernelStep | FallbackStep) -> Conv | None:
+    task = step.task if isinstance(step, KernelStep) else None
+    return task if isinstance(task, Conv) and len(task.axes) == 2 else None
+
+
+def _light(conv: Conv | None) -> bool:
+    return conv is not None and conv.groups == 1 and conv.inputs[1].nbytes <= _MOST_WEIGHT_BYTES
+
+
+def _pointwise(conv: Conv | None) -> bool:
+    return (
+        conv is not None
+        and _light(conv)
+        and not conv.planar_input
+        and all(axis == Axis(axis.size) for axis in conv.axes)
+    )
+
+
+def _joined(task: Separable, members: list[KernelStep]) -> KernelStep:
+    return KernelStep(
+        task,
+        (members[0].inputs[0], *(slot for member in members for slot in member.inputs[1:])),
+        members[-1].outputs,
+        members[0].label,
+        tuple(op_type for member in members for op_type in member.op_types),
+    )
