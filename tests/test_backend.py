@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 from tests.deploy import models
 from tests.deploy.models import FLOAT, INT64, assert_close, expected_outputs, node
@@ -69,6 +70,20 @@ def test_data_that_decides_a_shape_is_not_computed_by_the_reference_evaluator():
     )
     with pytest.raises(UnsupportedError, match="NonZero"):
         backend.run_model(proto, [X])
+
+
+def test_a_sequence_input_is_refused_by_name():
+    proto = models.make_model(
+        [node("SequenceInsert", ["list", "x"], ["y"])], {"x": (FLOAT, ["n"])}, {"y": (FLOAT, None)}
+    )
+    proto.graph.input.append(helper.make_tensor_sequence_value_info("list", FLOAT, None))
+    with pytest.raises(UnsupportedError, match="'list' is not a tensor"):
+        backend.prepare(proto)
+
+
+def test_an_empty_input_may_decide_a_shape():
+    reduce = node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
+    assert backend.run_node(reduce, [X, np.zeros(0, np.int64)])[0] == X.sum()
 
 
 def test_one_node_runs_alone():

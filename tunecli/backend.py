@@ -51,7 +51,9 @@ class BackendRep(base.BackendRep):
         self._models: dict[Hashable, Model] = {}
         self._compiling = threading.Lock()
         self._static: Model | None = None
-        if not any(_is_dynamic(value.type) for value in inputs):
+        self._dynamic = {value.name for value in inputs if _is_dynamic(value.type)}
+        # Import refuses an input that is no tensor, whatever the shapes of the others.
+        if not self._dynamic or not all(value.type.HasField("tensor_type") for value in inputs):
             imported = load_graph(model)
             if not deciding_inputs(imported):
                 program = prepare_program(imported, target)
@@ -93,7 +95,7 @@ class BackendRep(base.BackendRep):
 
     def _compile(self, feed: Mapping[str, Array]) -> Model:
         while True:
-            shapes = {name: array.shape for name, array in feed.items() if name not in self._bound}
+            shapes = {name: feed[name].shape for name in self._dynamic - self._bound}
             constants = {name: feed[name].copy() for name in self._bound}
             graph = load_graph(self._proto, shapes, constants=constants)
             if not (more := deciding_inputs(graph)):
@@ -151,10 +153,8 @@ class Backend(base.Backend):
 def _is_dynamic(kind: TypeProto) -> bool:
     tensor = kind.tensor_type
     sizes = tensor.shape.dim
-    fixed = tensor.HasField("shape") and all(
-        size.HasField("dim_value") and size.dim_value >= 0 for size in sizes
-    )
-    return kind.HasField("tensor_type") and not fixed
+    fixed = all(size.HasField("dim_value") and size.dim_value >= 0 for size in sizes)
+    return not (tensor.HasField("shape") and fixed)
 
 
 is_compatible = Backend.is_compatible

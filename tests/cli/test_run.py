@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def test_the_profile_and_the_comparison_as_json():
 
 def test_the_profile_shows_fallbacks():
     compiled(models.with_fallbacks).save("fallbacks.tcm")
-    assert "fallback Det  determinant" in run("fallbacks.tcm --profile").stdout
+    assert re.search("fallback Det +determinant", run("fallbacks.tcm --profile").stdout)
 
 
 @pytest.mark.parametrize(

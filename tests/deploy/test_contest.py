@@ -36,6 +36,11 @@ def test_drift_and_luck_do_not_pick_the_winner(true_times, winner):
     assert picks[winner] >= 19
 
 
+def test_too_few_rounds_leave_the_incumbent():
+    entries = drifting(np.random.default_rng(0), 1.0, 0.3, rounds=4)
+    assert choose_winner(entries) is entries[0]
+
+
 def other_configs(task, count):
     default = default_config(task, TARGET)
     configs = []

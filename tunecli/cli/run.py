@@ -212,9 +212,11 @@ def _show_profile(steps: list["StepTime"]) -> None:
     from tunecli.report.units import format_figure, format_share, format_time
 
     total_s = sum(step.time_s for step in steps)
+    kernels = [step.task or f"fallback {'+'.join(step.op_types)}" for step in steps]
+    width = max(map(len, kernels))
     rows = [
         Row(
-            f"{step.task or 'fallback ' + '+'.join(step.op_types)}  {step.label}",
+            f"{kernel:{width}}  {step.label}",
             (
                 format_time(step.time_s),
                 format_share(step.time_s / total_s if total_s else None),
@@ -222,10 +224,10 @@ def _show_profile(steps: list["StepTime"]) -> None:
             ),
             "" if step.task else "yellow",
         )
-        for step in steps
+        for kernel, step in zip(kernels, steps, strict=True)
     ]
     rows.append(Row("total", (format_time(total_s), "", ""), "bold"))
-    stdout_console().print(Listing("kernel and node", ("time", "share", "GFLOP/s"), rows))
+    stdout_console().print(Listing(f"{'kernel':{width}}  node", ("time", "share", "GFLOP/s"), rows))
     say("")
 
 

@@ -46,8 +46,9 @@ def write_artifact(artifact: Artifact, path: Path) -> None:
         _MAGIC, FORMAT_VERSION, len(header), sum(sizes), artifact.weights.size
     )
     checksum = xxhash.xxh3_128()
+    parts: list[bytes | memoryview] = [preamble, header, *objects, *_chunks(artifact.weights.data)]
     with replacing(path) as file:
-        for part in (preamble, header, *objects, *_chunks(artifact.weights.data)):
+        for part in parts:
             checksum.update(part)
             file.write(part)
         file.write(checksum.digest())

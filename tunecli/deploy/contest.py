@@ -31,7 +31,9 @@ _HEATS_SHARE = 0.65
 _BUILT_AT_ONCE = 6
 """Kernels that compile side by side, and by which building may overrun its time."""
 _SPARE_WEIGHT_BYTES = 384 << 20
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
+_LEAST_FINAL_ROUNDS, _MOST_ROUNDS = 3, 200
+_LEAST_ROUNDS_TO_WIN = 5
+"""With dozens of challengers, fewer would let one of them win by luck."""
 
 
 @dataclass(frozen=True)
@@ -100,13 +102,13 @@ def hold_contest(
         ]
         now = time.perf_counter()
         heats_end = now + (start + seconds - now) * _HEATS_SHARE if depth > 1 else now
-        heats = track.race(lineups, heats_end)
+        heats = track.race(lineups, 1, heats_end)
         entries = {task: _entries(program, task, configs, heats) for task, configs in field.items()}
         winners = {task: choose_winner(entered).config for task, entered in entries.items()}
 
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
-        totals = track.race(final, start + seconds).sum(axis=2).T.tolist()
+        totals = track.race(final, _LEAST_FINAL_ROUNDS, start + seconds).sum(axis=2).T.tolist()
         tuned = 2 if len(final) == 3 and beats(totals[2], totals[1]) else 1
         pairs = zip(track.outputs(final[tuned]), track.outputs(defaults), strict=True)
         # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
@@ -124,6 +126,8 @@ def hold_contest(
 def choose_winner(entries: Sequence[Entry]) -> Entry:
     """The first entry, or the fastest of those that beat it clearly."""
     incumbent = entries[0].samples
+    if len(incumbent) < _LEAST_ROUNDS_TO_WIN:
+        return entries[0]
     better = [entry for entry in entries[1:] if beats(entry.samples, incumbent)]
     return min(
         better, key=lambda entry: np.median(np.divide(entry.samples, incumbent)), default=entries[0]
@@ -186,6 +190,7 @@ class _Track:
         self._assembler = assembler
         self._artifact = assembler.artifact(())
         self._executor = CpuExecutor(self._artifact, target.threads)
+        self._started = False
         self._rng = np.random.default_rng(seed)
         self._inputs = example_inputs(self._artifact.plan, self._rng)
         # A small model runs from the caches, so each lineup must first take them over.
@@ -200,13 +205,15 @@ class _Track:
     def outputs(self, lineup: Lineup) -> list[Any]:
         return self._model(lineup).run(None, self._inputs)
 
-    def race(self, lineups: Sequence[Lineup], deadline: float) -> Array:
+    def race(self, lineups: Sequence[Lineup], least_rounds: int, deadline: float) -> Array:
         """Seconds by round, lineup and step."""
         models = [self._model(lineup) for lineup in lineups]
         rounds: list[list[list[float]]] = []
-        models[0].run(None, self._inputs)  # Touches the arena's pages and starts the threads.
+        if not self._started:  # A first run touches the arena's pages and starts the threads.
+            models[0].run(None, self._inputs)
+            self._started = True
         round_s = 0.0
-        while len(rounds) < _LEAST_ROUNDS or (
+        while len(rounds) < least_rounds or (
             len(rounds) < _MOST_ROUNDS and time.perf_counter() + round_s < deadline
         ):
             began = time.perf_counter()

@@ -1,19 +1,29 @@
 """Runs a compiled model's kernels on this CPU."""
 
 import copy
+import ctypes
 import logging
 from collections.abc import Mapping
 
 from tunecli.deploy.plan import Artifact, Stage
 from tunecli.errors import ModelError, TargetError
 from tunecli.ops.task import Array
-from tunecli.targets.host import usable_cores, why_not_runnable
+from tunecli.targets.cores import usable_cores
+from tunecli.targets.host import why_not_runnable
 from tunecli.targets.library import Library
 from tunecli.targets.memory import aligned_zeros
 from tunecli.targets.pool import Pool, StepTable
 from tunecli.targets.target import CpuTarget
 
 _logger = logging.getLogger(__name__)
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, which alone would be a third of the cost of calling a small model."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):  # It is read-only or empty.
+        return array.ctypes.data
 
 
 class _BoundStage:
@@ -37,7 +47,7 @@ class _BoundStage:
 
     def table(self, buffers: Mapping[str, Array]) -> StepTable:
         for name, uses in self._uses.items():
-            start = buffers[name].ctypes.data
+            start = address_of(buffers[name])
             for position, offset in uses:
                 self._arguments[position] = start + offset
         return self._table

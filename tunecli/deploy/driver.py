@@ -128,8 +128,8 @@ class _Driver:
         with k.loop(len(self._addresses)) as at:
             k.store(arguments + at, k.load(bases + k.load(regions + at)) + k.load(offsets + at))
 
-        count, untimed = k.constant(len(self._calls)), Pointer(k, "int64", "null")
-        k.call(RUN, None, model, model + layout.steps, count, k.constant(1), untimed)
+        steps, untimed = k.constant(len(self._calls)), Pointer(k, "int64", "null")
+        k.call(RUN, None, model, model + layout.steps, steps, k.constant(1), untimed)
 
         flags = (model + layout.faults).as_dtype("int32")
         status = k.variable(int(Status.OK), INT32)
@@ -171,8 +171,8 @@ class _Driver:
         layout = self._layout
         with k.loop(layout.weights // _WORD) as at:
             k.store(_words(model, 0) + at, 0)
-        for at, offset in enumerate((layout.weights, layout.arena, layout.faults)):
-            k.store_pointer(_words(model, layout.bases) + at, model + offset)
+        for base, offset in enumerate((layout.weights, layout.arena, layout.faults)):
+            k.store_pointer(_words(model, layout.bases) + base, model + offset)
         step, arguments = _words(model, layout.steps), _words(model, layout.arguments)
         for call in self._calls:
             symbol = self._plan.kernels[call.kernel].symbol

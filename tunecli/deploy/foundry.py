@@ -35,8 +35,10 @@ class Foundry:
 
     def add(self, text: str) -> None:
         self._characters += len(text)
-        threads = self._threads if self._characters > _WORTH_CHILDREN else None
-        self._waiting.append((text, threads and threads.submit(self._compile_in_child, text)))
+        future = None
+        if self._threads is not None and self._characters > _WORTH_CHILDREN:
+            future = self._threads.submit(self._compile_in_child, text)
+        self._waiting.append((text, future))
 
     def objects(self) -> tuple[bytes, ...]:
         """One for every module so far, in order."""

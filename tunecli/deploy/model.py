@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.deploy.container import read_artifact, write_artifact
-from tunecli.deploy.cpu import CpuExecutor
+from tunecli.deploy.cpu import CpuExecutor, address_of
 from tunecli.deploy.executor import Executor
 from tunecli.deploy.fallback import FallbackRunner
 from tunecli.deploy.plan import ALIGNMENT, Artifact, Stage, TaskChoice, numpy_type
@@ -116,7 +116,7 @@ class Model:
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them, as new arrays. Raises InputError on bad inputs."""
         outputs = self._plan.outputs
-        if isinstance(output_names, str | Mapping):
+        if output_names and isinstance(output_names, str | Mapping):
             raise InputError("the first argument of run is a list of output names, or None for all")
         for name in output_names or ():
             if name not in outputs:
@@ -174,7 +174,7 @@ class Model:
         return self._executor
 
     def _host_arrays(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(feed, dict | Mapping):
+        if not isinstance(feed, (dict, Mapping)):
             raise InputError(f"inputs go in a dict by name, not in a {type(feed).__name__}")
         if len(feed) != len(self._input_types):
             raise wrong_inputs(feed, self._plan.inputs)
@@ -233,7 +233,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
 def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """NumPy aligns to 16 bytes only, and then most vector stores would straddle two lines."""
     block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
 
 
 def _index_error(stage: Stage, buffer: str, flags: Array) -> InputError:

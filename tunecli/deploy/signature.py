@@ -56,7 +56,7 @@ def conform(name: str, value: Any, buffer: HostBuffer) -> Any:
             f"input {name!r} has shape {list(array.shape)} but the model was compiled for "
             f"{list(buffer.shape)}; reshape it, or compile again with --input-shapes"
         )
-    return np.require(array, dtype, "CA")
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def _from_python(array: Array, dtype: np.dtype[Any]) -> Array:
