@@ -88,13 +88,15 @@ def test_cut_gzip_keeps_what_came_before_the_cut(read):
         (b'{"type":"trial","task":"co', "damaged"),
         (b"\xff\xfe\x80", "damaged"),
         (b"[1, 2]", "damaged"),
+        (LINES[1].strip().replace(b'"trial"', b'"trjal"'), "trjal"),
+        (b'{"type":"End ","status":"complete"}', "End "),
         (b'{"type":"trial","task":"conv","config":{},"status":"ok","times_s":[NaN]}', "damaged"),
         (b'{"type":"trial","task":5,"config":{},"status":"ok"}', "$.task"),
         (b"[" * 100_000, "nested deeper than the limit of 100"),
         (b"x" * 200_001, "longer than the limit"),
         (b"x" * 500_000, "longer than the limit"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_damaged_line_is_skipped_with_its_number(read, monkeypatch, damage, reason, line_end):
     monkeypatch.setattr(lines, "LONGEST_LINE", 200_000)

@@ -37,10 +37,19 @@ UNKNOWN_RUN = Run(format_version=FORMAT_VERSION, options=Options(workload=""), t
 
 
 class _Envelope(msgspec.Struct):
-    """What every version of every record is known to have."""
+    """What can be told of a line that is no record of today's."""
 
     type: str
     format_version: Any = None
+    status: Any = None
+    config: Any = None
+
+    @property
+    def is_later_event(self) -> bool:
+        """Whether a later release added this type, as against damage having changed a known one."""
+        like_a_trial = self.status is not None and self.config is not None
+        named = re.fullmatch("[a-z][a-z0-9_]*", self.type) is not None
+        return named and self.type not in _KNOWN_TYPES and not like_a_trial
 
 
 def read_records(
@@ -147,8 +156,8 @@ def _decode(name: str, text: bytes) -> Record:
 
 def _salvage(name: str, line: Line, error: Exception, damage: _Damage) -> list[Record | None]:
     """The records in a line that is not just one. None marks a `run` line that was lost."""
-    if (envelope := _envelope(line.text)) and envelope.type not in _KNOWN_TYPES:
-        return []  # An event that a later release added to this version of the format.
+    if (envelope := _envelope(line.text)) and envelope.is_later_event:
+        return []
     # Concatenating a log that was cut leaves the next one's first line glued to its last.
     starts = [found.start() for found in islice(_RUN_START.finditer(line.text, 1), 4)]
     records: list[Record | None] = []
@@ -225,5 +234,11 @@ def _why_no_log(name: str, lines: list[Line]) -> str:
             "(`jq -c` restores one that was reformatted)"
         )
     if _RECORD_START.match(first.text):
-        return f"{name} holds no whole record: line {first.number} is cut or damaged; tune again"
+        try:
+            _decode(name, first.text)
+        except _MALFORMED as error:
+            return (
+                f"{name} holds no whole record: line {first.number} is cut or damaged "
+                f"({str(error)[:100]}); restore the log, or tune again"
+            )
     return f"{name} is not a tuning log of tunecli or of TVM; {remedy}"
