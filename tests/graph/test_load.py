@@ -5,7 +5,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.graph.import_harness import CPU, Sketch, checked, interpret, run_peer, tasks, work
 from tunecli.errors import ModelError, UnsupportedError
-from tunecli.graph import functions
+from tunecli.graph import functions, importer
 from tunecli.graph.evaluate import standalone_model
 from tunecli.graph.load import load_graph
 from tunecli.graph.pipeline import prepare
@@ -145,12 +145,45 @@ def test_a_subgraph_stands_alone_with_its_captures_and_its_old_meaning():
     np.testing.assert_allclose(y, run_peer(model, X)[0], rtol=1e-5)
 
 
-def test_a_loop_may_call_a_local_function():
-    body = """n = Constant <value = int64 {3}> () go = Constant <value = bool {1}> ()
-        y = Loop (n, go, x) <body = b (int64 i, bool c, float[2,3,4] a) => (bool d, float[2,3,4] r)
-            { d = Identity(c) r = local.add(a, x) }>"""
-    graph = load_graph(parse(body, rest=function("add (a, b) => (c) { c = Add(a, b) }")))
-    np.testing.assert_allclose(interpret(graph, X)[0], 4 * X["x"], rtol=1e-6)
+ADD = function("add (a, b) => (c) { c = Add(a, b) }")
+
+
+def loop(rounds, condition):
+    return f"""{rounds} go = Constant <value = bool {{1}}> () one = Constant <value_int = 1> ()
+        last, y = Loop (n, go, x) <body = b (int64 i, bool c, float[2,3,4] a)
+            => (bool d, float[2,3,4] r, float[2,3,4] s)
+            {{ {condition} r = local.add(a, x) s = Exp(r) }}>"""
+
+
+@pytest.mark.parametrize(
+    ("rounds", "condition", "unrolled"),
+    [
+        ("n = Constant <value_int = 3> ()", "d = Identity(c)", True),
+        ("n = Constant <value_int = 9> ()", "d = Less(i, one)", True),
+        ("m = ReduceMax <keepdims = 0> (x) n = Cast <to = 7> (m)", "d = Identity(c)", False),
+    ],
+)
+def test_a_loop_is_unrolled_if_its_rounds_are_known(rounds, condition, unrolled):
+    model = parse(loop(rounds, condition), rest=ADD)
+    graph = load_graph(model)
+    assert work(graph)["Loop"] == (not unrolled)
+    expected = run_peer(model, X)[0]
+    np.testing.assert_allclose(interpret(graph, X)[0].reshape(expected.shape), expected, rtol=1e-5)
+
+
+def test_a_very_long_loop_stays_one(monkeypatch):
+    monkeypatch.setattr(importer, "_MOST_UNROLLED_NODES", 50)
+    model = parse(loop("n = Constant <value_int = 99999999> ()", "d = Identity(c)"), rest=ADD)
+    assert work(load_graph(model)) == {"Loop": 1}
+
+
+def test_scan_is_unrolled():
+    body = """start = ReduceMax <axes = [2], keepdims = 0> (x)
+        last, y = Scan (start, x) <num_scan_inputs = 1, scan_input_axes = [-1],
+            scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
+            body = b (float[2,3] a, float[2,3] item) => (float[2,3] r, float[2,3] s)
+            { r = Add(a, item) s = Exp(r) }>"""
+    assert work(checked(parse(body), X))["Scan"] == 0
 
 
 def test_a_quantised_model_is_right_and_says_what_it_is(caplog):

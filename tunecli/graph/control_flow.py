@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, inliner, numpy_helper
 
 from tunecli.errors import UnsupportedError
+from tunecli.graph.evaluate import refuse_ignored_settings
+from tunecli.graph.model import Node
 from tunecli.graph.protos import (
     check_arity,
     decode_attributes,
@@ -57,6 +59,9 @@ def _check_and_update(graph: GraphProto, opsets: Mapping[str, int], reader: Tens
                 f"{describe(node)} is not supported inside a subgraph at opset {opset}. "
                 "Export the model at a newer opset."
             )
+        refuse_ignored_settings(
+            Node(node.op_type, tuple(node.input), (), attributes, node.name, opset, node.domain)
+        )
         for inner in subgraphs(node):
             _check_and_update(inner, opsets, reader)
         if node.op_type in SOFTMAXES and opset < SINGLE_AXIS_SINCE:

@@ -16,6 +16,7 @@ def standalone_model(node: Node, graph: Graph) -> tuple[bytes, tuple[str, ...], 
 
     Raises UnsupportedError if the reference evaluator cannot run it.
     """
+    refuse_ignored_settings(node)
     inputs = tuple(dict.fromkeys(name for name in node.reads if name not in graph.constants))
     model = _model(node, graph, inputs)
     try:
@@ -27,6 +28,7 @@ def standalone_model(node: Node, graph: Graph) -> tuple[bytes, tuple[str, ...], 
 
 def evaluate(node: Node, graph: Graph) -> list[Any]:
     """The named outputs of a node that reads only constants."""
+    refuse_ignored_settings(node)
     inputs = tuple(dict.fromkeys(node.reads))
     model = _model(node, graph, inputs)
     feeds = {
@@ -34,6 +36,19 @@ def evaluate(node: Node, graph: Graph) -> list[Any]:
         for entry, name in zip(model.graph.input, inputs, strict=True)
     }
     return _evaluator(model).run(None, feeds)
+
+
+def refuse_ignored_settings(node: Node) -> None:
+    """Refuse what the evaluator accepts and then computes as if it were not there."""
+    ignored = []
+    if node.is_a("RNN", "GRU", "LSTM"):
+        ignored = [name for name in ("clip", "input_forget") if node.attributes.get(name)]
+        ignored += ["sequence_lens"] * bool(node.input(4))
+        ignored += ["activations"] * ("activations" in node.attributes and not node.is_a("RNN"))
+    elif node.op_type == "TreeEnsemble" and node.attributes["post_transform"]:
+        ignored = ["post_transform"]
+    if ignored:
+        raise unrunnable(node, f" with {' and '.join(ignored)}")
 
 
 def _evaluator(model: ModelProto) -> Any:

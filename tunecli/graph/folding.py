@@ -115,7 +115,7 @@ def _view(node: Node, graph: Graph) -> Array | None:
         case "Transpose":
             return x.transpose(permutation(node, graph))
         case "Slice":
-            return x[(*(slices(node, graph) or ()), ...)]
+            return np.asarray(x[slices(node, graph) or ()])
         case "Expand":
             return np.broadcast_to(x, graph.shape(node.output))
         case "ConstantOfShape":

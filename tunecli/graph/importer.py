@@ -19,12 +19,15 @@ from tunecli.graph.inference import check_sizes, infer, tensor_type, type_proto
 from tunecli.graph.limits import check_shape
 from tunecli.graph.model import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.ordering import captured_names, running_order
+from tunecli.graph.recurrence import expand_recurrence
 from tunecli.graph.sequences import Sequences
 from tunecli.graph.signatures import constant_signature, node_signature
 from tunecli.graph.tensors import TensorReader, element_type
+from tunecli.graph.unrolling import unroll
 from tunecli.graph.upgrade import upgrade
 from tunecli.ops.task import Array
 
+_MOST_UNROLLED_NODES = 10_000
 _CONSTANT_DTYPES = {"float": "float32", "int": "int64", "string": OPAQUE}
 
 
@@ -58,6 +61,7 @@ class Importer:
         # Unlike the graph's types, these keep the rank and the fixed axes of a dynamic shape.
         self._known: dict[str, TypeProto] = {}
         self._seen: dict[Hashable, tuple[str, ...]] = {}
+        self._unrolled_nodes = 0
 
     def add_input(self, name: str, kind: TensorType) -> None:
         self.graph.inputs += (name,)
@@ -68,7 +72,7 @@ class Importer:
         signature = constant_signature(array)
         if signature in self._seen:
             return self._seen[signature][0]
-        name = self.graph.new_constant(hint or "constant", array)
+        name = self.graph.new_constant(hint, array)
         self._known[name] = type_proto(self.graph.types[name])
         if signature is not None:
             self._seen[signature] = (name,)
@@ -116,7 +120,7 @@ class Importer:
 
     def _read_node(self, proto: NodeProto, scope: Scope) -> Sequence[str]:
         inputs = tuple(scope.values[name] if name else "" for name in proto.input)
-        name = scope.prefix + (proto.name or proto.output[0])
+        name = scope.prefix + (proto.name or next(filter(None, proto.output)))
         if function := self._functions.get(functions.key_of(proto)):
             return self._call(function, proto, inputs, Scope({}, scope.opsets, f"{name}/"))
         node = self._decode(proto, scope, inputs, name)
@@ -128,11 +132,27 @@ class Importer:
             return self.read_graph(
                 node.attributes["then_branch" if condition.item() else "else_branch"], scope
             )
+        if node.is_a("Scan") and node.opset < 9:
+            raise protos.unrunnable(node, " as opset 8 has it")
+        if node.is_a("Loop", "Scan") and (results := self._unrolled(node, scope)) is not None:
+            return results
         if any(protos.subgraphs(proto)):
             alone = self_contained(proto, scope.opsets, self._functions.values(), self._reader)
             captures = {inner: scope.values[inner] for inner in captured_names(proto)}
             return self._add(replace(self._decode(alone, scope, inputs, name), captures=captures))
         return self._add(node if node.domain else upgrade(node, self))
+
+    def _unrolled(self, node: Node, scope: Scope) -> list[str] | None:
+        body = node.attributes["body"]
+
+        def one_round(values: Sequence[str]) -> list[str] | None:
+            self._unrolled_nodes += len(body.node) + 1
+            if self._unrolled_nodes > _MOST_UNROLLED_NODES or len(values) != len(body.input):
+                return None
+            given = {formal.name: value for formal, value in zip(body.input, values, strict=True)}
+            return self.read_graph(body, replace(scope, values=ChainMap(given, scope.values)))
+
+        return unroll(node, self, one_round)
 
     def _decode(self, proto: NodeProto, scope: Scope, inputs: tuple[str, ...], name: str) -> Node:
         domain = protos.domain_of(proto.domain)
@@ -168,7 +188,7 @@ class Importer:
         if signature in self._seen:
             return self._seen[signature]
         node = self._typed(node)
-        results = self._folded(node) or self._inlined(node)
+        results: Sequence[str] | None = self._folded(node) or self._inlined(node)
         if results is None:
             self.graph.nodes.append(node)
             self._sequences.record(node)
@@ -233,7 +253,11 @@ class Importer:
         return [name and self.add_constant(name, next(remaining)) for name in node.outputs]
 
     def _inlined(self, node: Node) -> list[str] | None:
-        if not self.graph.is_static(node) or self._keeps(node):
+        if not self.graph.is_static(node):
+            return None
+        if results := expand_recurrence(node, self):
+            return results
+        if self._keeps(node):
             return None
         types = [self._known[name] if name else TypeProto() for name in node.inputs]
         function = functions.standard_function(node, types)

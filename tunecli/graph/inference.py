@@ -86,7 +86,8 @@ def check_sizes(node: Node, graph: Graph) -> None:
         if output != tuple(axis.output for axis in windows):
             raise misfit(node, graph, "the window is larger than the padded input")
     if node.is_a("Gemm"):
-        if shapes[0][1 - bool(attributes["transA"])] != shapes[1][bool(attributes["transB"])]:
+        inner = shapes[0][-2:][0] if attributes["transA"] else shapes[0][-1]
+        if inner != shapes[1][bool(attributes["transB"])]:
             raise misfit(node, graph, "the inner sizes differ")
         if node.input(2) and not broadcasts_to(shapes[2], graph.shape(node.output)):
             raise misfit(node, graph, "the bias does not broadcast to the product")

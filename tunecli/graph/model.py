@@ -109,7 +109,7 @@ class Graph:
     def new_value(self, hint: str, kind: TensorType) -> str:
         """Declare a value under a name that no other has."""
         name, number = hint, len(self.types)
-        while name in self.types:
+        while not name or name in self.types:
             name, number = f"{hint}~{number}", number + 1
         self.types[name] = kind
         return name

@@ -71,7 +71,8 @@ def _defaults(schema: defs.OpSchema) -> Mapping[str, Any]:
 
 @cache
 def _attribute_types(schema: defs.OpSchema) -> Mapping[str, int]:
-    return {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    kinds: dict[str, Any] = {name: item.type for name, item in schema.attributes.items()}
+    return {name: int(kind) for name, kind in kinds.items()}
 
 
 def decode_attributes(

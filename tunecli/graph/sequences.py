@@ -2,6 +2,7 @@
 
 from tunecli.graph.inference import misfit
 from tunecli.graph.model import Node
+from tunecli.graph.unrolling import stack
 from tunecli.graph.upgrade import Emitter
 
 
@@ -40,11 +41,10 @@ class Sequences:
             position = self._position(node, 1, len(members), len(members) - 1)
             return None if position is None else members[position]
         if node.is_a("ConcatFromSequence") and members:
-            emit, axis = self._emitter.emit, node.attributes["axis"]
+            axis = node.attributes["axis"]
             if node.attributes["new_axis"]:
-                axes = self._emitter.constant([axis])
-                members = [emit(node, "Unsqueeze", member, axes) for member in members]
-            return emit(node, "Concat", *members, axis=axis)
+                return stack(self._emitter, node, members, axis)
+            return self._emitter.emit(node, "Concat", *members, axis=axis)
         return None
 
     def _position(self, node: Node, at: int, length: int, last: int) -> int | None:

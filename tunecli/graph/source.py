@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto
 
 from tunecli.errors import ModelError
@@ -41,6 +41,9 @@ def model_hash(path: str | os.PathLike[str]) -> str:
     path = Path(path)
     data = _read_bytes(path)
     digest = hashlib.sha256(data)
+    # Parsing copies every weight, and is needless if no tensor can have this key.
+    if b"location" not in data:
+        return digest.hexdigest()
     reader = TensorReader(path)
     files = {reader.locate(tensor): None for tensor in external_tensors(_parse(data, path))}
     for file in files:

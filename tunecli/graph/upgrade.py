@@ -13,6 +13,7 @@ from tunecli.graph.protos import NEWEST_OPSET, describe, with_defaults
 SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 SINGLE_AXIS_SINCE = 13
 
+_EVERY_OPSET = NEWEST_OPSET + 1
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 _BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")
 
@@ -181,6 +182,31 @@ def _dft(node: Node, emitter: Emitter) -> Node:
     return replace(_without(node, "axis"), inputs=inputs)
 
 
+def _hamming_window(node: Node, _: Emitter) -> Node:
+    """The coefficients became attributes, with other defaults."""
+    return _with(node, alpha=25 / 46, beta=21 / 46) if NEWEST_OPSET >= 29 else node
+
+
+def _pad(node: Node, emitter: Emitter) -> Node:
+    """Axes may be int32, which ONNX's own inference cannot read."""
+    if node.opset < 2:
+        return _too_old(node, emitter)
+    axes = emitter.graph.constants.get(node.input(3))
+    return (
+        node if axes is None else replace(node, inputs=(*node.inputs[:3], emitter.constant(axes)))
+    )
+
+
+def _range(node: Node, emitter: Emitter) -> Node:
+    """Exporters, and ONNX's own function bodies, give it one-element vectors for scalars."""
+    types = emitter.graph.types
+    inputs = (
+        emitter.emit(node, "Squeeze", name) if types[name].shape == (1,) else name
+        for name in node.inputs
+    )
+    return replace(node, inputs=tuple(inputs))
+
+
 def _grid_sample(node: Node, _: Emitter) -> Node:
     return _with(node, mode=node.attributes["mode"].removeprefix("bi"))
 
@@ -195,14 +221,16 @@ _RULES: dict[str, tuple[int, Callable[[Node, Emitter], Node]]] = {
     "DFT": (20, _dft),
     "GridSample": (20, _grid_sample),
     "GroupNormalization": (21, _group_norm),
-    "Pad": (2, _too_old),
+    "HammingWindow": (29, _hamming_window),
+    "Pad": (_EVERY_OPSET, _pad),
+    "Range": (_EVERY_OPSET, _range),
     "PRelu": (7, _prelu),
-    "Resize": (NEWEST_OPSET + 1, _any_resize),
+    "Resize": (_EVERY_OPSET, _any_resize),
     "RoiAlign": (
         16,
         lambda node, _: _with(node, coordinate_transformation_mode="output_half_pixel"),
     ),
-    "Scatter": (NEWEST_OPSET + 1, lambda node, _: replace(node, op_type="ScatterElements")),
+    "Scatter": (_EVERY_OPSET, lambda node, _: replace(node, op_type="ScatterElements")),
     "Tile": (6, _too_old),
-    "Upsample": (NEWEST_OPSET + 1, _resize),
+    "Upsample": (_EVERY_OPSET, _resize),
 }

@@ -25,7 +25,7 @@ def _gemm(editor: Editor, node: Node) -> str:
             return value
         return editor.elementwise("Mul", value, editor.constant(factor, editor.dtype(value)))
 
-    a = editor.swap_last_axes(a) if attributes["transA"] else a
+    a = editor.swap_last_axes(a) if attributes["transA"] and len(editor.shape(a)) > 1 else a
     b = editor.swap_last_axes(b) if attributes["transB"] else b
     y = scaled(editor.emit("MatMul", (a, b), editor.graph.types[node.output]), attributes["alpha"])
     if node.input(2) and attributes["beta"]:

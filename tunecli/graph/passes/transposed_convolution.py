@@ -107,7 +107,7 @@ def _phase_weight(weight: Array, groups: int, axes: list[_Phases]) -> Array:
         slice(0, (size - 1) * axis.spacing + 1, axis.spacing)
         for size, axis in zip(kernel, axes, strict=True)
     )
-    spread[(..., *taps)] = weight
+    spread[:, :, *taps] = weight
     split = (size for axis in axes for size in (axis.window.kernel, axis.count))
     spread = spread.reshape(groups, inputs // groups, outputs, *split)
     tap_axes, phase_axes = range(3, spread.ndim, 2), range(4, spread.ndim, 2)
