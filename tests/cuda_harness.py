@@ -1,9 +1,12 @@
 """Run one config of a CUDA template, in the emulator or on a GPU, and hold it to the reference."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
+import pytest
 
+from tests.cuda_double import Bindings, Card, Driver, recording_sources
+from tunecli.errors import DeviceError
 from tunecli.measure import cuda
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
@@ -13,6 +16,8 @@ from tunecli.schedules.cuda.render import render_emulation
 from tunecli.schedules.render import packed_inputs
 from tunecli.targets.cuda.architectures import architecture_target
 from tunecli.targets.cuda.compile import compile_for_emulator
+from tunecli.targets.cuda.devices import detect_target
+from tunecli.targets.cuda.driver import open_driver
 
 TURING, AMPERE, HOPPER = TARGETS = tuple(map(architecture_target, (75, 80, 90)))
 
@@ -43,3 +48,25 @@ def check_kernel(task, config, target, inputs=None, device=None):
     assert not any(buffer.damage(name) for name, buffer in buffers.items())
     expected.require(buffers["y"], whole)
     return whole
+
+
+@contextmanager
+def doubled_driver(folder, cards=None):
+    """In this process, the driver is its double."""
+    driver = Driver(folder, [Card()] if cards is None else cards)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tunecli.targets.cuda.driver.import_module", lambda name: Bindings(driver))
+        patch.setattr("tunecli.schedules.cuda.render._emitted", recording_sources(folder))
+        open_driver.cache_clear()
+        try:
+            yield driver
+        finally:
+            open_driver.cache_clear()
+
+
+def real_gpu():
+    """The target of this machine's GPU. Skips the test where there is none."""
+    try:
+        return detect_target()
+    except DeviceError as error:
+        pytest.skip(str(error))

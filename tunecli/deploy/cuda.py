@@ -56,7 +56,7 @@ class CudaExecutor:
         self._copies: dict[str, int] = {}
         self._graphs: dict[int, Graph] = {}
         self._single_graphs: dict[int, list[Graph]] = {}
-
+        self._faults = {name for name, one in self._plan.buffers.items() if one.kind == "fault"}
         self._reads = [stage.reads for stage in self._plan.stages]
         self._writes = [stage.writes for stage in self._plan.stages]
 
@@ -85,7 +85,7 @@ class CudaExecutor:
             if name not in self._copies:
                 self._copies[name] = self._gpu.allocate(buffers[name].nbytes)
             # What kernels alone write is already there, from an earlier stage or from this one.
-            if name not in writes or self._plan.buffers[name].kind == "fault":
+            if name not in writes or name in self._faults:
                 self._gpu.upload(self._copies[name], buffers[name])
 
     def _fetch(self, stage: int, buffers: Mapping[str, Array]) -> None:
@@ -104,17 +104,16 @@ class CudaExecutor:
     def _launch(self, calls: Sequence[Call]) -> None:
         for call in calls:
             addresses = [self._address(address) for address in call.arguments]
-            # A misaligned vector load would end the context, and every model that shares it.
-            if any(address % OPERAND_ALIGNMENT for address in addresses):
-                raise ModelError(
-                    f"an operand of {call.label} is misaligned; compile the model again"
-                )
             self._gpu.launch(self._kernels[call.kernel], addresses)
 
     def _address(self, address: Address) -> int:
-        if address.region == "host":
-            return self._copies[address.buffer] + address.offset
-        return self._regions[address.region] + address.offset
+        host = address.region == "host"
+        # A misaligned vector load would end the context, and every model that shares it.
+        if address.offset % OPERAND_ALIGNMENT and address.buffer not in self._faults:
+            raise ModelError("an operand of the model is misaligned for a GPU; compile it again")
+        return (
+            self._copies[address.buffer] if host else self._regions[address.region]
+        ) + address.offset
 
 
 def _launches(kernel: Kernel) -> Launches:

@@ -161,6 +161,14 @@ class GpuKernel(Builder, ABC):
             return self.cast(self.swap(self.cast(value, "float32"), distance), of.dtype)
         return self.cast(self._swap(self.cast(value, "int32"), distance), of.dtype)
 
+    def pin(self, value: Value) -> None:
+        """Have a value computed by now. It costs no instruction.
+
+        LLVM would move arithmetic into the branch that stores it, and keep its inputs till then.
+        """
+        self.declarations["llvm.fake.use"] = "declare void @llvm.fake.use(...)"
+        self.statement(f"call void (...) @llvm.fake.use({value.typed})")
+
     def accumulator(self) -> Accumulator:
         """A tile of zeros."""
         return tuple(self.variable(0.0, FLOAT32) for _ in range(_SUMS_PER_LANE))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 WARP = 32
 OPERAND_ALIGNMENT = 16
-"""Every operand starts on a multiple of this many bytes, the width of a GPU's widest load."""
+"""In bytes, of every operand that has more than one element. It is a GPU's widest load."""
 
 
 @dataclass(frozen=True)

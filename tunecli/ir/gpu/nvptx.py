@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tunecli.ir.gpu.kernel import (
+    GLOBAL,
     SHARED,
     SHARED_ALIGNMENT,
     Accumulator,
@@ -74,13 +75,14 @@ class NvptxKernel(GpuKernel):
         return thread, block, part
 
     def _end(self, launch: Launch, resident: int) -> None:
+        pointer, aligned = f"ptr addrspace({GLOBAL}) noalias", f"align {OPERAND_ALIGNMENT} "
         # Inputs that nothing else can write are read through the read-only cache.
-        pointer = f"ptr addrspace(1) noalias align {OPERAND_ALIGNMENT}"
         parameters = [
-            f"{pointer}{'' if buffer.writable else ' readonly'} {self.operands[buffer.name].text}"
+            f"{pointer} {aligned * (buffer.size > 1)}{'readonly ' * (not buffer.writable)}"
+            + self.operands[buffer.name].text
             for buffer in self.buffers
         ]
-        listed = ", ".join([*parameters, f"{pointer} %scratch"])
+        listed = ", ".join([*parameters, f"{pointer} {aligned}%scratch"])
         bounds = f'"nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="{resident}"'
         header = f'ptx_kernel void @{launch.symbol}({listed}) convergent "no-builtins" {bounds}'
         self.module.add(launch.symbol, header, self)

@@ -117,6 +117,8 @@ class Depthwise(Template[Conv, CudaTarget]):
                             weight = k.cast(weight, "float32")
                             for total, steps in zip(sums, strip.steps, strict=True):
                                 total.set(k.fma(seen[steps[along]], weight, total.get()))
+                for total in sums:
+                    k.pin(total.get())
                 start = channel + weighted(place, dense_strides(task.output_shape)[:-1])
                 for pixel, total in enumerate(sums):
                     ragged = pixel and last.output % strip.pixels

@@ -58,7 +58,7 @@ class Gemm(Template[ProductTask, CudaTarget]):
             "warp_rows": sizes_up_to(rows, self.warp_rows),
             "warp_columns": sizes_up_to(columns, (16, 32, 64)),
             "depth": sizes_up_to(depth, self.depths if asynchronous else self.depths[:-1]),
-            "stages": (2, 3, 4)[: 1 + asynchronous * (1 + (target.shared_bytes > 128 << 10))],
+            "stages": (2, 3, 4) if asynchronous else (2,),
             "split": [
                 split
                 for split in _SPLITS

@@ -40,7 +40,6 @@ class GemmPlan:
         self.rows = warps_down * self.warp_rows
         self.columns = self.warps_across * self.warp_columns
         self.depth: int = config["depth"]
-        self.stages: int = config["stages"]
         self.tile_size = self.rows * self.columns
         self.row_tiles = -(-product.output.rows // self.rows)
         self.column_tiles = -(-product.output.columns // self.columns)
@@ -58,6 +57,8 @@ class GemmPlan:
         self.stage_size = self.a.tile.size + self.b.tile.size
         self.spare_floats = warp_tile.spare_floats(self.warp_columns)
         stage_bytes = self.stage_size * self.a.tile.itemsize
+        self.stages: int = max(2, min(config["stages"], target.shared_bytes // stage_bytes))
+        """As many of those asked for as fit."""
         # The results pass through the memory that the stages are done with.
         self.shared_bytes = max(self.stages * stage_bytes, 4 * self.warps * self.spare_floats)
 

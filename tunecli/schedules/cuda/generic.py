@@ -147,7 +147,7 @@ class GenericTemplate(Template[Generic, CudaTarget]):
         steps = -(-_longest_row(nest) // main.team) * (reductions + bool(main.along)) or 1
         if main.team == 1:
             steps = max(steps, nest.work // max(1, main.items * len(nest.nodes) * main.unroll))
-        folding = reductions * math.log2(main.team)
+        folding = reductions * (math.log2(main.team) + main.team // WARP / 2)
         instructions = (
             30 + 3 * steps * len(nest.nodes) * main.unroll / (1 + reductions) + 4 * folding
         )

@@ -20,8 +20,11 @@ SCHEDULERS = 4
 
 # The compiler wants more registers than can be counted in advance, and spills if it is refused.
 _REGISTER_MARGIN = 1.3
+_TIGHT_MARGIN = 0.88
 _REGISTER_UNIT = 8
 _SPILL_SLOWDOWN = 3.0
+_BLOCK_CYCLES = 40
+"""For starting and retiring one block."""
 # The share of the lesser of two costs that the greater one fails to hide.
 _EXPOSED = 0.2
 
@@ -35,7 +38,7 @@ class Occupancy:
     """That a thread is expected to need."""
     shared_bytes: int = 0
     tight: bool = False
-    """Leave the compiler no margin of registers, so that more blocks may fit."""
+    """Give the compiler fewer registers than that, so that more blocks may fit."""
 
     @property
     def queued(self) -> int:
@@ -46,7 +49,7 @@ class Occupancy:
     def resident(self) -> int:
         """The blocks that a multiprocessor runs at once."""
         limits = architecture(self.target)
-        wanted = self.registers * (1 if self.tight else _REGISTER_MARGIN)
+        wanted = self.registers * (_TIGHT_MARGIN if self.tight else _REGISTER_MARGIN)
         registers = min(int(-(-wanted // _REGISTER_UNIT)) * _REGISTER_UNIT, REGISTERS_PER_THREAD)
         fitting = min(
             self.queued,
@@ -73,7 +76,9 @@ class Occupancy:
         """From the cycles for which a block keeps its busiest unit at work, and takes alone."""
         limits = architecture(self.target)
         waves = -(-self.queued // self.resident)
-        seconds = overlapped(self.queued * busy, waves * latency) / limits.cycles_per_s
+        seconds = (
+            overlapped(self.queued * (busy + _BLOCK_CYCLES), waves * latency) / limits.cycles_per_s
+        )
         available = min(REGISTERS_PER_THREAD, self.target.registers_per_block // self.threads)
         if self.tight or self.registers * _REGISTER_MARGIN > available * 1.1:
             # Whether it spills only a trial can tell, and a default must not.

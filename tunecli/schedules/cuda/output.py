@@ -47,6 +47,7 @@ class Output:
                 column = k.minimum(column, self.columns - sums.type.lanes)
             offset = batch * self.batch_stride + row * self.row_stride + column
             result = finish(k, self.epilogue, sums, offset, batch * self.bias_stride + column)
+            k.pin(result)
             finished.append((offset, result, inside))
         for offset, result, inside in finished:
             k.store(k.operands["y"] + offset, result, inside)

@@ -1,0 +1,97 @@
+"""The commands on the CUDA target, in real processes."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+from tests.cuda_harness import real_gpu
+from tests.cuda_library import environment
+from tunecli.graph.builtin import builtin_model
+
+SPEC = "matmul:m=16,k=32,n=16"
+PLUGIN = """
+from tunecli.plugin import register
+from tunecli.schedules.cuda.gemm import Gemm
+
+@register
+class Straying(Gemm):
+    name = "straying"
+    exclusive = True
+
+    def knobs(self, task, target):
+        first = {name: choices[:1] for name, choices in super().knobs(task, target).items()}
+        return {"stray": [0, 1 << 40], **first, "depth": [8, 16, 32]}
+
+    def emit(self, k, task, config, target):
+        super().emit(k, task, config, target)
+        if config["stray"]:
+            with k.launch(1, 32):
+                k.store(k.operands["y"] + config["stray"], 0)
+"""
+
+
+def tunecli(folder, *arguments, env=None):
+    command = [sys.executable, "-m", "tunecli", *arguments]
+    with subprocess.Popen(
+        command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return process.pid
+
+
+def tune_straying(folder, *options, env=None):
+    """The command's process, and its trials that stray and that do not."""
+    (folder / "straying.py").write_text(PLUGIN)
+    search = ["--plugin", "straying.py", "--tuner", "grid", "--trials", "6", "-o", "run.jsonl"]
+    pid = tunecli(folder, "tune", SPEC, *search, *options, env=env)
+    lines = map(json.loads, (folder / "run.jsonl").read_text().splitlines())
+    trials = [line for line in lines if line["type"] == "trial"]
+    bad = [trial for trial in trials if trial["config"]["stray"]]
+    return pid, bad, [trial for trial in trials if trial not in bad]
+
+
+def assert_faults_cost_only_their_trials(bad, good):
+    assert [trial["status"] for trial in bad + good] == ["run_error"] * 3 + ["ok"] * 3
+    assert all("CUDA_ERROR" in trial["error"]["message"] for trial in bad)
+    assert all(min(trial["times_s"]) > 0 for trial in good)
+
+
+def test_tuning_through_nvidia_s_bindings_survives_illegal_accesses(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs a C compiler, to build the double of libcuda.so.1")
+    pid, bad, good = tune_straying(tmp_path, "--target", "cuda", env=environment(tmp_path, gpus=2))
+    assert_faults_cost_only_their_trials(bad, good)
+    contexts = [tuple(map(int, path.name.split("-")[1:])) for path in tmp_path.glob("context-*")]
+    processes, gpus = zip(*contexts, strict=True)
+    assert pid not in processes
+    assert set(gpus) == {0, 1}
+    assert len(set(processes)) == len(processes) > 2
+
+
+def test_no_measure_checks_in_the_emulator(tmp_path):
+    _, bad, good = tune_straying(tmp_path, "--target", "cuda -arch=sm_90", "--no-measure")
+    assert [trial["status"] for trial in bad + good] == ["wrong_answer"] * 3 + ["unmeasured"] * 3
+    assert all("out of bounds" in trial["error"]["message"] for trial in bad)
+    assert all(trial["checked"] == "emulator" and not trial.get("times_s") for trial in good)
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_gpu_survives_illegal_accesses(tmp_path):
+    real_gpu()
+    assert_faults_cost_only_their_trials(*tune_straying(tmp_path, "--target", "cuda")[1:])
+
+
+@pytest.mark.gpu
+def test_a_network_is_tuned_compiled_and_run_on_a_gpu(tmp_path):
+    real_gpu()
+    onnx.save(builtin_model("resnet18"), tmp_path / "model.onnx")
+    workload = ["model.onnx", "--target", "cuda"]
+    tunecli(tmp_path, "tune", *workload, "--time-budget", "40s", "-o", "run.jsonl")
+    tunecli(tmp_path, "compile", *workload, "--records", "run.jsonl", "-o", "model.tcm")
+    tunecli(tmp_path, "run", "model.tcm", "--profile", "--compare", "model.onnx")

@@ -1,0 +1,349 @@
+"""A double of NVIDIA's driver, which keeps its documented rules and runs kernels in the emulator.
+
+Work on a stream happens only when it is waited for, and a fault spoils the context for good.
+"""
+
+import ctypes
+import hashlib
+import itertools
+import pickle
+import threading
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import partial
+from pathlib import Path
+
+from tunecli.ir.gpu.nvptx import NvptxKernel
+from tunecli.schedules.cuda import render
+from tunecli.targets.cuda.compile import compile_for_emulator, compile_ptx
+from tunecli.targets.cuda.emulator import Emulator, KernelFaultError, Region
+from tunecli.targets.memory import aligned_zeros
+
+GRAPH_START_S = 6e-6
+EVENT_RESOLUTION_S = 5e-7
+
+
+def enumeration(name, prefix, **members):
+    return IntEnum(name, {f"{prefix}_{key}": value for key, value in members.items()})
+
+
+# fmt: off
+class Enumerations:
+    """The values are those of cuda.h."""
+
+    CUresult = enumeration(
+        "CUresult", "CUDA", SUCCESS=0, ERROR_INVALID_VALUE=1, ERROR_OUT_OF_MEMORY=2,
+        ERROR_NO_DEVICE=100, ERROR_INVALID_CONTEXT=201, ERROR_INVALID_PTX=218,
+        ERROR_INVALID_HANDLE=400, ERROR_NOT_READY=600, ERROR_ILLEGAL_ADDRESS=700,
+        ERROR_LAUNCH_OUT_OF_RESOURCES=701, ERROR_SYSTEM_DRIVER_MISMATCH=803,
+        ERROR_STREAM_CAPTURE_UNSUPPORTED=900,
+    )
+    CUdevice_attribute = enumeration(
+        "CUdevice_attribute", "CU_DEVICE_ATTRIBUTE", MAX_THREADS_PER_BLOCK=1,
+        MAX_REGISTERS_PER_BLOCK=12, MULTIPROCESSOR_COUNT=16, L2_CACHE_SIZE=38,
+        COMPUTE_CAPABILITY_MAJOR=75, COMPUTE_CAPABILITY_MINOR=76,
+        MAX_SHARED_MEMORY_PER_BLOCK_OPTIN=97,
+    )
+    CUfunction_attribute = enumeration(
+        "CUfunction_attribute", "CU_FUNC_ATTRIBUTE", MAX_THREADS_PER_BLOCK=0, NUM_REGS=4,
+        MAX_DYNAMIC_SHARED_SIZE_BYTES=8,
+    )
+    CUjit_option = enumeration(
+        "CUjit_option", "CU_JIT", ERROR_LOG_BUFFER=5, ERROR_LOG_BUFFER_SIZE_BYTES=6
+    )
+    CUstream_flags = enumeration("CUstream_flags", "CU_STREAM", NON_BLOCKING=1)
+    CUstreamCaptureMode = enumeration("CaptureMode", "CU_STREAM_CAPTURE_MODE", THREAD_LOCAL=1)
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str = "Double GPU"
+    capability: int = 80
+    shared_bytes: int = 163 << 10
+    l2_bytes: int = 1 << 18
+
+
+class RefusalError(Exception):
+    pass
+
+
+def require(condition, code):
+    if not condition:
+        raise RefusalError(code)
+
+
+@dataclass
+class Function:
+    emulator: Emulator
+    launch: object
+    arguments: int
+    shared_bytes: int = 48 << 10
+
+
+@dataclass
+class Stream:
+    queued: list = field(default_factory=list)
+    captured: list | None = None
+
+
+def recording_sources(folder, emitted=render._emitted):
+    """A stand-in for `render._emitted` that notes what each piece of PTX was made from."""
+
+    def record(builder, task, config, target, symbol):
+        k = emitted(builder, task, config, target, symbol)
+        if builder is NvptxKernel:
+            digest = hashlib.sha256(compile_ptx(k.module.text, target).encode()).hexdigest()
+            Path(folder, digest).write_bytes(pickle.dumps((task, dict(config), target, symbol)))
+        return k
+
+    return record
+
+
+class Driver:
+    """Each method takes a driver function's inputs, and returns its output."""
+
+    NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtx")
+
+    def __init__(self, sources, cards=(), version=12_080):
+        self.sources, self.cards, self.version = Path(sources), list(cards), version
+        self.calls, self.launched = [], []
+        self.failures = {}
+        """The error that each of these functions gives."""
+        self.most_threads, self.launch_s, self.emulates_graphs = 1024, 2e-6, True
+        self.objects, self.memory, self.contexts = {}, {}, 0
+        self._handles, self._local = itertools.count(1000), threading.local()
+        self._fault, self._clock = None, 0.0
+
+    def call(self, name, *arguments):
+        """The result's value, and the output."""
+        self.calls.append(name)
+        try:
+            require(name not in self.failures, self.failures.get(name))
+            if not name.startswith(self.NO_CONTEXT):
+                require(self.stack, "INVALID_CONTEXT")
+                require(not self._fault, self._fault)
+            return 0, getattr(self, name)(*arguments)
+        except RefusalError as refusal:
+            return Enumerations.CUresult[f"CUDA_ERROR_{refusal}"].value, None
+
+    @property
+    def stack(self):
+        return self._local.__dict__.setdefault("stack", [])
+
+    def cuInit(self, flags):
+        require(flags == 0, "INVALID_VALUE")
+        require(self.cards, "NO_DEVICE")
+
+    def cuDriverGetVersion(self):
+        return self.version
+
+    def cuDeviceGetCount(self):
+        return len(self.cards)
+
+    def cuDeviceGet(self, ordinal):
+        require(ordinal < len(self.cards), "INVALID_VALUE")
+        return ordinal
+
+    def cuDeviceGetName(self, length, device):
+        return (self.cards[device].name.encode() + b"\0").ljust(length, b" ")
+
+    def cuDeviceTotalMem(self, device):
+        return 8 << 30
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        card = self.cards[device]
+        major, minor = divmod(card.capability, 10)
+        known = {1: 1024, 12: 65536, 16: 8, 38: card.l2_bytes, 75: major, 76: minor}
+        return (known | {97: card.shared_bytes})[attribute]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        self.contexts += 1
+        return device + 1
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        self.contexts -= 1
+
+    def cuCtxPushCurrent(self, context):
+        require(context and self.contexts, "INVALID_CONTEXT")
+        self.stack.append(context)
+
+    def cuCtxPopCurrent(self):
+        return self.stack.pop()
+
+    def cuMemAlloc(self, size):
+        require(size, "INVALID_VALUE")
+        self._require_no_capture()
+        block = aligned_zeros(size)
+        block.fill(0xFF)
+        self.memory[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def cuMemFree(self, address):
+        self._require_no_capture()
+        for stream in self._streams():
+            self._finish(stream)
+        require(self.memory.pop(address, None) is not None, "INVALID_VALUE")
+
+    def cuMemcpyHtoDAsync(self, destination, source, size, stream):
+        require(size <= self._room(destination), "INVALID_VALUE")
+        self._queue(stream, partial(ctypes.memmove, destination, source, size))
+
+    def cuMemcpyDtoHAsync(self, destination, source, size, stream):
+        require(size <= self._room(source), "INVALID_VALUE")
+        self._queue(stream, partial(ctypes.memmove, destination, source, size))
+
+    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
+        require(size <= self._room(source), "INVALID_VALUE")
+        self.cuMemcpyHtoDAsync(destination, source, size, stream)
+
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        require(size <= self._room(address), "INVALID_VALUE")
+        self._queue(stream, partial(ctypes.memset, address, byte, size))
+
+    def cuModuleLoadDataEx(self, image, count, options, values):
+        assert (count, options) == (2, [5, 6])
+        source = self.sources / hashlib.sha256(ctypes.string_at(image)).hexdigest()
+        if not source.exists():
+            said = b"ptxas fatal : line 1: syntax error\0"[: values[1]]
+            ctypes.memmove(values[0], said, len(said))
+            raise RefusalError("INVALID_PTX")
+        task, *rest = pickle.loads(source.read_bytes())
+        emulated = render.render_emulation(task, *rest)
+        emulator = Emulator(compile_for_emulator(emulated.text), emulated.emulation)
+        arguments = len(task.inputs + task.outputs) + 1
+        grids = emulated.emulation.launches.grids
+        return self._new({one.symbol.encode(): Function(emulator, one, arguments) for one in grids})
+
+    def cuModuleGetFunction(self, module, name):
+        return module * 1000 + list(self._object(module)).index(name)
+
+    def cuFuncGetAttribute(self, attribute, function):
+        return {0: self.most_threads, 4: 65536 // self.most_threads}[attribute]
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        card = self.cards[self.stack[-1] - 1]
+        require(attribute == 8 and value <= card.shared_bytes, "INVALID_VALUE")
+        self._function(function).shared_bytes = value
+
+    def cuLaunchKernel(self, handle, *arguments):
+        *shape, stream, parameters, extra = arguments
+        function = self._function(handle)
+        launch = function.launch
+        assert shape == [launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes]
+        require(not extra and launch.shared_bytes <= function.shared_bytes, "INVALID_VALUE")
+        places = (ctypes.POINTER(ctypes.c_uint64) * function.arguments).from_address(parameters)
+        addresses = [place.contents.value for place in places]
+        emulates = self.emulates_graphs or self._object(stream).captured is None
+        self._queue(stream, partial(self._launch, function, addresses, emulates))
+
+    def cuStreamCreate(self, flags):
+        return self._new(Stream())
+
+    def cuStreamSynchronize(self, stream):
+        self._require_no_capture()
+        self._finish(self._object(stream))
+
+    def cuStreamBeginCapture(self, stream, mode):
+        self._require_no_capture()
+        self._object(stream).captured = []
+
+    def cuStreamEndCapture(self, stream):
+        graph, self._object(stream).captured = self._object(stream).captured, None
+        return self._new(graph)
+
+    def cuGraphInstantiate(self, graph, flags):
+        return self._new(tuple(self._object(graph)))
+
+    def cuGraphLaunch(self, graph, stream):
+        require(isinstance(self._object(graph), tuple), "INVALID_HANDLE")
+        for work in (partial(self._spend, GRAPH_START_S), *self._object(graph)):
+            self._queue(stream, work)
+
+    def cuEventCreate(self, flags):
+        return self._new([])
+
+    def cuEventRecord(self, event, stream):
+        readings = self._object(event)
+        readings.clear()
+        self._queue(stream, lambda: readings.append(self._clock // EVENT_RESOLUTION_S))
+
+    def cuEventElapsedTime(self, start, end):
+        require(self._object(start) and self._object(end), "NOT_READY")
+        return 1e3 * EVENT_RESOLUTION_S * (self._object(end)[0] - self._object(start)[0])
+
+    def _destroy(self, handle):
+        self._object(handle)
+        del self.objects[handle]
+
+    cuStreamDestroy = cuModuleUnload = cuEventDestroy = _destroy
+    cuGraphDestroy = cuGraphExecDestroy = _destroy
+
+    def _new(self, thing):
+        handle = next(self._handles)
+        self.objects[handle] = thing
+        return handle
+
+    def _object(self, handle):
+        require(handle in self.objects, "INVALID_HANDLE")
+        return self.objects[handle]
+
+    def _function(self, handle):
+        return list(self._object(handle // 1000).values())[handle % 1000]
+
+    def _streams(self):
+        return [one for one in self.objects.values() if isinstance(one, Stream)]
+
+    def _require_no_capture(self):
+        require(all(one.captured is None for one in self._streams()), "STREAM_CAPTURE_UNSUPPORTED")
+
+    def _room(self, address):
+        ends = (start + block.nbytes for start, block in self.memory.items() if start <= address)
+        return max(ends, default=0) - address
+
+    def _queue(self, handle, work):
+        stream = self._object(handle)
+        (stream.queued if stream.captured is None else stream.captured).append(work)
+
+    def _finish(self, stream):
+        queued, stream.queued = stream.queued, []
+        for work in queued:
+            work()
+
+    def _spend(self, seconds):
+        self._clock += seconds
+
+    def _launch(self, function, addresses, emulates):
+        self.launched.append(addresses)
+        self._spend(self.launch_s)
+        if not emulates:
+            return
+        regions = [Region("memory", one, max(0, self._room(one)), True) for one in addresses]
+        try:
+            function.emulator.launch(function.launch, regions)
+        except KernelFaultError:
+            self._fault = "ILLEGAL_ADDRESS"
+            raise RefusalError(self._fault) from None
+
+
+class Bindings(Enumerations):
+    """Stands for the module `cuda.bindings.driver`, where that is not the thing under test."""
+
+    CUDA_VERSION = 12_080
+
+    def __init__(self, driver):
+        self._driver = driver
+
+    def cuGetErrorString(self, result):
+        return self.CUresult.CUDA_SUCCESS, result.name.lower().replace("_", " ").encode()
+
+    def cuModuleLoadDataEx(self, image, count, options, values):
+        log = ctypes.addressof(ctypes.c_char.from_buffer(values[0]))
+        return self._call("cuModuleLoadDataEx", image, count, options, [log, values[1]])
+
+    def __getattr__(self, name):
+        return partial(self._call, name)
+
+    def _call(self, name, *arguments):
+        result, output = self._driver.call(name, *arguments)
+        return (self.CUresult(result),) if output is None else (self.CUresult(result), output)

@@ -1,0 +1,175 @@
+"""What can be known of the kernels' fit to the hardware without having it."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cuda_harness import AMPERE, HOPPER, TARGETS, TURING, buffers_for
+from tests.deploy.models import FLOAT, make_model, node, program_of
+from tests.kernel_harness import random_config
+from tunecli.errors import InvalidScheduleError
+from tunecli.ops.attention import Attention
+from tunecli.ops.conv import Axis, Conv
+from tunecli.ops.epilogue import Epilogue
+from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.schedules.cuda.render import render_cuda, render_emulation, render_ptx
+from tunecli.schedules.registry import space_for
+from tunecli.targets.cuda.architectures import architecture_target
+from tunecli.targets.cuda.compile import compile_for_emulator
+from tunecli.targets.cuda.emulator import Emulator, Region
+
+FUSED = Epilogue(True, "before", "relu")
+SAME = (Axis(28, 3, 1, 1, 1),) * 2
+HEADS = (0, 64, 768)
+
+
+def generic(op_type, shape):
+    proto = make_model([node(op_type, ["x"], ["y"])], {"x": (FLOAT, shape)}, {"y": (FLOAT, shape)})
+    (step,) = program_of(proto, HOPPER).steps
+    return step.task
+
+
+TASKS = {
+    "large": lambda: Matmul(4096, 4096, 4096),
+    "large half": lambda: Matmul(4096, 4096, 4096, dtype="float16"),
+    "stem": lambda: Conv(1, (Axis(224, 3, 2, 1, 1),) * 2, 3, 32, 1, Epilogue(True), True),
+    "half conv": lambda: Conv(1, SAME, 128, 128, 1, FUSED, dtype="float16"),
+    "depthwise": lambda: Conv(1, SAME, 192, 192, 192, FUSED),
+    "attention": lambda: Attention(1, 12, 197, 197, 64, 64, 0.125, HEADS, HEADS, HEADS),
+    "softmax": lambda: generic("Softmax", [128, 1000]),
+}
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda one: f"sm_{one.capability}")
+
+
+@pytest.fixture
+def assemble(tmp_path):
+    wheels = (Path(folder, "nvidia/cuda_nvcc/bin/ptxas") for folder in sys.path)
+    ptxas = next((path for path in wheels if path.exists()), None) or shutil.which("ptxas")
+    if ptxas is None:
+        pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc-cu12")
+
+    def spilled_bytes(task, config, target):
+        (tmp_path / "kernel.ptx").write_text(render_ptx(task, config, target))
+        command = [ptxas, "-v", "-Werror", f"-arch=sm_{target.capability}", "kernel.ptx"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return [int(count) for count in re.findall(r"(\d+) bytes spill stores", done.stderr)]
+
+    return spilled_bytes
+
+
+@each_target
+@pytest.mark.parametrize("case", TASKS)
+def test_defaults_assemble_and_spill_no_registers(assemble, case, target):
+    task = TASKS[case]()
+    assert set(assemble(task, space_for(task, target).defaults[0], target)) == {0}
+
+
+@each_target
+def test_sampled_kernels_of_every_template_assemble(assemble, target):
+    tasks = {
+        "cuda_gemm": BatchMatmul((3,), 17, 130, 31, (0, 1, 17), (4030, 1, 130), FUSED),
+        "cuda_tensor_gemm": BatchMatmul(
+            (3,), 24, 136, 31, (0, 1, 24), (4216, 1, 136), dtype="float16"
+        ),
+        "cuda_depthwise": Conv(2, SAME, 24, 24, 24, FUSED, dtype="float16"),
+        "cuda_attention": Attention(
+            1, 2, 7, 19, 16, 16, 0.3, HEADS, HEADS, HEADS, (0, 0, 0, 1), True
+        ),
+        "cuda_generic": TASKS["softmax"](),
+    }
+    for template, task in tasks.items():
+        assert assemble(task, random_config(task, target, template, target.capability), target)
+
+
+@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90])
+def test_nearly_all_tensor_core_configs_are_valid(capability):
+    target, rng = architecture_target(capability), np.random.default_rng(0)
+    for size in (1, 4, 17, 127, 1000, 4096):
+        space = space_for(Matmul(size, size, size, dtype="float16"), target)
+        family = space.families["cuda_tensor_gemm"]
+        configs = [family[int(index)] for index in rng.integers(family.size, size=300)]
+        assert np.mean([space.rejects(config) is None for config in configs]) >= 0.95
+
+
+def test_a_kernel_beyond_the_limits_is_rejected_and_never_rendered():
+    task, small = Matmul(512, 512, 512), replace(HOPPER, shared_bytes=16 << 10)
+    space = space_for(task, small)
+    config = {**space[0], "warps": "2x2", "warp_rows": 64, "depth": 32}
+    assert "shared memory" in space.rejects(config)
+    with pytest.raises(InvalidScheduleError, match="bytes of shared memory"):
+        render_cuda(task, config, small)
+    with pytest.raises(InvalidScheduleError, match="128 threads"):
+        render_cuda(task, config, replace(HOPPER, threads_per_block=64))
+
+
+def test_ptx_uses_wide_copies_tensor_cores_and_launch_bounds():
+    task = TASKS["large half"]()
+    old, new = (render_ptx(task, space_for(task, one).defaults[0], one) for one in (TURING, AMPERE))
+    assert re.search(r"ld\.global\.nc\.v(4\.b32|2\.b64)", old) and "cp.async" not in old
+    assert "cp.async.cg.shared.global" in new and "ld.global" not in new
+    for ptx in (old, new):
+        assert "wmma.mma.sync.aligned.row.row.m16n16k16.f32.f32" in ptx
+        assert ".maxntid" in ptx and ".local" not in ptx
+
+
+def test_large_elementwise_defaults_move_whole_vectors():
+    task = generic("Relu", [4096, 1024])
+    ptx = render_ptx(task, space_for(task, HOPPER).defaults[0], HOPPER)
+    assert re.findall(r"(?:ld|st)\.global(?:\.nc)?\.(v\d)?", ptx) in (["v4", "v4"], ["v2", "v2"])
+
+
+def test_a_later_gpu_gets_ptx_that_the_oldest_supported_driver_accepts():
+    task, target = Matmul(8, 8, 8), architecture_target(120)
+    ptx = render_ptx(task, space_for(task, target).defaults[0], target)
+    assert ".version 7.8" in ptx and ".target sm_90\n" in ptx
+
+
+def bank_conflicts(task, config, target):
+    """The most distinct words that one bank must serve for one phase of a warp's access."""
+    buffers = buffers_for(task, config, target, task.sample_inputs(np.random.default_rng(0)))
+    regions = [Region(name, one.address, one.nbytes, True) for name, one in buffers.items()]
+    source = render_emulation(task, config, target)
+    emulator = Emulator(compile_for_emulator(source.text), source.emulation)
+    launch = source.emulation.launches.grids[0]
+    trace = emulator.launch(launch, [*regions, regions[-1]], blocks=[0], traced=1 << 16)
+    visits, banks = defaultdict(int), defaultdict(set)
+    for thread, site, offset, size in trace.tolist():
+        visits[thread, site] += 1
+        # A phase serves 128 bytes: a whole warp of words, or a quarter of one of vectors.
+        phase = site, visits[thread, site], thread // min(32, 128 // size)
+        for word in range(offset // 4, (offset + size + 3) // 4):
+            banks[phase, word % 32].add(word)
+    return max(map(len, banks.values()))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("template", "dtype", "depth"),
+    [
+        ("cuda_gemm", "float32", 8),
+        ("cuda_gemm", "float32", 16),
+        ("cuda_tensor_gemm", "float16", 32),
+        ("cuda_tensor_gemm", "float16", 64),
+    ],
+)
+def test_shared_memory_has_no_bank_conflicts(template, dtype, depth, transposed):
+    task = BatchMatmul.dense((), 64, depth, 128, dtype)
+    if transposed:
+        task = replace(task, a_strides=(1, 64), b_strides=(1, depth))
+    chosen = {"warps": "2x2", "warp_rows": 32, "warp_columns": 64, "depth": depth}
+    config = {**space_for(task, AMPERE).families[template][0], **chosen}
+    assert bank_conflicts(task, config, AMPERE) == 1
+
+
+def test_attention_has_no_bank_conflicts():
+    task = Attention(1, 1, 16, 32, 32, 64, 0.2, (0, 0, 32), (0, 0, 32), (0, 0, 64))
+    config = {**space_for(task, AMPERE)[0], "warps": 2, "warp_queries": 8, "keys": 32}
+    assert bank_conflicts(task, config, AMPERE) == 1
