@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 from tunecli.ir.gpu.nvptx import NvptxKernel
 from tunecli.schedules.cuda import render
@@ -147,6 +148,9 @@ class Driver:
 
     def cuDeviceGetName(self, length, device):
         return (self.cards[device].name.encode() + b"\0").ljust(length, b" ")
+
+    def cuDeviceGetUuid(self, device):
+        return SimpleNamespace(bytes=bytes([device] * 16))
 
     def cuDeviceTotalMem(self, device):
         return 8 << 30

@@ -13,6 +13,7 @@ from tunecli.errors import DeviceError, TargetError
 from tunecli.targets.cuda.devices import (
     cuda_target,
     describe_gpus,
+    gpu_identity,
     gpu_that_runs,
     matching_gpus,
 )
@@ -30,6 +31,7 @@ def test_limits_come_from_the_device_and_no_context_is_made(tmp_path):
         assert cuda_target(90) == HOPPER
         assert matching_gpus(target) == matching_gpus(AMPERE) == [1, 3]
         assert [gpu_that_runs(one) for one in (target, TURING, HOPPER)] == [1, 1, 2]
+        assert gpu_identity(3) == "03" * 16
         description = describe_gpus()
     assert description["driver_version"] == "12.8"
     assert [gpu["name"] for gpu in description["gpus"]] == [

@@ -55,6 +55,12 @@ def gpu_that_runs(target: CudaTarget) -> int:
     return min(able, key=lambda ordinal: (gpus[ordinal] != target, gpus[ordinal].capability))
 
 
+def gpu_identity(ordinal: int) -> str:
+    """What names a GPU in every process, whatever ordinal each gives it."""
+    driver = open_driver()
+    return driver.call("cuDeviceGetUuid", driver.call("cuDeviceGet", ordinal)).bytes.hex()
+
+
 def describe_gpus() -> dict[str, Any]:
     """The driver and the GPUs as plain data, empty where there are none."""
     description: dict[str, Any] = {"driver_version": None, "gpus": []}
