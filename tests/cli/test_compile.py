@@ -54,9 +54,12 @@ def test_a_fallback_is_never_silent():
     assert "Det, NonZero" in result.stderr
 
 
-def test_the_c_format_lists_its_files(folder):
-    files = json.loads(invoke("compile dense.onnx -o build/net --format c --json").stdout)["files"]
-    assert {"build/net.h", "build/net.o", "build/net.weights"} <= set(files)
+@pytest.mark.parametrize(
+    ("output", "stem"), [("build/net", "build/net"), ("net.v2.o", "net.v2"), ("new/", "new/model")]
+)
+def test_the_c_format_lists_its_files(output, stem, folder):
+    files = json.loads(invoke(f"compile dense.onnx -o {output} --format c --json").stdout)["files"]
+    assert {f"{stem}.h", f"{stem}.o", f"{stem}.weights"} <= set(files)
     assert all((folder / file).is_file() for file in files)
 
 

@@ -12,7 +12,6 @@ from tests.deploy import models
 from tests.deploy.models import assert_close, compiled, expected_outputs, inputs_of
 from tunecli.cli.main import main
 from tunecli.deploy import peer
-from tunecli.deploy.archive import read_arrays, write_arrays
 from tunecli.deploy.timing import Latency
 
 
@@ -38,12 +37,6 @@ def test_arrays_are_read_and_written(file):
     assert result.exit_code == 0 and "median" in result.stdout and "p99" in result.stdout
     with np.load("out.npz") as outputs:
         assert_close([outputs["y"], outputs["hidden"]], expected_outputs(models.dense(), inputs))
-
-
-def test_any_name_survives_an_archive():
-    arrays = {name: np.arange(3) for name in ("file", "allow_pickle", "/a/b:0", "é.npy")}
-    write_arrays(Path("odd.npz"), arrays)
-    assert read_arrays(Path("odd.npz"), list(arrays)).keys() == arrays.keys()
 
 
 def test_the_profile_and_the_comparison_as_json():

@@ -16,6 +16,7 @@ from tunecli.errors import TargetError
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.separable import Separable
 from tunecli.schedules.registry import built_in_templates
 from tunecli.targets.host import is_host_platform
 from tunecli.targets.parse import parse_target
@@ -35,6 +36,11 @@ AWKWARD_TASKS = [
     BatchMatmul.dense((3,), 7, 11, 13),
     Conv(1, (Axis(9, 3, 2, 1, 1), Axis(11, 3, 2, 1, 1)), 7, 7, groups=7, epilogue=FUSED),
     Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 18, 19, epilogue=FUSED),
+    Separable(
+        Conv(1, (Axis(9), Axis(11)), 5, 14, epilogue=Epilogue(activation="silu")),
+        Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 14, 14, groups=14),
+        Conv(1, (Axis(9), Axis(11)), 14, 7, epilogue=FUSED),
+    ),
 ]
 
 

@@ -27,7 +27,14 @@ _CHECK_FAILED = 1
     ),
 )
 @click.argument("workload")
-@click.option("-o", "--output", required=True, type=FILE, metavar="FILE", help="Where to write it.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="The file to write. For C, what the files are named after, or their folder.",
+)
 @click.option(
     "--records",
     multiple=True,
@@ -53,7 +60,7 @@ _CHECK_FAILED = 1
 @json_option
 def command(
     workload: str,
-    output: Path,
+    output: str,
     records: tuple[Path, ...],
     target: str,
     threads: int | None,
@@ -78,7 +85,7 @@ def command(
     from tunecli.deploy.files import require_writable
     from tunecli.graph.bindings import parse_dims
 
-    first_file = Path(f"{export_stem(output)}.h") if output_format == "c" else output
+    first_file = Path(f"{export_stem(output)}.h") if output_format == "c" else Path(output)
     require_writable(first_file, sources=(Path(workload), *records, *plugins))
     if output_format == "c" and target.strip().lower().startswith("cuda"):
         raise UsageError("--format c is for CPU targets; compile a CUDA model as a .tcm file")
@@ -100,7 +107,7 @@ def command(
         files = model.export_c(output)
     else:
         model.save(output)
-        files = [output]
+        files = [Path(output)]
 
     if as_json:
         print_json(_document(model, files))

@@ -101,7 +101,7 @@ def command(
         if inputs is None:
             feed = example_inputs(plan, np.random.default_rng(0))
         else:
-            feed = read_arrays(inputs, plan.inputs)
+            feed = read_arrays(inputs, model.get_inputs())
         results = dict(zip(plan.outputs, model.run(None, feed), strict=True))
         if outputs is not None:
             write_arrays(outputs, results)

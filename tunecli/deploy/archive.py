@@ -1,7 +1,6 @@
 """A model's inputs and outputs as `.npz` files."""
 
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from tunecli.deploy.files import replacing
+from tunecli.deploy.plan import numpy_type
+from tunecli.deploy.signature import TensorInfo
 from tunecli.errors import InputError
 from tunecli.ops.task import Array
 
@@ -16,23 +17,36 @@ _REMEDY = "write one with numpy.savez(path, **{input_name: array})"
 _MAGICS = (b"PK\x03\x04", b"PK\x05\x06", b"\x93NUM")
 
 
-def read_arrays(path: Path, names: Sequence[str]) -> dict[str, Array]:
+def read_arrays(path: Path, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
     """Arrays by name. A model with one input may be given a `.npy` file. Nothing is unpickled."""
+    loaded = _load(path)
+    if isinstance(loaded, np.ndarray):
+        if len(inputs) != 1:
+            raise InputError(
+                f"{path} holds one array but the model has {len(inputs)} inputs; {_REMEDY}"
+            )
+        loaded = {inputs[0].name: loaded}
+    for tensor in inputs:
+        # NumPy saves a dtype that is not its own, such as bfloat16, as raw bytes.
+        dtype = numpy_type(tensor.dtype)
+        if tensor.name in loaded and loaded[tensor.name].dtype == f"V{dtype.itemsize}":
+            loaded[tensor.name] = loaded[tensor.name].view(dtype)
+    return loaded
+
+
+def _load(path: Path) -> Array | dict[str, Array]:
     try:
         with path.open("rb") as file:
             if file.read(4) not in _MAGICS:
-                raise InputError(f"{path} is not an .npz file; {_REMEDY}")
+                raise ValueError("it is not an .npz file")
             file.seek(0)
             loaded = np.load(file, allow_pickle=False)
-            if not isinstance(loaded, np.ndarray):
-                return {name: loaded[name] for name in loaded.files}
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}; {_REMEDY}") from error
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
-        raise InputError(f"cannot read {path}: {error}; {_REMEDY}") from error
-    if len(names) != 1:
-        raise InputError(f"{path} holds one array but the model has {len(names)} inputs; {_REMEDY}")
-    return {names[0]: loaded}
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            return {name: np.asarray(loaded[name]) for name in loaded.files}
+    except Exception as error:  # Damage surfaces from zipfile, zlib and even Python's tokenizer.
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {path}: {cause}; {_REMEDY}") from error
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -35,17 +35,18 @@ _TAKEN_PREFIXES = (
 _LINK_TIMEOUT_S = 120
 
 
-def export_stem(path: Path) -> Path:
-    """What the exported files are named after. In a folder, that is `model`."""
-    if path.is_dir():
+def export_stem(name: str) -> Path:
+    """What the exported files are named after. In a folder, new or not, that is `model`."""
+    path = Path(name)
+    if path.is_dir() or name.endswith("/"):
         return path / "model"
     return path.with_suffix("") if path.suffix in _SUFFIXES else path
 
 
-def export_c(artifact: Artifact, path: Path) -> list[Path]:
+def export_c(artifact: Artifact, name: str) -> list[Path]:
     """The files that were written."""
     target, plan = _exportable_target(artifact), artifact.plan
-    stem = export_stem(path)
+    stem = export_stem(name)
     prefix = identifier(stem.name)
     if not prefix[:1].isalpha() or prefix in _TAKEN_PREFIXES:
         prefix = f"model_{prefix}".rstrip("_")
@@ -61,7 +62,7 @@ def export_c(artifact: Artifact, path: Path) -> list[Path]:
         Path(f"{stem}.o"): code,
         Path(f"{stem}.h"): header_text(plan, target, prefix).encode(),
     }
-    library_path = path if path.suffix == ".so" else stem.with_name(f"lib{stem.name}.so")
+    library_path = Path(name) if name.endswith(".so") else stem.with_name(f"lib{stem.name}.so")
     if library := _link(code, target):
         files[library_path] = library
     elif library_path.is_file():

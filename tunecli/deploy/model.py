@@ -138,7 +138,7 @@ class Model:
         """Write a header, an object file, the weights and, given a linker, a shared library."""
         from tunecli.deploy.export import export_c
 
-        return export_c(self.artifact, Path(path))
+        return export_c(self.artifact, os.fspath(path))
 
     def open(self) -> "Model":
         """Load the code now rather than at the first run, raising if this machine cannot run it."""
