@@ -9,6 +9,7 @@ them. A log that is already in --logs is used again rather than tuned anew.
 
 import argparse
 import json
+import math
 import statistics
 import sys
 from dataclasses import asdict, dataclass
@@ -39,8 +40,11 @@ class Result:
     """Counting the direct algorithm's FLOPs, so Winograd can take it past 1."""
     estimated_s: float | None
 
+    def time_s(self, runtime: str) -> float:
+        return self.median_s.get(runtime, math.inf)
+
     def speed_up(self, runtime: str) -> float:
-        return min(self.median_s[peer] for peer in PEERS) / self.median_s[runtime]
+        return min(self.time_s(peer) for peer in PEERS) / self.time_s(runtime)
 
 
 def bindings(path: Path, dims: dict[str, int]) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -65,11 +69,14 @@ def measure(path: Path, options: argparse.Namespace) -> Result:
         estimated_s = tunecli.report(log).estimated_s
     feeds = feeds or example_inputs(models["untuned"].artifact.plan, np.random.default_rng(0))
     runs = {name: lambda model=model: model.run(None, feeds) for name, model in models.items()}
-    for name, peer in zip(PEERS, (onnx_runtime, open_vino), strict=True):
-        runs[name] = peer(str(path), feeds, options.threads)
-    expected = runs[PEERS[0]]()
-    if not (peer_error := largest_error(runs[PEERS[1]](), expected)) <= TOLERANCE:
-        print(f"{path.stem}: the peers differ from each other by {peer_error:.1e}", file=sys.stderr)
+    runs["ONNX Runtime"] = onnx_runtime(str(path), feeds, options.threads)
+    expected = runs["ONNX Runtime"]()
+    try:
+        runs["OpenVINO"] = open_vino(str(path), feeds, options.threads)
+        if not (apart := largest_error(runs["OpenVINO"](), expected)) <= TOLERANCE:
+            print(f"{path.stem}: the peers differ from each other by {apart:.1e}", file=sys.stderr)
+    except RuntimeError as refusal:
+        print(f"{path.stem}: OpenVINO cannot run it: {refusal}", file=sys.stderr)
     error = float(np.max([largest_error(runs[name](), expected) for name in models]))
     medians = {name: one.median_s for name, one in interleave(runs, options.seconds).items()}
     tasks = tunecli.api.list_tasks(path, target=options.target, threads=options.threads, **shapes)
@@ -80,8 +87,8 @@ def measure(path: Path, options: argparse.Namespace) -> Result:
 
 
 def print_table(results: list[Result]) -> None:
-    runtimes = list(results[0].median_s)
-    ours = [name for name in runtimes if name not in PEERS]
+    ours = [name for name in results[0].median_s if name not in PEERS]
+    runtimes = [*ours, *PEERS]
     header = ["Model", *(f"{name}, ms" for name in runtimes), *(f"{name}, x" for name in ours)]
     header += ["Of peak", "Error", "Sum of tasks, ms"]
     rows = [header, ["---"] * len(header)]
@@ -89,7 +96,7 @@ def print_table(results: list[Result]) -> None:
         rows.append(
             [
                 result.name,
-                *(f"{result.median_s[name] * 1e3:.2f}" for name in runtimes),
+                *(f"{result.time_s(name) * 1e3:.2f}" for name in runtimes),
                 *(f"{result.speed_up(name):.2f}" for name in ours),
                 f"{result.peak_share:.0%}",
                 f"{result.error:.0e}",

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,8 @@ class Pool:
         self._library = Library([code], [START, RUN, STOP])
         signature = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _COUNT, _COUNT, _ADDRESS)
         self._run = signature(self._library[RUN])
-        self._forget_threads()
+        self._turn = threading.RLock()
+        self._join: weakref.finalize[Any, Pool] | None = None
         _pools.add(self)
 
     def run(self, table: StepTable, repeats: int = 1) -> None:
@@ -85,8 +87,7 @@ class Pool:
         self._join = weakref.finalize(self, _stop, self._library, state, self._turn, os.getpid())
 
     def _forget_threads(self) -> None:
-        self._turn = threading.RLock()
-        self._join: weakref.finalize[..., Pool] | None = None
+        self._turn, self._join = threading.RLock(), None
 
 
 def _stop(library: Library, state: Array, turn: "threading.RLock", process: int) -> None:

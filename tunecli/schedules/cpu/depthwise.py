@@ -32,7 +32,7 @@ def fits_in_a_vector(conv: Conv, target: CpuTarget) -> bool:
 
 @dataclass(frozen=True)
 class VectorWeights:
-    """Packs a weight as `[channel vector, *outer taps, input of the group, tap of a line, lane]`."""
+    """Packs a weight as `[vector, *outer taps, input of the group, tap of a line, lane]`."""
 
     lanes: int
 
@@ -68,7 +68,7 @@ def strips_of(axis: Axis, tiles: Split) -> list[Strip]:
 
 
 LineSource = Callable[[Value], Iterator[Pointer]]
-"""Given the number of an outer tap, emits a `for` body with its input line, unless it is padding."""
+"""Given an outer tap's number, emits a `for` body with its input line, unless that is padding."""
 
 
 class LineWriter:

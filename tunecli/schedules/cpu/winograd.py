@@ -122,7 +122,7 @@ class _Nest:
         """Where the outputs of a patch go that hang over the map's edge."""
 
     def _pixels(self, patch: Index, reading: bool) -> Iterator[tuple[Index, Value]]:
-        """A patch's inputs or outputs row by row: each one's pixel number, and whether it exists."""
+        """A patch's inputs or outputs row by row: the pixel's number, and whether it exists."""
         k, plan = self.k, self.plan
         counts = (plan.conv.batch, plan.rows.patches, plan.columns.patches)
         image, row, column = unravel(k.unify(patch)[0], counts)

@@ -1,0 +1,95 @@
+"""Trials a second on one model: tunecli, and then TVM MetaSchedule from its package.
+
+    pip install apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post0 cloudpickle pytest tornado
+    python examples/benchmarks/tuning_speed.py resnet50.onnx
+
+tunecli's time is its whole command, from the import to the last check of the model. MetaSchedule's
+is its tuning call alone, on an evenly spread sample of the model's tasks at its usual 64 trials a
+round, because one round over all of them takes hours.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+import tunecli
+
+TRIALS_PER_ROUND = 64
+
+
+def tunecli_rate(model: Path, budget_s: float, folder: Path) -> float:
+    log, peak_bytes, started = folder / "run.jsonl", 0, time.monotonic()
+    options = ["--time-budget", f"{budget_s}s", "--no-library", "-o", log]
+    command = [sys.executable, "-m", "tunecli", "tune", model, *options]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as tuner:
+        while tuner.poll() is None:
+            try:
+                family = [tuner, *tuner.children(recursive=True)]
+                peak_bytes = max(peak_bytes, sum(one.memory_info().rss for one in family))
+            except psutil.NoSuchProcess:
+                continue
+            time.sleep(0.2)
+    elapsed_s, counts = time.monotonic() - started, tunecli.report(log).to_json()["trials"]
+    print(
+        f"tunecli: {counts['ok']} checked trials and {counts['failed']} failed "
+        f"in {elapsed_s:.1f} s, {counts['ok'] / elapsed_s:.1f} a second; "
+        f"at most {peak_bytes / 1e9:.2f} GB in all processes"
+    )
+    return counts["ok"] / elapsed_s
+
+
+def meta_schedule_rate(model: Path, task_count: int, folder: Path) -> float:
+    import onnx
+    import tvm
+    from tvm import relax
+    from tvm.relax.frontend.onnx import from_onnx
+    from tvm.s_tir import meta_schedule
+
+    from tunecli.targets.host import host_target
+
+    host = host_target()
+    target = tvm.target.Target({"kind": "llvm", "mcpu": host.cpu, "num-cores": host.threads})
+    module = relax.transform.DecomposeOpsForInference()(from_onnx(onnx.load(model)))
+    with target:
+        module = relax.get_pipeline("zero")(module)
+    found = meta_schedule.relax_integration.extract_tasks(module, target)
+    heavy = [task for task in found if "conv" in task.task_name or "matmul" in task.task_name]
+    chosen = heavy[:: max(len(heavy) // task_count, 1)][:task_count]
+    contexts, weights = meta_schedule.relax_integration.extracted_tasks_to_tune_contexts(
+        chosen, str(folder), seed=0
+    )
+    started = time.monotonic()
+    database = meta_schedule.tune_tasks(
+        tasks=contexts,
+        task_weights=weights,
+        work_dir=str(folder),
+        max_trials_global=TRIALS_PER_ROUND * len(chosen),
+        num_trials_per_iter=TRIALS_PER_ROUND,
+    )
+    elapsed_s, trials = time.monotonic() - started, len(database)
+    print(f"MetaSchedule: {trials} trials in {elapsed_s:.1f} s, {trials / elapsed_s:.2f} a second")
+    return trials / elapsed_s
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--time-budget", type=float, default=60, help="tunecli's, in seconds")
+    parser.add_argument("--peer-tasks", type=int, default=2, help="0 leaves MetaSchedule out")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        ours = tunecli_rate(options.model, options.time_budget, Path(folder))
+        if options.peer_tasks:
+            peer = meta_schedule_rate(options.model, options.peer_tasks, Path(folder))
+            print(f"Ratio: {ours / peer:.0f}x")
+
+
+if __name__ == "__main__":
+    main()
