@@ -9,9 +9,10 @@ from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Conv
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.separable import Separable
 from tunecli.ops.task import Task
 
-_CLASSES: tuple[type[Task], ...] = (Attention, BatchMatmul, Conv, Generic, Matmul)
+_CLASSES: tuple[type[Task], ...] = (Attention, BatchMatmul, Conv, Generic, Matmul, Separable)
 _KINDS = {task_class.kind: task_class for task_class in _CLASSES}
 
 

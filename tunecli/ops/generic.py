@@ -1,6 +1,5 @@
 """The task of every operator that has no template of its own."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 
 from tunecli.ops.interpreter import run_nest
 from tunecli.ops.nest import Checked, Nest
-from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
+from tunecli.ops.task import Array, Operand, Task, digest, dimensions, join_name
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,9 @@ class Generic(Task):
 
     @cached_property
     def name(self) -> str:
-        digest = hashlib.sha256(repr(self).encode()).hexdigest()[:8]
         first = self.nests[0]
         sizes = first.extents[: first.rank] if len(self.nests) == 1 else (self.size,)
-        return join_name(self.title, dimensions(sizes), digest, dtype=self.dtype)
+        return join_name(self.title, dimensions(sizes), digest(self), dtype=self.dtype)
 
     @property
     def flops(self) -> int:
