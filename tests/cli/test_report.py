@@ -91,6 +91,7 @@ def test_the_csv_has_a_row_a_trial(log, tmp_path):
         (["--html", "run.jsonl"], "would replace a log"),
         (["--csv", "other.jsonl"], "would replace a log"),
         (["--html", "out", "--csv", "out"], "the file of --html"),
+        (["--csv", "-"], "give the file a name"),
         (["--html", "."], "it is a folder"),
         (["--csv", "run.jsonl/x.csv"], "no writable folder"),
         (["--max-regression", "5"], "add --baseline"),

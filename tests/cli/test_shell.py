@@ -124,9 +124,9 @@ def test_a_full_disk_is_one_message(log):
     assert (result.returncode, result.stderr) == (2, b"error: No space left on device\n")
 
 
-def test_a_terminal_that_lacks_a_character_gets_an_escape(tmp_path):
+def test_an_odd_terminal_still_gets_the_report(tmp_path):
     log = write_log(tmp_path / "run.jsonl", [header([("卷积", 1, 1)])])
-    environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii", "COLUMNS": "0"}
     result = subprocess.run([*COMMAND, "report", log], capture_output=True, env=environment)
     assert result.returncode == 0 and rb"\u5377" in result.stdout
 

@@ -34,7 +34,8 @@ def test_a_regression_must_pass_both_the_limit_and_the_noise(
 ):
     result = gate(whole_run(scale, jitter), "--max-regression", limit, "--json")
     comparison = json.loads(result.stdout)["baseline"]
-    assert (result.exit_code, result.stderr) == (code, "")
+    assert result.exit_code == code
+    assert ("noisy" in result.stderr) == bool(result.stderr) == (scale == 1.2)
     assert comparison["tasks"][0]["verdict"] == verdict
     assert comparison["tasks"][0]["slowdown"] == pytest.approx(scale - 1)
     assert comparison["regressions"] == ["conv"] * code

@@ -25,12 +25,16 @@ class _Console(Console):
 
 def _console(*, stderr: bool) -> Console:
     stream = sys.stderr if stderr else sys.stdout
-    sized = (stream is not None and stream.isatty()) or os.environ.get("COLUMNS", "").isdigit()
+    terminal = stream is not None and stream.isatty()
+    columns = os.environ.get("COLUMNS", "")
+    asked = int(columns) if columns.isdecimal() else None
+    # Some CI systems set COLUMNS=0, at which Rich would print nothing.
+    width = asked or (None if terminal and asked is None else _PIPE_WIDTH)
     return _Console(
         stderr=stderr,
-        width=None if sized else _PIPE_WIDTH,
+        width=width,
         # A pipe has no edge, and `grep` needs whole lines.
-        soft_wrap=not sized,
+        soft_wrap=not (terminal or asked),
         # Rich alone would keep bold and dim, which leaves escapes in captured output.
         color_system=None if os.environ.get("NO_COLOR") else "auto",
         # Strings are often the user's, so they are never markup. Styles go on `Text` objects.

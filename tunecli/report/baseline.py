@@ -70,7 +70,7 @@ def compare(
             f"{summary.log} and the baseline {baseline.log} have no timed task in common, so "
             "there is nothing to check; give a baseline that tuned the same workload"
         )
-    warnings = tuple(_warnings(summary, baseline, changes))
+    warnings = tuple(_warnings(summary, baseline, changes, max_regression))
     return Comparison(summary.log, baseline.log, max_regression, changes, warnings)
 
 
@@ -104,7 +104,7 @@ def _spread(times_s: Sequence[float]) -> float:
 
 
 def _warnings(
-    summary: TuningSummary, baseline: TuningSummary, changes: Sequence[Change]
+    summary: TuningSummary, baseline: TuningSummary, changes: Sequence[Change], limit: float | None
 ) -> Iterator[str]:
     if differences := machine_differences(baseline.run, summary.run):
         yield (
@@ -115,6 +115,12 @@ def _warnings(
         yield (
             f"the times of {counted(copied, 'task')} in {summary.log} were copied from the "
             "library, not measured; tune with --retune to measure them"
+        )
+    slower = (one for one in changes if limit is not None and (one.slowdown or 0) * 100 > limit)
+    if hidden := sum(not one.regressed for one in slower):
+        yield (
+            f"{counted(hidden, 'task')} in {summary.log} passed only because the timings are "
+            "noisy; an idle machine gives a sharper check"
         )
     unchecked = [one for one in changes if one.baseline_s and one.verdict in ("missing", "untimed")]
     if unchecked:

@@ -36,6 +36,8 @@ def check_outputs(
     for flag, path in (("--html", html), ("--csv", csv)):
         if path is None:
             continue
+        if path == Path("-"):
+            raise UsageError(f"{flag} writes a file, not standard output; give the file a name")
         if holder := taken.get(os.path.realpath(path)):
             raise UsageError(f"{flag} {path} would replace {holder}; choose another name")
         # `report --html a.jsonl b.jsonl` is a slip that would destroy a run.

@@ -1,6 +1,6 @@
 """A terminal table that loses no figure and cuts no name, however narrow the terminal is."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len
@@ -54,7 +54,7 @@ class Listing:
             figures = "".join(
                 _GAP + " " * (width - cell_len(text)) + text
                 for text, width in zip(texts, widths, strict=True)
-            )
+            ).rstrip()
             if options.no_wrap or name_width + figures_width <= options.max_width:
                 yield Text(name + " " * (name_width - cell_len(name)) + figures, row.style)
             elif figures_width <= options.max_width:
@@ -62,14 +62,23 @@ class Listing:
                 yield Text(figures, row.style)
             elif row is not table[0]:
                 yield Text(name, row.style or "bold")
-                yield indented(Text(", ".join(self._labelled(texts)), row.style))
+                for part in self._labelled(texts, options.max_width - len(_GAP)):
+                    yield indented(Text(part, row.style))
             if row.detail:
                 yield indented(line(row.detail, "dim"))
 
-    def _labelled(self, texts: Sequence[str]) -> Iterator[str]:
+    def _labelled(self, texts: Sequence[str], width: int) -> list[str]:
+        """Lines that break between figures, never between a number and its unit."""
+        lines: list[str] = []
         for header, text in zip(self.headers, texts, strict=True):
-            if text != ABSENT:
-                yield f"{printable(header)} {text}"
+            if text in (ABSENT, ""):
+                continue
+            figure = f"{printable(header)} {text}"
+            if lines and cell_len(lines[-1] + _GAP + figure) <= width:
+                lines[-1] += _GAP + figure
+            else:
+                lines.append(figure)
+        return lines
 
 
 @dataclass(frozen=True)

@@ -217,8 +217,8 @@ def _profile_section(summary: TuningSummary) -> Markup:
     if not spent:
         return section("Time profile", "The log records no times.")
     explanation = (
-        f"Where the {format_duration(summary.elapsed_s)} of tuning went. Workers that build side "
-        "by side each count their own time, so the parts need not add up to the whole."
+        f"Where the {format_duration(summary.elapsed_s)} of tuning went. Import includes starting "
+        "up, and model is the timing of the whole model."
     )
     return section("Time profile", explanation, stacked_bar(spent))
 
