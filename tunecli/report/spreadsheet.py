@@ -2,10 +2,11 @@
 
 import csv
 import io
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+
+import msgspec
 
 from tunecli.deploy.files import replacing
 from tunecli.records.standing import trial_time_s
@@ -45,7 +46,7 @@ def _values(trial: Trial, flops: int | None) -> tuple[object, ...]:
         trial.task,
         trial.status,
         str(trial.config.get("template", "")),
-        json.dumps(trial.config, separators=(",", ":")),
+        msgspec.json.encode(trial.config).decode(),
         int(trial.default),
         time_s,
         median(trial.times_s) if trial.times_s else None,

@@ -13,7 +13,10 @@ _LONGEST_FILE_STEM = 120
 
 def printable(text: object) -> str:
     """One line of text, with every character that could act on a terminal spelt as an escape."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    spelt = str(text)
+    if spelt.isprintable():  # Nearly always, and far quicker than the pattern.
+        return spelt
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], spelt)
 
 
 def printable_lines(text: object) -> str:
