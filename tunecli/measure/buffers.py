@@ -35,7 +35,8 @@ class GuardedBuffer:
         size = 2 * GUARD_BYTES + _round_up(self.nbytes, 8 * _DIGEST_WORDS)
         self.raw, self.footprint_bytes = _fenced_bytes(size)
         self.array: Array = self.raw[GUARD_BYTES:][: self.nbytes].view(dtype).reshape(shape)
-        self.raw.view(np.uint16).fill(_OUTPUT_GUARD if writable else _INPUT_GUARD)
+        for guard in (self.raw[:GUARD_BYTES], self.raw[GUARD_BYTES + self.nbytes // 2 * 2 :]):
+            guard.view(np.uint16).fill(_OUTPUT_GUARD if writable else _INPUT_GUARD)
         self._guards = self._read_guards()
         self._digest = b""
 

@@ -31,7 +31,7 @@ STACK_SIGNAL = signal.SIGUSR1
 LONGEST_TEXT = 8000
 
 _WARM_UP_REQUESTS = 8
-_GROWTH_BYTES = 64 << 20
+_GROWTH_BYTES = 40 << 20
 
 
 @dataclass(frozen=True)

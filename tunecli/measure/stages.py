@@ -5,6 +5,7 @@ import mmap
 import struct
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from tunecli.measure.protocol import MeasureOptions
@@ -45,6 +46,7 @@ class Timeouts:
     """For tunecli's own work on a task, such as the reference, which no flag limits."""
 
     @classmethod
+    @lru_cache(maxsize=64)
     def of(cls, task: Task, options: MeasureOptions, emulated: bool) -> "Timeouts":
         # Slower than a scalar loop on a small board.
         work_s = task.flops / 5e8 + task.nbytes / 5e7
