@@ -4,6 +4,7 @@ import json
 import math
 import time
 import zlib
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,7 @@ def toy_plugin(folder, body=""):
 def layers_model(path, widths=(64, 256, 256, 256, 8), seed=0):
     """Matmuls in a row. By default they are three tasks, and the heaviest has weight 2."""
     rng = np.random.default_rng(seed)
-    shapes = list(zip(widths, widths[1:], strict=False))
+    shapes = list(pairwise(widths))
     weights = [
         numpy_helper.from_array(rng.normal(0, shape[0] ** -0.5, shape).astype("float32"), f"w{at}")
         for at, shape in enumerate(shapes)

@@ -167,11 +167,14 @@ def compile(
     return model
 
 
-def load(path: StrPath) -> Model:
-    """Open a .tcm file. It holds machine code, so open only one that you would run as a program."""
+def load(path: StrPath, *, threads: int | None = None) -> Model:
+    """Open a .tcm file. It holds machine code, so open only one that you would run as a program.
+
+    `threads` may be fewer than the model was compiled for.
+    """
     from tunecli.deploy.model import load as load_model
 
-    return load_model(path)
+    return load_model(path, threads=threads)
 
 
 def list_tasks(

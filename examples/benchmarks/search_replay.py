@@ -15,12 +15,13 @@ import math
 import sys
 import threading
 from contextlib import closing
+from operator import truediv
 from pathlib import Path
 from statistics import mean, median
 
 from tunecli.api import list_tasks
 from tunecli.measure.connect import open_measurer
-from tunecli.measure.protocol import Candidate, MeasureOptions
+from tunecli.measure.protocol import MeasureOptions
 from tunecli.ops.codec import decode_task, encode_task
 from tunecli.records.hardware import decode_target, encode_target
 from tunecli.schedules.registry import space_for, templates
@@ -41,40 +42,37 @@ GOAL = 1.03
 TARGET_RATIO = 1 / 3
 CLIMBS = 3
 RETIMED = 48
-GROUP = 8
+GROUP = 12
+FIRST_TIMING_S, SECOND_TIMING_S = 0.3, 2.0
 
 
 def record_task(measurer, task, samples):
     """Each config's time over the default's, or None for one that fails."""
     history = History(space_for(task, measurer.target), seed=0)
     default = history.space.defaults[0]
-    ratios = {}
+    history.observe(default, 1.0)
 
-    def time_all(configs):
-        fresh = []
-        for config in configs:
-            if history.is_open(config):
-                history.take(config)
-                fresh.append(Candidate(task, config, default))
-        for start in range(0, len(fresh), measurer.wanted):
-            for result in measurer.measure(fresh[start : start + measurer.wanted], math.inf):
-                timed = result.times_s and result.yardstick_times_s
-                ratio = median(result.times_s) / median(result.yardstick_times_s) if timed else None
-                history.observe(result.candidate.config, ratio)
-                ratios[config_key(result.candidate.config)] = ratio
+    def timed(configs, seconds):
+        for start in range(0, len(configs), GROUP):
+            group = configs[start : start + GROUP]
+            base, *results = measurer.compare(task, [default, *group], seconds, math.inf)
+            for config, result in zip(group, results, strict=True):
+                ratios = list(map(truediv, result.times_s, base.times_s))
+                yield config, median(ratios) if ratios else None
 
-    time_all(history.space.defaults)
-    time_all(filter(None, (history.draw() for _ in range(samples))))
+    def explore(configs):
+        fresh = {config_key(one): one for one in configs if one and history.is_open(one)}
+        for config, ratio in timed(list(fresh.values()), FIRST_TIMING_S):
+            history.observe(config, ratio)
+
+    explore([*history.space.defaults, *(history.draw() for _ in range(samples))])
     for _ in range(CLIMBS):
-        time_all(history.space.neighbours(history.best))
+        explore(history.space.neighbours(history.best))
     fastest = [one.config for one in history.leaders(RETIMED) if one.config != default]
-    for start in range(0, len(fastest), GROUP):
-        base, *results = measurer.compare(task, [default, *fastest[start:][:GROUP]], 2.0, math.inf)
-        for result in results:
-            pairs = [own / other for own, other in zip(result.times_s, base.times_s, strict=False)]
-            ratios[config_key(result.candidate.config)] = median(pairs) if pairs else None
-    ratios[config_key(default)] = 1.0
-    return [[one.config, ratios[config_key(one.config)]] for one in history.observations]
+    again = {config_key(config): ratio for config, ratio in timed(fastest, SECOND_TIMING_S)}
+    return [
+        [one.config, again.get(config_key(one.config), one.time_s)] for one in history.observations
+    ]
 
 
 def record(arguments):

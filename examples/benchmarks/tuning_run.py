@@ -8,7 +8,6 @@ Memory is the proportional set size summed over the command and all its workers.
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import time

@@ -43,7 +43,7 @@ def test_a_larger_model_reuses_the_tasks_that_it_shares(tune, model, tmp_path):
 def test_a_smoke_run_seeds_a_long_one_and_does_not_suppress_it(tune):
     smoke, long = tune(MATMUL, trials=10), tune(MATMUL, trials=40, seed=1)
     assert long.counts.total == 40
-    assert not smoke.tasks[0].config == long.trials[0].config
+    assert smoke.tasks[0].config != long.trials[0].config
     assert long.trials[1].config == smoke.tasks[0].config
     assert tune(MATMUL, trials=20).counts.total == 0
     assert tune(MATMUL, trials=3, retune=True).counts.total == 3

@@ -52,3 +52,7 @@ def target_key(target: Target) -> str:
     """Equal where one target's timings hold for the other."""
     threads = f"-{target.threads}t" if isinstance(target, CpuTarget) else ""
     return chip_key(target) + threads
+
+
+def is_for(run: Run, target: Target) -> bool:
+    return target_key(run_target(run)) == target_key(target)

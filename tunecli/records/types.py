@@ -96,6 +96,8 @@ class Run(Struct, frozen=True, kw_only=True, tag="run"):
     """All that `describe` prints."""
     model_sha256: str | None = None
     """None unless the workload is a file."""
+    whole_model: bool = False
+    """False where the workload is one operator."""
     tasks: tuple[TaskInfo, ...] = ()
     """The tasks that this run tunes."""
     untuned_ops: dict[str, int] = field(default_factory=dict)

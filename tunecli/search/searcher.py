@@ -24,7 +24,7 @@ def batch_size(history: History) -> int:
 
 
 def most_in_flight(results: int) -> int:
-    """The first result is every other's yardstick, and later ones should not outrun the learning."""
+    """The first result is the others' yardstick, and later trials must not outrun the learning."""
     return max(4, results // 2) if results else 1
 
 

@@ -33,6 +33,9 @@ class Budget:
         self._share_of_s = max(0.0, self._total_s - journal.harvest.budget_start_s)
 
     def trials_deadline(self) -> float:
+        """No time is kept back until every task has had its first trial."""
+        if any(not task.standing.trials and not task.drained for task in self._tasks):
+            return self._end()
         finals_s = sum(finals.expected_s(task) for task in self._tasks if finals.is_due(task))
         return self._finals_end() - min(finals_s, _MOST_FOR_FINALS * self._share_of_s)
 

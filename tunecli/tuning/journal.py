@@ -48,7 +48,8 @@ class Faults:
         kind = name, failure.stage, tuple(frames[-1:])
         if kind not in self._seen and len(self._seen) < _MOST_FAULTS:
             self._seen.add(kind)
-            self.waiting.append(Fault(task=name, config=config and dict(config), error=failure))
+            stored = None if config is None else dict(config)
+            self.waiting.append(Fault(task=name, config=stored, error=failure))
 
 
 class Journal:

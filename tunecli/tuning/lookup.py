@@ -11,11 +11,10 @@ from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
 from tunecli.records.effort import Effort
 from tunecli.records.entry import Entry
-from tunecli.records.hardware import chip_key, decode_target, run_target, target_key
+from tunecli.records.hardware import chip_key, decode_target, is_for
 from tunecli.records.harvest import Harvest, harvests
 from tunecli.records.library import Library
 from tunecli.records.reader import read_records
-from tunecli.records.types import Run
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
@@ -28,10 +27,6 @@ _NEIGHBOURS = 2
 
 def template_versions(space: Space) -> dict[str, int]:
     return {name: family.template.version for name, family in sorted(space.families.items())}
-
-
-def is_for(run: Run, target: Target) -> bool:
-    return target_key(run_target(run)) == target_key(target)
 
 
 class Knowledge:

@@ -12,11 +12,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from tunecli.errors import LogError, TargetError
-from tunecli.graph.spec import is_spec
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
-from tunecli.records.hardware import run_target, target_key
+from tunecli.records.hardware import is_for
 from tunecli.records.harvest import Harvest, harvests
 from tunecli.records.reader import read_records
 from tunecli.records.types import Event, Options, Resume, Run
@@ -125,7 +124,7 @@ def _has_same_model(log: Path, run: Run) -> bool:
     """Whether there is a whole model to time. The tasks themselves are all in the log."""
     workload = run.options.workload
     if run.model_sha256 is None:
-        return not is_spec(workload)
+        return run.whole_model
     today = file_hash(workload)
     if today is None:
         _logger.warning(
@@ -149,7 +148,7 @@ def _open(log: Path, run: Run, options: Options, stop: Stop) -> Measurer:
 def _check_machine(log: Path, run: Run, measurer: Measurer) -> None:
     """With -mcpu two chips can share a target, so their own names are compared too."""
     then, now = (_chip(machine) for machine in (run.environment, measurer.machine))
-    if target_key(run_target(run)) != target_key(measurer.target):
+    if not is_for(run, measurer.target):
         then, now = run.target, target_text(measurer.target)
     elif then == now or not run.options.measure or measurer.target.kind != "llvm":
         return

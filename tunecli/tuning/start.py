@@ -75,7 +75,7 @@ def start_run(
             journal = Journal(writer, Harvest(run), clock, faults, watcher)
             for record in reused:
                 journal.record(record)
-            model = loader if run.model_sha256 or not is_spec(options.workload) else None
+            model = loader if run.whole_model else None
             Sitting(journal, measurer, spaces, stop, model).run()
     return path
 
@@ -151,6 +151,7 @@ def _header(
         hardware=encode_target(measurer.target),
         environment=dict(measurer.machine),
         model_sha256=file_hash(options.workload),
+        whole_model=os.path.isfile(options.workload) or not is_spec(options.workload),
         tasks=tasks,
         untuned_ops=workload.untuned_ops,
         weight_bytes=workload.weight_bytes,

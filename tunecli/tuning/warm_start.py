@@ -8,6 +8,7 @@ from pathlib import Path
 from tunecli.errors import UnsupportedError
 from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
+from tunecli.records.hardware import is_for
 from tunecli.records.reader import read_records
 from tunecli.records.standing import trial_time_s
 from tunecli.records.types import Run, TaskInfo, Trial
@@ -15,7 +16,6 @@ from tunecli.schedules.space import Space
 from tunecli.search.history import History
 from tunecli.search.searcher import Searcher
 from tunecli.targets.target import Target
-from tunecli.tuning.lookup import is_for
 
 _logger = logging.getLogger(__name__)
 _NEWEST = 2000

@@ -8,7 +8,6 @@ from statistics import mean, median
 
 from msgspec.structs import replace
 
-from tunecli.deploy.contest import hold_contest
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
@@ -85,8 +84,10 @@ def time_model(
     seconds: float,
     seed: int,
 ) -> ModelTiming:
-    """This runs in the worker."""
+    """This runs in the worker, which alone needs the compiler."""
     started = time.monotonic()
+    from tunecli.deploy.contest import hold_contest
+
     program = loader(target)
     entered = {
         task: [config for config in map(space_for(task, target).current, configs) if config]
@@ -110,7 +111,7 @@ def time_model(
     )
 
 
-def _contenders(standing: Standing) -> list[Config]:
+def _contenders(standing: Standing) -> Sequence[Config]:
     """The winner so far, then the close finalists that are no slower than the default."""
     choice = standing.choice
     if choice is None or choice.best_s is None:

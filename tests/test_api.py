@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import pytest
+
+import tunecli
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+
+
+def test_importing_loads_no_heavy_dependency_and_nor_does_help():
+    code = """
+import sys, tunecli
+from tunecli.cli.main import main
+main(["--help"], standalone_mode=False)
+print(sorted({"numpy", "onnx", "xgboost", "llvmlite", "rich"} & set(sys.modules)))
+"""
+    assert python(code).stdout.splitlines()[-1] == "[]"
+
+
+@pytest.mark.parametrize("first", ["import tunecli", "import tunecli.report.files"])
+def test_the_functions_outlast_imports_of_their_namesakes(first):
+    code = f"""
+{first}
+import tunecli.report.units, tunecli.cli.compile, tunecli.api
+from tunecli import report, compile
+print(report is tunecli.report is tunecli.api.report, compile is tunecli.api.compile)
+"""
+    assert python(code).stdout.split() == ["True", "True"]
+
+
+def test_every_exported_name_exists():
+    assert all(callable(getattr(tunecli, name)) for name in tunecli.__all__)
+    assert not hasattr(tunecli, "tuner")
+
+
+def test_a_misspelt_network_gets_a_suggestion():
+    with pytest.raises(tunecli.TunecliError, match="Did you mean 'resnet18'"):
+        tunecli.compile("resnet81")
