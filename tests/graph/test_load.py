@@ -222,6 +222,9 @@ def test_a_quantised_model_is_right_and_says_what_it_is(caplog):
             "out of range",
         ),
         ("w = Constant <value = float[1,2,1] {1, 1}> () y = Conv(x, w)", ModelError, "2 channels"),
+        ("w = Constant <value_floats = [1.0, 2.0]> () y = PRelu(x, w)", ModelError, "broadcast"),
+        ("y = Transpose <perm = [1, 0]> (x)", ModelError, "perm"),
+        ("y = LRN <size = 0> (x)", ModelError, "size must be positive"),
         ("y = MaxPool <kernel_shape = [2], strides = [0]> (x)", ModelError, "positive"),
         (
             "s = Constant <value_ints = [99999999, 99999999]> () y = ConstantOfShape(s)",

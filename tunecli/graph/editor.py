@@ -111,11 +111,27 @@ class Editor:
     def emit(
         self, op_type: str, inputs: tuple[str, ...], kind: TensorType, **attributes: Any
     ) -> str:
-        """Add a standard node, or the constant that it comes to."""
+        """Add a standard node that does a part of the current one's work, or its constant."""
+        return self._emit(op_type, inputs, kind, attributes, self._current.op_types)
+
+    def recognise(
+        self, op_type: str, inputs: tuple[str, ...], kind: TensorType, **attributes: Any
+    ) -> str:
+        """Add the standard node that a pattern spells, which profiles then call by its name."""
+        return self._emit(op_type, inputs, kind, attributes, self._current.origins)
+
+    def _emit(
+        self,
+        op_type: str,
+        inputs: tuple[str, ...],
+        kind: TensorType,
+        attributes: dict[str, Any],
+        origins: tuple[str, ...],
+    ) -> str:
         like = self._current
         output = self.graph.new_value(f"{like.name}/{op_type}", kind)
         node = Node(
-            op_type, inputs, (output,), attributes, like.name, NEWEST_OPSET, origins=like.op_types
+            op_type, inputs, (output,), attributes, like.name, NEWEST_OPSET, origins=origins
         )
         node = with_defaults(node)
         if arrays := fold(node, self.graph):

@@ -15,7 +15,7 @@ from tunecli.errors import ModelError
 from tunecli.graph import functions, protos
 from tunecli.graph.control_flow import self_contained
 from tunecli.graph.folding import fold
-from tunecli.graph.inference import check_sizes, infer, tensor_type, type_proto
+from tunecli.graph.inference import infer, misfit, tensor_type, type_proto
 from tunecli.graph.limits import check_shape
 from tunecli.graph.model import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.ordering import captured_names, running_order
@@ -25,6 +25,7 @@ from tunecli.graph.signatures import constant_signature, node_signature
 from tunecli.graph.tensors import TensorReader, element_type
 from tunecli.graph.unrolling import unroll
 from tunecli.graph.upgrade import upgrade
+from tunecli.graph.validation import shape_fault
 from tunecli.ops.task import Array
 
 _MOST_UNROLLED_NODES = 10_000
@@ -231,7 +232,8 @@ class Importer:
             check_shape(graph.types[name].shape or (), f"The output of {protos.describe(node)}")
         if not graph.is_static(node):
             return node
-        check_sizes(node, graph)
+        if fault := shape_fault(node, graph):
+            raise misfit(node, graph, fault)
         if node.is_a("Flatten", "Squeeze", "Unsqueeze"):
             return replace(
                 node,

@@ -154,3 +154,10 @@ def test_weights_that_are_an_output_are_kept():
     m = Sketch()
     y = attend(m)
     assert work(m.check(y, m.nodes[-2].output[0])) == {"Softmax": 1}
+
+
+def test_a_mask_too_large_for_float16_is_not_narrowed():
+    m = Sketch(dtype="float16")
+    mask = m.Where(padding(m), np.float32(0), np.float32(LOWEST))
+    y = attend(m, lambda s: m.Add(m.Cast(s, to=1), mask), lambda w: m.Cast(w, to=10))
+    assert len(tasks(m.check(y, tolerance=5e-3))) == 2

@@ -28,10 +28,10 @@ def _activation(editor: Editor, node: Node) -> str | None:
     if len(values) == 1 and (clipped := _shifted_clip(editor, values[0], coefficient)):
         x, slope, offset = clipped
         if editor.graph.types[x] == kind:
-            return editor.emit("HardSigmoid", (x,), kind, alpha=slope, beta=offset)
+            return editor.recognise("HardSigmoid", (x,), kind, alpha=slope, beta=offset)
     for x, gate in (values, values[::-1]) if len(values) == 2 else ():
         if editor.graph.types[x] == kind and (found := _gated(editor, x, gate, coefficient)):
-            return editor.emit(found[0], (x,), kind, **found[1])
+            return editor.recognise(found[0], (x,), kind, **found[1])
     return None
 
 

@@ -62,7 +62,7 @@ def match_attention(editor: Editor, last: Node) -> Match | None:
     if softmax is None or softmax.attributes["axis"] not in (-1, len(editor.shape(weights)) - 1):
         return None
     path = _path_to_product(editor, softmax.inputs[0], _MOST_STEPS)
-    if path is None or not _masks_are_additive(editor, path[1]):
+    if path is None or not _masks_are_additive(editor, *path):
         return None
     return Match(*path, guards_nan, zeroed_rows)
 
@@ -115,9 +115,11 @@ def _path_to_product(
     return None
 
 
-def _masks_are_additive(editor: Editor, steps: tuple[Step, ...]) -> bool:
-    """Whether every Where among the steps can be restated as a term that is added."""
+def _masks_are_additive(editor: Editor, product: Node, steps: tuple[Step, ...]) -> bool:
+    """Whether the steps' masks can be restated as one term, of the product's type, to add."""
     masks = [step for step in steps if step.node.is_a("Add", "Where")]
+    if any(editor.dtype(step.scores) != editor.dtype(product.output) for step in masks):
+        return False
     scale = 1.0
     for step in reversed(steps):
         if scaled := scaling(editor, step.node):

@@ -4,9 +4,9 @@ import numpy as np
 
 from tunecli.graph.editor import Editor, rewrite
 from tunecli.graph.folding import permutation
-from tunecli.graph.inference import broadcasts_to
 from tunecli.graph.model import TASK_DTYPES, Graph, Node
 from tunecli.graph.passes.algebra import either_order, with_scalar
+from tunecli.graph.validation import broadcasts_to
 from tunecli.ops.task import Shape
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
@@ -65,7 +65,9 @@ def _norm(editor: Editor, value: str, variance: str) -> str | None:
     order = (*(axis for axis in range(len(editor.shape(x))) if axis not in axes), *axes)
     x = editor.transpose(x, order)
     scale = editor.constant(np.ones(editor.shape(x)[-len(axes) :]), editor.dtype(x))
-    y = editor.emit(op_type, (x, scale), editor.graph.types[x], axis=-len(axes), epsilon=found[1])
+    y = editor.recognise(
+        op_type, (x, scale), editor.graph.types[x], axis=-len(axes), epsilon=found[1]
+    )
     return editor.transpose(y, tuple(np.argsort(order).tolist()))
 
 
@@ -105,4 +107,4 @@ def _absorbed(editor: Editor, node: Node, value: str, constant: str) -> str | No
         parameters = [parameters[0], sum(parameters[1:], array)]
     whole = (np.broadcast_to(parameter, normalised).copy() for parameter in parameters)
     inputs = (norm.inputs[0], *(editor.constant(parameter, dtype) for parameter in whole))
-    return editor.transpose(editor.repeat(norm, inputs, origins=()), order)
+    return editor.transpose(editor.repeat(norm, inputs), order)
