@@ -85,7 +85,9 @@ def pytorch_sampler(call):
 def tuned_config(spec, time_budget):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "run.jsonl")
-        summary = tunecli.tune(spec, output=log, target="cuda", time_budget=time_budget, library=False)
+        summary = tunecli.tune(
+            spec, output=log, target="cuda", time_budget=time_budget, library=False
+        )
     return summary.tasks[0].config
 
 
@@ -106,7 +108,9 @@ def compare(spec, target, device, time_budget):
             sys.exit(f"{spec}: the output differs from PyTorch's")
         samples = time_in_turn([kernel.sample, pytorch_sampler(call)], duration_s=2)
     ours, peer = map(statistics.median, samples)
-    figures = f"{ours * 1e6:.1f} | {peer * 1e6:.1f} | {task.flops / ours / 1e12:.1f} | {peer / ours:.2f}"
+    figures = (
+        f"{ours * 1e6:.1f} | {peer * 1e6:.1f} | {task.flops / ours / 1e12:.1f} | {peer / ours:.2f}"
+    )
     print(f"| {task.name} | {config['template']} | {figures} |", flush=True)
 
 

@@ -1,5 +1,6 @@
 """Whole models compiled for CUDA, against ONNX Runtime: in the emulator, and on a real GPU."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,8 +10,10 @@ from tests.cuda_harness import AMPERE, HOPPER, doubled_driver, real_gpu
 from tests.deploy import models
 from tests.deploy.models import FLOAT, INT64, assert_close, expected_outputs, make_model, node
 from tunecli.deploy.compiler import compile_program
+from tunecli.deploy.cuda import build_kernel
 from tunecli.deploy.model import load
 from tunecli.errors import DeviceError, InputError
+from tunecli.ops.matmul import Matmul
 
 
 def cnn():
@@ -128,3 +131,26 @@ def test_a_model_that_cannot_run_here_says_why_and_holds_nothing(tmp_path):
         with pytest.raises(DeviceError, match="OUT_OF_MEMORY"):
             compiled(models.dense, AMPERE).open()
     assert (driver.objects, driver.contexts) == ({}, 0)
+
+
+def test_a_dropped_model_frees_the_gpu(tmp_path):
+    with doubled_driver(tmp_path) as driver:
+        model = compiled(models.dense, AMPERE).open()
+        assert driver.memory
+        del model
+        gc.collect()
+        assert (driver.memory, driver.contexts) == ({}, 0)
+
+
+def test_launches_are_stored_as_the_first_release_stored_them():
+    task = Matmul(8, 128, 16)
+    chosen = {"warps": "1x1", "warp_rows": 8, "warp_columns": 16, "depth": 8, "stages": 2}
+    config = {"template": "cuda_gemm", "version": 1, **chosen, "split": 2, "tight": False}
+    grid = {"blocks": 1, "threads": 32}
+    assert build_kernel(task, config, AMPERE, "k")[0].launch == {
+        "grids": [
+            {"symbol": "k_0", **grid, "parts": 2, "shared_bytes": 2048, "follows": False},
+            {"symbol": "k_1", **grid, "parts": 1, "shared_bytes": 0, "follows": True},
+        ],
+        "scratch_bytes": 1024,
+    }

@@ -1,5 +1,7 @@
 """Runs a compiled model's kernels on a GPU, each stage as one CUDA graph."""
 
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -43,6 +45,7 @@ class CudaExecutor:
 
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
         self._gpu, self._plan = gpu, artifact.plan
+        weakref.finalize(self, _close_in_owner, gpu, os.getpid()).atexit = False
         self._kernels = [
             gpu.load(code, _launches(kernel))
             for kernel, code in zip(self._plan.kernels, artifact.code, strict=True)
@@ -114,6 +117,12 @@ class CudaExecutor:
         return (
             self._copies[address.buffer] if host else self._regions[address.region]
         ) + address.offset
+
+
+def _close_in_owner(gpu: Gpu, owner: int) -> None:
+    """A model that is dropped gives its memory back, but a forked child may not call the driver."""
+    if os.getpid() == owner:
+        gpu.close()
 
 
 def _launches(kernel: Kernel) -> Launches:

@@ -108,7 +108,9 @@ class NvptxKernel(GpuKernel):
         result = "{" + ", ".join([each.text] * count) + "}"
         types = (one.type.text if isinstance(one, Value) else one.type_text for one in arguments)
         self.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
-        whole = self.assign(f"call {result} @{name}({', '.join(one.typed for one in arguments)})")
+        listed = ", ".join(one.typed for one in arguments)
+        # LLVM must not move what a warp does together into a branch that only some lanes take.
+        whole = self.assign(f"call {result} @{name}({listed}) convergent")
         return tuple(self.emit(each, f"extractvalue {result} {whole}, {at}") for at in range(count))
 
 
