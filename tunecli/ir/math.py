@@ -128,19 +128,21 @@ def erf(k: Builder, x: Value) -> Value:
 
 def log(k: Builder, x: Value) -> Value:
     form, dtype = _FORMATS[x.type.dtype], x.type.dtype
-    subnormal = x < 2.0 ** (1 - form.bias)
-    bits = k.bitcast(k.select(subnormal, x * 2.0**form.fraction_bits, x), form.integer)
+    # Kernels run with subnormal operands read as zero, so those are scaled up from their bits.
+    given = k.bitcast(x, form.integer)
+    subnormal = given < 1 << form.fraction_bits
+    bits = k.select(subnormal, k.bitcast(k.cast(given, dtype), form.integer), given)
     # x is 2 ** exponent times a fraction between the square roots of 1/2 and 2.
     lowest = k.bitcast(k.constant(math.sqrt(0.5), x.type), form.integer)
     exponent = (bits - lowest) >> form.fraction_bits
     fraction = k.bitcast(bits - (exponent << form.fraction_bits), dtype)
     whole = k.cast(k.cast(exponent, "int32"), dtype)
-    whole = k.select(subnormal, whole - form.fraction_bits, whole)
+    whole = k.select(subnormal, whole - (form.bias - 1 + form.fraction_bits), whole)
     ratio = (fraction - 1) / (fraction + 1)
     near = ratio * _polynomial(k, ratio * ratio, [2 / (2 * n + 1) for n in range(form.terms)])
     result = k.fma(whole, form.ln2[0], k.fma(whole, form.ln2[1], near))
     special = k.select(x.eq(0), -math.inf, k.select(x < 0, math.nan, x))
-    return k.select((x > 0) & (x < math.inf), result, special)
+    return k.select((given > 0) & (x < math.inf), result, special)
 
 
 def log1p(k: Builder, x: Value) -> Value:
@@ -190,10 +192,10 @@ def ceil(k: Builder, x: Value) -> Value:
 
 
 def remainder(k: Builder, x: Value, divisor: Value) -> Value:
-    """As C's `fmod`, exactly: long division, one bit at a time."""
+    """As C's `fmod`, exactly: long division, one bit at a time. A subnormal divisor is 0."""
     x, divisor = k.unify(x, divisor)
     size, unit = _size(k, x), _size(k, divisor)
-    defined = (size < math.inf) & (unit > 0)
+    defined = (size < math.inf) & (unit >= 2.0 ** (1 - _FORMATS[x.type.dtype].bias))
     rest, step = k.variable(size), k.variable(unit)
     with k.forever() as growing:
         fits = defined & (step.get() * 2 <= size)

@@ -82,8 +82,11 @@ class Scope:
 
     def write(self) -> None:
         """Computes and stores the nest's value. Every output axis must be bound."""
+        self.store(self.stored_value())
+
+    def stored_value(self) -> Value:
         value = self.value(self.nest.value)
-        self.store(self.to_half(value) if self.task.dtype == "float16" else value)
+        return self.to_half(value) if self.task.dtype == "float16" else value
 
     def pointer(self, operand: int) -> Pointer:
         return self.operands["y" if operand == OUTPUT else self.task.sources[operand].name]

@@ -108,8 +108,11 @@ CASES = [
     (IMAGE, 'AveragePool<kernel_shape=[2,2], auto_pad="SAME_LOWER">(x)'),
     (
         IMAGE,
-        "AveragePool<kernel_shape=[3,3], strides=[3,4], pads=[1,1,0,0], ceil_mode=1, count_include_pad=1>(x)",
+        "AveragePool<kernel_shape=[3,3], strides=[3,4], pads=[1,1,0,0], "
+        "ceil_mode=1, count_include_pad=1>(x)",
     ),
+    (IMAGE, "AveragePool<kernel_shape=[8,12], strides=[8,12], ceil_mode=1>(x)"),
+    (IMAGE, "MaxPool<kernel_shape=[19,21], pads=[9,10,9,10]>(x)"),
     (IMAGE, f"LpPool<{WINDOW}, p=3>(x)"),
     ("int64[2,1,3,5] x, int64[4,5,2] z", "MatMul(x, z)"),
     ("double[5] x, double[2,5,3] z", "MatMul(x, z)"),

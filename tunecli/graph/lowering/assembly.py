@@ -34,6 +34,7 @@ class Assembly:
         self.alignment = alignment
         """In bytes, of the operands of tasks that have templates of their own."""
         self.constants: dict[str, Array] = {}
+        self._weights: dict[tuple[str, Shape], str] = {}
         self.steps: list[KernelStep | FallbackStep] = []
         self.node = Node("Identity", (), (), name="output")
         """The node being lowered, which is named for copies that no other node accounts for."""
@@ -47,7 +48,13 @@ class Assembly:
         self.buffers[name] = Buffer(name, kind, shape, dtype)
         return name
 
-    def constant_buffer(self, array: Array) -> str:
+    def weight(self, value: str, array: Array) -> str:
+        """The one buffer of a constant that templates pack, however many steps read it."""
+        if (value, array.shape) not in self._weights:
+            self._weights[value, array.shape] = self._constant_buffer(array)
+        return self._weights[value, array.shape]
+
+    def _constant_buffer(self, array: Array) -> str:
         name = self.new_buffer("constant", array.shape, array.dtype.name)
         self.constants[name] = array
         return name
@@ -58,7 +65,7 @@ class Assembly:
         if compact.size <= 1:
             number = compact.item() if compact.size else 0
             return Tensor(shape, dtype, lambda _: constant(number, dtype))
-        return self.whole(self.constant_buffer(np.ascontiguousarray(compact))).expanded(shape)
+        return self.whole(self._constant_buffer(np.ascontiguousarray(compact))).expanded(shape)
 
     def whole(self, buffer: str) -> Tensor:
         shape, dtype = self.buffers[buffer].shape, self.buffers[buffer].dtype

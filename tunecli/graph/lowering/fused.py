@@ -37,8 +37,7 @@ def lower_fused(call: Call) -> Tensor:
 def _slot(call: Call, task: Task, position: int, order: Order, views: dict[str, View]) -> Slot:
     operand, name = task.inputs[position], call.node.inputs[position]
     if operand.constant:
-        array = call.graph.constants[name].reshape(operand.shape)
-        return Slot(call.assembly.constant_buffer(array))
+        return Slot(call.assembly.weight(name, call.graph.constants[name].reshape(operand.shape)))
     view = views.get(operand.name)
     if view is None:
         tensor = call.tensors(name)

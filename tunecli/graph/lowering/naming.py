@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tunecli.graph.model import Node
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import Constant
+from tunecli.ops.nest import Apply, Constant, Nest
 
 VIEWS = frozenset(("Reshape", "Transpose", "Slice", "Split", "Expand"))
 # fmt: off
@@ -27,14 +27,23 @@ def describe(nodes: Sequence[Node]) -> tuple[Node, tuple[str, ...]]:
 
 def is_heavy(task: Generic, nodes: Sequence[Node]) -> bool:
     op_types = {node.op_type for node in nodes}
-    constants = (node for nest in task.nests for node in nest.nodes if isinstance(node, Constant))
     return (
         task.nbytes >= _HEAVY_BYTES
         and bool(op_types & _TUNED)
         and op_types <= _TAME
         and all(operand.dtype == "float32" for operand in task.inputs + task.outputs)
-        and not any(
-            node.dtype == "float32" and _LARGEST_CONSTANT < abs(node.number) < float("inf")
-            for node in constants
-        )
+        and not any(map(_has_large_constant, task.nests))
+    )
+
+
+def _has_large_constant(nest: Nest) -> bool:
+    """Whether it adds or multiplies by so much that float32 and the reference would part ways."""
+    arithmetic = (
+        node
+        for node in nest.nodes
+        if isinstance(node, Apply) and node.function in ("add", "sub", "mul")
+    )
+    operands = (nest.nodes[at] for node in arithmetic for at in node.operands)
+    return any(
+        isinstance(one, Constant) and abs(one.number) > _LARGEST_CONSTANT for one in operands
     )

@@ -29,6 +29,7 @@ _MOST_SELECTED_PIECES = 2
 def concat(call: Call, *, axis: int) -> Tensor:
     axis = call.axis(axis)
     parts = [part for part in map(call.lazy, range(len(call.node.inputs))) if part.size]
+    parts = [call.reusable(part) if part.pieces else part for part in parts]
     while len(parts) > _MOST_PIECES:
         groups = (parts[at : at + _MOST_PIECES] for at in range(0, len(parts), _MOST_PIECES))
         parts = [call.reusable(_joined(group, axis)) for group in groups]

@@ -1,13 +1,21 @@
-"""Softmax and the norms. Each is one kernel, with its statistics outside the loop along a row."""
+"""Softmax and the norms. A row's statistics are computed outside the loop that stores the row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tunecli.graph.lowering.expression import Expr, apply, cast, reduce, select, within
+from tunecli.graph.lowering.expression import (
+    Expr,
+    apply,
+    cast,
+    reduce,
+    select,
+    within,
+    working_dtype,
+)
 from tunecli.graph.lowering.indices import Index, Indices, new_axes, variables
-from tunecli.graph.lowering.operators.reductions import Row
+from tunecli.graph.lowering.operators.rows import Row, Slabs
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
-from tunecli.graph.lowering.tensor import Tensor
+from tunecli.graph.lowering.tensor import Tensor, channels_last, natural_order
 
 
 @lowers("Softmax", "LogSoftmax")
@@ -76,32 +84,88 @@ def rms_norm(call: Call, *, axis: int = -1, epsilon: float = 1e-5, stash_type: i
 
 @lowers("InstanceNormalization")
 def instance_norm(call: Call, *, epsilon: float = 1e-5) -> Tensor:
-    x, scale, bias = map(call.stored, range(3))
-    return call.result(
-        lambda at: _standardised(x, at, range(2, x.rank), epsilon) * scale(at[1:2]) + bias(at[1:2])
-    )
+    shape = call.shape()
+    call.require(len(shape) > 1)
+    x = _before_grouping(call) or call.stored(0)
+    return _group_norm(call, x, shape[1], epsilon).reshaped(shape)
+
+
+def _before_grouping(call: Call) -> Tensor | None:
+    """The image, where PyTorch has spelt a group norm as the instance norm of a reshape of it.
+
+    Its rows are not contiguous if the image is channels-last.
+    """
+    name, (batch, groups, *_) = call.node.inputs[0], call.shape()
+    reshapes = (node for node in call.graph.nodes if node.is_a("Reshape") and node.output == name)
+    source = next((node.inputs[0] for node in reshapes), None)
+    shape = None if source is None else call.graph.types[source].shape
+    if source is None or shape is None or len(shape) < 3 or shape[0] != batch or shape[1] % groups:
+        return None
+    return call.reusable(call.tensors(source))
 
 
 @lowers("GroupNormalization")
 def group_norm(
     call: Call, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    x, scale, bias = map(call.stored, range(3))
+    return _group_norm(call, call.stored(0), num_groups, epsilon)
+
+
+def _group_norm(call: Call, x: Tensor, num_groups: int, epsilon: float) -> Tensor:
+    scale, bias = call.stored(1), call.stored(2)
     batch, channels, *sizes = x.shape
     call.require(num_groups > 0 and channels % num_groups == 0)
+    call.require(scale.shape == bias.shape and scale.shape in ((channels,), (num_groups,)))
     width = channels // num_groups
     grouped = x.reshaped((batch, num_groups, width, *sizes))
+    slabs = Slabs.of(x, range(2, x.rank)) if natural_order(x)[-1] == 1 else None
+    table = None if slabs is None else _channel_statistics(call, slabs, width, epsilon)
 
     def element(at: Indices) -> Expr:
         group = at[1] // width
-        place = (at[0], group, at[1] % width, *at[2:])
+        if table is None:
+            place = (at[0], group, at[1] % width, *at[2:])
+            standard = _standardised(grouped, place, range(2, grouped.rank), epsilon)
+        else:
+            standard = (x(at) - table((at[0], Index(0), at[1]))) * table((at[0], Index(1), at[1]))
         # Before opset 21 the scale and the bias had one element for each group.
         own = [at[1] if scale.size == channels else group]
-        return _standardised(grouped, place, range(2, grouped.rank), epsilon) * scale(own) + bias(
-            own
-        )
+        return standard * scale(own) + bias(own)
 
-    return call.result(element)
+    return Tensor(x.shape, x.dtype, element)
+
+
+def _channel_statistics(call: Call, slabs: Slabs, width: int, epsilon: float) -> Tensor:
+    """`[batch, (mean, inverse deviation), channel]` of a large channels-last tensor's groups.
+
+    There a group is spread over all of memory. So one pass takes the moments of every channel in
+    each slab, and a small kernel merges them by the law of total variance.
+    """
+    x, dtype = slabs.tensor, working_dtype(slabs.tensor.dtype)
+    batch, channels, *sizes = slabs.shape
+
+    def slab_moments(at: Indices) -> Expr:
+        *place, which = at
+        mean = slabs.total(place) / slabs.count(place, dtype)
+        return select(which.equals(0), mean, slabs.total(place, lambda v: (v - mean) * (v - mean)))
+
+    moments = Tensor((*slabs.shape, 2), dtype, slab_moments, nodes=call.nodes)
+    call.assembly.store(moments, (*channels_last(x.rank)[:-1], x.rank, 1))
+
+    def merged(at: Indices) -> Expr:
+        def average(term: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
+            member, *slab = new_axes((width, *sizes))
+            place = (at[0], at[2] // width * width + member, *slab)
+            parts = slabs.count(place, dtype), *(moments((*place, Index(n))) for n in (0, 1))
+            total = reduce("add", term(*parts), variables((member, *slab)))
+            return total / (x.size // (batch * channels) * width)
+
+        mean = average(lambda count, own, _: count * own)
+        variance = average(lambda count, own, spread: spread + count * (own - mean) * (own - mean))
+        return select(at[1].equals(0), mean, _inverse_root(variance, epsilon))
+
+    table = Tensor((batch, 2, channels), dtype, merged, nodes=(call.node,))
+    return call.assembly.store(table, (0, 1, 2))
 
 
 @lowers("BatchNormalization", limits="training before opset 14")

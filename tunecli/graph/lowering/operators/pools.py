@@ -17,7 +17,7 @@ from tunecli.graph.lowering.indices import (
     unflatten,
     variables,
 )
-from tunecli.graph.lowering.operators.reductions import raised, root
+from tunecli.graph.lowering.operators.rows import raised, root
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order
 from tunecli.graph.windows import window_axes
@@ -41,7 +41,9 @@ class Window:
 
     @classmethod
     def at(cls, outputs: Sequence[Index], axes: Sequence[Axis]) -> "Window":
-        taps = new_axes(axis.kernel for axis in axes)
+        ranges = [_useful_taps(axis) for axis in axes]
+        loops = new_axes(map(len, ranges))
+        taps = tuple(loop + useful.start for loop, useful in zip(loops, ranges, strict=True))
         places = tuple(
             output * axis.stride + tap * axis.dilation - axis.pad_before
             for output, tap, axis in zip(outputs, taps, axes, strict=True)
@@ -49,10 +51,18 @@ class Window:
         return cls(taps, places, all_inside(places, [axis.size for axis in axes]))
 
 
+def _useful_taps(axis: Axis) -> range:
+    """The taps that some window has inside the input. A window may be far larger than the input."""
+    last_window = -(-(axis.size + axis.pad_before + axis.pad_after - axis.reach) // axis.stride)
+    first = -((max(last_window, 0) * axis.stride - axis.pad_before) // axis.dilation)
+    end = min((axis.size - 1 + axis.pad_before) // axis.dilation + 1, axis.kernel)
+    return range(max(first, 0), end)
+
+
 def _pooled(call: Call) -> tuple[Tensor, tuple[Axis, ...]]:
     shape, kernel = call.shape(), call.node.attributes["kernel_shape"]
     axes = window_axes(call.node, shape[2:], kernel)
-    overlaps = any(axis.reach > axis.stride for axis in axes)
+    overlaps = any(axis.reach > axis.stride and axis.output > 1 for axis in axes)
     return call.stored(0) if overlaps else call.input(0), axes
 
 

@@ -2,12 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from tunecli.graph.lowering.expression import Expr, apply, cast, reduce, select, within
+from tunecli.graph.lowering.expression import (
+    Expr,
+    apply,
+    cast,
+    reduce,
+    within,
+    working_dtype,
+)
 from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
 from tunecli.graph.lowering.nests import Statement
-from tunecli.graph.lowering.operators.elementwise import as_float, log_sum_exp
+from tunecli.graph.lowering.operators.elementwise import as_float
+from tunecli.graph.lowering.operators.rows import Row, Slabs
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order, row_major, strided
@@ -16,73 +23,26 @@ from tunecli.ops.nest import Function, Reducer
 _LONGEST_RANKED_ROW = 1024
 
 
-@dataclass(frozen=True)
-class Row:
-    """The elements of a tensor that differ from one of them only along some axes."""
-
-    tensor: Tensor
-    at: Sequence[Index]
-    axes: Sequence[int]
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.tensor.shape[axis] for axis in self.axes)
-
-    def walk(self) -> tuple[Expr, list[Expr]]:
-        """An element, and the fresh axes that take it along the row."""
-        own = dict(zip(self.axes, new_axes(self.tensor.shape[a] for a in self.axes), strict=True))
-        element = self.tensor([own.get(axis, index) for axis, index in enumerate(self.at)])
-        return element, variables(own.values())
-
-    def reduce(self, function: Reducer, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        element, axes = self.walk()
-        return reduce(function, term(element), axes)
-
-    def log_sum_exp(self) -> tuple[Expr, Expr]:
-        element, axes = self.walk()
-        return log_sum_exp(as_float(element), axes)
-
-    def mean(self, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        return self.reduce("add", term) / self.count
-
-    def norm(self, power: float) -> Expr:
-        return root(self.reduce("add", lambda x: raised(as_float(x), power)), power)
-
-    def position_of(self, function: Reducer, last: bool = False) -> Expr:
-        """Where along its one axis the extreme is. A NaN counts as the extreme, as in NumPy."""
-        (axis,), best = self.axes, self.reduce(function)
-        (place,) = new_axes([self.count])
-        element = self.tensor(replaced(self.at, axis, place))
-        found = element.equals(best) | ~element.equals(element)
-        candidate = select(found, as_value(place), 0 if last else self.count - 1)
-        return reduce("max" if last else "min", candidate, variables([place]))
-
-
-def raised(x: Expr, power: float) -> Expr:
-    """A term of a p-norm."""
-    if power == 2:
-        return x * x
-    return apply("abs", x) if power == 1 else apply("pow", apply("abs", x), power)
-
-
-def root(total: Expr, power: float) -> Expr:
-    if power == 2:
-        return apply("sqrt", total)
-    return total if power == 1 else apply("pow", total, 1 / power)
-
-
 _REDUCTIONS: dict[str, Callable[[Row], Expr]] = {
-    "ReduceSum": lambda row: row.reduce("add"),
     "ReduceProd": lambda row: row.reduce("mul"),
     "ReduceMax": lambda row: row.reduce("max"),
     "ReduceMin": lambda row: row.reduce("min"),
-    "ReduceMean": lambda row: row.mean(as_float),
     "ReduceL1": lambda row: row.reduce("add", lambda x: apply("abs", x)),
     "ReduceL2": lambda row: row.norm(2),
     "ReduceSumSquare": lambda row: row.reduce("add", lambda x: x * x),
     "ReduceLogSum": lambda row: apply("log", row.reduce("add", as_float)),
     "ReduceLogSumExp": lambda row: apply("add", *row.log_sum_exp()),
 }
+
+
+def _summed(call: Call, x: Tensor, axes: Sequence[int], average: bool) -> Tensor:
+    count, slabs = math.prod(x.shape[axis] for axis in axes), Slabs.of(x, axes)
+    if slabs is not None and x.dtype.startswith("float"):
+        totals = Tensor(slabs.shape, working_dtype(x.dtype), slabs.total, nodes=call.nodes)
+        x = call.assembly.store(totals)
+    if not average:
+        return reduced(call, x, axes, lambda row: row.reduce("add"))
+    return reduced(call, x, axes, lambda row: row.reduce("add", as_float) / count)
 
 
 def reduced(call: Call, x: Tensor, axes: Sequence[int], of_row: Callable[[Row], Expr]) -> Tensor:
@@ -97,18 +57,22 @@ def reduced(call: Call, x: Tensor, axes: Sequence[int], of_row: Callable[[Row], 
     return call.result(element)
 
 
-@lowers(*_REDUCTIONS, static=(1,))
+@lowers("ReduceSum", "ReduceMean", *_REDUCTIONS, static=(1,))
 def reduction(call: Call, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
     x = call.stored(0) if call.node.op_type == "ReduceLogSumExp" else call.input(0)
     everything = [] if noop_with_empty_axes else range(x.rank)
     axes = sorted({call.axis(axis) for axis in call.static(1) or everything})
+    if call.node.is_a("ReduceSum", "ReduceMean"):
+        return _summed(call, x, axes, call.node.is_a("ReduceMean"))
     return reduced(call, x, axes, _REDUCTIONS[call.node.op_type])
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(call: Call) -> Tensor:
-    x, average = call.input(0), call.node.op_type == "GlobalAveragePool"
-    return reduced(call, x, range(2, x.rank), Row.mean if average else _REDUCTIONS["ReduceMax"])
+    x = call.input(0)
+    if call.node.is_a("GlobalAveragePool"):
+        return _summed(call, x, range(2, x.rank), average=True)
+    return reduced(call, x, range(2, x.rank), _REDUCTIONS["ReduceMax"])
 
 
 @lowers("GlobalLpPool")

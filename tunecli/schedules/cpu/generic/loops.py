@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 from tunecli.ir.values import Value
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import Apply, Load, Nest, Reduce
-from tunecli.schedules.cpu.generic.plan import Loop, Plan, transposed_loads
+from tunecli.ops.nest import OUTPUT, Apply, Nest, Reduce
+from tunecli.schedules.cpu.generic.plan import Loop, Plan, power_of_two_up_to
 from tunecli.schedules.cpu.generic.vectors import VectorScope
 from tunecli.targets.team import CpuKernel
 
@@ -60,7 +60,7 @@ def emit_item(k: CpuKernel, task: Generic, nest: Nest, plan: Plan, keep: bool, i
         if plan.across is None:
             scope.write()
         else:
-            _write_tile(k, scope, plan.across, firsts[plan.across])
+            _write_tiles(k, scope, plan.loops[-2], firsts[plan.across])
 
 
 def _first_point(k: CpuKernel, loop: Loop, step: Value) -> Value:
@@ -68,24 +68,37 @@ def _first_point(k: CpuKernel, loop: Loop, step: Value) -> Value:
     return k.minimum(first, loop.extent - loop.width) if loop.extent % loop.width else first
 
 
-def _write_tile(k: CpuKernel, scope: VectorScope, across: int, first: Value) -> None:
-    """Reads a square of each transposed source by its own rows, and writes it by the output's."""
-    nest, vector, side = scope.nest, scope.vector, scope.width
-    assert vector is not None
-    corner, tiles = scope.bind({across: first}), {}
-    for at in transposed_loads(nest, vector, across):
-        load = nest.nodes[at]
-        assert isinstance(load, Load)
-        start = scope.memory(load.operand) + corner.first_lane(load.index)
-        stride = nest.stride(load.index, vector) or 0
-        tile = k.local(start.dtype, side * side)
-        columns = [k.load(start + lane * stride, side) for lane in range(side)]
-        for row, values in enumerate(k.transpose(columns)):
-            k.store(tile + row * side, values)
-        tiles[at] = tile, scope.pointer(load.operand).dtype == "float16"
-    with k.loop(side) as row:
-        inner = scope.bind({across: first + row})
-        for at, (tile, is_half) in tiles.items():
-            loaded = k.load(tile + row * side, side)
-            inner.values[at] = scope.from_half(loaded) if is_half else loaded
-        inner.write()
+def _write_tiles(k: CpuKernel, scope: VectorScope, run: Loop, start: Value) -> None:
+    """Computes vectors for a few neighbouring outputs, and transposes them to store them."""
+    nest, vector, width = scope.nest, scope.vector, scope.width
+    side = power_of_two_up_to(min(run.width, scope.plan.lanes))
+    stride = nest.stride(nest.index, vector) if vector is not None else None
+    assert stride is not None
+    output, tiles = scope.memory(OUTPUT), Loop(run.axis, run.width, side)
+    tile = k.local(output.dtype, side * width)
+    scope.hoist(nest.value)
+    with k.loop(tiles.steps) as step:
+        first = start + _first_point(k, tiles, step)
+        with k.loop(side) as row:
+            value = scope.bind({run.axis: first + row}).stored_value()
+            k.store(tile + row * width, k.broadcast(value, width))
+        rows = _interleave(k, [k.load(tile + row * width, width) for row in range(side)])
+        corner = output + scope.bind({run.axis: first}).first_lane(nest.index)
+        piece = width if stride == side else min(side, width)
+        for at in range(0, side * width, piece):
+            row, lane = divmod(at, width)
+            lanes = k.shuffle(rows[row], rows[row], range(lane, lane + piece))
+            k.store(corner + (at // side * stride + at % side), lanes)
+
+
+def _interleave(k: CpuKernel, rows: list[Value]) -> list[Value]:
+    """The first lane of every row, then the second of every row, and so on."""
+    width, half = rows[0].type.lanes, len(rows) // 2
+    woven = [lane + side for lane in range(width) for side in (0, width)]
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [
+            k.shuffle(rows[row], rows[row + half], picks)
+            for row in range(half)
+            for picks in (woven[:width], woven[width:])
+        ]
+    return rows

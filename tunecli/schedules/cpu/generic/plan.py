@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Apply, Index, Load, Nest, Reduce
 from tunecli.targets.target import CpuTarget
 
 LARGEST_SHUFFLED_STRIDE = 4
 _LEAST_WORK_FOR_AN_ITEM = 16_384
-_SMALLEST_TILE = 4
+_TILED_RUN = 256
+"""Neighbouring outputs that are written together where the sources lie the other way."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Plan:
     lanes: int
     unroll: int
     across: int | None
-    """The axis along which the sources are contiguous, if they are transposed in square tiles."""
+    """The output's contiguous axis, if results are transposed in tiles to be stored along it."""
     shared: int
     """How many of the loops are spread over the work items: whole ones, and chunks of the last."""
     chunks: int
@@ -52,19 +54,18 @@ def power_of_two_up_to(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
-def plan_nest(nest: Nest, target: CpuTarget, unroll: int, pieces: int) -> Plan:
+def plan_nest(nest: Nest, target: CpuTarget, unroll: int, wanted: int) -> Plan:
+    """The loops of a nest, in about as many work items as are wanted."""
     wide = any(node.dtype == "float64" for node in nest.nodes)
     lanes = target.lanes // 2 if wide else target.lanes
     candidates = [axis for axis in reversed(range(nest.rank)) if axis not in nest.ordered]
     costs = {axis: _cost(nest, axis, lanes) for axis in (*candidates, None)}
     vector = min(costs, key=costs.__getitem__)
     order, independent = _loop_order(nest, vector)
-    wanted = max(1, min(target.threads * pieces, nest.work // _LEAST_WORK_FOR_AN_ITEM))
-    wanted = wanted if target.threads > 1 else 1
-    widths, across = {}, None
-    if (tiled := _tiling(nest, lanes)) is not None:
-        vector, across, tile = tiled
-        widths = {vector: tile, across: tile}
+    widths, across = {}, _tiled_axis(nest, vector)
+    if vector is not None and across is not None:
+        run = _TILED_RUN if nest.extents[across] > 2 * _TILED_RUN else nest.extents[across]
+        widths = {vector: power_of_two_up_to(min(nest.extents[vector], lanes)), across: run}
         order = [*(axis for axis in order if axis not in widths), across, vector]
     elif vector is not None:
         others = nest.points(tuple(axis for axis in order[:independent] if axis != vector))
@@ -73,6 +74,12 @@ def plan_nest(nest: Nest, target: CpuTarget, unroll: int, pieces: int) -> Plan:
     loops = tuple(Loop(axis, nest.extents[axis], widths.get(axis, 1)) for axis in order)
     shared, chunks = _share(loops[:independent], wanted)
     return Plan(loops, vector, lanes, unroll, across, shared, chunks, costs[vector])
+
+
+def plan_task(task: Generic, target: CpuTarget, unroll: int, pieces: int) -> list[Plan]:
+    worth = max(task.flops // _LEAST_WORK_FOR_AN_ITEM, 1)
+    wanted = min(target.threads * pieces, worth) if target.threads > 1 else 1
+    return [plan_nest(nest, target, unroll, wanted) for nest in task.nests]
 
 
 def _loop_order(nest: Nest, vector: int | None) -> tuple[list[int], int]:
@@ -142,32 +149,18 @@ def _cost(nest: Nest, vector: int | None, lanes: int) -> float:
                 total += points * per_point(at, axis)
         return total
 
-    stores = nest.points(tuple(range(nest.rank))) * access(nest.index, vector, 1)
-    return stores + under(nest.reachable(nest.value), vector)
+    store = access(nest.index, vector, 1)
+    if (across := _tiled_axis(nest, vector)) is not None:
+        side = power_of_two_up_to(min(nest.extents[across], lanes))
+        whole = vector is not None and nest.stride(nest.index, vector) == side
+        store = per_point(nest.index, vector) * (math.log2(side) + 1) + (not whole) / side
+    return nest.points(tuple(range(nest.rank))) * store + under(nest.reachable(nest.value), vector)
 
 
-def transposed_loads(nest: Nest, vector: int, across: int) -> list[int]:
-    """The loads that are contiguous along `across` where the output is along `vector`."""
-    return [
-        at
-        for at, node in enumerate(nest.nodes)
-        if isinstance(node, Load)
-        and node.guard is None
-        and not nest.nodes[node.index].arguments
-        and nest.stride(node.index, across) == 1
-        and nest.stride(node.index, vector) not in (0, 1)
-    ]
-
-
-def _tiling(nest: Nest, lanes: int) -> tuple[int, int, int] | None:
-    """The output's contiguous axis, that of its sources and a tile's side, where those differ."""
+def _tiled_axis(nest: Nest, vector: int | None) -> int | None:
+    """The output's contiguous axis, if it is not the vector axis and its loop can go innermost."""
     store = nest.nodes[nest.index]
     assert isinstance(store, Index)
-    vector = next((axis for axis, stride in store.strides if stride == 1), None)
-    if vector is None or nest.outer_reductions or nest.ordered or nest.overwrites:
+    if vector is None or nest.ordered or nest.overwrites or len(nest.row_axes) < nest.rank:
         return None
-    for across in range(nest.rank):
-        tile = power_of_two_up_to(min(lanes, nest.extents[vector], nest.extents[across]))
-        if tile >= _SMALLEST_TILE and transposed_loads(nest, vector, across):
-            return vector, across, tile
-    return None
+    return next((axis for axis, stride in store.strides if stride == 1 and axis != vector), None)

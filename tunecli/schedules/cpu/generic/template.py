@@ -4,7 +4,7 @@ from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Apply, Nest
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.generic.loops import emit_item, keepable_bodies
-from tunecli.schedules.cpu.generic.plan import Plan, plan_nest
+from tunecli.schedules.cpu.generic.plan import Plan, plan_nest, plan_task
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel
@@ -41,8 +41,8 @@ class GenericTemplate(Template[Generic, CpuTarget]):
         }
 
     def features(self, task: Generic, config: Config, target: CpuTarget) -> Features:
-        plans = _plans(task, config, target)
-        items = sum(plan.items for plan in plans)
+        plans = plan_task(task, target, config["unroll"], config["pieces"])
+        items = max(plan.items for plan in plans)
         rounds = -(-items // target.threads)
         balance = items / (rounds * target.threads)
         unroll, usual = config["unroll"], _usual_unroll(task)
@@ -62,20 +62,20 @@ class GenericTemplate(Template[Generic, CpuTarget]):
 
     def emit(self, k: CpuKernel, task: Generic, config: Config, target: CpuTarget) -> None:
         stages: list[list[tuple[Nest, Plan]]] = []
-        for nest, plan in zip(task.nests, _plans(task, config, target), strict=True):
+        for nest, plan in zip(
+            task.nests, plan_task(task, target, config["unroll"], config["pieces"]), strict=True
+        ):
             if nest.overwrites or not stages:
                 stages.append([])
             stages[-1].append((nest, plan))
         for stage in stages:
-            with k.parallel(sum(plan.items for _, plan in stage)) as item:
+            # An item takes the same part of every nest, so a thread writes whole rows of a
+            # concatenation, and reads the rows that it has just made.
+            items = max(plan.items for _, plan in stage)
+            with k.parallel(items) as item:
                 for nest, plan in stage:
-                    with k.when((item >= 0) & (item < plan.items) if stage[1:] else True):
+                    with k.when(plan.items == items or item < plan.items):
                         emit_item(k, task, nest, plan, config["keep"], item)
-                    item -= plan.items
-
-
-def _plans(task: Generic, config: Config, target: CpuTarget) -> list[Plan]:
-    return [plan_nest(nest, target, config["unroll"], config["pieces"]) for nest in task.nests]
 
 
 def _usual_unroll(task: Generic) -> int:

@@ -8,10 +8,11 @@ from typing import Self
 
 from tunecli.ir import half
 from tunecli.ir.builder import Variable
+from tunecli.ir.types import Type
 from tunecli.ir.values import Index as Position
 from tunecli.ir.values import Pointer, Value
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import OUTPUT, Index, Load, Nest, Reduce
+from tunecli.ops.nest import OUTPUT, Apply, Constant, Index, Load, Nest, Reduce
 from tunecli.schedules import functions
 from tunecli.schedules.cpu.generic.plan import LARGEST_SHUFFLED_STRIDE, Plan, power_of_two_up_to
 from tunecli.schedules.expression import Scope
@@ -19,6 +20,7 @@ from tunecli.targets.team import CpuKernel
 
 _LARGEST_UNROLLED_WINDOW = 9
 _LARGEST_UNROLLED_CODE = 160
+_FAR = 1 << 30
 
 
 class VectorScope(Scope):
@@ -28,6 +30,7 @@ class VectorScope(Scope):
         super().__init__(k, task, nest, k.operands)
         self.plan = plan
         self.native_half = k.target.architecture == "aarch64" or "f16c" in k.target.features
+        self.masks = "avx" in k.target.features
         self.vector: int | None = None
         self.width = 1
         self.kept: Mapping[int, Pointer] = {}
@@ -64,31 +67,53 @@ class VectorScope(Scope):
     def _stride(self, index: int) -> int | None:
         return 0 if self.vector is None else self.nest.stride(index, self.vector)
 
+    def evaluate(self, at: int) -> Value:
+        node = self.nest.nodes[at]
+        if isinstance(node, Apply) and node.function == "less":
+            index, zero = (self.nest.nodes[operand] for operand in node.operands)
+            if isinstance(index, Index) and isinstance(zero, Constant) and not zero.number:
+                stride = self._stride(node.operands[0])
+                if stride and abs(stride) * self.width < _FAR:
+                    # An edge test in 32 bits takes one comparison for a whole vector of floats.
+                    first = self.first_lane(node.operands[0])
+                    near = self.k.cast(self.k.minimum(self.k.maximum(first, -_FAR), _FAR), "int32")
+                    return near < self.k.vector([-n * stride for n in range(self.width)], "int32")
+        return super().evaluate(at)
+
     def load(self, node: Load) -> Value:
         k, width, pointer = self.k, self.width, self.memory(node.operand)
         stride, guard = self._stride(node.index), self.guard(node)
         if stride is None:
             return k.gather(pointer, self.value(node.index), guard)
-        first = self.first_lane(node.index)
-        if guard is not None and guard.type.lanes == 1:
-            # Reading the operand's start instead needs neither a branch nor a mask.
-            reach = abs(stride) * (width - 1)
-            size = (
-                self.task.size if node.operand == OUTPUT else self.task.sources[node.operand].size
-            )
-            if reach < size:
-                first, guard = k.select(guard, first, reach * (stride < 0)), None
-        if guard is None and stride == 0:
-            return k.load(pointer + first)
+        first, reach = self.first_lane(node.index), stride * (width - 1)
+        size = self.task.size if node.operand == OUTPUT else self.task.sources[node.operand].size
+        if guard is None or abs(reach) >= size:
+            return self._load_strided(pointer + first, stride, guard)
+        # What a guard rules out may still be read if it lies within the operand.
+        within = k.cast(first + min(reach, 0), "uint64") < size - abs(reach)
+        if guard.type.lanes == 1 or stride == 0:
+            return self._load_strided(pointer + k.select(within, first, max(-reach, 0)), stride)
+        if stride == 1 and self.masks:
+            return self._load_strided(pointer + first, stride, guard)
+        loaded = k.variable(0, Type(pointer.dtype, width))
+        with k.when(within):
+            loaded.set(self._load_strided(pointer + first, stride))
+        with k.when(~within):
+            loaded.set(self._load_strided(pointer + first, stride, guard))
+        return loaded.get()
+
+    def _load_strided(self, first: Pointer, stride: int, guard: Value | None = None) -> Value:
+        k, width = self.k, self.width
+        if stride == 0 and guard is None:
+            return k.load(first)
         if stride == 1:
-            return k.load(
-                pointer + first, width, None if guard is None else k.broadcast(guard, width)
-            )
+            return k.load(first, width, None if guard is None else k.broadcast(guard, width))
         if guard is None and abs(stride) <= LARGEST_SHUFFLED_STRIDE:
-            return self._load_every(pointer + first, stride)
+            return self._load_every(first, stride)
         steps = [lane * stride for lane in range(width)]
-        offsets = k.vector(steps, "int32" if abs(steps[-1]) < 2**31 else "int64")
-        return k.gather(pointer + first, offsets, guard)
+        return k.gather(
+            first, k.vector(steps, "int32" if abs(steps[-1]) < _FAR else "int64"), guard
+        )
 
     def _load_every(self, first: Pointer, stride: int) -> Value:
         """Every `stride`th element, picked out of whole vectors that lie between the two ends."""

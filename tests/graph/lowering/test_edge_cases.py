@@ -1,0 +1,159 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.graph.lowering.running import assert_same, generated, model, peer, program_of, sample
+from tests.kernel_harness import host_targets
+from tunecli.deploy.compiler import compile_program
+from tunecli.errors import InputError
+from tunecli.graph.lowering.rules import RULES
+from tunecli.graph.program import FallbackStep
+
+INT64 = np.iinfo(np.int64)
+
+
+@pytest.mark.parametrize("index", [4, -5, 2**32, INT64.max, INT64.min])
+@pytest.mark.parametrize(
+    ("inputs", "node"),
+    [
+        ("float[4,19] x, int64[17] i", "Gather(x, i)"),
+        ("float[4] x, int64[17] i", "Gather(x, i)"),
+        ("float[4,17] x, int64[1,17] i", "GatherElements(x, i)"),
+        ("float[4,19] x, int64[17,1] i", "GatherND(x, i)"),
+        ("float[4,17] x, int64[1,17] i, float[1,17] u", "ScatterElements(x, i, u)"),
+        ("float[4,19] x, int64[17,1] i, float[17,19] u", "ScatterND(x, i, u)"),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(inputs, node, index):
+    proto = model(inputs, f"[lookup] y = {node}")
+    feed = sample(proto)
+    feed["i"].flat[-1] = index
+    with pytest.raises(InputError, match="lookup"):
+        generated(proto, feed)
+
+
+def test_padding_does_not_look_up_indices_that_it_has_not_got():
+    proto = model(
+        "float[4] x, int64[19] i, int64 one = {1}, int64[2] p = {21,21}",
+        "j = Sub(i, one) g = Gather(x, j) y = Pad(g, p)",
+    )
+    feed = sample(proto)
+    assert_same(generated(proto, feed), peer(proto, feed))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_integer_division_never_traps(dtype):
+    least = np.iinfo(dtype).min
+    feed = {"a": np.array([7, -7, least, least, 0], dtype), "b": np.array([0, 2, -1, 0, 0], dtype)}
+    body = "q = Div(a, b) r = Mod(a, b) f = Mod<fmod=1>(a, b)"
+    results = generated(model(f"{dtype}[5] a, {dtype}[5] b", body, "q, r, f"), feed)
+    assert [list(one) for one in results] == [
+        [0, -3, least, 0, 0],
+        [0, 1, 0, 0, 0],
+        [0, -1, 0, 0, 0],
+    ]
+
+
+SPECIAL = np.array(
+    [np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 3e38, -3e38, 1e-30, 89, -89], np.float32
+)
+
+
+@pytest.mark.parametrize(
+    ("node", "exact"),
+    [
+        ("Relu(x)", lambda x: np.maximum(x, 0)),
+        ("Sign(x)", np.sign),
+        ("Sinh(x)", np.sinh),
+        ("Cosh(x)", np.cosh),
+        ("Asinh(x)", np.arcsinh),
+        ("Acosh(x)", np.arccosh),
+        ("Atanh(x)", np.arctanh),
+        ("Asin(x)", np.arcsin),
+        ("Acos(x)", np.arccos),
+        ("Tan(x)", np.tan),
+        ("Softplus(x)", lambda x: np.logaddexp(x, 0)),
+        ("Max(x, z)", lambda x: np.maximum(x, x[:, None])),
+        ("Min(z, x)", lambda x: np.minimum(x, x[:, None])),
+        ("Mod(z, x)", lambda x: np.mod(x[:, None], x)),
+        ("Pow(x, half)", lambda x: np.array([np.power(one, np.float64(0.5)) for one in x])),
+    ],
+)
+def test_special_values(node, exact):
+    proto = model("float[12] x, float[12,1] z, float half = {0.5}", f"y = {node}", opset=28)
+    (got,) = generated(proto, {"x": SPECIAL, "z": SPECIAL[:, None]})
+    with np.errstate(all="ignore"):
+        expected = exact(SPECIAL.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-37)
+
+
+def test_reductions_of_special_values():
+    x = np.array(
+        [[-np.inf, -np.inf], [np.inf, 0], [0, np.nan], [np.nan, np.nan], [-np.inf, 2]], "f"
+    )
+    body = "m = ReduceMax(x, a) l = ReduceLogSumExp(x, a) i = ArgMax<axis=1>(x) s = Softmax(x)"
+    top, total, place, shares = generated(
+        model("float[5,2] x, int64[1] a = {1}", body, "m, l, i, s"), {"x": x}
+    )
+    np.testing.assert_array_equal(top[:, 0], x.max(axis=1))
+    np.testing.assert_array_equal(total[:, 0], [-np.inf, np.inf, np.nan, np.nan, 2])
+    np.testing.assert_array_equal(place[:, 0], x.argmax(axis=1))
+    assert np.isnan(shares[:4]).all() and list(shares[4]) == [0, 1]
+
+
+def test_a_long_sum_keeps_its_digits():
+    x = np.full((1 << 21, 2), 0.1, np.float32)
+    (y,) = generated(
+        model(f"float[{len(x)},2] x, int64[1] a = {{0}}", "y = ReduceMean(x, a)"), {"x": x}
+    )
+    np.testing.assert_allclose(y, 0.1, rtol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("float x, float z", "y = Sub(x, z)"),
+        ("float[3,0] x", "y = Relu(x)"),
+        ("float[3,0] x, int64[1] a = {1}", "y = ReduceProd(x, a)"),
+        ("float[3,0] x, float[0,4] z", "y = MatMul(x, z)"),
+        ("float[3,0] x, int64[4] p = {0,1,0,1}", "y = Pad(x, p)"),
+        ("float[3,2] x, int64[0] i", "y = Gather(x, i)"),
+        ("float[3,2] x, int64[0,1] i, float[0,2] u", "y = ScatterND(x, i, u)"),
+        ("float[1] x", "y = Softmax(x)"),
+        (
+            "float[3,2] x, float[9,2] u, int64[9,1] i = {1,1,1,1,1,1,1,1,1}",
+            'y = ScatterND<reduction="add">(x, i, u)',
+        ),
+    ],
+)
+def test_scalars_and_empty_tensors(inputs, body):
+    proto = model(inputs, body)
+    feed = sample(proto)
+    assert_same(generated(proto, feed), peer(proto, feed))
+
+
+def test_outputs_that_are_inputs_constants_or_each_other():
+    proto = model(
+        "float[3] x, float[2] c = {1,2}",
+        "a = Identity(x) b = Identity(c) d = Exp(x) e = Identity(d)",
+        "a, b, d, e",
+    )
+    feed = sample(proto)
+    assert len(set(program_of(proto).outputs.values())) == 4
+    assert_same(generated(proto, feed), peer(proto, feed))
+
+
+def test_a_shape_that_depends_on_data_takes_its_readers_into_the_fallback():
+    body = "t = Transpose(x) n = NonZero(t) y = Neg(n) same = Identity(y) d = Det(t) z = Exp(d)"
+    proto = model("float[4,4] x", body, "y, same, z, t")
+    program, feed = program_of(proto), sample(proto)
+    fallbacks = {step.op_types[0] for step in program.steps if isinstance(step, FallbackStep)}
+    assert fallbacks - {"Identity"} == {"NonZero", "Neg", "Det"}
+    assert_same(compile_program(program, host_targets()[0]).run(None, feed), peer(proto, feed))
+
+
+def test_an_attribute_that_a_rule_does_not_know_is_not_ignored(monkeypatch):
+    monkeypatch.setitem(RULES, "Elu", replace(RULES["Elu"], keywords=frozenset()))
+    (step,) = program_of(model("float[4] x", "y = Elu<alpha=2.0>(x)")).steps
+    assert isinstance(step, FallbackStep)

@@ -1,0 +1,132 @@
+"""The elements that a reduction combines, whole or in slabs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tunecli.graph.lowering.expression import Expr, apply, cast, guarded, reduce, select, walk
+from tunecli.graph.lowering.indices import Index, as_value, new_axes, variables
+from tunecli.graph.lowering.operators.elementwise import as_float, log_sum_exp
+from tunecli.graph.lowering.operators.views import replaced
+from tunecli.graph.lowering.tensor import Tensor, natural_order
+from tunecli.ops.nest import Reducer
+from tunecli.ops.task import Shape
+
+_SHORTEST_CUT_ROW = 512
+_SMALLEST_CUT_TENSOR = 1 << 16
+_LONGEST_WHOLE_ROW = 1 << 18
+_ENOUGH_ROWS = 8
+_SLAB_TERMS = 64
+"""For each lane. A slab of this many rows of a few vectors stays in the first cache."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The elements of a tensor that differ from one of them only along some axes."""
+
+    tensor: Tensor
+    at: Sequence[Index]
+    axes: Sequence[int]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.tensor.shape[axis] for axis in self.axes)
+
+    def walk(self) -> tuple[Expr, list[Expr]]:
+        """An element, and the fresh axes that take it along the row."""
+        own = dict(zip(self.axes, new_axes(self.tensor.shape[a] for a in self.axes), strict=True))
+        element = self.tensor([own.get(axis, index) for axis, index in enumerate(self.at)])
+        return element, variables(own.values())
+
+    def reduce(self, function: Reducer, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+        element, axes = self.walk()
+        return reduce(function, term(element), axes)
+
+    def log_sum_exp(self) -> tuple[Expr, Expr]:
+        element, axes = self.walk()
+        return log_sum_exp(as_float(element), axes)
+
+    def mean(self, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+        return self.reduce("add", term) / self.count
+
+    def norm(self, power: float) -> Expr:
+        return root(self.reduce("add", lambda x: raised(as_float(x), power)), power)
+
+    def position_of(self, function: Reducer, last: bool = False) -> Expr:
+        """Where along its one axis the extreme is. A NaN counts as the extreme, as in NumPy."""
+        (axis,), best = self.axes, self.reduce(function)
+        (place,) = new_axes([self.count])
+        element = self.tensor(replaced(self.at, axis, place))
+        found = element.equals(best) | ~element.equals(element)
+        candidate = select(found, as_value(place), 0 if last else self.count - 1)
+        return reduce("max" if last else "min", candidate, variables([place]))
+
+
+def raised(x: Expr, power: float) -> Expr:
+    """A term of a p-norm."""
+    if power == 2:
+        return x * x
+    return apply("abs", x) if power == 1 else apply("pow", apply("abs", x), power)
+
+
+def root(total: Expr, power: float) -> Expr:
+    if power == 2:
+        return apply("sqrt", total)
+    return total if power == 1 else apply("pow", total, 1 / power)
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """A long reduction cut along its outermost axis, to be done in two steps.
+
+    Threads then each read their own part of memory in sequence, and no total takes so many terms
+    that it loses their digits.
+    """
+
+    tensor: Tensor
+    axes: Sequence[int]
+    axis: int
+    thickness: int
+
+    @classmethod
+    def of(cls, x: Tensor, axes: Sequence[int]) -> "Slabs | None":
+        """None where the rows are short, or are contiguous and enough to share out."""
+        if any(expr.kind == "apply" and expr.detail == "floor_div" for expr in walk(x.probe()[1])):
+            # Only a whole axis can be split to get rid of the division.
+            return None
+        order = [axis for axis in natural_order(x) if x.shape[axis] > 1]
+        count = math.prod(x.shape[axis] for axis in axes)
+        if count < _SHORTEST_CUT_ROW or x.size < _SMALLEST_CUT_TENSOR:
+            return None
+        contiguous = order[-1] in axes
+        if contiguous and x.size >= count * _ENOUGH_ROWS and count <= _LONGEST_WHOLE_ROW:
+            return None
+        axis = next(axis for axis in order if axis in axes)
+        length, terms = x.shape[axis], _SLAB_TERMS * (_SLAB_TERMS if contiguous else 1)
+        most = max(min(terms * length // count, length // 2), 1)
+        even = (size for size in range(most, most // 3, -1) if length % size == 0)
+        return cls(x, axes, axis, next(even, most))
+
+    @property
+    def shape(self) -> Shape:
+        """Of one result for each slab of each row."""
+        sizes = [1 if axis in self.axes else size for axis, size in enumerate(self.tensor.shape)]
+        sizes[self.axis] = -(-self.tensor.shape[self.axis] // self.thickness)
+        return tuple(sizes)
+
+    def count(self, at: Sequence[Index], dtype: str) -> Expr:
+        """The elements in a slab. The last may be thinner."""
+        length = self.tensor.shape[self.axis]
+        left = (length - at[self.axis] * self.thickness).clamped(0, self.thickness)
+        left = left if length % self.thickness else Index(self.thickness)
+        return cast(as_value(left * (Row(self.tensor, at, self.axes).count // length)), dtype)
+
+    def total(self, at: Sequence[Index], term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+        sizes = (self.thickness if a == self.axis else self.tensor.shape[a] for a in self.axes)
+        own = dict(zip(self.axes, new_axes(sizes), strict=True))
+        places = [own.get(axis, index) for axis, index in enumerate(at)]
+        places[self.axis] += at[self.axis] * self.thickness
+        inside = places[self.axis].below(self.tensor.shape[self.axis])
+        # Only the elements are guarded, so that what `term` closes over stays outside the loop.
+        value = select(inside, term(guarded(self.tensor(places), inside)), 0)
+        return reduce("add", value, variables(own.values()))
