@@ -19,6 +19,7 @@ CASES = {
     "matmul": ("direct", lambda lanes: strategies.matmuls()),
     "conv": ("direct", lambda lanes: strategies.convs()),
     "winograd": ("winograd", lambda lanes: strategies.winograd_convs()),
+    "compact_winograd": ("compact_winograd", lambda lanes: strategies.winograd_convs()),
     "depthwise": ("depthwise", strategies.depthwise_convs),
     "separable": ("separable", lambda lanes: strategies.separables()),
     "batch_matmul": ("batch_matmul", lambda lanes: strategies.batch_matmuls()),

@@ -13,8 +13,9 @@ from tunecli.schedules.template import Features
 from tunecli.targets.target import CpuTarget
 
 _HERTZ = 3e9
-_ISSUED_PER_CYCLE = 2
-"""Vector multiply-adds, and also loads."""
+_FMAS_PER_CYCLE = 2
+_LOADS_PER_CYCLE = 1.2
+"""Beside multiply-adds. Ice Lake reaches no more, though it has two load ports."""
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
 _FAR_BYTES_PER_CYCLE = 7
@@ -23,10 +24,15 @@ _ITEM_CYCLES = 80
 _BARRIER_CYCLES = 1200
 
 
+def loop_cycles(arithmetic: float, loads: float, unroll: int) -> float:
+    """One step of an inner loop. Every instruction costs a little: cores are often shared."""
+    busiest = max(arithmetic / _FMAS_PER_CYCLE, loads / _LOADS_PER_CYCLE, _FMA_LATENCY)
+    return busiest + 0.12 * loads + 0.5 / unroll
+
+
 def step_cycles(rows: float, vectors: float, unroll: int) -> float:
     """One step of a register tile along the depth."""
-    busiest = max(rows * vectors / _ISSUED_PER_CYCLE, (rows + vectors) / _ISSUED_PER_CYCLE)
-    return max(busiest, _FMA_LATENCY) + 0.05 * (rows + vectors) + 0.5 / unroll
+    return loop_cycles(rows * vectors, rows + vectors, unroll)
 
 
 def spilled(footprint: float, capacity: int) -> float:

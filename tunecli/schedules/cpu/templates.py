@@ -8,12 +8,13 @@ from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
 from tunecli.schedules.cpu.depthwise import Depthwise
 from tunecli.schedules.cpu.direct import Direct
 from tunecli.schedules.cpu.separable import FusedSeparable
-from tunecli.schedules.cpu.winograd import Winograd
+from tunecli.schedules.cpu.winograd import CompactWinograd, Winograd
 from tunecli.schedules.template import Template
 
 TEMPLATES: tuple[Template[Any, Any], ...] = (
     Direct(),
     Winograd(),
+    CompactWinograd(),
     Depthwise(),
     FusedSeparable(),
     PackedBatchMatmul(),

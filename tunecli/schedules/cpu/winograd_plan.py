@@ -8,7 +8,7 @@ import numpy as np
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.task import Array
 from tunecli.schedules.cpu.blocks import Split, ceil_div
-from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
+from tunecli.schedules.cpu.cost import Demand, loop_cycles, spilled, step_cycles
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.panels import to_panels
 from tunecli.schedules.cpu.tile import LINE_FLOATS, TileShape, tile_shape
@@ -52,13 +52,14 @@ class Plan:
         self.rows, self.columns = patch_axes(conv, config["outputs"])
         self.points = self.rows.transform.points * self.columns.transform.points
         self.patches = conv.batch * self.rows.patches * self.columns.patches
-        self.evaluated = (config["weights"] != "raw", config["weights"] == "transformed")
+        stored_as = config.get("weights", "transformed")
+        self.evaluated = (stored_as != "raw", stored_as == "transformed")
         """Whether the weights are stored transformed down the rows, and along them."""
-        self.shape = tile_shape(config["tile"])
-        if not self.evaluated[1]:
+        if self.evaluated[1]:
+            self.shape = tile_shape(config["tile"])
+        else:
             # All the points of a row are summed together, beside the taps and their values.
-            most = (target.registers - 8) // self.columns.transform.points
-            self.shape = TileShape(max(most, 1), 1)
+            self.shape = TileShape((target.registers - 8) // self.columns.transform.points, 1)
         self.width = self.shape.vectors * target.lanes
         self.panels = ceil_div(conv.out_channels, self.width)
         self.blocks = Split.at_most(self.patches, config["tiles"] * self.shape.rows)
@@ -107,7 +108,8 @@ class Plan:
         else:
             tiles, sums = self.rows.transform.points, height * across
             loaded = self.panel_floats / conv.in_channels / (tiles if self.evaluated[0] else 1.3)
-            per_step = 0.58 * (sums + across + (0 if self.evaluated[0] else 4)) + 0.5 / self.unroll
+            unevaluated = 0 if self.evaluated[0] else 4
+            per_step = loop_cycles(sums + across + unevaluated, sums + 3 + unevaluated, 1)
         tiles *= blocks.parts * high * self.panels
         items = blocks.parts * self.panels
         repeats = 1.0 if self.shared else min(threads, self.panels)
