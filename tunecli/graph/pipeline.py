@@ -18,6 +18,7 @@ from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
 from tunecli.graph.program import KernelStep, Program
+from tunecli.graph.separable import join_separable_convolutions
 from tunecli.targets.target import CpuTarget, Target
 
 
@@ -57,6 +58,8 @@ def prepare(graph: Graph, target: Target) -> Program:
         if node.task:
             check_task_fits(node.task)
     program = lower(graph, target)
+    if isinstance(target, CpuTarget):
+        program = join_separable_convolutions(program)
     for step in program.steps:
         if isinstance(step, KernelStep):
             check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
