@@ -15,12 +15,13 @@ from tests.measure.faults import PLUGIN, STATUSES, TASK, config, eventually, is_
 from tunecli.errors import DeviceError, TargetError
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Candidate, MeasureOptions
+from tunecli.measure.worker import Worker
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.registry import space_for
 
 FOREIGN = f"llvm -mtriple={'aarch64' if platform.machine() == 'x86_64' else 'x86_64'}-linux-gnu"
-HANGS = {"hangs_building": {"build_timeout_s": 1}, "hangs_running": {"run_timeout_s": 0.3}}
+HANGS = ("hangs_building", "hangs_running")
 
 
 def opened(target="llvm", stop=None, plugins=(PLUGIN,), **options):
@@ -71,13 +72,32 @@ def test_each_fault_costs_only_its_own_trial(measurer):
     assert "status 3" in errors["exits"].message
 
 
+def test_no_build_overlaps_a_timing(measurer, monkeypatch):
+    latest, overlaps, request = {}, set(), Worker.request
+
+    def watched(worker, method, *arguments):
+        overlaps.update(frozenset({method, latest[other]}) for other in latest if other.busy)
+        latest[worker] = method
+        request(worker, method, *arguments)
+
+    monkeypatch.setattr(Worker, "request", watched)
+    measure(measurer, *(config(columns=columns) for columns in range(1, 7)), task=Matmul(2, 9, 9))
+    assert {"build", "prepare"} in overlaps and not any("trial" in pair for pair in overlaps)
+
+
+def test_a_runner_is_replaced_after_its_device_raises(measurer):
+    measure(measurer, config())
+    before = workers()
+    measure(measurer, config("missing_symbol"))
+    assert len(before - workers()) == 1
+
+
 def test_a_hang_is_killed_and_names_its_flag():
-    with opened(**HANGS["hangs_building"]) as measurer:
-        (result,) = measure(measurer, config("hangs_building"))
-    assert result.status == "build_timeout" and "--build-timeout" in result.error.message
-    with opened(**HANGS["hangs_running"]) as measurer:
-        (result,) = measure(measurer, config("hangs_running"))
-    assert result.status == "run_timeout" and "--run-timeout" in result.error.message
+    with opened(build_timeout_s=3, run_timeout_s=0.3) as measurer:
+        building, running = measure(measurer, *map(config, HANGS))
+    assert building.status == "build_timeout" and "--build-timeout" in building.error.message
+    assert f'{PLUGIN}", line' in building.error.traceback
+    assert running.status == "run_timeout" and "--run-timeout" in running.error.message
 
 
 def test_a_limit_holds_however_short_it_is():

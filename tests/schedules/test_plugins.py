@@ -103,3 +103,9 @@ def test_a_missing_file_and_a_name_used_twice_are_errors(tmp_path):
         (tmp_path / f"{name}.py").write_text(TEMPLATE, encoding="utf-8")
     with pytest.raises(PluginError, match="both"):
         load_plugins([tmp_path / "a.py", tmp_path / "b.py"])
+
+
+def test_what_a_plugin_prints_stays_out_of_standard_output(tmp_path, capsys):
+    (tmp_path / "chatty.py").write_text(TEMPLATE + "print('loaded')", encoding="utf-8")
+    load_plugins([tmp_path / "chatty.py"])
+    assert capsys.readouterr() == ("", "loaded\n")

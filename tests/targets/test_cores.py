@@ -1,4 +1,5 @@
 import sys
+import threading
 
 import pytest
 
@@ -79,3 +80,17 @@ def test_cache_sizes_leave_out_instruction_caches(system):
         for name, value in zip(("level", "type", "size"), cache, strict=True)
     }
     assert cores.cache_bytes(system(files)) == {1: 48 << 10, 2: 2 << 20}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs affinity masks")
+@pytest.mark.parametrize(("threads", "pinned"), [(2, True), (1, False)])
+def test_threads_get_a_core_each_only_if_they_need_them_all(monkeypatch, threads, pinned):
+    masks, done = {}, threading.Event()
+    monkeypatch.setattr(cores, "physical_cores", lambda: {"a": [0, 2], "b": [1, 3]})
+    monkeypatch.setattr("os.sched_setaffinity", masks.__setitem__)
+    other = threading.Thread(target=done.wait)
+    with cores.threads_kept_apart(threads):
+        other.start()
+    done.set()
+    expected = {threading.get_native_id(): [0, 2], other.native_id: [1, 3]}
+    assert masks == (expected if pinned else {})

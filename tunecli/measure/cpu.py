@@ -1,14 +1,10 @@
 """This machine's CPU as a back end."""
 
-import os
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
-import psutil
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, WrongAnswerError
@@ -18,7 +14,7 @@ from tunecli.schedules.render import CpuSource, render_cpu
 from tunecli.schedules.template import Config
 from tunecli.targets.cache_code import FLUSH, REWRITE, SWEEP, cache_modules
 from tunecli.targets.compile import compile_object
-from tunecli.targets.cores import physical_cores
+from tunecli.targets.cores import threads_kept_apart
 from tunecli.targets.host import host_target
 from tunecli.targets.library import Library
 from tunecli.targets.memory import aligned_zeros
@@ -55,23 +51,6 @@ def weights_residence(task: Task, weight_bytes: int, target: CpuTarget) -> Resid
     return "last_level" if weight_bytes <= target.l3_bytes // 2 else "memory"
 
 
-@contextmanager
-def _threads_kept_apart(threads: int) -> Iterator[None]:
-    """Give a core each to this thread and to those started here, if they need every core.
-
-    With none to spare, a thread that wakes for one short sample is often put on its waker's core,
-    and stays there for the whole trial. A running model's threads soon drift apart.
-    """
-    earlier = {thread.id for thread in psutil.Process().threads()}
-    yield
-    cores = physical_cores().values()
-    if len(cores) == threads and hasattr(os, "sched_setaffinity"):
-        started = {thread.id for thread in psutil.Process().threads()} - earlier
-        for thread, cpus in zip((threading.get_native_id(), *started), cores, strict=False):
-            with suppress(OSError):
-                os.sched_setaffinity(thread, cpus)
-
-
 class CpuDevice:
     checker: Checker = "native"
 
@@ -82,7 +61,7 @@ class CpuDevice:
         self._cache = Library([compile_object(host, *cache_modules(host))], [FLUSH, SWEEP, REWRITE])
         # This proves that generated code can run here at all, before any trial is blamed.
         probe = GuardedBuffer((1,), "uint8", writable=True)
-        with _threads_kept_apart(target.threads):
+        with threads_kept_apart(target.threads):
             self._pool.run(StepTable([(self._cache[FLUSH], [probe.address, probe.nbytes, 0])]))
 
     def bind(

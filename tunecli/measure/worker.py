@@ -20,7 +20,8 @@ from tunecli.targets.interpreter import python_command, python_environment
 logger = logging.getLogger(__name__)
 
 POLL_S = 0.1
-_STACK_WAIT_S = 0.05
+_STACK_WAIT_S = 1.0
+_PAUSE_S = 0.02
 _EXIT_WAIT_S = 1.0
 
 
@@ -54,6 +55,15 @@ class _Process:
             self.end = weakref.finalize(self, _end, self.child, kept.pop_all(), os.getpid())
         if cpus and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(self.child.pid, cpus)
+
+    def await_output(self, patience_s: float) -> None:
+        """Wait until the child has printed something, and has paused."""
+        deadline, size = time.monotonic() + patience_s, 0
+        while time.monotonic() < deadline:
+            time.sleep(_PAUSE_S)
+            before, size = size, os.fstat(self._output.fileno()).st_size
+            if size and size == before:
+                return
 
     def take_output(self) -> str:
         """The end of what the child has printed since the last call."""
@@ -207,7 +217,7 @@ def _death(process: _Process) -> Fault:
 
 def _hang(process: _Process, progress: Progress) -> Fault:
     process.child.send_signal(STACK_SIGNAL)
-    time.sleep(_STACK_WAIT_S)
+    process.await_output(_STACK_WAIT_S)
     return Fault.late(
         progress, f"the worker was ended with SIGKILL\n{process.take_output()}".strip()
     )

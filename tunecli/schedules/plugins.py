@@ -8,6 +8,7 @@ import traceback
 import types
 import zlib
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 
 from tunecli.errors import PluginError
@@ -74,7 +75,9 @@ def _execute(plugin: Plugin) -> list[str]:
     lines = plugin.source.splitlines(keepends=True)
     linecache.cache[plugin.path] = (len(plugin.source), None, lines, plugin.path)
     try:
-        exec(compile(plugin.source, plugin.path, "exec"), module.__dict__)
+        # Standard output may have to hold one JSON document and nothing else.
+        with redirect_stdout(sys.stderr):
+            exec(compile(plugin.source, plugin.path, "exec"), module.__dict__)
     except (Exception, SystemExit) as error:
         raise PluginError(_explain(plugin, error)) from error
     names = [one.name for one in templates() if not any(one is old for old in before)]

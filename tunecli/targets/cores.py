@@ -5,8 +5,9 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -39,6 +40,24 @@ def physical_cores(root: Path = _ROOT) -> dict[str, list[int]]:
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or str(cpu), []).append(cpu)
     return cores
+
+
+@contextmanager
+def threads_kept_apart(threads: int) -> Iterator[None]:
+    """Give a core each, for good, to this thread and those started here, if they need every core.
+
+    With none to spare, a thread that wakes for one short sample is often put on its waker's core,
+    and stays there for a whole trial. This is for workers, never for a user's own process.
+    """
+    running = Path("/proc/self/task")
+    earlier = set(running.glob("*"))
+    yield
+    cores = physical_cores().values()
+    if len(cores) == threads and hasattr(os, "sched_setaffinity"):
+        started = [int(thread.name) for thread in set(running.glob("*")) - earlier]
+        for thread, cpus in zip((threading.get_native_id(), *started), cores, strict=False):
+            with suppress(OSError):
+                os.sched_setaffinity(thread, cpus)
 
 
 def cpu_quota(root: Path = _ROOT) -> float | None:

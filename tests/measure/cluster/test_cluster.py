@@ -53,11 +53,11 @@ def cluster(tmp_path):
 def test_a_run_outlives_a_worker_and_resumes_after_losing_the_scheduler(cluster, tmp_path):
     cluster.add_workers("first", "second")
     assert cluster.listening_hosts() == {"127.0.0.1"}
-    log, count = tmp_path / "run.jsonl", 50
+    log, count = tmp_path / "run.jsonl", 60
     options = ["--tuner", "random", "--trials", count, "--threads", 1, "--no-library", "-o", log]
     with command("tune", "matmul:m=48,k=128,n=96", *options, "--cluster", cluster.address) as run:
         try:
-            eventually(lambda: len({one["worker"] for one in trials(log)}) == 2)
+            eventually(lambda: any(one["worker"] == "first" for one in trials(log)))
             orphans = cluster.children("first")
             cluster.kill("first")
             _, errors = run.communicate(timeout=120)

@@ -1,5 +1,6 @@
 """Sharing candidates out among a cluster's workers."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -23,7 +24,8 @@ from tunecli.schedules.template import Config
 ATTEMPTS = 3
 BATCHES_AHEAD = 2
 """A worker has its next batch in hand, so it never waits for the network."""
-CANDIDATES_A_BUILDER = 2
+CANDIDATES_A_BUILDER = 4
+"""In one batch, which shares out the milliseconds that Dask takes for each task."""
 
 _LOST = Failure("cluster", f"the worker was lost during each of {ATTEMPTS} attempts")
 
@@ -135,15 +137,19 @@ class ClusterMeasurer:
 
     def _hand_out(self) -> None:
         for depth in range(BATCHES_AHEAD):
-            for seat in self._free_seats(depth) if self._waiting else ():
-                # A worker that takes turns gets one batch, or its turn would never end.
-                if self._waiting and seat.has_turn and not (depth and seat.rivals):
-                    count = min(_batch_size(seat), len(self._waiting))
-                    batch = [self._waiting.popleft() for _ in range(count)]
-                    request = Request(
-                        partial(self._measured, seat), partial(self._lost, seat, batch)
-                    )
-                    self._roster.ask(seat, request, "measure", [one for one, _ in batch])
+            if not self._waiting:
+                return
+            # A worker that takes turns gets one batch, or its turn would never end.
+            seats = [seat for seat in self._free_seats(depth) if not (depth and seat.rivals)]
+            even_share = math.ceil(len(self._waiting) / max(len(seats), 1))
+            for seat in seats:
+                if self._waiting and seat.has_turn:
+                    self._send(seat, min(_batch_size(seat), even_share, len(self._waiting)))
+
+    def _send(self, seat: Seat, count: int) -> None:
+        batch = [self._waiting.popleft() for _ in range(count)]
+        request = Request(partial(self._measured, seat), partial(self._lost, seat, batch))
+        self._roster.ask(seat, request, "measure", [candidate for candidate, _ in batch])
 
     def _free_seats(self, depth: int) -> list[Seat]:
         seats = [seat for seat in self._roster.ready if len(seat.requests) == depth]

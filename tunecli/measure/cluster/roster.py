@@ -99,7 +99,7 @@ class Roster:
             if seat.state != "refused":
                 logger.warning("worker %s has left the cluster", seat.name)
             self._unseat(seat)
-        for address in workers.keys() - self._seats.keys():
+        for address in sorted(workers.keys() - self._seats.keys()):
             self._seats[address] = Seat(address, workers[address])
         self._choose_model()
         for seat in self._seats.values():
