@@ -35,7 +35,12 @@ def _safe_divisor(k: Builder, b: Value) -> Value:
 
 
 def _floor_divide(k: Builder, a: Value, b: Value) -> Value:
-    return k.select(a < 0, a - (b - 1), a) // b
+    return a // b - k.cast(a % b < 0, a.type.dtype)
+
+
+def _floor_modulo(k: Builder, a: Value, b: Value) -> Value:
+    rest = a % b
+    return k.select(rest < 0, rest + b, rest)
 
 
 def _absolute(k: Builder, x: Value) -> Value:
@@ -66,7 +71,7 @@ _BUILT: dict[Function, Callable[..., Value]] = {
     "sin": math.sin, "cos": math.cos, "atan": math.atan,
     "floor": math.floor, "ceil": math.ceil, "round": math.nearest,
     "shift_left": _shift_left, "shift_right": _shift_right,
-    "floor_div": _floor_divide, "floor_mod": lambda k, a, b: a - _floor_divide(k, a, b) * b,
+    "floor_div": _floor_divide, "floor_mod": _floor_modulo,
     "select": lambda k, condition, chosen, other: k.select(condition, chosen, other),
 }
 # fmt: on

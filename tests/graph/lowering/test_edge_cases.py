@@ -6,7 +6,7 @@ import pytest
 from tests.graph.lowering.running import assert_same, generated, model, peer, program_of, sample
 from tests.kernel_harness import host_targets
 from tunecli.deploy.compiler import compile_program
-from tunecli.errors import InputError
+from tunecli.errors import InputError, ModelError
 from tunecli.graph.lowering.rules import RULES
 from tunecli.graph.program import FallbackStep
 
@@ -31,6 +31,38 @@ def test_an_index_out_of_range_is_an_error(inputs, node, index):
     feed["i"].flat[-1] = index
     with pytest.raises(InputError, match="lookup"):
         generated(proto, feed)
+
+
+def test_a_circular_cache_takes_any_start():
+    inputs = "float[2,7,1] x, float[2,1,1] u, int64[2] i"
+    proto = model(inputs, 'y = TensorScatter<mode="circular">(x, u, i)', opset=24)
+    starts = np.array([INT64.min, INT64.max])
+    feed = {"x": np.zeros((2, 7, 1), "f"), "u": np.ones((2, 1, 1), "f"), "i": starts}
+    np.testing.assert_array_equal(generated(proto, feed)[0][..., 0], np.eye(7)[starts % 7])
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "LayerNormalization(x, short)",
+        "LayerNormalization(x, fitting, short)",
+        "RMSNormalization(x, short)",
+        "InstanceNormalization(x, short, short)",
+        "BatchNormalization(x, fitting, short, fitting, fitting)",
+        "PRelu(x, short)",
+        "Clip(x, short)",
+        "QuantizeLinear(x, short)",
+        "Gemm(square, square, short)",
+        "Conv(x, cube, short)",
+        "Conv(x, narrow)",
+        'Einsum<equation="ij,j">(square, short)',
+    ],
+)
+def test_an_operand_of_the_wrong_size_is_never_read_past_its_end(node):
+    inputs = "float[1,4,4] x, float[3] short, float[4] fitting, float[4,4] square"
+    proto = model(f"{inputs}, float[4,4,4] cube, float[4,3,4] narrow", f"y = {node}")
+    with pytest.raises(ModelError):
+        generated(proto, sample(proto))
 
 
 def test_padding_does_not_look_up_indices_that_it_has_not_got():

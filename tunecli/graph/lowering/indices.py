@@ -212,6 +212,23 @@ def unflatten(index: Index, shape: Shape) -> Indices:
     return tuple(coordinates)
 
 
+def reindex(indices: Sequence[Index], shape: Shape, other: Shape) -> Indices:
+    """The same row-major position in another shape of the same size.
+
+    Runs of axes with equal products are mapped each on its own, so that an index which padding
+    takes out of range leaves no carry in the others.
+    """
+    ends = {math.prod(other[:end]): end for end in range(len(other) + 1)}
+    result: list[Index] = []
+    start = 0
+    for stop in range(len(shape) + 1):
+        if (end := ends.get(math.prod(shape[:stop]))) is not None:
+            position = flatten(indices[start:stop], shape[start:stop])
+            result += unflatten(position, other[len(result) : end])
+            start = stop
+    return tuple(result)
+
+
 def all_inside(indices: Sequence[Index], shape: Sequence[int]) -> Expr:
     condition = TRUE
     for index, size in zip(indices, shape, strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tunecli.errors import ModelError
 from tunecli.graph.lowering.assembly import Assembly
 from tunecli.graph.lowering.expression import Expr, cast
 from tunecli.graph.lowering.indices import Indices
@@ -69,6 +70,22 @@ class Call:
     def reusable(self, tensor: Tensor) -> Tensor:
         tensor.nodes = tensor.nodes or (() if tensor.cheap else self.nodes)
         return tensor if tensor.cheap else self.assembly.store(tensor)
+
+    def parameter(self, position: int, shape: Shape) -> Tensor:
+        """A stored input that must broadcast to a shape."""
+        self.check_broadcast(position, shape)
+        return self.stored(position)
+
+    def check_broadcast(self, position: int, shape: Shape) -> None:
+        """Shape inference does not look at an input that cannot change the output's shape."""
+        own = self.shape(position)
+        sizes = zip(reversed(own), reversed(shape), strict=False)
+        if len(own) > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
+            raise ModelError(
+                f"input {self.node.inputs[position]!r} of node {self.node.name!r} "
+                f"({self.node.op_type}) has the shape {list(own)}, which does not broadcast to "
+                f"{list(shape)}; check the input shapes, or export the model again"
+            )
 
     def known(self, position: int) -> Array | None:
         """An input's value if it is a constant."""

@@ -10,10 +10,9 @@ from tunecli.graph.lowering.indices import (
     Index,
     Indices,
     division,
-    flatten,
     linear,
     new_axes,
-    unflatten,
+    reindex,
     variables,
 )
 from tunecli.graph.lowering.nests import Statement
@@ -105,7 +104,7 @@ class Tensor:
         return view.strides == strides_in(self.shape, order)
 
     def reshaped(self, shape: Shape) -> "Tensor":
-        return Tensor(shape, self.dtype, lambda at: self(unflatten(flatten(at, shape), self.shape)))
+        return Tensor(shape, self.dtype, lambda at: self(reindex(at, shape, self.shape)))
 
     def transposed(self, order: Sequence[int]) -> "Tensor":
         shape = tuple(self.shape[axis] for axis in order)
@@ -114,6 +113,8 @@ class Tensor:
 
     def broadcast(self, indices: Sequence[Index]) -> Expr:
         """The element that NumPy's broadcasting puts at the indices of a larger shape."""
+        if self.size == 1:
+            return self([Index()] * self.rank)
         own = indices[len(indices) - self.rank :]
         return self([Index() if n == 1 else at for at, n in zip(own, self.shape, strict=True)])
 

@@ -32,7 +32,6 @@ formula("HardSigmoid")(lambda x, *, alpha, beta: clip(x * alpha + beta, 0, 1))
 formula("HardSwish")(lambda x: x * clip(x * (1 / 6) + 0.5, 0, 1))
 formula("Swish")(lambda x, *, alpha=1.0: x * apply("sigmoid", x * alpha))
 formula("Softsign")(lambda x: x / (1 + apply("abs", x)))
-formula("Mish")(lambda x: x * apply("tanh", softplus(x)))
 formula("Tan")(lambda x: apply("sin", x) / apply("cos", x))
 formula("Asin")(lambda x: apply("atan", x / apply("sqrt", (1 - x) * (1 + x))))
 formula("Acos")(lambda x: 2 * apply("atan", apply("sqrt", (1 - x) / (1 + x))))
@@ -42,6 +41,11 @@ formula("Atanh")(lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5)
 @formula("Softplus")
 def softplus(x: Expr) -> Expr:
     return apply("max", x, 0) + apply("log1p", apply("exp", -apply("abs", x)))
+
+
+@formula("Mish")
+def mish(x: Expr) -> Expr:
+    return x * apply("tanh", softplus(x))
 
 
 @formula("Shrink")

@@ -31,10 +31,15 @@ def pointwise(call: Call, formula: Callable[..., Expr]) -> Tensor:
     axes, reductions = new_axes(shape), set[Expr]()
     inputs: list[Tensor | None] = []
     for position in range(len(call.node.inputs)):
-        tensor = call.lazy(position) if call.has(position) else None
-        if tensor is not None and tensor.size < math.prod(shape):
+        if not call.has(position):
+            inputs.append(None)
+            continue
+        tensor = call.lazy(position)
+        if tensor.size > 1:
+            call.check_broadcast(position, shape)
+        if tensor.size < math.prod(shape):
             call.reusable(tensor)
-        elif tensor is not None:
+        else:
             # One kernel's loops suit one reduction. Another would be redone for every element.
             found = {expr for expr in walk(tensor.broadcast(axes)) if expr.kind == "reduce"}
             if reductions and not found <= reductions:
@@ -183,11 +188,7 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
     return select(small, repeating, select(exponent < 0, 0, result))
 
 
-@lowers(
-    "Cast",
-    elementwise=True,
-    limits="strings, bfloat16, and floats and integers under 16 and 8 bits",
-)
+@lowers("Cast", elementwise=True)
 def convert(call: Call, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     # The output's type says what `to` does. The other two only bear on 8-bit floats.
     dtype = call.output_dtype

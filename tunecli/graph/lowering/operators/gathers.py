@@ -33,7 +33,7 @@ def table(call: Call, places: Array) -> Places:
         int(np.take(places, 1, axis).flat[0]) - first if size > 1 else 0
         for axis, size in enumerate(places.shape)
     ]
-    grid = np.indices(places.shape, sparse=True)
+    grid: tuple[Array, ...] = np.indices(places.shape, sparse=True)
     if np.all(places == first + sum(at * step for at, step in zip(grid, steps, strict=True))):
         return lambda at: linear(at, steps, first)
     stored = call.assembly.constant(places.astype(np.int64))
@@ -177,7 +177,6 @@ def update_cache(call: Call, *, axis: int = -2, mode: str = "linear") -> Tensor:
 
 @lowers(
     "MaxUnpool",
-    static=(2,),
     attributes=("kernel_shape", "pads", "strides"),
     limits="`output_shape`",
 )

@@ -56,7 +56,8 @@ def _standardised(x: Tensor, at: Sequence[Index], axes: Sequence[int], epsilon: 
 def layer_norm(
     call: Call, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor | None]:
-    x, scale, bias = call.stored(0), call.stored(1), call.stored(2) if call.has(2) else None
+    x = call.stored(0)
+    scale, bias = call.parameter(1, x.shape), call.parameter(2, x.shape) if call.has(2) else None
     axes = range(call.axis(axis), x.rank)
 
     def element(at: Indices) -> Expr:
@@ -72,7 +73,7 @@ def layer_norm(
 
 @lowers("RMSNormalization")
 def rms_norm(call: Call, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    x, scale = call.stored(0), call.stored(1)
+    x, scale = call.stored(0), call.parameter(1, call.shape())
     axes = range(call.axis(axis), x.rank)
 
     def element(at: Indices) -> Expr:
@@ -174,7 +175,9 @@ def batch_norm(
 ) -> list[Tensor | None]:
     x = call.stored(0) if training_mode else call.input(0)
     scale, bias, mean, variance = map(call.stored, range(1, 5))
-    call.require(x.rank > 1 and scale.shape == x.shape[1:2])
+    call.require(
+        x.rank > 1 and scale.shape == bias.shape == mean.shape == variance.shape == x.shape[1:2]
+    )
 
     def moments(channel: Indices) -> tuple[Expr, Expr]:
         if not training_mode:

@@ -10,7 +10,7 @@ from tunecli.graph.lowering.expression import TRUE, Expr, cast, reduce, within
 from tunecli.graph.lowering.indices import Index, Indices, flatten, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import as_float, fold
 from tunecli.graph.lowering.operators.pools import WINDOW, Window
-from tunecli.graph.lowering.rules import Call, lowers
+from tunecli.graph.lowering.rules import Call, DeclinedError, lowers
 from tunecli.graph.lowering.tensor import Tensor
 from tunecli.graph.windows import leading_pad, window_axes
 from tunecli.ops.conv import Axis
@@ -21,6 +21,8 @@ Element = Callable[[Indices], Expr]
 
 def matrix_product(a: Tensor, b: Tensor) -> Element:
     """An element of NumPy's `a @ b`."""
+    if a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
+        raise DeclinedError
 
     def element(at: Indices) -> Expr:
         (depth,) = new_axes(a.shape[-1:])
@@ -46,7 +48,8 @@ def _swapped(x: Tensor) -> Tensor:
 def gemm(
     call: Call, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    a, b, c = call.stored(0), call.stored(1), call.stored(2) if call.has(2) and beta else None
+    a, b = call.stored(0), call.stored(1)
+    c = call.parameter(2, call.output_shape) if call.has(2) and beta else None
     call.require(a.rank > 0 and b.rank == 2)
     product = matrix_product(_swapped(a) if transA else a, _swapped(b) if transB else b)
     # Integers stay exact unless a factor is a fraction.

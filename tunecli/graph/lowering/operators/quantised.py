@@ -3,7 +3,7 @@
 import numpy as np
 
 from tunecli.graph.lowering.expression import Expr, apply, cast, constant
-from tunecli.graph.lowering.indices import Index, Indices
+from tunecli.graph.lowering.indices import Indices
 from tunecli.graph.lowering.operators.elementwise import clip
 from tunecli.graph.lowering.operators.products import (
     CONVOLUTION,
@@ -14,21 +14,24 @@ from tunecli.graph.lowering.operators.products import (
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
+from tunecli.ops.task import Shape
 
-_NARROW = "types under 8 bits, and 8-bit floats"
 
-
-def _parameter(call: Call, position: int, rank: int, axis: int, block: int = 0) -> Element:
+def _parameter(call: Call, position: int, shape: Shape, axis: int, block: int = 0) -> Element:
     """A scale or zero point at an element: for the tensor, along an axis, or for blocks of it."""
     if not call.has(position):
         return lambda _: constant(0, "int32")
     tensor = call.stored(position)
     if tensor.size == 1:
-        return lambda _: tensor([Index()] * tensor.rank)
-    axis = call.axis(axis, rank)
+        return tensor.broadcast
+    axis = call.axis(axis, len(shape))
     if block:
+        call.require(tensor.shape == (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :]))
         return lambda at: tensor(replaced(at, axis, at[axis] // block))
-    return tensor.broadcast if tensor.rank > 1 else lambda at: tensor([at[axis]])
+    if tensor.rank > 1:
+        return call.parameter(position, shape).broadcast
+    call.require(tensor.size == shape[axis])
+    return lambda at: tensor([at[axis]])
 
 
 def _quantise(x: Expr, zero: Expr, dtype: str) -> Expr:
@@ -36,7 +39,7 @@ def _quantise(x: Expr, zero: Expr, dtype: str) -> Expr:
     return cast(clip(apply("round", x) + cast(zero, x.dtype), limits.min, limits.max), dtype)
 
 
-@lowers("QuantizeLinear", limits=_NARROW + "; `precision`")
+@lowers("QuantizeLinear", limits="`precision`")
 def quantise(
     call: Call,
     *,
@@ -49,7 +52,7 @@ def quantise(
     # Integers always saturate, and `output_dtype` has settled the output's type.
     call.require(not precision and call.output_dtype in ("int8", "uint8", "int16", "uint16"))
     x, is_half = call.input(0), call.lazy(1).dtype == "float16"
-    scale, zero = (_parameter(call, position, x.rank, axis, block_size) for position in (1, 2))
+    scale, zero = (_parameter(call, position, x.shape, axis, block_size) for position in (1, 2))
 
     def element(at: Indices) -> Expr:
         ratio = cast(x(at), "float32") / cast(scale(at), "float32")
@@ -59,10 +62,10 @@ def quantise(
     return call.result(element)
 
 
-@lowers("DequantizeLinear", limits=_NARROW)
+@lowers("DequantizeLinear")
 def dequantise(call: Call, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0) -> Tensor:
     x, dtype = call.input(0), call.output_dtype
-    scale, zero = (_parameter(call, position, x.rank, axis, block_size) for position in (1, 2))
+    scale, zero = (_parameter(call, position, x.shape, axis, block_size) for position in (1, 2))
     return call.result(
         lambda at: (cast(x(at), dtype) - cast(zero(at), dtype)) * cast(scale(at), dtype)
     )
@@ -71,14 +74,14 @@ def dequantise(call: Call, *, axis: int = 1, block_size: int = 0, output_dtype: 
 def _centred(call: Call, position: int, zero_position: int, axis: int) -> Tensor:
     """An input less its zero point, as int32."""
     x = call.stored(position)
-    zero = _parameter(call, zero_position, x.rank, axis)
+    zero = _parameter(call, zero_position, x.shape, axis)
     return Tensor(x.shape, "int32", lambda at: cast(x(at), "int32") - cast(zero(at), "int32"))
 
 
 def _requantised(call: Call, total: Element, first_axis: int, second_axis: int) -> Tensor:
-    rank = len(call.output_shape)
-    first, second = _parameter(call, 1, rank, first_axis), _parameter(call, 4, rank, second_axis)
-    scale, zero = (_parameter(call, position, rank, first_axis) for position in (6, 7))
+    shape = call.output_shape
+    first, second = _parameter(call, 1, shape, first_axis), _parameter(call, 4, shape, second_axis)
+    scale, zero = (_parameter(call, position, shape, first_axis) for position in (6, 7))
 
     def element(at: Indices) -> Expr:
         factor = cast(first(at) * second(at) / scale(at), "float32")
@@ -92,7 +95,7 @@ def matmul_integer(call: Call) -> Tensor:
     return call.result(matrix_product(_centred(call, 0, 2, -2), _centred(call, 1, 3, -1)))
 
 
-@lowers("QLinearMatMul", limits=_NARROW)
+@lowers("QLinearMatMul")
 def quantised_matmul(call: Call) -> Tensor:
     total = matrix_product(_centred(call, 0, 2, -2), _centred(call, 3, 5, -1))
     return _requantised(call, total, -2, -1)
@@ -106,5 +109,5 @@ def conv_integer(call: Call) -> Tensor:
 @lowers("QLinearConv", attributes=CONVOLUTION)
 def quantised_conv(call: Call) -> Tensor:
     total = convolution(call, _centred(call, 0, 2, 1), _centred(call, 3, 5, 0))
-    bias = _parameter(call, 8, len(call.output_shape), 1)
+    bias = _parameter(call, 8, call.output_shape, 1)
     return _requantised(call, lambda at: total(at) + bias(at), 1, 1)

@@ -86,8 +86,8 @@ def _write_tiles(k: CpuKernel, scope: VectorScope, run: Loop, start: Value) -> N
         corner = output + scope.bind({run.axis: first}).first_lane(nest.index)
         piece = width if stride == side else min(side, width)
         for at in range(0, side * width, piece):
-            row, lane = divmod(at, width)
-            lanes = k.shuffle(rows[row], rows[row], range(lane, lane + piece))
+            woven, lane = rows[at // width], at % width
+            lanes = k.shuffle(woven, woven, range(lane, lane + piece))
             k.store(corner + (at // side * stride + at % side), lanes)
 
 
