@@ -13,9 +13,10 @@ from tunecli.schedules.cuda import render
 
 # The bindings ask for every other function through this one.
 SOURCE = """
+#include <string.h>
 void *(*look_up)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *status) {
-    *function = look_up(name);
+    *function = strcmp(name, "cuGetProcAddress") ? look_up(name) : (void *)cuGetProcAddress_v2;
     if (status) *status = !*function;
     return 0;
 }
@@ -27,7 +28,7 @@ TYPES = {"i": ctypes.c_int, "w": ctypes.c_uint64, "f": ctypes.c_float, "s": ctyp
 SIGNATURES = {
     "cuInit": "i", "cuDriverGetVersion": "I", "cuDeviceGetCount": "I", "cuDeviceGet": "Ii",
     "cuDeviceGetName": "Sii", "cuDeviceTotalMem": "Wi", "cuDeviceGetAttribute": "Iii",
-    "cuDevicePrimaryCtxRetain": "Wi", "cuDevicePrimaryCtxRelease": "i",
+    "cuDeviceGetUuid": "Si", "cuDevicePrimaryCtxRetain": "Wi", "cuDevicePrimaryCtxRelease": "i",
     "cuCtxPushCurrent": "w", "cuCtxPopCurrent": "W", "cuMemAlloc": "Ww", "cuMemFree": "w",
     "cuMemcpyHtoDAsync": "wwww", "cuMemcpyDtoHAsync": "wwww", "cuMemcpyDtoDAsync": "wwww",
     "cuMemsetD8Async": "wiww", "cuModuleLoadDataEx": "Wwiww", "cuModuleUnload": "w",
@@ -64,7 +65,7 @@ class ListingDriver(Driver):
 def install(folder, gpus):
     driver = ListingDriver(folder, [Card()] * gpus, version=13_000)
     # A tuner's graphs only repeat a kernel that has already been checked.
-    driver.emulates_graphs = "EMULATE_GRAPHS" in os.environ
+    driver.emulates_graphs = False
     render._emitted = recording_sources(folder)
     functions = {name.encode(): _function(driver, name) for name in SIGNATURES}
 
@@ -94,7 +95,8 @@ def _function(driver, name):
             result, output = driver.call(name.removesuffix("WithFlags"), *inputs)
         for letter, address in pairs:
             if letter == "S" and not result:
-                ctypes.memmove(address, output, len(output))
+                text = getattr(output, "bytes", output)
+                ctypes.memmove(address, text, len(text))
             elif letter.isupper() and not result:
                 TYPES[letter.lower()].from_address(address).value = output
         return result

@@ -32,6 +32,18 @@ class Straying(Gemm):
             with k.launch(1, 32):
                 k.store(k.operands["y"] + config["stray"], 0)
 """
+RARER_CALLS = """
+import pytest
+from tests.measure import test_cuda as runner
+from tunecli.targets.cuda.devices import detect_target, gpu_identity
+
+assert gpu_identity(1) == "01" * 16
+device = runner.CudaDevice(detect_target(), 1)
+runner.CONFIG.update(warps="4x1", warp_rows=32, depth=32, stages=3)
+with runner.bind(device, weight_bytes=1 << 30) as kernel:
+    assert kernel.sample() == pytest.approx(4e-6, rel=0.03)
+runner.test_the_assembler_s_complaint_is_reported(None, device)
+"""
 
 
 def tunecli(folder, *arguments, env=None):
@@ -61,11 +73,21 @@ def assert_faults_cost_only_their_trials(bad, good):
     assert all(min(trial["times_s"]) > 0 for trial in good)
 
 
-def test_tuning_through_nvidia_s_bindings_survives_illegal_accesses(tmp_path):
+@pytest.fixture
+def two_doubled_gpus(tmp_path):
+    """The environment of a process whose NVIDIA bindings call the driver's double."""
     pytest.importorskip("cuda.bindings")
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("needs a C compiler, to build the double of libcuda.so.1")
-    pid, bad, good = tune_straying(tmp_path, "--target", "cuda", env=environment(tmp_path, gpus=2))
+    return environment(tmp_path, gpus=2)
+
+
+def test_the_calls_that_a_small_run_does_not_make_pass_nvidia_s_bindings(two_doubled_gpus):
+    subprocess.run([sys.executable, "-c", RARER_CALLS], env=two_doubled_gpus, check=True)
+
+
+def test_tuning_through_nvidia_s_bindings_survives_illegal_accesses(tmp_path, two_doubled_gpus):
+    pid, bad, good = tune_straying(tmp_path, "--target", "cuda", env=two_doubled_gpus)
     assert_faults_cost_only_their_trials(bad, good)
     contexts = [tuple(map(int, path.name.split("-")[1:])) for path in tmp_path.glob("context-*")]
     processes, gpus = zip(*contexts, strict=True)

@@ -9,11 +9,15 @@ import pytest
 from tests.cuda_harness import AMPERE, HOPPER, doubled_driver, real_gpu
 from tests.deploy import models
 from tests.deploy.models import FLOAT, INT64, assert_close, expected_outputs, make_model, node
+from tests.graph.lowering import running
+from tests.graph.lowering.random_graphs import random_model
+from tests.kernel_harness import random_config
 from tunecli.deploy.compiler import compile_program
 from tunecli.deploy.cuda import build_kernel
 from tunecli.deploy.model import load
 from tunecli.errors import DeviceError, InputError
 from tunecli.ops.matmul import Matmul
+from tunecli.schedules.registry import space_for
 
 
 def cnn():
@@ -154,3 +158,28 @@ def test_launches_are_stored_as_the_first_release_stored_them():
         ],
         "scratch_bytes": 1024,
     }
+
+
+def check_random_graph(seed, target, monkeypatch):
+    """Every kernel gets a random config."""
+
+    def any_config(task, target):
+        return random_config(task, target, next(iter(space_for(task, target).families)), seed)
+
+    for module in ("assembly", "compiler"):
+        monkeypatch.setattr(f"tunecli.deploy.{module}.default_config", any_config)
+    proto = random_model(seed)
+    feed = running.sample(proto)
+    running.assert_same(running.generated(proto, feed, target), running.peer(proto, feed))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_match_onnx_runtime(tmp_path, monkeypatch, seed):
+    with doubled_driver(tmp_path):
+        check_random_graph(seed, AMPERE, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_match_onnx_runtime_on_a_gpu(monkeypatch, seed):
+    check_random_graph(seed, real_gpu(), monkeypatch)

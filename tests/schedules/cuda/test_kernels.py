@@ -42,7 +42,7 @@ def check_random(data, template, tasks, target, device=None):
 
 
 @pytest.mark.parametrize(("template", "tasks"), CASES.values(), ids=CASES)
-@settings(max_examples=7)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_random_configs_match_the_reference(template, tasks, data):
     # Before sm_80, copies go through registers.

@@ -71,7 +71,7 @@ def open_driver() -> Driver:
     except (RuntimeError, OSError) as error:
         # The bindings open the driver's library at their first call.
         raise unavailable(
-            "no NVIDIA driver was found (libcuda.so.1 does not load); install it, "
+            "no NVIDIA driver of release 525 or newer was found (libcuda.so.1); install one, "
             "or start the container with access to the GPU"
         ) from error
     except CudaError as error:
