@@ -84,6 +84,10 @@ class LocalMeasurer:
         return [job.results[at] for at in range(len(configs))]
 
     def call(self, function: str, arguments: Sequence[Any], deadline: float) -> Any:
+        if self._spent.run_s:
+            # A whole model needs the memory that the tasks' operands hold. Workers start again
+            # when they are next asked.
+            self._crew.close()
         # The function may time something.
         self._crew.await_start(deadline)
         with closing(self._crew.caller) as caller:
