@@ -3,10 +3,10 @@
     python examples/benchmarks/search_replay.py record timings.jsonl
     python examples/benchmarks/search_replay.py replay timings.jsonl
 
-`record` times, for each task, the defaults, random configs, and every config one knob away from
-the fastest of those. It then times the fastest again for longer, so that luck does not set the
-goal. `replay` offers each strategy only the recorded configs, one task at a time with a new cost
-model. The many near-best configs in a recording make `random` better than it is in a whole space.
+`record` times each task's defaults and a random sample of its configs, and then the fastest again
+for longer, so that luck does not set the goal. `replay` offers each strategy only the recorded
+configs, one task at a time with a new cost model. The sample is not enriched with any search's
+finds, which would make good configs commoner than they are and point the way to the best.
 """
 
 import argparse
@@ -40,7 +40,6 @@ WORKLOADS = (
 )
 GOAL = 1.03
 TARGET_RATIO = 1 / 3
-CLIMBS = 3
 RETIMED = 48
 GROUP = 12
 FIRST_TIMING_S, SECOND_TIMING_S = 0.3, 2.0
@@ -60,14 +59,10 @@ def record_task(measurer, task, samples):
                 ratios = list(map(truediv, result.times_s, base.times_s))
                 yield config, median(ratios) if ratios else None
 
-    def explore(configs):
-        fresh = {config_key(one): one for one in configs if one and history.is_open(one)}
-        for config, ratio in timed(list(fresh.values()), FIRST_TIMING_S):
-            history.observe(config, ratio)
-
-    explore([*history.space.defaults, *(history.draw() for _ in range(samples))])
-    for _ in range(CLIMBS):
-        explore(history.space.neighbours(history.best))
+    drawn = [*history.space.defaults, *(history.draw() for _ in range(samples))]
+    fresh = {config_key(one): one for one in drawn if one and history.is_open(one)}
+    for config, ratio in timed(list(fresh.values()), FIRST_TIMING_S):
+        history.observe(config, ratio)
     fastest = [one.config for one in history.leaders(RETIMED) if one.config != default]
     again = {config_key(config): ratio for config, ratio in timed(fastest, SECOND_TIMING_S)}
     return [
@@ -148,7 +143,7 @@ def main():
     recording, replaying = commands.add_parser("record"), commands.add_parser("replay")
     recording.add_argument("file", type=Path)
     recording.add_argument("workloads", nargs="*", help="operator specs")
-    recording.add_argument("--samples", type=int, default=400, help="random configs for a task")
+    recording.add_argument("--samples", type=int, default=800, help="random configs for a task")
     recording.add_argument("--threads", type=int)
     recording.set_defaults(run=record)
     replaying.add_argument("file", type=Path)

@@ -70,11 +70,13 @@ def test_the_seed_decides_the_order(tuner):
     assert first == again != other
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("time_s", [None, 1.0, 0.0, math.nan, math.inf])
 def test_useless_times_do_not_stop_the_model(time_s):
     assert len(list(islice(replay(space_of(), lambda _: time_s, "xgb", 0), 40))) == 40
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("value", [math.nan, math.inf, -1.0, 0.0, 1e300])
 def test_useless_features_do_not_stop_the_model(value):
     space = space_of(features=lambda *_: Features(estimate_s=value, work=value))

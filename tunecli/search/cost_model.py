@@ -17,7 +17,7 @@ _SLOWEST = 1.2
 """The log time above a task's best at which labels are cut off, and where failures are put."""
 _WINDOW = 2000
 """The newest samples that are kept, which bounds both memory and the time of a fit."""
-_FIRST_FIT = 12
+_LEAST_NEW = 24
 _REFIT_GROWTH = 0.12
 _ROUNDS = 60
 _PARAMETERS = {
@@ -65,7 +65,7 @@ class CostModel:
 
     def refresh(self) -> None:
         """Fit anew once enough is new. Fits get rarer as they get longer."""
-        due = max(_FIRST_FIT, _REFIT_GROWTH * len(self._samples))
+        due = max(_LEAST_NEW, _REFIT_GROWTH * len(self._samples))
         if self._unfitted >= due and not self.broken:
             self._unfitted = 0
             try:

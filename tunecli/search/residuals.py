@@ -1,7 +1,8 @@
 """What a task's own trials say about the cost model's errors near them.
 
 Trees are refitted only now and then, and do not say how sure they are. A Gaussian process over
-the knobs and features corrects them after every trial, and its doubt spreads a batch over different ideas.
+the knobs and features corrects them after every trial, and its doubt spreads a batch over
+different ideas.
 """
 
 import numpy as np
@@ -90,5 +91,5 @@ def _standardised(features: Array) -> Array:
     """The logarithms of the features that vary, each in units of its own deviation."""
     logs = np.log(np.maximum(np.nan_to_num(features, nan=1.0), 1e-9))
     logs[:, ESTIMATE] = np.nan_to_num(features[:, ESTIMATE])
-    logs = logs[:, logs.std(axis=0) > 1e-4]
-    return logs / logs.std(axis=0)
+    deviations = logs.std(axis=0, dtype=np.float64).astype(np.float32)
+    return logs[:, deviations > 1e-4] / deviations[deviations > 1e-4]
