@@ -81,6 +81,16 @@ def test_a_chain_is_one_kernel_and_a_shared_value_is_computed_once():
     assert kernels(proto) == ["exp", "softmax", "reducemax"]
 
 
+def test_steps_that_read_successive_slices_are_one_task():
+    proto = model(
+        "float[3,19] x",
+        "a, b, c = Split<num_outputs=3>(x) u = Exp(a) v = Exp(b) w = Exp(c)",
+        "u, v, w",
+    )
+    assert kernels(proto) == ["exp"] * 3
+    assert len({step.task for step in program_of(proto).steps}) == 1
+
+
 def test_equal_layers_are_one_task():
     layer = "m{0} = Softmax(v{0}) n{0} = Sin(m{0}) v{1} = LayerNormalization(n{0}, s)"
     body = " ".join(layer.format(at, at + 1) for at in range(4))

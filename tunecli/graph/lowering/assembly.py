@@ -1,16 +1,17 @@
 """The program being built: its buffers, and the kernels that store lazy tensors in them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from tunecli.graph.lowering.expression import constant, walk
-from tunecli.graph.lowering.indices import new_axes, variables
+from tunecli.graph.lowering.indices import Index, new_axes, variables
 from tunecli.graph.lowering.naming import describe, is_heavy
-from tunecli.graph.lowering.nests import Statement, to_nest
+from tunecli.graph.lowering.nests import Statement, rebased, to_nest
 from tunecli.graph.lowering.tensor import (
     Order,
     Tensor,
@@ -32,7 +33,7 @@ class Assembly:
         self.buffers = {buffer.name: buffer for buffer in inputs}
         self.inputs = tuple(self.buffers)
         self.alignment = alignment
-        """In bytes, of the operands of tasks that have templates of their own."""
+        """In bytes, of where an operand starts."""
         self.constants: dict[str, Array] = {}
         self._weights: dict[tuple[str, Shape], str] = {}
         self.steps: list[KernelStep | FallbackStep] = []
@@ -132,16 +133,15 @@ class Assembly:
         view, size = self.allocate(shape, dtype, order), math.prod(shape)
         if not size:
             return view
-        sources = {view.buffer: OUTPUT}
-        nests = tuple(
-            to_nest(statement, lambda buffer: sources.setdefault(buffer, len(sources) - 1))
-            for statement in statements(strided(view, shape, dtype))
-            if all(axis.detail for axis in statement.axes)
-        )
-        read = [self.buffers[name] for name in list(sources)[1:]]
+        wanted = statements(strided(view, shape, dtype))
+        wanted = [statement for statement in wanted if all(axis.detail for axis in statement.axes)]
+        spans = self._spans(wanted, view.buffer)
+        numbers = {name: at for at, name in enumerate(spans)} | {view.buffer: OUTPUT}
+        starts = {name: span.start for name, span in spans.items()}
+        nests = tuple(to_nest(rebased(one, starts), numbers) for one in wanted)
         operands = tuple(
-            Operand(f"x{at}", (math.prod(buffer.shape or ()),), buffer.dtype)
-            for at, buffer in enumerate(read)
+            Operand(f"x{numbers[name]}", (len(span),), self.buffers[name].dtype)
+            for name, span in spans.items()
         )
         main, op_types = describe(nodes or (self.node,))
         title = main.op_type.lower() if nodes else "copy"
@@ -150,9 +150,29 @@ class Assembly:
         outputs = [view.buffer]
         if task.checks_indices:
             outputs.append(self.new_buffer("fault", (1,), "int32"))
-        inputs = tuple(Slot(buffer.name) for buffer in read)
+        inputs = tuple(Slot(name, start) for name, start in starts.items())
         self.steps.append(KernelStep(task, inputs, tuple(map(Slot, outputs)), main.name, op_types))
         return view
+
+    def _spans(self, statements: Sequence[Statement], output: str) -> dict[str, range]:
+        """The part of each buffer that is read.
+
+        An operand is just that part, so the steps of an unrolled loop, which each read the next
+        slice, are one task.
+        """
+        ends: dict[str, list[float]] = defaultdict(list)
+        for statement in statements:
+            for expr in statement.expressions:
+                if expr.kind == "load" and expr.detail != output:
+                    ends[expr.detail] += Index.of(expr.arguments[0]).bounds
+        spans = {}
+        for name, reached in ends.items():
+            buffer = self.buffers[name]
+            last = math.prod(buffer.shape or ()) - 1
+            low, high = (int(min(max(end, 0), last)) for end in (min(reached), max(reached)))
+            aligned = max(self.alignment // np.dtype(buffer.dtype).itemsize, 1)
+            spans[name] = range(low - low % aligned, high + 1)
+        return spans
 
     def own_buffer(self, tensor: Tensor) -> str:
         """A buffer that has exactly a tensor's shape and elements, as a fallback step needs."""

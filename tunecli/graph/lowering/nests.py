@@ -1,8 +1,8 @@
 """Settling the loops around an expression: axes are split, ordered, merged and numbered."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from tunecli.graph.lowering.expression import TRUE, Expr, apply, make, rewrite, select, walk
 from tunecli.graph.lowering.indices import Index, division, linear, new_axes, variables
@@ -24,14 +24,26 @@ class Statement:
         return walk(self.target.arguments[0], self.value)
 
 
-def to_nest(statement: Statement, operand: Callable[[str], int]) -> nest.Nest:
-    """The nest of a statement. `operand` numbers the buffers that it loads from."""
+def rebased(statement: Statement, starts: Mapping[str, int]) -> Statement:
+    """The statement with its loads counted from these places in their buffers."""
+
+    def rule(expr: Expr, arguments: list[Expr]) -> Expr:
+        if expr.kind == "load":
+            arguments[0] = (Index.of(arguments[0]) - starts.get(expr.detail, 0)).expr
+        return make(expr.kind, expr.dtype, arguments, expr.detail) if arguments else expr
+
+    target, value = rewrite([statement.target, statement.value], rule)
+    return replace(statement, target=target, value=value)
+
+
+def to_nest(statement: Statement, operands: Mapping[str, int]) -> nest.Nest:
+    """The nest of a statement. `operands` numbers the buffers that it loads from."""
     while change := _split(statement):
         statement = _substitute(statement, change)
     statement = _sort_axes(statement)
     while change := _merge(statement):
         statement = _substitute(statement, change)
-    return _number(_substitute(statement, _share_row_axes(statement)), operand)
+    return _number(_substitute(statement, _share_row_axes(statement)), operands)
 
 
 def _substitute(statement: Statement, change: Mapping[Expr, Index]) -> Statement:
@@ -146,7 +158,7 @@ def _share_row_axes(statement: Statement) -> dict[Expr, Index]:
     }
 
 
-def _number(statement: Statement, operand: Callable[[str], int]) -> nest.Nest:
+def _number(statement: Statement, operands: Mapping[str, int]) -> nest.Nest:
     expressions = statement.expressions
     axes = {axis: at for at, axis in enumerate(statement.axes)}
     for expr in expressions:
@@ -165,7 +177,7 @@ def _number(statement: Statement, operand: Callable[[str], int]) -> nest.Nest:
                 terms = sorted((places[term], by) for term, by in index.terms if term not in axes)
                 return nest.Index(expr.dtype, index.offset, tuple(strides), tuple(terms))
             case "load":
-                return nest.Load(expr.dtype, arguments[0], guard, operand(expr.detail))
+                return nest.Load(expr.dtype, arguments[0], guard, operands[expr.detail])
             case "checked":
                 return nest.Checked(expr.dtype, arguments[0], guard, expr.detail)
             case "apply":
