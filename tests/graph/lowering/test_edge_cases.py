@@ -65,6 +65,22 @@ def test_an_operand_of_the_wrong_size_is_never_read_past_its_end(node):
         generated(proto, sample(proto))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node"),
+    [
+        ("float[2,3,4] x, int64[2,1] i", "GatherND<batch_dims=2>(x, i)"),
+        ("float[2,3,4] x, int64[2,1] i", "GatherND<batch_dims=-1>(x, i)"),
+        ("int8[4,4] x, float[2] s", "DequantizeLinear<block_size=2>(x, s)"),
+        ("float[4] x", "LRN<size=3>(x)"),
+        ("float[4] x", "Trilu(x)"),
+    ],
+)
+def test_a_malformed_node_is_named(inputs, node):
+    proto = model(inputs, f"[culprit] y = {node}")
+    with pytest.raises(ModelError, match="culprit"):
+        generated(proto, sample(proto))
+
+
 def test_padding_does_not_look_up_indices_that_it_has_not_got():
     proto = model(
         "float[4] x, int64[19] i, int64 one = {1}, int64[2] p = {21,21}",

@@ -49,8 +49,19 @@ class _Lowering:
                 self._generate(node)
             except DeclinedError:
                 self._fall_back(node)
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                # Shape inference lets through nodes whose ranks, types or attributes do not fit.
+                raise self._malformed(node, error) from error
         outputs = {name: self._output(name, value) for name, value in self.graph.outputs.items()}
         return self.assembly.finish(outputs)
+
+    def _malformed(self, node: Node, error: Exception) -> ModelError:
+        kinds = (self.graph.types[name] for name in node.inputs if name)
+        inputs = ", ".join(f"{kind.dtype}{list(kind.shape or ())}" for kind in kinds)
+        return ModelError(
+            f"{node.op_type} (node {node.name!r}) cannot be applied to {inputs} with its "
+            f"attributes ({error}); check the input shapes, or export the model again"
+        )
 
     def _is_tensor(self, name: str) -> bool:
         kind = self.graph.types[name]
