@@ -1,10 +1,12 @@
 """Budgets, failures and winners, on the simulated machine."""
 
+import gc
 import logging
 import math
 import shlex
 import shutil
 import signal
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import pytest
 
 import tunecli
 from tests.made_up_logs import tunecli as command
-from tests.simulation import MATMUL, lines_of, toy_plugin, tried, true_time_s
+from tests.simulation import MATMUL, layers_model, lines_of, toy_plugin, tried, true_time_s
 from tunecli.errors import DeviceError, LogError, UsageError
 from tunecli.ops.matmul import Matmul
 from tunecli.records.types import Failure, Finalist, ModelTiming, Trial
@@ -250,6 +252,19 @@ def test_without_measuring_trials_are_spread_evenly_and_the_library_stays_empty(
     assert min(Counter(trial.task for trial in summary.trials).values()) >= 7
     assert summary.model is None
     assert not Path("configs").exists()
+
+
+def test_the_weights_are_not_held_while_tuning(tune, model):
+    tune(model, trials=1)  # So that no import is counted below.
+    large, held = layers_model("large.onnx", (2048, 2048)), []
+    gc.disable()
+    tracemalloc.start()
+    try:
+        tune(large, trials=1, on_record=lambda _: held.append(tracemalloc.get_traced_memory()[0]))
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert max(held) < 2048 * 2048 * 4 / 2
 
 
 def at_trial(number, action):

@@ -1,5 +1,6 @@
 """Starting a run: everything that can be refused is refused before its log exists."""
 
+import gc
 import os
 import re
 from contextlib import closing
@@ -55,6 +56,8 @@ def start_run(
     with closing(measurer):
         knowledge = Knowledge(measurer.target, [Path(log) for log in options.records], library)
         workload = Workload.load(loader, measurer.target)
+        # The importer's objects form cycles, which would keep the weights for a long time yet.
+        gc.collect()
         spaces = Spaces(measurer.target, faults)
         tasks = select_tasks(workload.tasks, options.tasks)
         reused = [] if options.retune else _finished_tasks(options, tasks, spaces, knowledge)
