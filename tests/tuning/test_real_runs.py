@@ -23,7 +23,7 @@ from tests.simulation import tried
 
 ROOT = Path(__file__).parents[2]
 FAULTY = ROOT / "examples" / "plugins" / "faulty.py"
-TINY = "matmul:m=12,k=16,n=32"
+TINY = "matmul:m=48,k=128,n=96"
 LOG = Path("run.jsonl")
 QUICK = ("--tuner", "random", "--threads", "1", "-o", LOG)
 
@@ -86,7 +86,7 @@ def test_a_model_is_tuned_timed_whole_and_compiled_from_its_log(model):
 
 
 def test_twenty_kills_lose_no_trial_repeat_no_config_and_leave_no_process(tmp_path):
-    rng, trials = random.Random(0), 70
+    rng, trials = random.Random(0), 120
     (scratch := tmp_path / "scratch").mkdir()
     environment = {**os.environ, "TMPDIR": str(scratch)}
     arguments = ("tune", TINY, "--trials", trials, *QUICK)
@@ -101,6 +101,7 @@ def test_twenty_kills_lose_no_trial_repeat_no_config_and_leave_no_process(tmp_pa
         workers = process.children(recursive=True)
         process.kill()
         process.communicate()
+        assert process.returncode == -signal.SIGKILL
         wait_for(lambda: all(map(is_gone, workers)), seconds=5)  # noqa: B023
         assert whole_lines()[: len(before)] == before
     kept = whole_lines()
