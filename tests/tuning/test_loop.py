@@ -320,3 +320,12 @@ def test_the_recorded_command_repeats_the_run(tune, model):
     assert result.exit_code == 0
     assert tried("again.jsonl") == tried(first.log)
     assert tunecli.report("again.jsonl").run.command == first.run.command
+
+
+@pytest.mark.parametrize("tuner", ["random", "grid"])
+def test_a_seed_fixes_every_trial_of_a_model_whatever_the_timings(tune, machine, model, tuner):
+    machine.noise = 0.3
+    runs = [tune(model, trials=60, tuner=tuner, seed=3, library=False) for _ in range(3)]
+    first, *others = ([(trial.task, trial.config) for trial in run.trials] for run in runs)
+    assert len(first) == 60
+    assert others == [first, first]

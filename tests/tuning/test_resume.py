@@ -146,3 +146,10 @@ def test_a_log_that_cannot_be_appended_to_is_refused(tune, pack):
 def test_another_kind_of_file_is_left_alone():
     LOG.write_text("my notes, without a line end")
     refused("not a tuning log")
+
+
+def test_more_budget_for_a_run_that_the_library_served_says_why_it_is_not_spent(tune, caplog):
+    tune(MATMUL, trials=6)
+    tune(MATMUL, output=LOG, trials=6)
+    assert tunecli.resume(LOG, trials=3).counts.total == 0
+    assert "--retune" in caplog.text

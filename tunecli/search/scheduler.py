@@ -1,7 +1,7 @@
 """Which task gets the next trials."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _SETTLING = 6
 """Keeps the first few trials of a task from swinging its promise."""
@@ -22,6 +22,11 @@ class Prospect:
     best_s: float | None
     cost_s: float
     """What one of its trials takes."""
+
+    def without_times(self) -> "Prospect":
+        """The same in every run: arithmetic stands in for the time, and all trials cost alike."""
+        size = None if self.best_s is None else float(max(self.flops, 1))
+        return replace(self, best_s=size, since_gain=0, cost_s=_LEAST_COST_S)
 
 
 def next_task(prospects: Sequence[Prospect]) -> int:

@@ -15,6 +15,8 @@ from tunecli.tuning.journal import Journal
 from tunecli.tuning.progress import TaskProgress
 
 _LEAST_COST_S = 1e-4
+_BLIND_TUNERS = ("random", "grid")
+"""What these propose does not depend on any timing."""
 
 
 class TrialLoop:
@@ -32,6 +34,9 @@ class TrialLoop:
         self._journal = journal
         self._stop = stop
         self._limits = Limits.of(journal.harvest.options)
+        blind = journal.harvest.options.tuner in _BLIND_TUNERS
+        self._repeatable = blind and self._limits.seconds is None
+        """Whether the seed can fix every trial, so that timings must not share them out."""
         self._forecasts: dict[tuple[str, ConfigKey], float | None] = {}
         """One for each candidate in flight."""
         self._unbilled_s = 0.0
@@ -71,7 +76,7 @@ class TrialLoop:
             ready = [progress for progress in self._tasks.values() if self._room(progress)]
             if not ready or free_s <= 0 or self._stop.is_set():
                 break
-            progress = ready[next_task([one.prospect() for one in ready])]
+            progress = self._next(ready)
             cost_s = max(progress.trial_cost_s, _LEAST_COST_S)
             count = min(
                 max(batch_size(progress.history), self._measurer.wanted // len(ready)),
@@ -86,6 +91,12 @@ class TrialLoop:
             batch += proposed
         self._unbilled_s += time.monotonic() - started
         return batch
+
+    def _next(self, ready: Sequence[TaskProgress]) -> TaskProgress:
+        prospects = [progress.prospect() for progress in ready]
+        if self._repeatable:
+            prospects = [prospect.without_times() for prospect in prospects]
+        return ready[next_task(prospects)]
 
     def _propose(self, progress: TaskProgress, count: int) -> list[Candidate]:
         proposals = self._searcher.propose(progress.history, count)

@@ -87,6 +87,12 @@ def resume_run(
                 # A kill may have come between the last line and the library.
                 update_library(harvest, log)
                 return
+            if harvest.reused and all(task.name in harvest.reused for task in run.tasks):
+                _logger.warning(
+                    "%s took every task from the library, so there is nothing to search; "
+                    "`tunecli tune --retune` searches them again",
+                    log,
+                )
             writer.mend()
             measurer.start(run.weight_bytes)
             journal = Journal(writer, harvest, clock, faults, watcher)
