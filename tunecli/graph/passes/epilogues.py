@@ -108,6 +108,9 @@ def _affine(site: Site, node: Node, scale: Array | None, shift: Array | None) ->
             weight = editor.graph.constants[operands["weight"]]
             along = (-1, *(1,) * (weight.ndim - 1)) if isinstance(task, Conv) else (-1,)
             arrays["weight"] = weight * factor.reshape(along).astype(np.float32)
+            # Subnormal weights have few digits, though their products with large inputs have all.
+            if 0 < np.abs(arrays["weight"]).max() < np.finfo(task.dtype).tiny:
+                return None
         if shift is not None:
             if (term := site.per_channel(shift)) is None:
                 return None

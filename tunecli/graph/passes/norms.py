@@ -101,10 +101,13 @@ def _absorbed(editor: Editor, node: Node, value: str, constant: str) -> str | No
     ):
         return None
     array = array[(0,) * leading]
-    if node.is_a("Mul"):
-        parameters = [parameter * array for parameter in parameters]
-    else:
-        parameters = [parameters[0], sum(parameters[1:], array)]
+    with np.errstate(all="ignore"):
+        if node.is_a("Mul"):
+            parameters = [parameter * array for parameter in parameters]
+        else:
+            parameters = [parameters[0], sum(parameters[1:], array)]
+    if not all(np.isfinite(parameter).all() for parameter in parameters):
+        return None
     whole = (np.broadcast_to(parameter, normalised).copy() for parameter in parameters)
     inputs = (norm.inputs[0], *(editor.constant(parameter, dtype) for parameter in whole))
     return editor.transpose(editor.repeat(norm, inputs), order)

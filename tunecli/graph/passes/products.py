@@ -18,19 +18,23 @@ def _as_matmul(editor: Editor, node: Node) -> str | None:
 
 
 def _gemm(editor: Editor, node: Node) -> str:
-    (a, b), attributes = node.inputs[:2], node.attributes
+    attributes, result = node.attributes, editor.graph.types[node.output]
+    alpha, beta = attributes["alpha"], attributes["beta"] if node.input(2) else 0
+    # Neither a factor nor the term that it scales need fit in float16 when the result does.
+    dtype = result.dtype if alpha == 1 and beta in (0, 1) else "float32"
 
     def scaled(value: str, factor: float) -> str:
         if factor == 1:
             return value
-        return editor.elementwise("Mul", value, editor.constant(factor, editor.dtype(value)))
+        return editor.elementwise("Mul", value, editor.constant(factor, dtype))
 
+    a, b = (editor.cast(value, dtype) for value in node.inputs[:2])
     a = editor.swap_last_axes(a) if attributes["transA"] and len(editor.shape(a)) > 1 else a
     b = editor.swap_last_axes(b) if attributes["transB"] else b
-    y = scaled(editor.emit("MatMul", (a, b), editor.graph.types[node.output]), attributes["alpha"])
-    if node.input(2) and attributes["beta"]:
-        return editor.elementwise("Add", y, scaled(node.inputs[2], attributes["beta"]))
-    return y
+    y = scaled(editor.emit("MatMul", (a, b), TensorType(result.shape, dtype)), alpha)
+    if beta:
+        y = editor.elementwise("Add", y, scaled(editor.cast(node.inputs[2], dtype), beta))
+    return editor.cast(y, result.dtype)
 
 
 def _einsum(editor: Editor, node: Node) -> str | None:
