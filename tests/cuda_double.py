@@ -53,7 +53,9 @@ class Enumerations:
         "CUjit_option", "CU_JIT", ERROR_LOG_BUFFER=5, ERROR_LOG_BUFFER_SIZE_BYTES=6
     )
     CUstream_flags = enumeration("CUstream_flags", "CU_STREAM", NON_BLOCKING=1)
-    CUstreamCaptureMode = enumeration("CaptureMode", "CU_STREAM_CAPTURE_MODE", THREAD_LOCAL=1)
+    CUstreamCaptureMode = enumeration(
+        "CaptureMode", "CU_STREAM_CAPTURE_MODE", GLOBAL=0, THREAD_LOCAL=1, RELAXED=2
+    )
 # fmt: on
 
 
@@ -86,6 +88,7 @@ class Function:
 class Stream:
     queued: list = field(default_factory=list)
     captured: list | None = None
+    relaxed: bool = False
 
 
 def recording_sources(folder, emitted=render._emitted):
@@ -246,11 +249,14 @@ class Driver:
 
     def cuStreamSynchronize(self, stream):
         self._require_no_capture()
+        require(self._object(stream).captured is None, "STREAM_CAPTURE_UNSUPPORTED")
         self._finish(self._object(stream))
 
     def cuStreamBeginCapture(self, stream, mode):
-        self._require_no_capture()
+        require(self._object(stream).captured is None, "STREAM_CAPTURE_UNSUPPORTED")
         self._object(stream).captured = []
+        relaxed = Enumerations.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._object(stream).relaxed = mode in (relaxed, relaxed.value)
 
     def cuStreamEndCapture(self, stream):
         graph, self._object(stream).captured = self._object(stream).captured, None
@@ -299,7 +305,8 @@ class Driver:
         return [one for one in self.objects.values() if isinstance(one, Stream)]
 
     def _require_no_capture(self):
-        require(all(one.captured is None for one in self._streams()), "STREAM_CAPTURE_UNSUPPORTED")
+        allowed = all(one.captured is None or one.relaxed for one in self._streams())
+        require(allowed, "STREAM_CAPTURE_UNSUPPORTED")
 
     def _room(self, address):
         ends = (start + block.nbytes for start, block in self.memory.items() if start <= address)

@@ -18,6 +18,7 @@ from tunecli.deploy.model import load
 from tunecli.errors import DeviceError, InputError
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.registry import space_for
+from tunecli.targets.cuda.gpu import Gpu
 
 
 def cnn():
@@ -144,6 +145,29 @@ def test_a_dropped_model_frees_the_gpu(tmp_path):
         del model
         gc.collect()
         assert (driver.memory, driver.contexts) == ({}, 0)
+
+
+def drop_a_model_during_a_capture(target, monkeypatch):
+    dropped, launch = [compiled(models.dense, target).open()], Gpu.launch
+
+    def collecting_launch(*arguments):
+        dropped.clear()
+        launch(*arguments)
+
+    monkeypatch.setattr(Gpu, "launch", collecting_launch)
+    with compiled(models.dense, target) as model:
+        assert_matches_onnx_runtime(model, models.dense)
+
+
+def test_a_model_may_be_collected_while_another_records_its_graph(tmp_path, monkeypatch):
+    with doubled_driver(tmp_path) as driver:
+        drop_a_model_during_a_capture(AMPERE, monkeypatch)
+        assert (driver.memory, driver.contexts) == ({}, 0)
+
+
+@pytest.mark.gpu
+def test_a_model_may_be_collected_while_another_records_on_a_gpu(monkeypatch):
+    drop_a_model_during_a_capture(real_gpu(), monkeypatch)
 
 
 def test_launches_are_stored_as_the_first_release_stored_them():

@@ -98,12 +98,14 @@ class Gpu:
 
     def record(self, queue: Callable[[], None]) -> Graph:
         """A graph of the launches and device copies that `queue` makes. None of them runs yet."""
-        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        # The garbage collector may free another model on this thread at any moment. The stricter
+        # modes refuse that, and spoil the capture.
+        mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call("cuStreamBeginCapture", self._stream, mode)
         try:
             queue()
         except BaseException:
-            # Nothing can be freed while the stream captures, and the first error is the cause.
+            # The stream is of no use while it captures, and the first error is the cause.
             with suppress(CudaError):
                 self._own("cuGraphDestroy", self._call("cuStreamEndCapture", self._stream))
             raise
