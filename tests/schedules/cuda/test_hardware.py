@@ -44,6 +44,7 @@ TASKS = {
     "depthwise": lambda: Conv(1, SAME, 192, 192, 192, FUSED),
     "attention": lambda: Attention(1, 12, 197, 197, 64, 64, 0.125, HEADS, HEADS, HEADS),
     "softmax": lambda: generic("Softmax", [128, 1000]),
+    "split softmax": lambda: generic("Softmax", [2, 1 << 18]),
 }
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda one: f"sm_{one.capability}")
 

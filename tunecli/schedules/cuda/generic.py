@@ -1,15 +1,15 @@
 """Generic tasks on a GPU: a thread for each few elements, or a team for each row of a reduction."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from tunecli.ir.gpu.kernel import GpuKernel
+from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.gpu.launch import WARP
-from tunecli.ir.values import Value
+from tunecli.ir.values import Pointer, Value
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Index, Load, Nest, Reduce
 from tunecli.ops.task import Task
@@ -17,6 +17,7 @@ from tunecli.schedules import functions
 from tunecli.schedules.cuda.occupancy import (
     BARRIER_LATENCY,
     L2_BYTES_PER_CYCLE,
+    LAUNCH_S,
     MEMORY_LATENCY,
     SCHEDULERS,
     Occupancy,
@@ -29,6 +30,12 @@ from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.target import CudaTarget
 
 _TEAMS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_SPLITS = (4, 16, 64, 256)
+_LEAST_SPLIT_POINTS = 2048
+_MOST_SPLIT_TEAMS = 256
+"""For each multiprocessor. More rows than that keep it busy without being split."""
+_PARTIAL_BYTES = 8
+_MOST_32_BIT_POINTS = 1 << 30
 _MOST_UNROLLED_NODES = 256
 _SECTOR_ELEMENTS = 8
 """Float32 values in the least that memory delivers."""
@@ -50,6 +57,8 @@ class NestPlan:
     """The distance between a team's threads. Whatever is contiguous should go to neighbours."""
     unroll: int
     """Neighbouring rows that one thread takes, so that the compiler can make vectors of them."""
+    split: int
+    """Teams, in different blocks, that share a row. Each reduction is then a launch of its own."""
 
     @classmethod
     def of(cls, nest: Nest, config: Config) -> "NestPlan":
@@ -62,7 +71,9 @@ class NestPlan:
         across_rows = bool(rows) and _reading_step(nest, rows[-1]) < _reduction_step(nest)
         plain = rows and not nest.outer_reductions and not nest.ordered
         unroll = math.gcd(config["unroll"], nest.extents[rows[-1]]) if plain else 1
-        return cls(nest, threads, rows, along, team, threads // team if across_rows else 1, unroll)
+        spread = threads // team if across_rows else 1
+        split = config["split"] if team > 1 else 1
+        return cls(nest, threads, rows, along, team, spread, unroll, split)
 
     @property
     def items(self) -> int:
@@ -86,12 +97,21 @@ class TeamScope(Scope):
     plan: NestPlan
     thread: Value
     member: Value
+    part: Value
     together = False
+    partials: Mapping[int, Pointer]
+    """Where earlier launches left this row's partial results, by the reduction's node."""
+    unfinished: int | None = None
+    """The reduction of which this team computes only its part."""
 
-    def shared_out(self, axes: Sequence[int], loops: ExitStack) -> "TeamScope":
-        """The scope inside a loop over this thread's share of some axes."""
-        sizes = [self.nest.extents[axis] for axis in axes]
-        point = loops.enter_context(self.k.loop(self.member, math.prod(sizes), self.plan.team))
+    def shared_out(self, axes: Sequence[int], loops: ExitStack, parts: int) -> "TeamScope":
+        """The scope inside a loop over this thread's share of some axes, among `parts` teams."""
+        sizes, team = [self.nest.extents[axis] for axis in axes], self.plan.team
+        first = self.member + self.part * team if parts > 1 else self.member
+        # A reduction over a broadcast can have far more points than any operand has elements.
+        if math.prod(sizes) >= _MOST_32_BIT_POINTS:
+            first = self.k.cast(first, "uint64")
+        point = loops.enter_context(self.k.loop(first, math.prod(sizes), team * parts))
         inner = self.bind(dict(zip(axes, unravel(point, sizes), strict=True)))
         inner.together = False
         return inner
@@ -103,7 +123,12 @@ class TeamScope(Scope):
         total = k.variable(self.start(node))
         axes = sorted(node.axes, key=lambda axis: -_reading_step(self.nest, axis))
         with ExitStack() as loops:
-            value = self.shared_out(axes, loops).value(node.body)
+            if at in self.partials:
+                part = loops.enter_context(k.loop(self.member, self.plan.split, self.plan.team))
+                value = k.load(self.partials[at] + part)
+            else:
+                parts = self.plan.split if at == self.unfinished else 1
+                value = self.shared_out(axes, loops, parts).value(node.body)
             total.set(combine(total.get(), value))
 
         result, spread, end = total.get(), self.plan.spread, self.plan.spread * self.plan.team
@@ -137,14 +162,16 @@ class GenericTemplate(Template[Generic, CudaTarget]):
             "threads": (64, 128, 256),
             "team": sizes_up_to(max(map(_longest_row, task.nests)), _TEAMS),
             "unroll": (1, 2, 4) if plain and 4 * nodes <= _MOST_UNROLLED_NODES else (1,),
+            "split": _splits(task, target),
         }
 
     def features(self, task: Generic, config: Config, target: CudaTarget) -> Features:
         plans = [NestPlan.of(nest, config) for nest in task.nests]
         main = max(plans, key=lambda plan: plan.nest.work)
-        nest, blocks = main.nest, max(1, sum(plan.blocks for plan in plans))
+        nest, blocks = main.nest, max(1, sum(plan.blocks * plan.split for plan in plans))
         reductions = len(nest.outer_reductions)
-        steps = -(-_longest_row(nest) // main.team) * (reductions + bool(main.along)) or 1
+        sharers = main.team * main.split
+        steps = -(-_longest_row(nest) // sharers) * (reductions + bool(main.along)) or 1
         if main.team == 1:
             steps = max(steps, nest.work // max(1, main.items * len(nest.nodes) * main.unroll))
         folding = reductions * (math.log2(main.team) + main.team // WARP / 2)
@@ -161,6 +188,7 @@ class GenericTemplate(Template[Generic, CudaTarget]):
             latency=2 * instructions
             + MEMORY_LATENCY * (1 + steps / _LOADS_IN_FLIGHT)
             + BARRIER_LATENCY * folding,
+            extra_s=reductions * LAUNCH_S if main.split > 1 else 0.0,
         )
         return replace(features, inner_steps=steps, unrolled_steps=main.unroll, loads_per_fma=waste)
 
@@ -170,21 +198,60 @@ class GenericTemplate(Template[Generic, CudaTarget]):
             if nest.overwrites or not launches:
                 launches.append([])
             launches[-1].append(NestPlan.of(nest, config))
+        if launches and launches[0][0].split > 1:
+            _emit_split(k, task, launches[0][0])
+            return
         for plans in launches:
             with k.launch(max(1, sum(plan.blocks for plan in plans)), plans[0].threads) as at:
                 block = at.block
                 for plan in (plan for plan in plans if plan.blocks):
                     with k.when(block < plan.blocks if plans[1:] else True):
-                        _emit_nest(k, task, plan, block, at.thread)
+                        _emit_nest(k, task, plan, replace(at, block=block), {})
                     block -= plan.blocks
 
 
-def _emit_nest(k: GpuKernel, task: Generic, plan: NestPlan, block: Value, thread: Value) -> None:
-    nest, teams = plan.nest, plan.threads // plan.team
+def _splits(task: Generic, target: CudaTarget) -> tuple[int, ...]:
+    """Worth trying where a few long rows would leave most of the GPU idle."""
+    if len(task.nests) != 1:
+        return (1,)
+    (nest,) = task.nests
+    most = min(
+        _longest_row(nest) // _LEAST_SPLIT_POINTS,
+        _MOST_SPLIT_TEAMS * target.multiprocessors // max(1, nest.points(tuple(nest.row_axes))),
+    )
+    return (1, *(split for split in _SPLITS if split <= most))
+
+
+def _emit_split(k: GpuKernel, task: Generic, plan: NestPlan) -> None:
+    """A launch for each reduction, and one that writes. The order of every sum is fixed."""
+    nest, size = plan.nest, plan.items * plan.split * _PARTIAL_BYTES
+    reductions = sorted(nest.outer_reductions)
+    scratch = k.scratch(len(reductions) * size, "uint8")
+    for done, unfinished in enumerate([*reductions, None]):
+        parts = 1 if unfinished is None and not plan.along else plan.split
+        with k.launch(plan.blocks, plan.threads, parts=parts, follows=done > 0) as at:
+            partials = {
+                node: (scratch + number * size).as_dtype(cast(Reduce, nest.nodes[node]).dtype)
+                for number, node in enumerate(reductions[: done + 1])
+            }
+            _emit_nest(k, task, plan, at, partials, unfinished)
+
+
+def _emit_nest(
+    k: GpuKernel,
+    task: Generic,
+    plan: NestPlan,
+    at: Position,
+    partials: Mapping[int, Pointer],
+    unfinished: int | None = None,
+) -> None:
+    """Write the nest's output, or else the partial results of its `unfinished` reduction."""
+    nest, teams, thread = plan.nest, plan.threads // plan.team, at.thread
     outside = TeamScope(k, task, nest, k.operands)
     outside.plan, outside.thread, outside.together = plan, thread, plan.team > 1
     outside.member = thread // plan.spread % plan.team
-    item = block * teams + (thread % teams if plan.spread > 1 else thread // plan.team)
+    outside.part, outside.unfinished = at.part, unfinished
+    item = at.block * teams + (thread % teams if plan.spread > 1 else thread // plan.team)
     wanted = item < plan.items if plan.items % teams else True
     sizes = [nest.extents[axis] for axis in plan.rows]
     with ExitStack() as nesting:
@@ -194,17 +261,24 @@ def _emit_nest(k: GpuKernel, task: Generic, plan: NestPlan, block: Value, thread
         else:
             nesting.enter_context(k.when(wanted))
         first = dict(zip(plan.rows, unravel(item * plan.unroll, sizes), strict=True))
+        own = {node: start + item * plan.split for node, start in partials.items()}
+        outside.partials = {node: start for node, start in own.items() if node != unfinished}
         if plan.unroll > 1:
             _write_neighbours(outside, first, plan.rows[-1], plan.unroll)
             return
         scope = outside.bind(first)
+        if unfinished is not None:
+            result = scope.value(unfinished)
+            with k.when(wanted), k.when(outside.member.eq(0)):
+                k.store(own[unfinished] + at.part, result)
+            return
         scope.hoist(nest.value, nest.index)
         for axis in nest.ordered:
             scope = scope.bind({axis: nesting.enter_context(k.loop(nest.extents[axis]))})
             scope.hoist(nest.value, nest.index)
         if outside.together:
             nesting.enter_context(k.when(wanted))
-        scope.shared_out(plan.along, nesting).write()
+        scope.shared_out(plan.along, nesting, plan.split).write()
 
 
 def _write_neighbours(outside: TeamScope, first: dict[int, Value], axis: int, count: int) -> None:
