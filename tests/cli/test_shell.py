@@ -138,7 +138,7 @@ def test_a_signal_gives_its_exit_code_and_no_traceback(tmp_path, number, code):
         [*COMMAND, "report", tmp_path / "log"],
         stderr=subprocess.PIPE,
         # A shell starts its background jobs with SIGINT ignored, and children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
     ) as process:
         with open(tmp_path / "log", "w"):  # Returns once the command is reading.
             process.send_signal(number)

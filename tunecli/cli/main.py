@@ -88,10 +88,13 @@ def _as_a_command() -> Iterator[None]:
     logger, printer = logging.getLogger("tunecli"), _WarningPrinter(logging.WARNING)
     logger.addHandler(printer)
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
+    # A script's background job starts with SIGINT ignored, yet `kill -INT` must stop any stage.
+    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGINT, on_interrupt)
         logger.removeHandler(printer)
 
 
