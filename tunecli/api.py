@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -40,7 +41,7 @@ def tune(
     early_stopping: int | None = None,
     seed: int = 0,
     tuner: str = "xgb",
-    tasks: str | Iterable[int] | None = None,
+    tasks: str | int | Iterable[int] | None = None,
     input_shapes: Shapes | None = None,
     dims: Mapping[str, int] | None = None,
     build_timeout: float | str | None = None,
@@ -48,8 +49,8 @@ def tune(
     measure: bool = True,
     library: StrPath | bool | None = True,
     retune: bool = False,
-    records: Paths = (),
-    plugins: Paths = (),
+    records: Paths | None = (),
+    plugins: Paths | None = (),
     cluster: str | None = None,
     on_record: Callable[[Record], None] | None = None,
 ) -> TuningSummary:
@@ -69,13 +70,13 @@ def tune(
     options = Options(
         workload=_workload_name(workload),
         target=target,
-        threads=threads,
-        trials=trials,
+        threads=_plain_int(threads),
+        trials=_plain_int(trials),
         time_budget_s=_seconds(time_budget),
-        early_stopping=early_stopping,
-        seed=seed,
+        early_stopping=_plain_int(early_stopping),
+        seed=_plain_int(seed),
         tuner=tuner,
-        tasks=tasks if tasks is None or isinstance(tasks, str) else ",".join(map(str, tasks)),
+        tasks=_tasks_text(tasks),
         input_shapes=_shapes_text(input_shapes),
         dims=_plain_dims(dims),
         build_timeout_s=_seconds(build_timeout),
@@ -110,7 +111,11 @@ def resume(
     from tunecli.tuning.resume import Extension, resume_run
 
     extension = Extension(
-        trials, _seconds(time_budget), _seconds(build_timeout), _seconds(run_timeout), cluster
+        _plain_int(trials),
+        _seconds(time_budget),
+        _seconds(build_timeout),
+        _seconds(run_timeout),
+        cluster,
     )
     resume_run(Path(log), extension, _loader, started=started, watcher=on_record)
     return summarize(log, -1)
@@ -140,14 +145,14 @@ def describe(log: StrPath | None = None, *, diff: bool = False) -> dict[str, Any
 def compile(
     workload: StrPath,
     *,
-    records: Paths = (),
+    records: Paths | None = (),
     library: StrPath | bool | None = True,
     strict: bool = False,
     target: str = "llvm",
     threads: int | None = None,
     input_shapes: Shapes | None = None,
     dims: Mapping[str, int] | None = None,
-    plugins: Paths = (),
+    plugins: Paths | None = (),
     fallback: bool = True,
 ) -> Model:
     """Build a model with the records' configs, or else the library's, or else the defaults."""
@@ -157,7 +162,7 @@ def compile(
     from tunecli.targets.parse import parse_target
     from tunecli.tuning.lookup import Knowledge
 
-    parsed, folder = parse_target(target, threads), _library_folder(library)
+    parsed, folder = parse_target(target, _plain_int(threads)), _library_folder(library)
     load_plugins(_paths(plugins))
     knowledge = Knowledge(parsed, _paths(records), None if folder is None else Library(folder))
     program = _load_program(os.fspath(workload), _shapes_text(input_shapes), dims or {}, parsed)
@@ -190,7 +195,7 @@ def list_tasks(
     from tunecli.tuning.workload import Workload
 
     loader = partial(_load_program, os.fspath(workload), _shapes_text(input_shapes), dims or {})
-    return Workload.load(loader, parse_target(target, threads))
+    return Workload.load(loader, parse_target(target, _plain_int(threads)))
 
 
 def _loader(options: Options) -> ProgramLoader:
@@ -231,7 +236,20 @@ def _workload_name(workload: StrPath) -> str:
     return os.path.abspath(workload) if os.path.isfile(workload) else os.fspath(workload)
 
 
-def _paths(paths: Paths) -> list[Path]:
+def _plain_int(number: Any) -> Any:
+    """NumPy's integers become Python's. Anything else is left for its option's own check."""
+    return int(number) if isinstance(number, Integral) and not isinstance(number, bool) else number
+
+
+def _tasks_text(tasks: str | int | Iterable[int] | None) -> str | None:
+    if tasks is None or isinstance(tasks, str):
+        return tasks
+    return ",".join(map(str, tasks)) if isinstance(tasks, Iterable) else str(tasks)
+
+
+def _paths(paths: Paths | None) -> list[Path]:
+    if paths is None:
+        return []
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(one) for one in paths]
 
 

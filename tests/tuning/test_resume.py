@@ -3,11 +3,12 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tunecli
 from tests.simulation import MATMUL, layers_model, lines_of, tried
-from tunecli.errors import LogError
+from tunecli.errors import LogError, UsageError
 from tunecli.records.writer import LogWriter
 from tunecli.search.cost_model import CostModel
 
@@ -153,3 +154,17 @@ def test_more_budget_for_a_run_that_the_library_served_says_why_it_is_not_spent(
     tune(MATMUL, output=LOG, trials=6)
     assert tunecli.resume(LOG, trials=3).counts.total == 0
     assert "--retune" in caplog.text
+
+
+def test_numpy_integers_a_lone_task_and_no_records_are_taken(tune, model):
+    four = np.int64(4)
+    first = tune(model, output=LOG, trials=four, seed=four, tasks=np.int32(0), records=None)
+    assert (first.counts.total, len(first.tasks)) == (4, 1)
+    assert tunecli.resume(LOG, trials=four).counts.total == 8
+
+
+@pytest.mark.parametrize("option", [{"threads": "2"}, {"seed": None}, {"retune": 1}])
+def test_an_option_that_the_log_could_not_give_back_is_refused(tune, option):
+    with pytest.raises(UsageError, match=next(iter(option))):
+        tune(MATMUL, output=LOG, trials=1, **option)
+    assert not LOG.exists()

@@ -4,6 +4,8 @@ import math
 import shlex
 from collections.abc import Iterator
 
+import msgspec
+
 from tunecli.errors import UsageError
 from tunecli.measure.protocol import MeasureOptions
 from tunecli.records.types import Options
@@ -34,6 +36,11 @@ def check_options(options: Options) -> None:
         raise UsageError(f"there is no tuner {options.tuner!r}; use {', '.join(STRATEGIES)}")
     if options.tasks is not None:
         parse_selection(options.tasks)
+    try:
+        # From Python anything can be passed, and the log's first line must read back.
+        msgspec.convert(msgspec.structs.asdict(options), Options)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"an option has the wrong type: {error}".replace("$.", "")) from error
 
 
 def measure_options(options: Options) -> MeasureOptions:
