@@ -16,8 +16,11 @@ _log = logging.getLogger(__name__)
 # A result may be this many elements larger than its inputs: enough for a long causal mask.
 _MOST_GROWTH = 1 << 25
 # The evaluator computes these an element at a time in Python, or would do a task's work slowly.
-_SLOW = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "GridSample", "Resize")
+_SLOW = ("Conv", "ConvTranspose", "GridSample")
 _MOST_SLOW_ELEMENTS = 1 << 14
+# The evaluator pads or rounds these unlike the generated code and ONNX Runtime, and a node must
+# not give another answer because its input is a constant.
+_MISJUDGED = ("AveragePool", "LpPool", "MaxPool", "Resize")
 _RANDOM = (
     "Bernoulli",
     "Dropout",
@@ -69,7 +72,7 @@ def fold(node: Node, graph: Graph) -> list[Array] | None:
     if not is_repeatable(node) or not all(name in graph.constants for name in node.reads):
         return None
     kinds = [graph.types[name] for name in node.outputs if name]
-    if any(kind.dtype == OPAQUE for kind in kinds):
+    if node.is_a(*_MISJUDGED) or any(kind.dtype == OPAQUE for kind in kinds):
         return None
     with np.errstate(all="ignore"):
         if graph.is_static(node):
