@@ -329,3 +329,8 @@ def test_a_seed_fixes_every_trial_of_a_model_whatever_the_timings(tune, machine,
     first, *others = ([(trial.task, trial.config) for trial in run.trials] for run in runs)
     assert len(first) == 60
     assert others == [first, first]
+
+
+def test_a_time_budget_that_ends_before_the_first_trial_says_so(tune, caplog):
+    assert tune(MATMUL, time_budget=0.1).counts.total == 0
+    assert "before the first trial" in caplog.text

@@ -156,6 +156,7 @@ def _check_machine(log: Path, run: Run, measurer: Measurer) -> None:
     then, now = (_chip(machine) for machine in (run.environment, measurer.machine))
     if not is_for(run, measurer.target):
         then, now = run.target, target_text(measurer.target)
+        now = "one with other instruction sets" if now == then else now
     elif then == now or not run.options.measure or measurer.target.kind != "llvm":
         return
     raise LogError(

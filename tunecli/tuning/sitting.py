@@ -69,6 +69,11 @@ class Sitting:
         budget = Budget(journal, tasks, stage)
         loop = TrialLoop(tasks, searcher, self.measurer, journal, self.stop)
         reason = loop.run(budget.trials_deadline)
+        if reason == "time" and tasks and not harvest.trials:
+            _logger.warning(
+                "the time budget ended before the first trial; to go on, run: %s --time-budget 1m",
+                resume_command(journal.path),
+            )
         hold_finals(tasks, self.measurer, journal, budget.finals_deadline(), self.stop)
         if stage and harvest.model_due and not self.stop.is_set():
             self._time_model(stage, budget)
