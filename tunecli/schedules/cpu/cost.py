@@ -1,7 +1,8 @@
 """The analytic estimate: what a kernel asks of a nominal core, turned into time and features.
 
-The rates are round figures for a server core. They only have to rank configs well enough for a
-default; the cost model learns how a real machine differs from them.
+The rates here and the factors in each template are round figures, fitted to timings of the layers
+of common networks on an Ice Lake server. They only have to rank configs well enough for a default;
+the cost model learns how a real machine differs from them.
 """
 
 import math
@@ -18,26 +19,26 @@ _LOADS_PER_CYCLE = 1.2
 """Beside multiply-adds. Ice Lake reaches no more, though it has two load ports."""
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
-_FAR_BYTES_PER_CYCLE = 7
+_FAR_BYTES_PER_CYCLE = 9
 _MEMORY_BYTES_PER_CYCLE = 3.5
 _ITEM_CYCLES = 80
-_BARRIER_CYCLES = 1200
+_BARRIER_CYCLES = 2000
 
 
 def loop_cycles(arithmetic: float, loads: float, unroll: int) -> float:
     """One step of an inner loop. Every instruction costs a little: cores are often shared."""
     busiest = max(arithmetic / _FMAS_PER_CYCLE, loads / _LOADS_PER_CYCLE, _FMA_LATENCY)
-    return busiest + 0.12 * loads + 0.5 / unroll
+    return busiest + 0.25 * loads + 1 / unroll
 
 
 def step_cycles(rows: float, vectors: float, unroll: int) -> float:
-    """One step of a register tile along the depth."""
-    return loop_cycles(rows * vectors, rows + vectors, unroll)
+    """One step of a register tile. Each row is a stream, and a core follows only so many."""
+    return loop_cycles(rows * vectors, rows + vectors, unroll) * (1 + 0.025 * max(rows - 8, 0))
 
 
 def spilled(footprint: float, capacity: int) -> float:
     """The share of a reused block that misses a cache. Misses start well before it is full."""
-    return min(max(2 * (footprint / capacity - 0.6), 0.0), 1.0)
+    return min(max(1.2 * (footprint / capacity - 0.6), 0.0), 1.0)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Demand:
     barriers: int = 1
     l2_bytes: float = 0
     far_bytes: float = 0
-    """Activations, and weights that were read before, from beyond the second cache."""
+    """From beyond the second cache, each weighted by how much of its wait goes unhidden."""
     cold_bytes: float = 0
     """Weights from memory."""
     exposed: float = 1
@@ -72,7 +73,7 @@ class Demand:
         cached = _overlapped(self.cycles, self.l2_bytes / _L2_BYTES_PER_CYCLE)
         far = self.far_bytes / _FAR_BYTES_PER_CYCLE
         cold = self.cold_bytes / _MEMORY_BYTES_PER_CYCLE
-        stalled = 0.6 * self.exposed * cold + 0.4 * far
+        stalled = 0.8 * self.exposed * cold + far
         total = _overlapped(cached + stalled, far + cold) + self.items * _ITEM_CYCLES
         cycles = total / threads * busiest / even + self.barriers * _BARRIER_CYCLES
         flops, accumulators = max(flops, 1), tile.rows * tile.vectors

@@ -45,14 +45,13 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget) -> Demand:
     vectors = ceil_div(blocking.group_columns, target.lanes) / blocking.group_panels
     tiles = rows.total * columns.total
     per_step = step_cycles(height, vectors, blocking.unroll)
-    per_block = 30 + height * vectors * (2 if prefetch in ("output", "both") else 1.5)
+    per_block = 10 + height * vectors * (5 if prefetch in ("output", "both") else 4)
     per_segment = 6 + (2 * height if windows.checked else 0)
     if windows.checked or not windows.evenly_spaced(blocking.tiles):
         per_block += 6 * height
-        per_step += max(height - 9, 0) * 0.5  # The address registers run out.
     if prefetch in ("weights", "both"):
         sharing = rows.largest if blocking.rows_first else rows.total
-        per_step += 0.15 * max(vectors / sharing, 1 / blocking.unroll)
+        per_step += 0.4 * max(vectors / sharing, 1 / blocking.unroll)
     cycles = tiles * (
         blocking.depth * per_step
         + blocking.depth_blocks * per_block
@@ -78,15 +77,22 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget) -> Demand:
         l2_footprint = weights + item_x + item_y
         passes = max(rows.parts - threads, 0) * spilled(l2_footprint, target.l2_bytes)
         near = spilled(item_x + 2 * weights / columns.parts, target.l2_bytes)
-        far += weights * passes + x * (columns.parts - 1) * near
-        far += (x + y) * spilled((x + y) / threads + weights, target.l2_bytes)
-        cold = weights * min(rows.parts, threads)
+        far += 0.1 * weights * passes + 0.2 * x * (columns.parts - 1) * near
+        far += 0.35 * (x + y) * spilled((x + y) / threads + weights, target.l2_bytes)
+        cold = weights * (1 + min(rows.parts, threads)) / 2
     else:
         l2_footprint = (x + 2 * weights / columns.parts) / blocking.passes + y / columns.parts
         near = spilled(l2_footprint, target.l2_bytes)
         sharers = min(columns.parts, threads)
-        far += x * (sharers - 0.5 + (columns.parts - sharers) * near) + y * 0.5
-        far += y * (blocking.passes - 0.5) * spilled(l2_footprint + y / threads, target.l2_bytes)
+        # Rows that other cores wrote, or will read next, have to cross between their caches.
+        far += 0.3 * x * (columns.parts - sharers) * near
+        far += (0.5 * x * (sharers - 1) + y) * (threads > 1) + 0.7 * y * (blocking.passes - 1)
+        far += (
+            0.25
+            * y
+            * (blocking.passes - 0.5)
+            * spilled(l2_footprint + y / threads, target.l2_bytes)
+        )
         far += weights * (rows.parts - 1) * spilled(2 * weights / columns.parts, target.l2_bytes)
         cold = weights * max(threads / columns.parts, 1)
     if conv.epilogue.residual != "none":
@@ -98,7 +104,7 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget) -> Demand:
         items=rows.parts * columns.parts,
         barriers=blocking.passes + windows.copied,
         l2_bytes=l2_bytes,
-        far_bytes=far * (0.8 if prefetch in ("output", "both") else 1),
+        far_bytes=far * (0.9 if prefetch in ("output", "both") else 1),
         cold_bytes=cold,
         exposed=min(first_block * threads / cold, 1) if prefetch in ("weights", "both") else 1,
         copied_bytes=x * windows.copied,

@@ -119,8 +119,8 @@ class Plan:
             repeats = self.panels
         outputs = self.rows.transform.outputs * self.columns.transform.outputs
         cycles = (
-            tiles * (conv.in_channels * per_step + self.depths.parts * (20 + 1.5 * sums))
-            + repeats * self.patches * self.points * (in_vectors * 3 + 2)
+            tiles * (conv.in_channels * per_step + self.depths.parts * (10 + sums))
+            + repeats * self.patches * self.points * (in_vectors * 10 + 2)
             + self.patches
             * out_vectors
             * (self.points * 2 + outputs * activation_cost(conv.epilogue))
@@ -136,18 +136,24 @@ class Plan:
             reloads += 3 * spilled(l1_footprint, target.l1_bytes)
         l2_bytes = items * (panel * reloads + inputs + 2 * products * self.depths.parts)
         l2_bytes += repeats * blocks.parts * inputs * 2
-        far = (x + y * (1 + (conv.epilogue.residual != "none"))) * 0.7
+        far = (x + y * (1 + (conv.epilogue.residual != "none"))) * 0.35
         far += items * inputs * spilled(inputs + products + panel / 2, target.l2_bytes)
         if self.shared:
-            far += blocks.parts * inputs * 1.5
+            far += blocks.parts * inputs * 2.5
         if self.rows_first:
             l2_footprint = weights + inputs + products + (x + y) / blocks.parts
-            far += weights * max(blocks.parts - threads, 0) * spilled(l2_footprint, target.l2_bytes)
-            cold = weights * min(blocks.parts, threads)
+            far += (
+                0.15
+                * weights
+                * max(blocks.parts - threads, 0)
+                * spilled(l2_footprint, target.l2_bytes)
+            )
+            cold = weights * (1 + min(blocks.parts, threads)) / 2
         else:
             l2_footprint = panel + inputs * (blocks.parts if self.shared else 1) + products
             missed = spilled(l2_footprint, target.l2_bytes) * (blocks.parts > 1)
-            far += (weights * (blocks.parts - 1) + items * inputs) * missed
+            far += 0.25 * (weights * (blocks.parts - 1) + items * inputs) * missed
+            far += 0.1 * (x + y)
             cold = weights
         hidden = self.prefetch and (self.rows_first or blocks.parts == 1)
         return Demand(
