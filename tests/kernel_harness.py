@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
-from tunecli.targets.parse import parse_target
 
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packed_inputs, render_cpu
 from tunecli.targets.compile import compile_object
 from tunecli.targets.library import Library
 from tunecli.targets.memory import aligned_zeros
+from tunecli.targets.parse import parse_target
 from tunecli.targets.pool import Pool, StepTable, pool_object
 
 GUARD = 1024

@@ -147,7 +147,7 @@ class Conv(Task):
         pixels, width = math.prod(self.output_shape[:-1]), self.in_channels // self.groups
         total = np.zeros((pixels, self.groups, self.out_channels // self.groups))
         for tap, seen in taps(x, self.axes, 0.0):
-            weight = inputs["weight"][(..., *tap)].astype(np.float64)
+            weight = np.moveaxis(inputs["weight"], (0, 1), (-2, -1))[tap].astype(np.float64)
             weight = weight.reshape(self.groups, -1, width)
             grouped = seen.reshape(pixels, self.groups, width)
             if width == 1:

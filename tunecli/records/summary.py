@@ -282,7 +282,7 @@ class _Tally:
                 self._task(name, infos.get(name), standing)
                 for name, standing in self._standings.tasks.items()
             ),
-            model=self._model and _model_summary(self._model),
+            model=_model_summary(self._model) if self._model else None,
             profile_s=self._profile_s if clocked else dict.fromkeys(self._profile_s),
             trials=self._trials,
             errors=self._errors,

@@ -64,14 +64,14 @@ def pack_panel(
 
     if depth_stride != 1 or column_stride == 1:
         with k.loop(depth) as row:
-            for column in range(0, columns, lanes):
-                at = source + (row * depth_stride + column * column_stride)
-                mask = edge_mask(k, columns - column)
+            for first in range(0, columns, lanes):
+                at = source + (row * depth_stride + first * column_stride)
+                mask = edge_mask(k, columns - first)
                 if column_stride == 1:
                     value = k.load(at, lanes, mask)
                 else:
                     value = k.gather(at, k.vector(range(lanes), "int64") * column_stride, mask)
-                k.store(panel + (row * width + column), scaled(value))
+                k.store(panel + (row * width + first), scaled(value))
         return
     # A transpose, in square blocks. Edges repeat the last column, so one block serves for all.
     zero = k.vector([0.0] * lanes, "float32")

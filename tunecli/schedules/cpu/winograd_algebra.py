@@ -62,7 +62,7 @@ class Transform:
 
         def vanishing(values: Sequence[Value], roots: list[float]) -> Value:
             """Every other value, times the coefficients of a polynomial with these roots."""
-            lower = np.poly(roots)[1:] if roots else []
+            lower = np.atleast_1d(np.poly(roots))[1:]
             chosen = values[: 2 * len(roots) + 1 : 2][::-1]
             return _sum(k, chosen[0], *zip(chosen[1:], map(float, lower), strict=True))
 

@@ -233,6 +233,6 @@ class WinogradNest:
                 )
                 bias = output.at(0, column).bias_vector(mask)
                 for value, (y, residual) in zip(values, targets, strict=True):
-                    added = residual and k.load(residual + column, lanes, mask)
+                    added = k.load(residual + column, lanes, mask) if residual else None
                     biased = value + bias if output.bias else value
                     k.store(y + column, apply_epilogue(k, conv.epilogue, biased, added), mask)

@@ -104,7 +104,7 @@ class Plan:
         vectors = out_vectors / self.panels
         if self.evaluated[1]:
             tiles, per_step = self.points, step_cycles(height, vectors, self.unroll)
-            sums, loaded = height * vectors, self.width
+            sums, loaded = height * vectors, float(self.width)
         else:
             tiles, sums = self.rows.transform.points, height * across
             loaded = self.panel_floats / conv.in_channels / (tiles if self.evaluated[0] else 1.3)
