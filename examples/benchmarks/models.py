@@ -64,6 +64,7 @@ def measure(path: Path, options: argparse.Namespace) -> Result:
     if options.time_budget:
         log = options.logs / f"{path.stem}.jsonl"
         if not log.exists():
+            options.logs.mkdir(parents=True, exist_ok=True)
             tunecli.tune(path, output=log, time_budget=options.time_budget, **common)
         models["tuned"] = tunecli.compile(path, records=[log], **common)
         estimated_s = tunecli.report(log).estimated_s
