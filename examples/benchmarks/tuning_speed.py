@@ -9,38 +9,20 @@ round, because one round over all of them takes hours.
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
-import tunecli
+from tuning_run import watch
 
 TRIALS_PER_ROUND = 64
 
 
 def tunecli_rate(model: Path, budget_s: float, folder: Path) -> float:
-    log, peak_bytes, started = folder / "run.jsonl", 0, time.monotonic()
-    options = ["--time-budget", f"{budget_s}s", "--no-library", "-o", log]
-    command = [sys.executable, "-m", "tunecli", "tune", model, *options]
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as tuner:
-        while tuner.poll() is None:
-            try:
-                family = [tuner, *tuner.children(recursive=True)]
-                peak_bytes = max(peak_bytes, sum(one.memory_info().rss for one in family))
-            except psutil.NoSuchProcess:
-                continue
-            time.sleep(0.2)
-    elapsed_s, counts = time.monotonic() - started, tunecli.report(log).to_json()["trials"]
-    print(
-        f"tunecli: {counts['ok']} checked trials and {counts['failed']} failed "
-        f"in {elapsed_s:.1f} s, {counts['ok'] / elapsed_s:.1f} a second; "
-        f"at most {peak_bytes / 1e9:.2f} GB in all processes"
-    )
-    return counts["ok"] / elapsed_s
+    summary, elapsed_s, _ = watch(folder, model, "--time-budget", str(budget_s))
+    trials = summary["trials"]["ok"]
+    print(f"tunecli: {trials} trials in {elapsed_s:.1f} s, {trials / elapsed_s:.1f} a second")
+    return trials / elapsed_s
 
 
 def meta_schedule_rate(model: Path, task_count: int, folder: Path) -> float:
