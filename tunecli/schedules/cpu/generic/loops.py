@@ -4,12 +4,14 @@ from contextlib import ExitStack
 
 from tunecli.ir.values import Value
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import OUTPUT, Apply, Nest, Reduce
+from tunecli.ops.nest import OUTPUT, Apply, Load, Nest, Reduce
 from tunecli.schedules.cpu.generic.plan import Loop, Plan, power_of_two_up_to
 from tunecli.schedules.cpu.generic.vectors import VectorScope
 from tunecli.targets.team import CpuKernel
 
 _LONGEST_KEPT_ROW = 1 << 18
+_FAR_APART = 1024
+_VECTORS_AHEAD = 4
 
 
 def keepable_bodies(nest: Nest, plan: Plan) -> list[int]:
@@ -72,7 +74,8 @@ def _write_tiles(k: CpuKernel, scope: VectorScope, run: Loop, start: Value) -> N
     """Computes vectors for a few neighbouring outputs, and transposes them to store them."""
     nest, vector, width = scope.nest, scope.vector, scope.width
     side = power_of_two_up_to(min(run.width, scope.plan.lanes))
-    stride = nest.stride(nest.index, vector) if vector is not None else None
+    assert vector is not None
+    stride = nest.stride(nest.index, vector)
     assert stride is not None
     output, tiles = scope.memory(OUTPUT), Loop(run.axis, run.width, side)
     tile = k.local(output.dtype, side * width)
@@ -80,8 +83,11 @@ def _write_tiles(k: CpuKernel, scope: VectorScope, run: Loop, start: Value) -> N
     with k.loop(tiles.steps) as step:
         first = start + _first_point(k, tiles, step)
         with k.loop(side) as row:
-            value = scope.bind({run.axis: first + row}).stored_value()
-            k.store(tile + row * width, k.broadcast(value, width))
+            point = scope.bind({run.axis: first + row})
+            k.store(tile + row * width, k.broadcast(point.stored_value(), width))
+            for load in _streams(nest, vector, run.axis):
+                source = scope.memory(load.operand) + point.first_lane(load.index)
+                k.prefetch(source + _VECTORS_AHEAD * width)
         rows = _interleave(k, [k.load(tile + row * width, width) for row in range(side)])
         corner = output + scope.bind({run.axis: first}).first_lane(nest.index)
         piece = width if stride == side else min(side, width)
@@ -89,6 +95,17 @@ def _write_tiles(k: CpuKernel, scope: VectorScope, run: Loop, start: Value) -> N
             woven, lane = rows[at // width], at % width
             lanes = k.shuffle(woven, woven, range(lane, lane + piece))
             k.store(corner + (at // side * stride + at % side), lanes)
+
+
+def _streams(nest: Nest, along: int, across: int) -> list[Load]:
+    """The loads that give each row of a tile its own stream: more than the hardware prefetches."""
+    return [
+        node
+        for at in sorted(nest.reachable(nest.value))
+        if isinstance(node := nest.nodes[at], Load)
+        and nest.stride(node.index, along) == 1
+        and abs(nest.stride(node.index, across) or 0) >= _FAR_APART
+    ]
 
 
 def _interleave(k: CpuKernel, rows: list[Value]) -> list[Value]:

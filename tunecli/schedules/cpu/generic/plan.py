@@ -9,7 +9,7 @@ from tunecli.targets.target import CpuTarget
 
 LARGEST_SHUFFLED_STRIDE = 4
 _LEAST_WORK_FOR_AN_ITEM = 16_384
-_TILED_RUN = 256
+_TILED_RUN = 64
 """Neighbouring outputs that are written together where the sources lie the other way."""
 
 
