@@ -36,8 +36,9 @@ class Result:
     median_s: dict[str, float]
     error: float
     """tunecli's largest difference from ONNX Runtime, as a share of the output's largest value."""
-    peak_share: float
-    """Counting the direct algorithm's FLOPs, so Winograd can take it past 1."""
+    flops_per_s: float
+    """Counting the direct algorithm's FLOPs, so Winograd can take it past the peak."""
+    peak_flops_per_s: float
     estimated_s: float | None
 
     def time_s(self, runtime: str) -> float:
@@ -69,6 +70,8 @@ def measure(path: Path, options: argparse.Namespace) -> Result:
         models["tuned"] = tunecli.compile(path, records=[log], **common)
         estimated_s = tunecli.report(log).estimated_s
     feeds = feeds or example_inputs(models["untuned"].artifact.plan, np.random.default_rng(0))
+    # Before the peers exist, whose spinning threads would take a core from it.
+    peak = measure_peak_flops(parse_target(options.target, options.threads))
     runs = {name: lambda model=model: model.run(None, feeds) for name, model in models.items()}
     runs["ONNX Runtime"] = onnx_runtime(str(path), feeds, options.threads)
     expected = runs["ONNX Runtime"]()
@@ -82,9 +85,7 @@ def measure(path: Path, options: argparse.Namespace) -> Result:
     medians = {name: one.median_s for name, one in interleave(runs, options.seconds).items()}
     tasks = tunecli.api.list_tasks(path, target=options.target, threads=options.threads, **shapes)
     flops = sum(task.flops * weight for task, weight in tasks.tasks.items())
-    peak = measure_peak_flops(parse_target(options.target, options.threads))
-    share = flops / medians[list(models)[-1]] / peak
-    return Result(path.stem, medians, error, share, estimated_s)
+    return Result(path.stem, medians, error, flops / medians[list(models)[-1]], peak, estimated_s)
 
 
 def print_table(results: list[Result]) -> None:
@@ -92,6 +93,7 @@ def print_table(results: list[Result]) -> None:
     runtimes = [*ours, *PEERS]
     header = ["Model", *(f"{name}, ms" for name in runtimes), *(f"{name}, x" for name in ours)]
     header += ["Of peak", "Error", "Sum of tasks, ms"]
+    peak = max(result.peak_flops_per_s for result in results)
     rows = [header, ["---"] * len(header)]
     for result in results:
         rows.append(
@@ -99,7 +101,7 @@ def print_table(results: list[Result]) -> None:
                 result.name,
                 *(f"{result.time_s(name) * 1e3:.2f}" for name in runtimes),
                 *(f"{result.speed_up(name):.2f}" for name in ours),
-                f"{result.peak_share:.0%}",
+                f"{result.flops_per_s / peak:.0%}",
                 f"{result.error:.0e}",
                 f"{result.estimated_s * 1e3:.2f}" if result.estimated_s else "",
             ]
@@ -107,6 +109,7 @@ def print_table(results: list[Result]) -> None:
     means = (statistics.geometric_mean(one.speed_up(name) for one in results) for name in ours)
     rows.append(["Geometric mean", *[""] * len(runtimes), *(f"{m:.2f}" for m in means), "", "", ""])
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    print(f"The peak is {peak / 1e9:.0f} GFLOP/s.")
 
 
 def draw_chart(results: list[Result], path: Path) -> None:
