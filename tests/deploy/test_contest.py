@@ -51,21 +51,36 @@ def other_configs(task, count):
     return configs[:count]
 
 
+def script_times(monkeypatch, times_of):
+    """`times_of` is given the numbers of a lineup's kernels."""
+    restaged = CpuExecutor.restaged
+
+    def scripted(self, stages):
+        executor = restaged(self, stages)
+        executor.profile = lambda stage, _: times_of([call.kernel for call in stages[stage].calls])
+        return executor
+
+    monkeypatch.setattr(CpuExecutor, "restaged", scripted)
+    monkeypatch.setattr(contest, "_MOST_ROUNDS", 6)
+
+
+def test_kernels_that_win_at_their_neighbours_cost_lose_to_the_defaults(monkeypatch):
+    program = models.program_of(models.dense(), TARGET)
+    first, second = program.tasks()
+    # Kernel 0 is the first task's finalist, which is quick but slows the second task down.
+    script_times(monkeypatch, lambda kernels: [1.0, 9.0] if kernels[0] == 0 else [2.0, 4.0])
+    result = hold_contest(program, TARGET, {first: other_configs(first, 1)}, seconds=600)
+    assert result.winners == {task.name: default_config(task, TARGET) for task in (first, second)}
+    assert (result.default_s, result.tuned_s) == (6.0, 6.0)
+
+
 def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
     program = models.program_of(models.dense(), TARGET)
     first, second = program.tasks()
     finalists = {first: other_configs(first, 2), second: other_configs(second, 1)}
     # Kernels are numbered as built: each task's incumbent and default, then the runner-up.
     cost = [5.0, 7.0, 1.0, 4.0, 2.0]
-    restaged = CpuExecutor.restaged
-
-    def scripted(self, stages):
-        executor = restaged(self, stages)
-        executor.profile = lambda stage, _: [cost[call.kernel] for call in stages[stage].calls]
-        return executor
-
-    monkeypatch.setattr(CpuExecutor, "restaged", scripted)
-    monkeypatch.setattr(contest, "_MOST_ROUNDS", 6)
+    script_times(monkeypatch, lambda kernels: [cost[kernel] for kernel in kernels])
     result = hold_contest(program, TARGET, finalists, seconds=600)
     assert [entry.time_s for entry in result.entries[first.name]] == [5.0, 2.0, 7.0]
     assert result.winners == {first.name: finalists[first][1], second.name: finalists[second][0]}

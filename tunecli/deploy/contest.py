@@ -109,7 +109,10 @@ def hold_contest(
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
         totals = track.race(final, _LEAST_FINAL_ROUNDS, start + seconds).sum(axis=2).T.tolist()
-        tuned = 2 if len(final) == 3 and beats(totals[2], totals[1]) else 1
+        tuned = 1
+        for rival in (*range(2, len(final)), 0):
+            if beats(totals[rival], totals[tuned]):
+                tuned = rival
         pairs = zip(track.outputs(final[tuned]), track.outputs(defaults), strict=True)
         # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
         gaps = [agreement(got, expected) for got, expected in pairs if is_floating(expected)]
