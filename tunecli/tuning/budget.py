@@ -41,7 +41,7 @@ class Budget:
 
     def finals_deadline(self) -> float:
         """Later than was planned for, since a trial cut short is a smaller loss than a verdict."""
-        return self._finals_end() + (0.0 if self._model_reserve_s() else self._overrun_s())
+        return self._finals_end() + self._overrun_s() / (2 if self._model_reserve_s() else 1)
 
     def model_deadline(self) -> float:
         return self._end() + self._overrun_s()

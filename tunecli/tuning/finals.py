@@ -30,8 +30,9 @@ def is_due(progress: TaskProgress) -> bool:
 
 
 def expected_s(progress: TaskProgress) -> float:
-    """What a task's second timing will take. Each finalist is built and checked again."""
-    return (_finalist_count(progress) + 1) * progress.trial_cost_s + _timing_s(progress)
+    """What a task's second timing will take. All are checked again, but few need a new build."""
+    checks_s = _finalist_count(progress) * progress.run_cost_s
+    return progress.trial_cost_s + checks_s + _timing_s(progress)
 
 
 def hold_finals(

@@ -48,11 +48,16 @@ class TaskProgress:
         self._anchors: list[tuple[Config, float]] = []
         self._passed = False
         self._costs_s: deque[float] = deque(maxlen=_RECENT_COSTS)
+        self._runs_s: deque[float] = deque(maxlen=_RECENT_COSTS)
 
     @property
     def trial_cost_s(self) -> float:
         """A median, as a timeout or a reference that is computed once says little of the next."""
         return median(self._costs_s) if self._costs_s else _FIRST_COST_S
+
+    @property
+    def run_cost_s(self) -> float:
+        return median(self._runs_s) if self._runs_s else self.trial_cost_s
 
     @property
     def build_cost_s(self) -> float:
@@ -94,6 +99,7 @@ class TaskProgress:
 
     def learn(self, trial: Trial, searcher: Searcher) -> None:
         self._costs_s.append(trial.build_s + trial.run_s)
+        self._runs_s.append(trial.run_s)
         space = self.history.space
         config = trial.config if trial.config in space else space.current(trial.config)
         if config is None:
