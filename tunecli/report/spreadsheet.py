@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from statistics import median
 
@@ -19,6 +20,7 @@ COLUMNS = (
     "time_s", "median_s", "samples", "gflops", "predicted_s",
     "search_s", "build_s", "run_s", "elapsed_s", "worker", "error_stage", "error_message",
 )  # fmt: skip
+_REPEATED_CELLS = 128
 _LONGEST_CELL = 32_000
 """A spreadsheet spills a longer one into the rows below, where its text would start a cell."""
 
@@ -31,22 +33,23 @@ def write_csv(summaries: Sequence[TuningSummary], path: Path) -> None:
         for run, summary in enumerate(summaries, 1):
             flops = {task.name: task.flops for task in summary.tasks}
             for trial in summary.trials:
-                values = (summary.log, run, *_values(trial, flops.get(trial.task)))
-                writer.writerow(
-                    spreadsheet_cell(one)[:_LONGEST_CELL] if isinstance(one, str) else one
-                    for one in values
-                )
+                writer.writerow((_cell(summary.log), run, *_values(trial, flops.get(trial.task))))
         text.detach()
+
+
+@lru_cache(maxsize=_REPEATED_CELLS)
+def _cell(text: str) -> str:
+    return spreadsheet_cell(text)[:_LONGEST_CELL]
 
 
 def _values(trial: Trial, flops: int | None) -> tuple[object, ...]:
     time_s = trial_time_s(trial)
     return (
         trial.number,
-        trial.task,
-        trial.status,
-        str(trial.config.get("template", "")),
-        msgspec.json.encode(trial.config).decode(),
+        _cell(trial.task),
+        _cell(trial.status),
+        _cell(str(trial.config.get("template", ""))),
+        _cell(msgspec.json.encode(trial.config).decode()),
         int(trial.default),
         time_s,
         median(trial.times_s) if trial.times_s else None,
@@ -57,7 +60,7 @@ def _values(trial: Trial, flops: int | None) -> tuple[object, ...]:
         trial.build_s,
         trial.run_s,
         trial.elapsed_s,
-        trial.worker,
-        trial.error.stage if trial.error else None,
-        trial.error.message if trial.error else None,
+        trial.worker and _cell(trial.worker),
+        trial.error and _cell(trial.error.stage),
+        trial.error and _cell(trial.error.message),
     )
