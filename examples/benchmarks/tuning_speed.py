@@ -1,4 +1,4 @@
-"""Trials a second on one model: tunecli, and then TVM MetaSchedule from its package.
+"""Trials a second on one model: TVM MetaSchedule from its package, between two runs of tunecli.
 
     pip install apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post0 cloudpickle pytest tornado
     python examples/benchmarks/tuning_speed.py resnet50.onnx
@@ -18,8 +18,9 @@ from tuning_run import watch
 TRIALS_PER_ROUND = 64
 
 
-def tunecli_rate(model: Path, budget_s: float, folder: Path) -> float:
-    summary, elapsed_s, _ = watch(folder, model, "--time-budget", str(budget_s))
+def tunecli_rate(model: Path, budget_s: float) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        summary, elapsed_s, _ = watch(folder, model, "--time-budget", str(budget_s))
     trials = summary["trials"]["ok"]
     print(f"tunecli: {trials} trials in {elapsed_s:.1f} s, {trials / elapsed_s:.1f} a second")
     return trials / elapsed_s
@@ -64,13 +65,13 @@ def main() -> None:
     )
     parser.add_argument("model", type=Path)
     parser.add_argument("--time-budget", type=float, default=60, help="tunecli's, in seconds")
-    parser.add_argument("--peer-tasks", type=int, default=2, help="0 leaves MetaSchedule out")
+    parser.add_argument("--peer-tasks", type=int, default=2)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        ours = tunecli_rate(options.model, options.time_budget, Path(folder))
-        if options.peer_tasks:
-            peer = meta_schedule_rate(options.model, options.peer_tasks, Path(folder))
-            print(f"Ratio: {ours / peer:.0f}x")
+        before = tunecli_rate(options.model, options.time_budget)
+        peer = meta_schedule_rate(options.model, options.peer_tasks, Path(folder))
+        after = tunecli_rate(options.model, options.time_budget)
+    print(f"Ratio: {(before + after) / 2 / peer:.1f}x")
 
 
 if __name__ == "__main__":
