@@ -165,7 +165,10 @@ def compile(
     parsed, folder = parse_target(target, _plain_int(threads)), _library_folder(library)
     load_plugins(_paths(plugins))
     knowledge = Knowledge(parsed, _paths(records), None if folder is None else Library(folder))
-    program = _load_program(os.fspath(workload), _shapes_text(input_shapes), dims or {}, parsed)
+    source, shapes = os.fspath(workload), _shapes_text(input_shapes)
+    if not shapes and not dims:
+        shapes, dims = knowledge.tuned_shapes(source)
+    program = _load_program(source, shapes, dims or {}, parsed)
     model = compile_program(program, parsed, knowledge.choices(program.tasks()), fallback=fallback)
     if strict:
         require_tuned(model)

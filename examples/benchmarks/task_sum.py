@@ -32,9 +32,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     summary = tunecli.report(options.log)
-    tuned = summary.run.options
-    shapes = {"dims": tuned.dims, "input_shapes": tuned.input_shapes}
-    model = tunecli.compile(options.model, records=[options.log], library=False, **shapes)
+    model = tunecli.compile(options.model, records=[options.log], library=False)
     run = partial(model.run, None, example_inputs(model.artifact.plan, np.random.default_rng(0)))
     tasks = {task.name: decode_task(task.definition) for task in summary.run.tasks}
     alone, whole = {name: [] for name in tasks}, []

@@ -3,9 +3,12 @@
 import signal
 from pathlib import Path
 
+import onnx
 import pytest
 
+import tunecli
 from tests.simulation import MATMUL, layers_model, toy_plugin, tried
+from tunecli.errors import TunecliError
 from tunecli.ops.matmul import Matmul
 from tunecli.records.library import Library, default_folder
 from tunecli.records.types import Trial
@@ -38,6 +41,29 @@ def test_a_larger_model_reuses_the_tasks_that_it_shares(tune, model, tmp_path):
     summary = tune(layers_model(tmp_path / "more.onnx", (64, 256, 256, 32, 8)), trials=30)
     assert [task.source for task in summary.tasks] == ["library", "library", "tuned", "tuned"]
     assert summary.counts.total == 30
+
+
+def test_compile_takes_its_shapes_from_the_runs_of_the_same_file(tune, tmp_path):
+    def symbolic(name, seed):
+        proto = onnx.load(layers_model(tmp_path / name, (8, 8), seed))
+        for value in (*proto.graph.input, *proto.graph.output):
+            value.type.tensor_type.shape.dim[0].dim_param = "rows"
+        onnx.save(proto, tmp_path / name)
+        return tmp_path / name
+
+    def rows(path, logs, **shapes):
+        return tunecli.compile(path, records=logs, library=False, **shapes).get_inputs()[0].shape[0]
+
+    path, other = symbolic("one.onnx", 0), symbolic("other.onnx", 1)
+    three = tune(path, trials=2, dims={"rows": 3}).log
+    five = tune(path, trials=2, input_shapes={"x0": [5, 8]}).log
+    seven = tune(other, trials=2, dims={"rows": 7}).log
+    assert rows(path, [three, seven]) == 3
+    assert rows(path, [five]) == 5
+    assert rows(path, [five], dims={"rows": 2}) == 2
+    for logs in ([three, five], [seven]):
+        with pytest.raises(TunecliError, match="no fixed size"):
+            rows(path, logs)
 
 
 def test_a_smoke_run_seeds_a_long_one_and_does_not_suppress_it(tune):

@@ -20,6 +20,7 @@ from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
 from tunecli.search.similarity import transfers
 from tunecli.targets.target import CpuTarget, Target
+from tunecli.tuning.workload import file_hash
 
 _logger = logging.getLogger(__name__)
 _NEIGHBOURS = 2
@@ -39,6 +40,15 @@ class Knowledge:
         self._own_runs = [run for run in self._runs if is_for(run.run, target)]
         self._recorded = _by_task(offer.entry for run in self._own_runs for offer in run.offers())
         self._stored = _by_task(library.entries(target) if library else ())
+
+    def tuned_shapes(self, workload: str) -> tuple[str | None, dict[str, int]]:
+        """The `--input-shapes` and `--dim` that the logs' runs of this very file all had."""
+        runs = [one.run for one in self._runs if one.run.model_sha256]
+        if not any(run.options.input_shapes or run.options.dims for run in runs):
+            return None, {}
+        digest = file_hash(workload)
+        bound = [(r.options.input_shapes, r.options.dims) for r in runs if r.model_sha256 == digest]
+        return bound[0] if bound and all(one == bound[0] for one in bound) else (None, {})
 
     def choices(self, tasks: Iterable[Task]) -> dict[Task, Choice]:
         """For each task the logs' config, or else the library's, or else why there is none."""
