@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import onnx
 import pytest
 
 import tunecli
@@ -39,3 +40,10 @@ def test_every_exported_name_exists():
 def test_a_misspelt_network_gets_a_suggestion():
     with pytest.raises(tunecli.TunecliError, match="Did you mean 'resnet18'"):
         tunecli.compile("resnet81")
+
+
+@pytest.mark.parametrize("function", ["tune", "compile"])
+@pytest.mark.parametrize("workload", [onnx.ModelProto(), b"\x08\x09", None])
+def test_a_model_in_memory_is_told_to_be_saved(function, workload):
+    with pytest.raises(tunecli.TunecliError, match=r"onnx\.save"):
+        getattr(tunecli, function)(workload)

@@ -165,7 +165,7 @@ def compile(
     parsed, folder = parse_target(target, _plain_int(threads)), _library_folder(library)
     load_plugins(_paths(plugins))
     knowledge = Knowledge(parsed, _paths(records), None if folder is None else Library(folder))
-    source, shapes = os.fspath(workload), _shapes_text(input_shapes)
+    source, shapes = _workload_text(workload), _shapes_text(input_shapes)
     if not shapes and not dims:
         shapes, dims = knowledge.tuned_shapes(source)
     program = _load_program(source, shapes, dims or {}, parsed)
@@ -197,7 +197,9 @@ def list_tasks(
     from tunecli.targets.parse import parse_target
     from tunecli.tuning.workload import Workload
 
-    loader = partial(_load_program, os.fspath(workload), _shapes_text(input_shapes), dims or {})
+    loader = partial(
+        _load_program, _workload_text(workload), _shapes_text(input_shapes), dims or {}
+    )
     return Workload.load(loader, parse_target(target, _plain_int(threads)))
 
 
@@ -234,9 +236,19 @@ def _load_program(
     return prepare(graph, target)
 
 
+def _workload_text(workload: StrPath) -> str:
+    if not isinstance(workload, str | os.PathLike):
+        raise UsageError(
+            f"a workload is a path, a built-in network or a spec, not a {type(workload).__name__}; "
+            "save a model with onnx.save, and give its path"
+        )
+    return os.fspath(workload)
+
+
 def _workload_name(workload: StrPath) -> str:
     """A file's path is made absolute, so that `resume` works from any folder."""
-    return os.path.abspath(workload) if os.path.isfile(workload) else os.fspath(workload)
+    text = _workload_text(workload)
+    return os.path.abspath(text) if os.path.isfile(text) else text
 
 
 def _plain_int(number: Any) -> Any:
