@@ -9,6 +9,7 @@ from tunecli.graph.evaluate import evaluate
 from tunecli.graph.inference import misfit
 from tunecli.graph.model import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.tensors import stored
+from tunecli.ops.interpreter import divide
 from tunecli.ops.task import Array
 
 _log = logging.getLogger(__name__)
@@ -32,19 +33,12 @@ _RANDOM = (
 )
 
 
-def _divide(a: Array, b: Array) -> Array:
-    if a.dtype.kind == "f":
-        return a / b
-    # ONNX rounds towards zero, and NumPy downwards.
-    return (a - np.fmod(a, b)) // b
-
-
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Add": np.add,
     "And": np.logical_and,
     "Cast": lambda x: x,
     "Cos": np.cos,
-    "Div": _divide,
+    "Div": divide,
     "Equal": np.equal,
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,

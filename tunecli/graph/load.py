@@ -24,9 +24,6 @@ from tunecli.ops.task import Array, Shape
 
 _log = logging.getLogger(__name__)
 
-# The passes look for these, and could not find them in pieces.
-_MATCHED = ("Gemm", "Softmax", "LayerNormalization", "RMSNormalization")
-
 
 def load_graph(
     source: str | os.PathLike[str] | ModelProto,
@@ -69,7 +66,7 @@ def load_graph(
 
 def _is_kept_whole(node: Node) -> bool:
     """Whether an operator has better code than its function body would give."""
-    return node.is_a(*_MATCHED, *DIRECT_OPERATORS) or not is_repeatable(node)
+    return node.is_a(*DIRECT_OPERATORS) or not is_repeatable(node)
 
 
 def _checked_opsets(model: ModelProto) -> dict[str, int]:

@@ -21,13 +21,14 @@ from tunecli.ops.special import erf, sigmoid
 from tunecli.ops.task import Array
 
 
-def _divide(a: Array, b: Array) -> Array:
+def divide(a: Array, b: Array) -> Array:
+    """Integers round towards zero, as in ONNX, where NumPy rounds them downwards."""
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
 # fmt: off
 _FUNCTIONS: dict[Function, Callable[..., Array]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "rem": np.fmod,
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": divide, "rem": np.fmod,
     "neg": np.negative, "abs": np.abs, "max": np.maximum, "min": np.minimum,
     "sqrt": np.sqrt, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
     "tanh": np.tanh, "erf": erf, "sigmoid": sigmoid, "sin": np.sin, "cos": np.cos,

@@ -23,6 +23,7 @@ from tunecli.graph.lowering.tensor import (
 )
 from tunecli.graph.model import Node
 from tunecli.graph.program import Buffer, FallbackStep, KernelStep, Program, Slot
+from tunecli.graph.tensors import stored
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT
 from tunecli.ops.task import Array, Operand, Shape
@@ -62,7 +63,7 @@ class Assembly:
 
     def constant(self, array: Array) -> Tensor:
         shape, dtype = array.shape, array.dtype.name
-        compact = array[(..., *(slice(None if stride else 1) for stride in array.strides))]
+        compact = stored(array)
         if compact.size <= 1:
             number = compact.item() if compact.size else 0
             return Tensor(shape, dtype, lambda _: constant(number, dtype))

@@ -12,6 +12,7 @@ from tunecli.graph.lowering.indices import Indices
 from tunecli.graph.lowering.nests import Statement
 from tunecli.graph.lowering.tensor import Order, Tensor, strided
 from tunecli.graph.model import Graph, Node
+from tunecli.graph.validation import broadcasts_to
 from tunecli.ops.task import Array, Shape
 
 # fmt: off
@@ -79,8 +80,7 @@ class Call:
     def check_broadcast(self, position: int, shape: Shape) -> None:
         """Shape inference does not look at an input that cannot change the output's shape."""
         own = self.shape(position)
-        sizes = zip(reversed(own), reversed(shape), strict=False)
-        if len(own) > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
+        if not broadcasts_to(own, shape):
             raise ModelError(
                 f"input {self.node.inputs[position]!r} of node {self.node.name!r} "
                 f"({self.node.op_type}) has the shape {list(own)}, which does not broadcast to "

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tunecli.graph.editor import Editor, rewrite
+from tunecli.graph.einsum import einsum_labels
 from tunecli.graph.model import TASK_DTYPES, Graph, Node, TensorType
 
 
@@ -42,7 +43,7 @@ def _einsum(editor: Editor, node: Node) -> str | None:
         return None
     operands = list(node.inputs)
     ranks = [len(editor.shape(value)) for value in (*operands, node.output)]
-    *terms, result = _labels(node.attributes["equation"], ranks)
+    *terms, result = einsum_labels(node.attributes["equation"], ranks)
     if operands[0] in editor.graph.constants:
         operands.reverse()
         terms.reverse()
@@ -79,17 +80,3 @@ def _einsum(editor: Editor, node: Node) -> str | None:
     y = editor.emit("MatMul", inputs, TensorType(shape(rows, columns), editor.dtype(node.output)))
     y = editor.reshape(y, shape(*([label] for label in rows + columns)))
     return editor.transpose(y, tuple((batch + rows + columns).index(label) for label in result))
-
-
-def _labels(equation: str, ranks: Sequence[int]) -> list[list[str]]:
-    """A label for every axis of the two operands and the result, with any ellipsis spelt out."""
-    operands, arrow, result = "".join(equation.split()).partition("->")
-    if not arrow:
-        once = (letter for letter in operands if letter.isalpha() and operands.count(letter) == 1)
-        result = "..." + "".join(sorted(once))
-    labelled = []
-    for term, rank in zip((*operands.split(","), result), ranks, strict=True):
-        before, _, after = term.partition("...")
-        unnamed = range(rank - len(before) - len(after), 0, -1)
-        labelled.append([*before, *(f".{number}" for number in unnamed), *after])
-    return labelled

@@ -5,6 +5,7 @@ import numpy as np
 from tunecli.graph.editor import Editor, rewrite
 from tunecli.graph.folding import permutation, slices
 from tunecli.graph.model import Graph, Node
+from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.tensors import stored
 
 
@@ -49,8 +50,7 @@ def _simplified(editor: Editor, node: Node) -> str | None:
 
 def _without_identity(editor: Editor, node: Node) -> str | None:
     identity = 1 if node.is_a("Mul", "Div") else 0
-    orders = [node.inputs, node.inputs[::-1]] if node.is_a("Add", "Mul") else [node.inputs]
-    for kept, other in orders:
+    for kept, other in either_order(node):
         if _is_uniformly(editor, other, identity):
             return editor.expand(kept, editor.shape(node.output))
     return None

@@ -1,11 +1,10 @@
 """Matrix products and convolutions that no template takes: other dtypes, or weights that vary."""
 
 import math
-import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tunecli.graph.einsum import einsum_labels
 from tunecli.graph.lowering.expression import TRUE, Expr, cast, reduce, within
 from tunecli.graph.lowering.indices import Index, Indices, flatten, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import as_float, fold
@@ -65,14 +64,8 @@ def gemm(
 @lowers("Einsum")
 def einsum(call: Call, *, equation: str) -> Tensor:
     operands = [call.stored(position) for position in range(len(call.node.inputs))]
-    left, arrow, right = "".join(equation.split()).partition("->")
-    terms = [_labels(term, one.rank) for term, one in zip(left.split(","), operands, strict=True)]
-    if not arrow:
-        once = (
-            letter for letter, count in Counter(left).items() if count == 1 and letter.isalpha()
-        )
-        right = "..." + "".join(sorted(once))
-    kept = _labels(right, len(call.output_shape))
+    ranks = [*(one.rank for one in operands), len(call.output_shape)]
+    *terms, kept = einsum_labels(equation, ranks)
     sizes: dict[str, int] = {}
     for labels, operand in zip(terms, operands, strict=True):
         for label, size in zip(labels, operand.shape, strict=True):
@@ -91,13 +84,6 @@ def einsum(call: Call, *, equation: str) -> Tensor:
         return reduce("add", fold("mul", *factors), variables(own))
 
     return call.result(element)
-
-
-def _labels(term: str, rank: int) -> list[str]:
-    """A label for each axis. Those of an ellipsis are numbered from its end, as they broadcast."""
-    parts = re.findall(r"\.\.\.|.", term)
-    hidden = [str(number) for number in range(rank - len(parts) + 1)][::-1]
-    return [label for part in parts for label in (hidden if part == "..." else [part])]
 
 
 def convolution(call: Call, x: Tensor, weight: Tensor) -> Element:
