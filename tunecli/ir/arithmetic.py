@@ -229,10 +229,10 @@ class Arithmetic:
         return vector
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """Transpose a square block: a power of two of vectors, each with that many lanes."""
-        size, half = len(rows), len(rows) // 2
+        """The first lane of each of a power of two of rows, then the second of each, and so on."""
+        size, half = rows[0].type.lanes, len(rows) // 2
         woven = [lane + side for lane in range(size) for side in (0, size)]
-        for _ in range(size.bit_length() - 1):
+        for _ in range(len(rows).bit_length() - 1):
             rows = [
                 self.shuffle(rows[row], rows[row + half], picks)
                 for row in range(half)

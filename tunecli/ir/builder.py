@@ -106,12 +106,13 @@ class Builder(Arithmetic):
     def address(self, pointer: Pointer) -> Value:
         return self.emit(INDEX, f"ptrtoint {pointer.typed} to i64")
 
-    def pointer(self, address: Value, dtype: str) -> Pointer:
-        return Pointer(self, dtype, self.assign(f"inttoptr {address.typed} to ptr"))
+    def pointer(self, address: Value, dtype: str, space: int = 0) -> Pointer:
+        kind = Pointer(self, dtype, "", space).type_text
+        return Pointer(self, dtype, self.assign(f"inttoptr {address.typed} to {kind}"), space)
 
-    def prefetch(self, pointer: Pointer, level: int = 1, write: bool = False) -> None:
+    def prefetch(self, pointer: Pointer, level: int = 1) -> None:
         """Start bringing a line into the first, second or third cache. Any address is safe."""
-        flags = (self.constant(flag, INT32) for flag in (int(write), 4 - level, 1))
+        flags = (self.constant(flag, INT32) for flag in (0, 4 - level, 1))
         self.call(f"llvm.prefetch.p{pointer.space}", None, pointer, *flags)
 
     def local(self, dtype: str, size: int) -> Pointer:

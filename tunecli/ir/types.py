@@ -81,7 +81,6 @@ class Type:
         return str((int(number) + half) % (2 * half) - half)
 
 
-BOOL = Type("bool")
 INT32 = Type("int32")
 INDEX = Type("int64")
 FLOAT32 = Type("float32")

@@ -42,6 +42,16 @@ class Generic(Task):
         return sum(nest.work for nest in self.nests)
 
     @property
+    def stages(self) -> list[list[Nest]]:
+        """Nests that may run at once. One that overwrites must wait for all before it."""
+        stages: list[list[Nest]] = []
+        for nest in self.nests:
+            if nest.overwrites or not stages:
+                stages.append([])
+            stages[-1].append(nest)
+        return stages
+
+    @property
     def checks_indices(self) -> bool:
         return any(isinstance(node, Checked) for nest in self.nests for node in nest.nodes)
 

@@ -17,7 +17,7 @@ from tunecli.ir.gpu.kernel import (
     Side,
 )
 from tunecli.ir.gpu.launch import WARP, Launch
-from tunecli.ir.gpu.state import Field, State, Stop, pointer_at
+from tunecli.ir.gpu.state import Field, State, Stop
 from tunecli.ir.types import INDEX, Type
 from tunecli.ir.values import Index, Pointer, Value
 
@@ -90,7 +90,7 @@ class EmulatedKernel(GpuKernel):
         self.statement("%identity = call token @llvm.coro.id(i32 0, ptr null, ptr null, ptr null)")
         size = (self.call("llvm.coro.size.i64", INDEX) + _FRAME_ALIGNMENT - 1) & -_FRAME_ALIGNMENT
         memory = self.call("aligned_alloc", INDEX, self.constant(_FRAME_ALIGNMENT), size)
-        frame = pointer_at(memory, "uint8")
+        frame = self.pointer(memory, "uint8")
         self.statement(f"%frame = call ptr @llvm.coro.begin(token %identity, {frame.typed})")
         self._suspend(Stop.END)
         arguments = self._state.pointer(Field.ARGUMENTS)
@@ -125,7 +125,7 @@ class EmulatedKernel(GpuKernel):
     def _accessed(self, pointer: Pointer, size: int, align: int, write: bool) -> Pointer:
         name = "shared_access" if pointer.space == SHARED else "global_access"
         allowed = self._emulator(name, pointer, size, align, int(write), self._site())
-        return pointer_at(allowed, pointer.dtype, pointer.space)
+        return self.pointer(allowed, pointer.dtype, pointer.space)
 
     def _suspend(self, stop: Stop) -> None:
         self._state[Field.STOP] = self._site() * len(Stop) + stop.value

@@ -17,7 +17,6 @@ from tunecli.ir.gpu.state import (
     Fault,
     Field,
     State,
-    pointer_at,
 )
 from tunecli.ir.module import Module
 from tunecli.ir.types import INDEX
@@ -74,7 +73,7 @@ def start_copy(
     k = state.k
     with k.when(wanted.ne(0)):
         global_access(state, source, size, size, k.constant(0), site)
-    spoilt = pointer_at(shared_access(state, destination, size, size, k.constant(1), site), "int32")
+    spoilt = k.pointer(shared_access(state, destination, size, size, k.constant(1), site), "int32")
     with k.loop(size // 4) as word:
         k.store(spoilt + word, -1)
     queue = _queue(state)
@@ -100,8 +99,8 @@ def await_copies(state: State, but: Value) -> None:
         loop.leave_if(group >= k.load(queue + _GROUPS) - but)
         _stamp(state, destination, size, k.constant(1), state[Field.THREAD] % WARP)
         with k.loop(size // 4) as word:
-            copied = k.load(pointer_at(source, "int32") + word, mask=source.ne(0))
-            k.store(pointer_at(destination, "int32") + word, copied)
+            copied = k.load(k.pointer(source, "int32") + word, mask=source.ne(0))
+            k.store(k.pointer(destination, "int32") + word, copied)
         k.store(queue + _FINISHED, finished + 1)
 
 
@@ -126,19 +125,19 @@ def load_fragment(
     depth_step = k.select(depth_contiguous.ne(0), 1, stride)
     with k.when(state[Field.FAULT].eq(0)), k.loop(FRAGMENT) as depth, k.loop(count) as edge:
         value = k.load(
-            pointer_at(tile, "float16") + ((first + edge) * edge_step + depth * depth_step)
+            k.pointer(tile, "float16") + ((first + edge) * edge_step + depth * depth_step)
         )
-        k.store(pointer_at(kept, "float32") + (depth * count + edge), k.cast(value, "float32"))
+        k.store(k.pointer(kept, "float32") + (depth * count + edge), k.cast(value, "float32"))
 
 
 def multiply(state: State, sums: Value, a: Value, b: Value, site: Value) -> None:
     k = state.k
     _sign(state, site)
-    total = k.load(pointer_at(sums, "float32"), 8)
+    total = k.load(k.pointer(sums, "float32"), 8)
     for depth in range(FRAGMENT):
-        row = k.load(pointer_at(b, "float32") + 8 * depth, 8)
-        total = k.fma(k.load(pointer_at(a, "float32") + depth), row, total)
-    k.store(pointer_at(sums, "float32"), total)
+        row = k.load(k.pointer(b, "float32") + 8 * depth, 8)
+        total = k.fma(k.load(k.pointer(a, "float32") + depth), row, total)
+    k.store(k.pointer(sums, "float32"), total)
 
 
 def store_accumulator(state: State, sums: Value, tile: Value, stride: Value, site: Value) -> None:
@@ -147,7 +146,7 @@ def store_accumulator(state: State, sums: Value, tile: Value, stride: Value, sit
     piece = tile + lane // 2 * stride * 4 + lane % 2 * 32
     _stamp(state, piece, k.constant(32), k.constant(1), k.constant(TENSOR_CORE))
     with k.when(state[Field.FAULT].eq(0)):
-        k.store(pointer_at(piece, "float32"), k.load(pointer_at(sums, "float32"), 8))
+        k.store(k.pointer(piece, "float32"), k.load(k.pointer(sums, "float32"), 8))
 
 
 FUNCTIONS: tuple[Callable[..., Value | None], ...] = (

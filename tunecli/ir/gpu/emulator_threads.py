@@ -2,7 +2,7 @@
 
 from tunecli.ir.gpu.emulator_memory import fail
 from tunecli.ir.gpu.launch import WARP
-from tunecli.ir.gpu.state import QUEUE_WORDS, Fault, Field, State, Stop, pointer_at
+from tunecli.ir.gpu.state import QUEUE_WORDS, Fault, Field, State, Stop
 from tunecli.ir.types import INDEX
 from tunecli.ir.values import Index, Value
 
@@ -14,7 +14,7 @@ def run_block(state: State, kernel: Value) -> None:
     """
     k, threads, frames = state.k, state[Field.THREADS], state.pointer(Field.FRAMES)
     with k.loop(threads) as thread:
-        k.store(frames + thread, k.call(pointer_at(kernel, "uint8"), INDEX, state.base))
+        k.store(frames + thread, k.call(k.pointer(kernel, "uint8"), INDEX, state.base))
         k.store(state.pointer(Field.QUEUES) + thread * QUEUE_WORDS, k.vector([0] * 4, "int64"))
     with k.forever() as loop:
         state[Field.CLOCK] += 1
@@ -26,7 +26,7 @@ def run_block(state: State, kernel: Value) -> None:
             stop.set(state[Field.STOP])
         loop.leave_if(_is(stop.get(), Stop.END) | state[Field.FAULT].ne(0))
     with k.loop(threads) as thread:
-        k.call("free", None, pointer_at(k.load(frames + thread), "uint8"))
+        k.call("free", None, k.pointer(k.load(frames + thread), "uint8"))
 
 
 def _run_warp(state: State, warp: Value) -> None:
@@ -36,7 +36,7 @@ def _run_warp(state: State, warp: Value) -> None:
         with k.loop(WARP) as turn:
             state[Field.THREAD] = thread = warp * WARP + _in_order(state, turn, WARP)
             state[Field.SIGNATURE] = 0
-            frame = pointer_at(k.load(state.pointer(Field.FRAMES) + thread), "uint8")
+            frame = k.pointer(k.load(state.pointer(Field.FRAMES) + thread), "uint8")
             k.call("llvm.coro.resume", None, frame)
             apart = state[Field.STOP].ne(stop.get()) | state[Field.SIGNATURE].ne(signature.get())
             fail(state, (turn > 0) & apart, Fault.DIVERGENCE, 0)

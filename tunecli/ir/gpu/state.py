@@ -91,9 +91,3 @@ class State:
 
     def pointer(self, field: Field, dtype: str = "int64", space: int = 0) -> Pointer:
         return self.k.load_pointer(self.base + field.value, dtype, space)
-
-
-def pointer_at(address: Value, dtype: str, space: int = 0) -> Pointer:
-    k = address.builder
-    kind = Pointer(k, dtype, "", space).type_text
-    return Pointer(k, dtype, k.assign(f"inttoptr {address.typed} to {kind}"), space)

@@ -16,18 +16,16 @@ from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import (
     Remembered,
     Split,
-    ceil_div,
     copy,
-    dot,
     doublings,
     fill,
-    round_up,
     unravel,
     vector_steps,
 )
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.panels import pack_panel, panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
+from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel

@@ -4,11 +4,12 @@ import math
 
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import Remembered, Split, ceil_div, dot, doublings, unravel
+from tunecli.schedules.cpu.blocks import Remembered, Split, doublings, unravel
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.panels import pack_panel, panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
+from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel

@@ -5,15 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tunecli.ir.values import Index, Pointer, Value
+from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.team import CpuKernel
-
-
-def ceil_div(total: int, size: int) -> int:
-    return -(-total // size)
-
-
-def round_up(total: int, size: int) -> int:
-    return ceil_div(total, size) * size
 
 
 def doublings(limit: int, start: int = 1) -> tuple[int, ...]:
@@ -71,13 +64,6 @@ def unravel(index: Value, sizes: Sequence[int]) -> list[Index]:
             coordinates[axis] = k.cast(rest if axis == outermost else rest % sizes[axis], "int64")
             rest = rest // sizes[axis]
     return coordinates
-
-
-def dot(coordinates: Sequence[Index], strides: Sequence[int]) -> Index:
-    offset: Index = 0
-    for coordinate, stride in zip(coordinates, strides, strict=True):
-        offset = offset + coordinate * stride
-    return offset
 
 
 def within(k: CpuKernel, position: Index, size: int) -> Value:

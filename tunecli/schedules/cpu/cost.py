@@ -8,8 +8,8 @@ the cost model learns how a real machine differs from them.
 import math
 from dataclasses import dataclass
 
-from tunecli.schedules.cpu.blocks import ceil_div
 from tunecli.schedules.cpu.tile import TileShape
+from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Features
 from tunecli.targets.target import CpuTarget
 

@@ -10,11 +10,12 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Array, Task
-from tunecli.schedules.cpu.blocks import Split, ceil_div, dot, doublings, edge_mask, unravel, within
+from tunecli.schedules.cpu.blocks import Split, doublings, edge_mask, unravel, within
 from tunecli.schedules.cpu.cost import Demand, spilled
 from tunecli.schedules.cpu.output import Output, activation_cost
 from tunecli.schedules.cpu.panels import panel_cases, to_panels
 from tunecli.schedules.cpu.tile import Tile, TileShape
+from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel

@@ -7,13 +7,14 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import ceil_div, doublings, unravel
+from tunecli.schedules.cpu.blocks import doublings, unravel
 from tunecli.schedules.cpu.depthwise import fits_in_a_vector
 from tunecli.schedules.cpu.direct_plan import Blocking, demand_of
 from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
 from tunecli.schedules.cpu.tile import Lookahead, Tile, share_of, tile_choices, tile_shape
 from tunecli.schedules.cpu.windows import WindowReader, Windows, windows_of
+from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel

@@ -2,11 +2,12 @@
 
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
-from tunecli.schedules.cpu.blocks import Split, ceil_div, round_up
+from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.tile import tile_shape
 from tunecli.schedules.cpu.windows import windows_of
+from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
 

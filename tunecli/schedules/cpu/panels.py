@@ -7,7 +7,8 @@ import numpy as np
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.task import Array
-from tunecli.schedules.cpu.blocks import ceil_div, edge_mask
+from tunecli.schedules.cpu.blocks import edge_mask
+from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.team import CpuKernel
 
 

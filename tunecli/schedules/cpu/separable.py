@@ -7,13 +7,14 @@ from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.separable import Separable
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import Split, ceil_div, round_up, unravel, within
+from tunecli.schedules.cpu.blocks import Split, unravel, within
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.depthwise import LineWriter, VectorWeights, line_cycles, pixel_choices
 from tunecli.schedules.cpu.output import Output, activation_cost
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
 from tunecli.schedules.cpu.tile import Lookahead, Tile, TileShape, tile_choices, tile_shape
 from tunecli.schedules.cpu.windows import WindowReader, Windows, windows_of
+from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel

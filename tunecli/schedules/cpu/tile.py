@@ -6,7 +6,8 @@ from functools import cache
 
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.schedules.cpu.blocks import Split, ceil_div
+from tunecli.schedules.cpu.blocks import Split
+from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel
 

@@ -14,7 +14,8 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.strided import dense_strides
-from tunecli.schedules.cpu.blocks import Split, copy, dot, fill, unravel, within, zeros
+from tunecli.schedules.cpu.blocks import Split, copy, fill, unravel, within, zeros
+from tunecli.schedules.indexing import dot
 from tunecli.targets.team import CpuKernel
 
 _SHORT_RUN = 16

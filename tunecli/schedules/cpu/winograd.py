@@ -4,11 +4,7 @@ from collections.abc import Mapping
 
 from tunecli.ops.conv import Conv
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import (
-    Remembered,
-    doublings,
-    unravel,
-)
+from tunecli.schedules.cpu.blocks import Remembered, doublings, unravel
 from tunecli.schedules.cpu.tile import tile_choices
 from tunecli.schedules.cpu.winograd_nest import WinogradNest
 from tunecli.schedules.cpu.winograd_plan import Plan, patch_axes

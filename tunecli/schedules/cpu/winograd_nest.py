@@ -3,20 +3,13 @@
 from collections.abc import Iterator
 
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.schedules.cpu.blocks import (
-    Split,
-    ceil_div,
-    edge_mask,
-    unravel,
-    vector_steps,
-    within,
-    zeros,
-)
+from tunecli.schedules.cpu.blocks import Split, edge_mask, unravel, vector_steps, within, zeros
 from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Cursor, Lookahead, Tile, unrolled
 from tunecli.schedules.cpu.winograd_plan import PatchAxis, Plan
 from tunecli.schedules.epilogue import apply_epilogue
+from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.team import CpuKernel
 
 _LOOKAHEAD_FLOATS = 4096

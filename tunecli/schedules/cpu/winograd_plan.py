@@ -7,12 +7,13 @@ import numpy as np
 
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.task import Array
-from tunecli.schedules.cpu.blocks import Split, ceil_div
+from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.cpu.cost import Demand, loop_cycles, spilled, step_cycles
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.panels import to_panels
 from tunecli.schedules.cpu.tile import LINE_FLOATS, TileShape, tile_shape
 from tunecli.schedules.cpu.winograd_algebra import Transform
+from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
 

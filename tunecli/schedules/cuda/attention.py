@@ -19,9 +19,10 @@ from tunecli.schedules.cuda.occupancy import (
     sizes_up_to,
 )
 from tunecli.schedules.cuda.output import Output, Piece
-from tunecli.schedules.cuda.sources import Strided, unravel, weighted
+from tunecli.schedules.cuda.sources import Strided, unravel
 from tunecli.schedules.cuda.staging import VECTOR_BYTES, Copier, Staging, Tile
 from tunecli.schedules.cuda.warp_tiles import ROW_NEIGHBOURS, FloatTile, joined
+from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.cuda.architectures import architecture
 from tunecli.targets.target import CudaTarget
@@ -42,9 +43,9 @@ class AttentionPlan:
         self.queries = config["warps"] * self.warp_queries
         self.key_depth = sizes_up_to(task.key_depth, _DEPTHS)[-1]
         self.value_depth = sizes_up_to(task.value_depth, _DEPTHS)[-1]
-        self.chunks = -(-task.key_depth // self.key_depth)
-        self.parts = -(-task.value_depth // self.value_depth)
-        self.grid = (task.batch, task.heads, -(-task.queries // self.queries))
+        self.chunks = ceil_div(task.key_depth, self.key_depth)
+        self.parts = ceil_div(task.value_depth, self.value_depth)
+        self.grid = (task.batch, task.heads, ceil_div(task.queries, self.queries))
 
         heads = (task.batch, task.heads // task.heads_per_key, task.heads_per_key)
 
@@ -122,7 +123,7 @@ class FusedAttention(Template[Attention, CudaTarget]):
 
     def features(self, task: Attention, config: Config, target: CudaTarget) -> Features:
         plan = AttentionPlan(task, config, target)
-        warps, steps = config["warps"], -(-task.keys // plan.keys)
+        warps, steps = config["warps"], ceil_div(task.keys, plan.keys)
         products = ((plan.scoring, task.key_depth), (plan.summing, plan.keys))
         instructions = (
             sum(cost.instructions * depth for cost, depth in products)
@@ -248,9 +249,7 @@ class _Block:
                 k.minimum(query, task.queries - 1),
                 k.minimum(key, task.keys - 1),
             )
-            score += k.cast(
-                k.load(k.operands["mask"] + weighted(place, task.mask_strides)), "float32"
-            )
+            score += k.cast(k.load(k.operands["mask"] + dot(place, task.mask_strides)), "float32")
         if task.causal:
             score = k.select(key <= query + (task.keys - task.queries), score, -numbers.inf)
         return (

@@ -22,8 +22,9 @@ from tunecli.schedules.cuda.occupancy import (
     sizes_up_to,
 )
 from tunecli.schedules.cuda.output import finish
-from tunecli.schedules.cuda.sources import every, unravel, weighted
+from tunecli.schedules.cuda.sources import every, unravel
 from tunecli.schedules.cuda.staging import VECTOR_BYTES
+from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.target import CudaTarget
 
@@ -49,12 +50,12 @@ class Strip:
             for pixel in range(self.pixels)
         ]
         self.inputs = sorted({step for steps in self.steps for step in steps})
-        strips = -(-last.output // self.pixels)
+        strips = ceil_div(last.output, self.pixels)
         self.grid = (*task.output_shape[:-2], strips, task.out_channels // self.lanes)
         self.count = math.prod(self.grid)
         registers = 32 + self.lanes * (self.pixels + len(self.inputs) + self.row_taps)
         threads = config["threads"]
-        self.occupancy = Occupancy(target, -(-self.count // threads), threads, registers)
+        self.occupancy = Occupancy(target, ceil_div(self.count, threads), threads, registers)
 
 
 class Depthwise(Template[Conv, CudaTarget]):
@@ -119,7 +120,7 @@ class Depthwise(Template[Conv, CudaTarget]):
                                 total.set(k.fma(seen[steps[along]], weight, total.get()))
                 for total in sums:
                     k.pin(total.get())
-                start = channel + weighted(place, dense_strides(task.output_shape)[:-1])
+                start = channel + dot(place, dense_strides(task.output_shape)[:-1])
                 for pixel, total in enumerate(sums):
                     ragged = pixel and last.output % strip.pixels
                     with k.when(place[-1] + pixel < last.output if ragged else True):
@@ -140,7 +141,7 @@ def _inputs(
     row_inside = every(
         *(at < axis.size for at, axis in zip(outer, task.axes, strict=False) if axis.padded)
     )
-    start = channel + weighted([image, *coordinates], dense_strides(task.inputs[0].shape)[:-1])
+    start = channel + dot([image, *coordinates], dense_strides(task.inputs[0].shape)[:-1])
     for step in strip.inputs:
         inside = column + step < task.axes[-1].size
         inside = inside if row_inside is None else inside & row_inside

@@ -15,6 +15,7 @@ from tunecli.schedules.cuda.occupancy import (
 from tunecli.schedules.cuda.product import ProductTask, product_of
 from tunecli.schedules.cuda.staging import Staging
 from tunecli.schedules.cuda.warp_tiles import WarpTile
+from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features
 from tunecli.targets.cuda.architectures import architecture
 from tunecli.targets.target import CudaTarget
@@ -41,14 +42,14 @@ class GemmPlan:
         self.columns = self.warps_across * self.warp_columns
         self.depth: int = config["depth"]
         self.tile_size = self.rows * self.columns
-        self.row_tiles = -(-product.output.rows // self.rows)
-        self.column_tiles = -(-product.output.columns // self.columns)
+        self.row_tiles = ceil_div(product.output.rows, self.rows)
+        self.column_tiles = ceil_div(product.output.columns, self.columns)
         self.tiles = product.batch * self.row_tiles * self.column_tiles
 
-        self.steps = -(-product.a.depth // (self.depth * config["split"]))
+        self.steps = ceil_div(product.a.depth, self.depth * config["split"])
         self.span = self.steps * self.depth
         """The depth that one block sums."""
-        self.split = -(-product.a.depth // self.span)
+        self.split = ceil_div(product.a.depth, self.span)
         self.partial_sums = self.tiles * self.split * self.tile_size if self.split > 1 else 0
         self.adding_threads = min(_ADDING_THREADS, self.tile_size // SUMS_PER_THREAD)
 

@@ -26,6 +26,7 @@ from tunecli.schedules.cuda.occupancy import (
 )
 from tunecli.schedules.cuda.sources import unravel
 from tunecli.schedules.expression import Scope
+from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.target import CudaTarget
 
@@ -171,7 +172,7 @@ class GenericTemplate(Template[Generic, CudaTarget]):
         nest, blocks = main.nest, max(1, sum(plan.blocks * plan.split for plan in plans))
         reductions = len(nest.outer_reductions)
         sharers = main.team * main.split
-        steps = -(-_longest_row(nest) // sharers) * (reductions + bool(main.along)) or 1
+        steps = ceil_div(_longest_row(nest), sharers) * (reductions + bool(main.along)) or 1
         if main.team == 1:
             steps = max(steps, nest.work // max(1, main.items * len(nest.nodes) * main.unroll))
         folding = reductions * (math.log2(main.team) + main.team // WARP / 2)
@@ -193,11 +194,7 @@ class GenericTemplate(Template[Generic, CudaTarget]):
         return replace(features, inner_steps=steps, unrolled_steps=main.unroll, loads_per_fma=waste)
 
     def emit(self, k: GpuKernel, task: Generic, config: Config, target: CudaTarget) -> None:
-        launches: list[list[NestPlan]] = []
-        for nest in task.nests:
-            if nest.overwrites or not launches:
-                launches.append([])
-            launches[-1].append(NestPlan.of(nest, config))
+        launches = [[NestPlan.of(nest, config) for nest in stage] for stage in task.stages]
         if launches and launches[0][0].split > 1:
             _emit_split(k, task, launches[0][0])
             return

@@ -15,6 +15,7 @@ from tunecli.ir.values import Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
+from tunecli.schedules.indexing import dot
 
 
 class Source(Protocol):
@@ -66,7 +67,7 @@ class Strided:
         )
 
     def locate(self, batch: Value, edge: Value, depth: Value) -> tuple[Value, None]:
-        start = edge * self.edge_stride + weighted(unravel(batch, self.batch), self.batch_strides)
+        start = edge * self.edge_stride + dot(unravel(batch, self.batch), self.batch_strides)
         return start + depth * self.depth_stride, None
 
 
@@ -115,8 +116,8 @@ class Windows:
         ]
         within = [at * axis.dilation for at, axis in zip(tap, task.axes, strict=True)]
         # The first sum is the same all along the depth, and the second for all pixels.
-        start = image * image_stride + weighted(corner, strides) + batch * self._channels
-        offset = start + (channel * channel_stride + weighted(within, strides))
+        start = image * image_stride + dot(corner, strides) + batch * self._channels
+        offset = start + (channel * channel_stride + dot(within, strides))
         places = zip(corner, within, task.axes, strict=True)
         return offset, every(*(at + step < axis.size for at, step, axis in places if axis.padded))
 
@@ -133,10 +134,6 @@ def unravel(index: Value, shape: Sequence[int]) -> list[Value]:
         coordinates.append(index % size)
         index //= size
     return [index, *reversed(coordinates)] if shape else []
-
-
-def weighted(coordinates: Sequence[Value], strides: Sequence[int]) -> Value | int:
-    return sum(at * stride for at, stride in zip(coordinates, strides, strict=True))
 
 
 def every(*conditions: Value | None) -> Value | None:

@@ -9,6 +9,7 @@ from tunecli.ir.gpu.kernel import GpuKernel
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.cuda.sources import Source, every
+from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.target import CudaTarget
 
 VECTOR_BYTES = 16
@@ -89,7 +90,7 @@ class Staging:
     @cached_property
     def copies(self) -> int:
         """For each thread."""
-        return -(-self.vectors // self.threads)
+        return ceil_div(self.vectors, self.threads)
 
     @property
     def vector_bytes(self) -> int:
@@ -103,7 +104,7 @@ class Staging:
     @property
     def registers(self) -> int:
         """What a thread holds for its copies while it multiplies."""
-        data = 0 if self.asynchronous else -(-self.vector_bytes // _WORD_BYTES)
+        data = 0 if self.asynchronous else ceil_div(self.vector_bytes, _WORD_BYTES)
         indices = self.source.coordinates if self.tile.depth_contiguous else 1
         return self.copies * (data + indices)
 

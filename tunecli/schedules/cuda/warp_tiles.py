@@ -10,6 +10,7 @@ from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.cuda.output import Piece
 from tunecli.schedules.cuda.staging import Tile
+from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.cuda.architectures import Architecture
 
 LANE_ROWS, LANE_COLUMNS = 4, 8
@@ -118,7 +119,7 @@ class FloatTile:
     @staticmethod
     def cost(rows: int, columns: int, architecture: Architecture) -> WarpCost:
         down, across = rows // LANE_ROWS, columns // LANE_COLUMNS
-        reads = down / _READ + -(-across // _READ)
+        reads = down / _READ + ceil_div(across, _READ)
         return WarpCost(
             instructions=down * across + reads,
             unit_cycles=rows * columns / architecture.float_rate,
@@ -137,7 +138,7 @@ class FloatTile:
         return self._b.first + self._b.distance(number)
 
     def multiply(self, a: Pointer, b: Pointer, depth: int) -> None:
-        k, reads = self.k, -(-depth // _READ)
+        k, reads = self.k, ceil_div(depth, _READ)
         fitting = max(1, _MOST_UNROLLED // (_READ * self._a.count * self._b.count))
         unrolled = _READ * max(n for n in range(1, fitting + 1) if reads % n == 0)
         with k.loop(0, reads * _READ, unrolled) as start:

@@ -88,7 +88,7 @@ def _write_tiles(k: CpuKernel, scope: VectorScope, run: Loop, start: Value) -> N
             for load in _streams(nest, vector, run.axis):
                 source = scope.memory(load.operand) + point.first_lane(load.index)
                 k.prefetch(source + _VECTORS_AHEAD * width)
-        rows = _interleave(k, [k.load(tile + row * width, width) for row in range(side)])
+        rows = k.transpose([k.load(tile + row * width, width) for row in range(side)])
         corner = output + scope.bind({run.axis: first}).first_lane(nest.index)
         piece = width if stride == side else min(side, width)
         for at in range(0, side * width, piece):
@@ -106,16 +106,3 @@ def _streams(nest: Nest, along: int, across: int) -> list[Load]:
         and nest.stride(node.index, along) == 1
         and abs(nest.stride(node.index, across) or 0) >= _FAR_APART
     ]
-
-
-def _interleave(k: CpuKernel, rows: list[Value]) -> list[Value]:
-    """The first lane of every row, then the second of every row, and so on."""
-    width, half = rows[0].type.lanes, len(rows) // 2
-    woven = [lane + side for lane in range(width) for side in (0, width)]
-    for _ in range(len(rows).bit_length() - 1):
-        rows = [
-            k.shuffle(rows[row], rows[row + half], picks)
-            for row in range(half)
-            for picks in (woven[:width], woven[width:])
-        ]
-    return rows

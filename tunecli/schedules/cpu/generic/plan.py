@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Apply, Index, Load, Nest, Reduce
+from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.target import CpuTarget
 
 LARGEST_SHUFFLED_STRIDE = 4
@@ -26,7 +27,7 @@ class Loop:
 
     @property
     def steps(self) -> int:
-        return -(-self.extent // self.width)
+        return ceil_div(self.extent, self.width)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def plan_nest(nest: Nest, target: CpuTarget, unroll: int, wanted: int) -> Plan:
         order = [*(axis for axis in order if axis not in widths), across, vector]
     elif vector is not None:
         others = nest.points(tuple(axis for axis in order[:independent] if axis != vector))
-        steps = -(-min(wanted, target.threads) // others)
+        steps = ceil_div(min(wanted, target.threads), others)
         widths = {vector: _width(nest, vector, lanes, unroll, steps)}
     loops = tuple(Loop(axis, nest.extents[axis], widths.get(axis, 1)) for axis in order)
     shared, chunks = _share(loops[:independent], wanted)
@@ -115,7 +116,7 @@ def _share(loops: tuple[Loop, ...], wanted: int) -> tuple[int, int]:
     for depth, loop in enumerate(loops, 1):
         # Whole steps of an outer loop do for items unless they are too few to come out even.
         if items * loop.steps >= wanted or depth == len(loops):
-            return depth, min(loop.steps, -(-wanted // items))
+            return depth, min(loop.steps, ceil_div(wanted, items))
         items *= loop.steps
     return 0, 1
 

@@ -1,10 +1,11 @@
 """Generic tasks on the CPU: fused, vectorised and threaded."""
 
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import Apply, Nest
+from tunecli.ops.nest import Apply
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.generic.loops import emit_item, keepable_bodies
-from tunecli.schedules.cpu.generic.plan import Plan, plan_nest, plan_task
+from tunecli.schedules.cpu.generic.plan import plan_nest, plan_task
+from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.target import CpuTarget
 from tunecli.targets.team import CpuKernel
@@ -43,7 +44,7 @@ class GenericTemplate(Template[Generic, CpuTarget]):
     def features(self, task: Generic, config: Config, target: CpuTarget) -> Features:
         plans = plan_task(task, target, config["unroll"], config["pieces"])
         items = max(plan.items for plan in plans)
-        rounds = -(-items // target.threads)
+        rounds = ceil_div(items, target.threads)
         balance = items / (rounds * target.threads)
         unroll, usual = config["unroll"], _usual_unroll(task)
         # Too few totals wait for each other, and too many leave the registers.
@@ -61,14 +62,9 @@ class GenericTemplate(Template[Generic, CpuTarget]):
         )
 
     def emit(self, k: CpuKernel, task: Generic, config: Config, target: CpuTarget) -> None:
-        stages: list[list[tuple[Nest, Plan]]] = []
-        for nest, plan in zip(
-            task.nests, plan_task(task, target, config["unroll"], config["pieces"]), strict=True
-        ):
-            if nest.overwrites or not stages:
-                stages.append([])
-            stages[-1].append((nest, plan))
-        for stage in stages:
+        plans = iter(plan_task(task, target, config["unroll"], config["pieces"]))
+        for nests in task.stages:
+            stage = [(nest, next(plans)) for nest in nests]
             # An item takes the same part of every nest, so a thread writes whole rows of a
             # concatenation, and reads the rows that it has just made.
             items = max(plan.items for _, plan in stage)
