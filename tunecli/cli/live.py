@@ -16,12 +16,21 @@ from tunecli.records.harvest import Harvest, harvests
 from tunecli.records.limits import Limits
 from tunecli.records.reader import read_records
 from tunecli.records.summary import ratio
-from tunecli.records.types import PASSED, Event, Final, Record, Resume, Run, TaskInfo, Trial
+from tunecli.records.types import (
+    PASSED,
+    Event,
+    Final,
+    Record,
+    Resume,
+    Run,
+    TaskInfo,
+    Trial,
+    faults_of,
+)
 from tunecli.report.causes import Incident
 from tunecli.report.failures import failure_view
 from tunecli.report.text import printable
 from tunecli.report.units import counted, format_duration, format_ratio, format_time
-from tunecli.tuning.journal import faults_of
 
 _REDRAW_S = 0.5
 _FIRST_LINE_S = 2.0
@@ -78,8 +87,7 @@ class ProgressView:
         trial = event if isinstance(event, Trial) else None
         self._failed += bool(trial and trial.status not in PASSED)
         for fault in faults_of(event) if self._verbose else ():
-            incident = Incident("failed", None, fault.task, fault.config, fault.error)
-            self._console.print(failure_view(trial or incident))
+            self._console.print(failure_view(Incident.of(trial or fault)))
         if isinstance(event, Final) and self._stage == "searching":
             self._stage, self._next_at = "timing the finalists again", 0.0
         if time.monotonic() < self._next_at or not isinstance(event, Trial | Final):

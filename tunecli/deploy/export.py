@@ -76,8 +76,7 @@ def export_c(artifact: Artifact, name: str) -> list[Path]:
 def _exportable_target(artifact: Artifact) -> CpuTarget:
     if not isinstance(artifact.target, CpuTarget):
         raise UnsupportedError("only CPU models can be exported for C; use the tcm format")
-    steps = (fallback for stage in artifact.plan.stages for fallback in stage.fallbacks)
-    if op_types := sorted({op_type for step in steps for op_type in step.op_types}):
+    if op_types := artifact.plan.fallback_ops:
         raise UnsupportedError(
             f"there is no generated code for {', '.join(op_types)}, and C has no reference "
             "evaluator to fall back on; use the tcm format"

@@ -103,8 +103,7 @@ class Model:
     @property
     def fallback_ops(self) -> list[str]:
         """The operator types that run in ONNX's reference evaluator."""
-        steps = (fallback for stage in self._plan.stages for fallback in stage.fallbacks)
-        return sorted({op_type for step in steps for op_type in step.op_types})
+        return self._plan.fallback_ops
 
     def get_inputs(self) -> list[TensorInfo]:
         return [TensorInfo.of(name, self._plan.buffers[name]) for name in self._plan.inputs]

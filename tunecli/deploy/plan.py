@@ -126,6 +126,11 @@ class Plan:
     index_limits: dict[str, int] = field(default_factory=dict)
     """For each input that is known to hold indices, the length of the axis that they index."""
 
+    @property
+    def fallback_ops(self) -> list[str]:
+        steps = (fallback for stage in self.stages for fallback in stage.fallbacks)
+        return sorted({op_type for step in steps for op_type in step.op_types})
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Artifact:

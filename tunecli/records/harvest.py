@@ -83,8 +83,7 @@ class Harvest:
                 hardware=self.run.hardware,
                 definition=task.definition,
             )
-            finalists = standing.final.finalists if standing.final and choice.retimed else ()
-            yield Offer(entry, tuple(finalist.config for finalist in finalists))
+            yield Offer(entry, tuple(finalist.config for finalist in standing.finalists))
 
     def _spent(self, end: End) -> Effort:
         limits = Limits.of(self.options)

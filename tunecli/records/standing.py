@@ -84,6 +84,12 @@ class Standing:
             return Choice(self._untried, "default", None, None)
         return None
 
+    @property
+    def finalists(self) -> tuple[Finalist, ...]:
+        """Those that the choice was timed against."""
+        choice = self.choice
+        return self.final.finalists if self.final and choice and choice.retimed else ()
+
     def add_trial(self, trial: Trial) -> None:
         self.trials += 1
         self.trials_since_final += 1

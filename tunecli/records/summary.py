@@ -30,6 +30,7 @@ from tunecli.records.types import (
     TaskEnd,
     TaskInfo,
     Trial,
+    faults_of,
 )
 
 _LOGGER = logging.getLogger(__name__)
@@ -231,20 +232,13 @@ class _Tally:
             self._elapsed_s = event.elapsed_s
         if isinstance(event, Trial):
             self._add_trial(event)
-        elif isinstance(event, Final):
+            return
+        self._other_errors += faults_of(event)
+        if isinstance(event, Final):
             self._profile_s["run"] += event.run_s
-            self._other_errors += [
-                Fault(task=event.task, config=one.config, error=one.error)
-                for one in event.finalists
-                if one.error
-            ]
         elif isinstance(event, ModelTiming):
             self._model = event
             self._profile_s["model"] = self._profile_s.get("model", 0.0) + event.run_s
-            if event.error:
-                self._other_errors.append(Fault(error=event.error))
-        elif isinstance(event, Fault):
-            self._other_errors.append(event)
         elif isinstance(event, TaskEnd):
             self._rejections[event.task] = event.rejections
         elif isinstance(event, Resume):

@@ -223,3 +223,17 @@ class End(Struct, frozen=True, kw_only=True, tag="end"):
 
 Event: TypeAlias = Trial | Final | Reused | TaskEnd | Fault | ModelTiming | Resume | End
 Record: TypeAlias = Run | Event
+
+
+def faults_of(record: Record) -> list[Fault]:
+    """Every failure that a line holds."""
+    if isinstance(record, Fault):
+        return [record]
+    if isinstance(record, Trial) and record.error:
+        return [Fault(task=record.task, config=record.config, error=record.error)]
+    if isinstance(record, Final):
+        failed = ((one.config, one.error) for one in record.finalists if one.error)
+        return [Fault(task=record.task, config=config, error=error) for config, error in failed]
+    if isinstance(record, ModelTiming) and record.error:
+        return [Fault(error=record.error)]
+    return []

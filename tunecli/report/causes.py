@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tunecli.records.summary import TuningSummary
-from tunecli.records.types import Failure, StoredConfig, Trial
+from tunecli.records.types import Failure, Fault, StoredConfig, Trial
 
 OUTSIDE_TRIALS = "no_trial"
 """The status of a failure in the search or in a second timing, which is no trial's."""
@@ -31,9 +31,11 @@ class Incident:
     error: Failure
 
     @classmethod
-    def of(cls, trial: Trial) -> "Incident":
-        error = trial.error or _UNEXPLAINED
-        return cls(trial.status, trial.number, trial.task, trial.config, error)
+    def of(cls, failed: Trial | Fault) -> "Incident":
+        if isinstance(failed, Fault):
+            return cls(OUTSIDE_TRIALS, None, failed.task, failed.config, failed.error)
+        error = failed.error or _UNEXPLAINED
+        return cls(failed.status, failed.number, failed.task, failed.config, error)
 
 
 @dataclass(frozen=True)
@@ -73,5 +75,4 @@ def causes(summary: TuningSummary) -> list[Cause]:
 
 def _incidents(summary: TuningSummary) -> Iterator[Incident]:
     yield from map(Incident.of, summary.errors)
-    for other in summary.other_errors:
-        yield Incident(OUTSIDE_TRIALS, None, other.task, other.config, other.error)
+    yield from map(Incident.of, summary.other_errors)

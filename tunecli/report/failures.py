@@ -28,9 +28,8 @@ _NOT_THE_USERS = (
 )
 
 
-def failure_view(failure: Trial | Incident) -> RenderableType:
+def failure_view(incident: Incident) -> RenderableType:
     """One failure with its task, config and traceback."""
-    incident = Incident.of(failure) if isinstance(failure, Trial) else failure
     subject = "Outside any trial" if incident.trial is None else f"Trial {incident.trial}"
     status = "failed" if incident.trial is None else incident.status
     heading = line(f"{subject}: {status} at the {incident.error.stage} stage", "bold red")
@@ -107,6 +106,6 @@ def trial_view(trial: Trial) -> RenderableType:
         ),
     ]
     if trial.status not in PASSED:
-        return Group(failure_view(trial), labelled(facts, indent=2))
+        return Group(failure_view(Incident.of(trial)), labelled(facts, indent=2))
     facts = [("task", trial.task), ("config", config_text(trial.config)), *facts]
     return Group(line(f"Trial {trial.number}: {trial.status}", "bold"), labelled(facts, indent=2))

@@ -9,7 +9,14 @@ from msgspec.structs import replace
 
 from tunecli.ops.task import Task
 from tunecli.records.harvest import Harvest
-from tunecli.records.types import Event, Failure, Fault, Final, ModelTiming, Record, Trial
+from tunecli.records.types import (
+    Event,
+    Failure,
+    Fault,
+    Record,
+    Trial,
+    faults_of,
+)
 from tunecli.records.writer import LogWriter
 from tunecli.schedules.template import Config
 
@@ -86,15 +93,3 @@ class Journal:
             )
         if self._watcher:
             self._watcher(event)
-
-
-def faults_of(record: Record) -> list[Fault]:
-    """Every failure that a line holds."""
-    if isinstance(record, Trial | Fault) and record.error:
-        return [Fault(task=record.task, config=record.config, error=record.error)]
-    if isinstance(record, Final):
-        failed = ((one.config, one.error) for one in record.finalists if one.error)
-        return [Fault(task=record.task, config=config, error=error) for config, error in failed]
-    if isinstance(record, ModelTiming) and record.error:
-        return [Fault(error=record.error)]
-    return []

@@ -35,7 +35,6 @@ class TaskProgress:
         self.default: Config | None = space.defaults[0] if space.defaults else None
         self.seeds = [config for config in map(space.current, info.seeds) if config]
         self.history.openers.extend([*space.defaults[:1], *self.seeds, *space.defaults[1:]])
-        self.yardstick: Config | None = None
         self.disqualified: list[Config] = []
         """Configs that passed their trial and failed their second timing."""
         self.best_s = 0.0
@@ -49,6 +48,10 @@ class TaskProgress:
         self._passed = False
         self._costs_s: deque[float] = deque(maxlen=_RECENT_COSTS)
         self._runs_s: deque[float] = deque(maxlen=_RECENT_COSTS)
+
+    @property
+    def yardstick(self) -> Config | None:
+        return self._anchors[-1][0] if self._anchors else None
 
     @property
     def trial_cost_s(self) -> float:
@@ -113,7 +116,6 @@ class TaskProgress:
             if time_s:
                 self.best_s = min(self.best_s or math.inf, median(trial.times_s))
             if time_s and (not self._anchors or time_s < _NEW_YARDSTICK * self._anchors[-1][1]):
-                self.yardstick = config
                 self._anchors.append((config, time_s))
 
     def learn_final(self, final: Final) -> None:

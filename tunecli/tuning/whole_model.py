@@ -117,7 +117,8 @@ def _contenders(standing: Standing) -> Sequence[Config]:
     if choice is None or choice.best_s is None:
         return []
     slowest_s = min(_CONTENDER * choice.best_s, choice.default_s or math.inf)
-    finalists = standing.final.finalists if standing.final and choice.retimed else ()
-    timed = sorted((one for one in finalists if one.times_s), key=lambda one: median(one.times_s))
+    timed = sorted(
+        (one for one in standing.finalists if one.times_s), key=lambda one: median(one.times_s)
+    )
     close = [one.config for one in timed if median(one.times_s) <= slowest_s]
     return [choice.config, *(one for one in close if one != choice.config)][:_MOST_CONTENDERS]
