@@ -9,6 +9,7 @@ import pytest
 from tests.cuda_harness import AMPERE, HOPPER, doubled_driver, real_gpu
 from tests.deploy import models
 from tests.deploy.models import FLOAT, INT64, assert_close, expected_outputs, make_model, node
+from tests.graph.import_harness import run_peer
 from tests.graph.lowering import running
 from tests.graph.lowering.random_graphs import random_model
 from tests.kernel_harness import random_config
@@ -194,7 +195,7 @@ def check_random_graph(seed, target, monkeypatch):
         monkeypatch.setattr(f"tunecli.deploy.{module}.default_config", any_config)
     proto = random_model(seed)
     feed = running.sample(proto)
-    running.assert_same(running.generated(proto, feed, target), running.peer(proto, feed))
+    running.assert_same(running.generated(proto, feed, target), run_peer(proto, feed))
 
 
 @pytest.mark.parametrize("seed", range(12))

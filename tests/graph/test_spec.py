@@ -103,6 +103,23 @@ def test_any_text_gives_a_spec_or_a_clear_error(start, words):
         assert parse_spec(start + "".join(words)).task.flops > 0
 
 
+def test_a_valid_spec_with_a_few_values_changed_gives_a_spec_or_a_clear_error():
+    rng, parsed = np.random.default_rng(0), 0
+    valid = {
+        "matmul": {"m": 4, "k": 8, "n": 16},
+        "conv2d": {"h": 9, "w": 9, "ci": 4, "co": 8, "k": 3, "stride": 1, "pad": 1, "groups": 2},
+    }
+    values = ["0", "1", "2", "7", "-1", " 3", "3x3", "1e3", "", "x", "9" * 30, "\u0663", "2.5"]
+    for _ in range(300):
+        for kind, sizes in valid.items():
+            changed = {key: rng.choice(values) for key in rng.choice(list(sizes), 2)}
+            text = ",".join(f"{key}={value}" for key, value in (sizes | changed).items())
+            with contextlib.suppress(UsageError):
+                assert parse_spec(f"{kind}:{text}").task.flops > 0
+                parsed += 1
+    assert 30 < parsed < 570
+
+
 def test_the_built_in_resnet18_is_the_usual_network():
     graph = optimise(builtin_graph("ResNet18"), CPU)
     assert len(tasks(graph)) == 21

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx.parser
-import onnxruntime
 from onnx import helper
 
 from tests.kernel_harness import host_targets
@@ -35,13 +34,6 @@ def sample(proto, seed=0):
         values = rng.normal(size=shape) if dtype.kind == "f" else rng.integers(low, high, shape)
         feed[value.name] = np.asarray(values).astype(dtype)
     return feed
-
-
-def peer(proto, feed):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feed)
 
 
 def program_of(proto, target=None):

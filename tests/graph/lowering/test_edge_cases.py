@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.graph.lowering.running import assert_same, generated, model, peer, program_of, sample
+from tests.graph.import_harness import run_peer
+from tests.graph.lowering.running import assert_same, generated, model, program_of, sample
 from tests.kernel_harness import host_targets
 from tunecli.deploy.compiler import compile_program
 from tunecli.errors import InputError, ModelError
@@ -87,7 +88,7 @@ def test_padding_does_not_look_up_indices_that_it_has_not_got():
         "j = Sub(i, one) g = Gather(x, j) y = Pad(g, p)",
     )
     feed = sample(proto)
-    assert_same(generated(proto, feed), peer(proto, feed))
+    assert_same(generated(proto, feed), run_peer(proto, feed))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
@@ -178,7 +179,7 @@ def test_a_long_sum_keeps_its_digits():
 def test_scalars_and_empty_tensors(inputs, body):
     proto = model(inputs, body)
     feed = sample(proto)
-    assert_same(generated(proto, feed), peer(proto, feed))
+    assert_same(generated(proto, feed), run_peer(proto, feed))
 
 
 def test_outputs_that_are_inputs_constants_or_each_other():
@@ -189,7 +190,7 @@ def test_outputs_that_are_inputs_constants_or_each_other():
     )
     feed = sample(proto)
     assert len(set(program_of(proto).outputs.values())) == 4
-    assert_same(generated(proto, feed), peer(proto, feed))
+    assert_same(generated(proto, feed), run_peer(proto, feed))
 
 
 def test_a_shape_that_depends_on_data_takes_its_readers_into_the_fallback():
@@ -198,7 +199,7 @@ def test_a_shape_that_depends_on_data_takes_its_readers_into_the_fallback():
     program, feed = program_of(proto), sample(proto)
     fallbacks = {step.op_types[0] for step in program.steps if isinstance(step, FallbackStep)}
     assert fallbacks - {"Identity"} == {"NonZero", "Neg", "Det"}
-    assert_same(compile_program(program, host_targets()[0]).run(None, feed), peer(proto, feed))
+    assert_same(compile_program(program, host_targets()[0]).run(None, feed), run_peer(proto, feed))
 
 
 def test_an_attribute_that_a_rule_does_not_know_is_not_ignored(monkeypatch):

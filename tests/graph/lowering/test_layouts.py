@@ -4,8 +4,9 @@ import math
 
 import pytest
 
+from tests.graph.import_harness import run_peer
 from tests.graph.lowering.random_graphs import listed
-from tests.graph.lowering.running import assert_same, generated, model, peer, program_of, sample
+from tests.graph.lowering.running import assert_same, generated, model, program_of, sample
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Apply
 
@@ -18,7 +19,7 @@ def weight(name, *shape):
 def kernels(proto):
     """What each kernel is, once the model is seen to be right and to divide no index."""
     feed = sample(proto)
-    assert_same(generated(proto, feed), peer(proto, feed))
+    assert_same(generated(proto, feed), run_peer(proto, feed))
     tasks = [step.task for step in program_of(proto).steps]
     nests = [nest for task in tasks if isinstance(task, Generic) for nest in task.nests]
     functions = {node.function for nest in nests for node in nest.nodes if isinstance(node, Apply)}
@@ -123,4 +124,4 @@ LAST = "t = Transpose<perm=[0,3,1,2]>(x) o = Add(t, far) y = "
 def test_long_reductions_in_slabs(node, size):
     proto = model(f"float[2,{size},24] x, float[24] s, float far = {{3}}", LAST + node)
     feed = sample(proto)
-    assert_same(generated(proto, feed), peer(proto, feed))
+    assert_same(generated(proto, feed), run_peer(proto, feed))

@@ -8,8 +8,9 @@ from onnx import checker, defs
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as peer_errors
 
+from tests.graph.import_harness import run_peer
 from tests.graph.lowering.operator_cases import CASES
-from tests.graph.lowering.running import assert_same, generated, interpreted, model, peer, sample
+from tests.graph.lowering.running import assert_same, generated, interpreted, model, sample
 from tunecli.graph.lowering import DIRECT_OPERATORS
 
 OLDEST_OPSET = 9
@@ -49,7 +50,7 @@ def test_operator(case):
     feed, compared = sample(known[0][1]), []
     for opset, proto in known:
         try:
-            compared.append((proto, peer(proto, feed)))
+            compared.append((proto, run_peer(proto, feed)))
         except PEER_REFUSALS:
             continue
         assert_same(interpreted(proto, feed), compared[-1][1], f"opset {opset}")
