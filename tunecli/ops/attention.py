@@ -6,8 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from tunecli.ops.digest import digest
 from tunecli.ops.strided import span, view
-from tunecli.ops.task import Array, Operand, Shape, Task, digest, dimensions, join_name
+from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from tunecli.ops.digest import digest
 from tunecli.ops.interpreter import run_nest
 from tunecli.ops.nest import Checked, Nest
-from tunecli.ops.task import Array, Operand, Task, digest, dimensions, join_name
+from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
 
 
 @dataclass(frozen=True)

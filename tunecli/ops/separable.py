@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tunecli.ops.conv import Conv, window_name
-from tunecli.ops.task import Array, Operand, Task, digest, dimensions, join_name
+from tunecli.ops.digest import digest
+from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
 
 
 @dataclass(frozen=True)

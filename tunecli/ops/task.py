@@ -1,6 +1,5 @@
 """What every task has in common."""
 
-import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -89,11 +88,6 @@ class Task(ABC):
 def dimensions(sizes: Shape) -> str:
     """Sizes as they are spelt in a task's name."""
     return "x".join(map(str, sizes))
-
-
-def digest(task: Task) -> str:
-    """For the name of a task that has too many details to spell out."""
-    return hashlib.sha256(repr(task).encode()).hexdigest()[:8]
 
 
 def join_name(*parts: str, dtype: str) -> str:
