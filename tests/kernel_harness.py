@@ -7,11 +7,11 @@ import numpy as np
 
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packed_inputs, render_cpu
-from tunecli.targets.compile import compile_object
-from tunecli.targets.library import Library
+from tunecli.targets.cpu.compile import compile_object
+from tunecli.targets.cpu.loader import LoadedCode
+from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
 from tunecli.targets.memory import aligned_zeros
 from tunecli.targets.parse import parse_target
-from tunecli.targets.pool import Pool, StepTable, pool_object
 
 GUARD = 1024
 POISON = 0xFF  # As any float, a NaN.
@@ -43,7 +43,7 @@ def guarded(nbytes):
 def run_kernel(task, config, target, inputs):
     """The outputs by name. Fails if the kernel writes anywhere else."""
     source = render_cpu(task, config, target)
-    library = Library([compile_object(target, source.text)], [source.symbol])
+    library = LoadedCode([compile_object(target, source.text)], [source.symbol])
     packed = packed_inputs(task, config, target, inputs)
     given = [np.frombuffer(packed[operand.name].tobytes(), np.uint8) for operand in task.inputs]
     sizes = [*map(len, given), *(output.nbytes for output in task.outputs), source.scratch_bytes]

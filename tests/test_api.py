@@ -21,17 +21,6 @@ print(sorted({"numpy", "onnx", "xgboost", "llvmlite", "rich"} & set(sys.modules)
     assert python(code).stdout.splitlines()[-1] == "[]"
 
 
-@pytest.mark.parametrize("first", ["import tunecli", "import tunecli.report.files"])
-def test_the_functions_outlast_imports_of_their_namesakes(first):
-    code = f"""
-{first}
-import tunecli.report.units, tunecli.cli.compile, tunecli.api
-from tunecli import report, compile
-print(report is tunecli.report is tunecli.api.report, compile is tunecli.api.compile)
-"""
-    assert python(code).stdout.split() == ["True", "True"]
-
-
 def test_every_exported_name_exists():
     assert all(callable(getattr(tunecli, name)) for name in tunecli.__all__)
     assert not hasattr(tunecli, "tuner")

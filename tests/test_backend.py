@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.deploy import models
-from tests.deploy.models import FLOAT, INT64, assert_close, expected_outputs, node
+from tests import models
+from tests.models import FLOAT, INT64, assert_close, expected_outputs, node
 from tunecli import backend
 from tunecli.errors import InputError, TargetError, UnsupportedError
 

@@ -3,16 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# The first import of a subpackage binds its name here. Having it happen now, before the function
-# of the same name is bound, leaves `tunecli.report` the function for good.
-import_module("tunecli.report")
-
-from tunecli.api import compile, describe, load, report, resume, tune  # noqa: E402
-from tunecli.errors import TunecliError  # noqa: E402
+from tunecli.api import compile, describe, load, report, resume, tune
+from tunecli.errors import TunecliError
 
 if TYPE_CHECKING:
-    from tunecli.deploy.model import Model
     from tunecli.records.summary import TuningSummary
+    from tunecli.runtime.model import Model
 
 __all__ = [
     "Model",
@@ -26,7 +22,7 @@ __all__ = [
     "tune",
 ]
 
-_LAZY = {"Model": "tunecli.deploy.model", "TuningSummary": "tunecli.records.summary"}
+_LAZY = {"Model": "tunecli.runtime.model", "TuningSummary": "tunecli.records.summary"}
 
 
 def __getattr__(name: str) -> Any:

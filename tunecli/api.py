@@ -14,14 +14,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tunecli.errors import ModelError, UsageError
-
 if TYPE_CHECKING:
-    from tunecli.deploy.model import Model
-    from tunecli.graph.program import Program
     from tunecli.records.summary import TuningSummary
     from tunecli.records.types import Options, Record
-    from tunecli.targets.target import Target
+    from tunecli.runtime.model import Model
     from tunecli.tuning.workload import ProgramLoader, Workload
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -65,10 +61,11 @@ def tune(
     from tunecli.records.summary import summarize
     from tunecli.records.types import Options
     from tunecli.tuning.start import start_run
+    from tunecli.workloads.resolve import workload_name
 
     folder = _library_folder(library)
     options = Options(
-        workload=_workload_name(workload),
+        workload=workload_name(workload),
         target=target,
         threads=_plain_int(threads),
         trials=_plain_int(trials),
@@ -130,14 +127,14 @@ def report(
     emit: StrPath | None = None,
 ) -> TuningSummary:
     """Summarise a log, and write the files that are named. `run` picks one of several runs."""
-    from tunecli.report.files import report as report_log
+    from tunecli.reports.files import report as report_log
 
     return report_log(log, run=run, html=html, csv=csv, emit=emit)
 
 
 def describe(log: StrPath | None = None, *, diff: bool = False) -> dict[str, Any]:
     """This machine, or the one that a log records. `diff` adds how the two differ."""
-    from tunecli.report.environment import describe as describe_machine
+    from tunecli.reports.environment import describe as describe_machine
 
     return describe_machine(log, diff=diff)
 
@@ -156,19 +153,20 @@ def compile(
     fallback: bool = True,
 ) -> Model:
     """Build a model with the records' configs, or else the library's, or else the defaults."""
-    from tunecli.deploy.compiler import compile_program, require_tuned
+    from tunecli.compiler.compile import compile_program, require_tuned
     from tunecli.records.library import Library
     from tunecli.schedules.plugins import load_plugins
     from tunecli.targets.parse import parse_target
     from tunecli.tuning.lookup import Knowledge
+    from tunecli.workloads.resolve import load_program, workload_text
 
     parsed, folder = parse_target(target, _plain_int(threads)), _library_folder(library)
     load_plugins(_paths(plugins))
     knowledge = Knowledge(parsed, _paths(records), None if folder is None else Library(folder))
-    source, shapes = _workload_text(workload), _shapes_text(input_shapes)
+    source, shapes = workload_text(workload), _shapes_text(input_shapes)
     if not shapes and not dims:
         shapes, dims = knowledge.tuned_shapes(source)
-    program = _load_program(source, shapes, dims or {}, parsed)
+    program = load_program(source, shapes, dims or {}, parsed)
     model = compile_program(program, parsed, knowledge.choices(program.tasks()), fallback=fallback)
     if strict:
         require_tuned(model)
@@ -180,7 +178,7 @@ def load(path: StrPath, *, threads: int | None = None) -> Model:
 
     `threads` may be fewer than the model was compiled for.
     """
-    from tunecli.deploy.model import load as load_model
+    from tunecli.runtime.model import load as load_model
 
     return load_model(path, threads=threads)
 
@@ -196,59 +194,16 @@ def list_tasks(
     """What `tune --tasks list` shows."""
     from tunecli.targets.parse import parse_target
     from tunecli.tuning.workload import Workload
+    from tunecli.workloads.resolve import load_program, workload_text
 
-    loader = partial(
-        _load_program, _workload_text(workload), _shapes_text(input_shapes), dims or {}
-    )
+    loader = partial(load_program, workload_text(workload), _shapes_text(input_shapes), dims or {})
     return Workload.load(loader, parse_target(target, _plain_int(threads)))
 
 
 def _loader(options: Options) -> ProgramLoader:
-    return partial(_load_program, options.workload, options.input_shapes, options.dims)
+    from tunecli.workloads.resolve import load_program
 
-
-def _load_program(
-    workload: str, input_shapes: str | None, dims: Mapping[str, int], target: Target
-) -> Program:
-    """A file goes ahead of a built-in network or an operator of the same name."""
-    from tunecli.graph.bindings import parse_input_shapes, suggestion
-    from tunecli.graph.builtin import BUILTIN_NAMES, builtin_graph
-    from tunecli.graph.load import load_graph
-    from tunecli.graph.pipeline import prepare
-    from tunecli.graph.spec import is_spec, spec_graph
-
-    name = workload.strip().lower()
-    shapes = None if input_shapes is None else parse_input_shapes(input_shapes)
-    if not os.path.isfile(workload) and name in BUILTIN_NAMES:
-        graph = builtin_graph(name, shapes, dims)
-    elif not os.path.isfile(workload) and is_spec(workload):
-        if shapes or dims:
-            raise UsageError(f"{workload} has its shapes in it; leave out --input-shapes and --dim")
-        graph = spec_graph(workload, target)
-    elif not os.path.exists(workload) and not os.path.dirname(workload):
-        raise ModelError(
-            f"{workload} does not exist.{suggestion(workload, BUILTIN_NAMES)} Name an ONNX file, "
-            f"a built-in network ({', '.join(BUILTIN_NAMES)}), or an operator such as "
-            "matmul:m=128,k=384,n=1536."
-        )
-    else:
-        graph = load_graph(workload, shapes, dims)
-    return prepare(graph, target)
-
-
-def _workload_text(workload: StrPath) -> str:
-    if not isinstance(workload, str | os.PathLike):
-        raise UsageError(
-            f"a workload is a path, a built-in network or a spec, not a {type(workload).__name__}; "
-            "save a model with onnx.save, and give its path"
-        )
-    return os.fspath(workload)
-
-
-def _workload_name(workload: StrPath) -> str:
-    """A file's path is made absolute, so that `resume` works from any folder."""
-    text = _workload_text(workload)
-    return os.path.abspath(text) if os.path.isfile(text) else text
+    return partial(load_program, options.workload, options.input_shapes, options.dims)
 
 
 def _plain_int(number: Any) -> Any:
@@ -269,7 +224,7 @@ def _paths(paths: Paths | None) -> list[Path]:
 
 
 def _seconds(duration: float | str | None) -> float | None:
-    from tunecli.report.units import parse_duration
+    from tunecli.reports.units import parse_duration
 
     if isinstance(duration, str):
         return parse_duration(duration)
@@ -284,7 +239,7 @@ def _shapes_text(shapes: Shapes | None) -> str | None:
 
 
 def _plain_dims(dims: Mapping[str, int] | None) -> dict[str, int]:
-    from tunecli.graph.bindings import parse_dims
+    from tunecli.graph.loading.input_shapes import parse_dims
 
     return parse_dims(f"{name}={size}" for name, size in (dims or {}).items())
 

@@ -8,14 +8,14 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TypeProto, defs, helper
 from onnx.backend import base
 
-from tunecli.deploy.compiler import compile_program
-from tunecli.deploy.model import Model
-from tunecli.deploy.signature import wrong_inputs
-from tunecli.deploy.specialise import deciding_inputs
+from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError, TargetError
-from tunecli.graph.load import load_graph
+from tunecli.graph.loading.load import load_graph
+from tunecli.graph.loading.shape_inputs import deciding_inputs
 from tunecli.graph.pipeline import prepare as prepare_program
 from tunecli.ops.task import Array
+from tunecli.runtime.inputs import wrong_inputs
+from tunecli.runtime.model import Model
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import Target
 

@@ -10,8 +10,8 @@ from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.schedules import registry
 from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.template import Features, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 __all__ = [
     "BatchMatmul",

@@ -19,7 +19,6 @@ from torch.nn import functional
 
 import tunecli
 from tunecli.errors import TunecliError
-from tunecli.graph.spec import parse_spec
 from tunecli.measure import cuda
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.timing import time_in_turn
@@ -27,6 +26,7 @@ from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.render import packed_inputs
 from tunecli.targets.cuda.devices import detect_target, matching_gpus
+from tunecli.workloads.operator_spec import parse_spec
 
 PLAIN = (
     "matmul:m=4096,k=4096,n=4096",

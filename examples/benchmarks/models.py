@@ -21,10 +21,10 @@ import onnx
 from peers import largest_error, onnx_runtime, open_vino
 
 import tunecli
-from tunecli.deploy.signature import example_inputs
-from tunecli.deploy.timing import interleave
+from tunecli.comparison.example_inputs import example_inputs
+from tunecli.comparison.latency import interleave
+from tunecli.targets.cpu.peak import measure_peak_flops
 from tunecli.targets.parse import parse_target
-from tunecli.targets.peak import measure_peak_flops
 
 PEERS = ("ONNX Runtime", "OpenVINO")
 TOLERANCE = 1e-4

@@ -13,9 +13,9 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
-from tunecli.deploy.compiler import compile_program
-from tunecli.deploy.timing import interleave
-from tunecli.graph.load import load_graph
+from tunecli.comparison.latency import interleave
+from tunecli.compiler.compile import compile_program
+from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import prepare
 from tunecli.targets.parse import parse_target
 

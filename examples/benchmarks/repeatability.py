@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import tunecli
-from tunecli.deploy.signature import example_inputs
-from tunecli.deploy.timing import interleave
+from tunecli.comparison.example_inputs import example_inputs
+from tunecli.comparison.latency import interleave
 
 WIDEST_SPREAD = 0.05
 

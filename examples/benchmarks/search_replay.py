@@ -23,11 +23,11 @@ from tunecli.api import list_tasks
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import MeasureOptions
 from tunecli.ops.codec import decode_task, encode_task
-from tunecli.records.hardware import decode_target, encode_target
 from tunecli.schedules.registry import space_for, templates
 from tunecli.schedules.space import Space
 from tunecli.search.history import History, config_key
 from tunecli.search.replay import replay
+from tunecli.targets.codec import decode_target, encode_target
 
 WORKLOADS = (
     "matmul:m=128,k=384,n=1536",

@@ -16,8 +16,8 @@ from statistics import median
 import numpy as np
 
 import tunecli
-from tunecli.deploy.signature import example_inputs
-from tunecli.deploy.timing import interleave
+from tunecli.comparison.example_inputs import example_inputs
+from tunecli.comparison.latency import interleave
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import MeasureOptions
 from tunecli.ops.codec import decode_task

@@ -33,7 +33,7 @@ def meta_schedule_rate(model: Path, task_count: int, folder: Path) -> float:
     from tvm.relax.frontend.onnx import from_onnx
     from tvm.s_tir import meta_schedule
 
-    from tunecli.targets.host import host_target
+    from tunecli.targets.cpu.host import host_target
 
     host = host_target()
     target = tvm.target.Target({"kind": "llvm", "mcpu": host.cpu, "num-cores": host.threads})

@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 import tunecli
-from tests.deploy import models
-from tests.deploy.models import assert_close, expected_outputs, inputs_of
+from tests import models
+from tests.models import assert_close, expected_outputs, inputs_of
 from tunecli.cli.main import main
 
 

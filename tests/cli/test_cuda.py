@@ -10,7 +10,7 @@ import pytest
 
 from tests.cuda_harness import real_gpu
 from tests.cuda_library import environment
-from tunecli.graph.builtin import builtin_model
+from tunecli.workloads.builtin import builtin_model
 
 SPEC = "matmul:m=16,k=32,n=16"
 PLUGIN = """

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from tests.made_up_logs import header, tunecli, write_log
-from tunecli.graph.source import model_hash
+from tunecli.graph.loading.onnx_file import model_hash
 from tunecli.records.types import Options
 from tunecli.targets.machine import describe_machine
 

@@ -8,11 +8,11 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from tests.deploy import models
-from tests.deploy.models import assert_close, compiled, expected_outputs, inputs_of
+from tests import models
+from tests.models import assert_close, compiled, expected_outputs, inputs_of
 from tunecli.cli.main import main
-from tunecli.deploy import peer
-from tunecli.deploy.timing import Latency
+from tunecli.comparison import onnx_runtime
+from tunecli.comparison.latency import Latency
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,7 @@ def test_the_profile_shows_fallbacks():
 )
 def test_the_winner_is_named_plainly(theirs_s, verdict, monkeypatch):
     times = {"ours": Latency(((2.0,),)), "theirs": Latency(((theirs_s,),))}
-    monkeypatch.setattr(peer, "interleave", lambda runs, seconds: times)
+    monkeypatch.setattr(onnx_runtime, "interleave", lambda runs, seconds: times)
     result = run("model.tcm --compare model.onnx")
     assert result.exit_code == 0 and verdict in result.stdout
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from tests.made_up_logs import header, timed, tunecli, whole_run, write_log
 from tunecli.cli.main import SUBCOMMANDS, main
 from tunecli.records.summary import summarize
-from tunecli.report.terminal import summary_view
+from tunecli.reports.terminal import summary_view
 
 COMMAND = [sys.executable, "-m", "tunecli"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from tests.deploy import models
+from tests import models
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from tunecli.graph.evaluate import evaluate
-from tunecli.graph.load import load_graph
+from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import optimise
+from tunecli.graph.semantics.evaluate import evaluate
 from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import BatchMatmul

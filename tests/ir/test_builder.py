@@ -3,10 +3,10 @@ import pytest
 
 from tests.kernel_harness import host_targets, pool_of
 from tunecli.ops.task import Operand
-from tunecli.targets.compile import compile_object
-from tunecli.targets.library import Library
-from tunecli.targets.pool import StepTable
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.compile import compile_object
+from tunecli.targets.cpu.kernel import CpuKernel
+from tunecli.targets.cpu.loader import LoadedCode
+from tunecli.targets.cpu.pool import StepTable
 
 
 def run(body, **arrays):
@@ -15,7 +15,7 @@ def run(body, **arrays):
     operands = [Operand(name, array.shape, array.dtype.name) for name, array in arrays.items()]
     k = CpuKernel(operands, target)
     body(k, *k.operands.values())
-    library = Library([compile_object(target, k.module_text("kernel"))], ["kernel"])
+    library = LoadedCode([compile_object(target, k.module_text("kernel"))], ["kernel"])
     addresses = [array.ctypes.data for array in arrays.values()]
     pool_of(2).run(StepTable([(library["kernel"], [*addresses, 0])]))
 

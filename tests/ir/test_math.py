@@ -6,10 +6,10 @@ import pytest
 from tests.kernel_harness import host_targets, pool_of
 from tunecli.ir import half, math
 from tunecli.ops.task import Operand
-from tunecli.targets.compile import compile_object
-from tunecli.targets.library import Library
-from tunecli.targets.pool import StepTable
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.compile import compile_object
+from tunecli.targets.cpu.kernel import CpuKernel
+from tunecli.targets.cpu.loader import LoadedCode
+from tunecli.targets.cpu.pool import StepTable
 
 LANES = 8
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 2.5, -3.0, 1e-30, 1e30, -1e30]
@@ -25,7 +25,7 @@ def compute(function, *arrays, dtype=None):
     *sources, output = k.operands.values()
     with k.loop(0, len(result), LANES) as at:
         k.store(output + at, function(k, *(k.load(source + at, LANES) for source in sources)))
-    library = Library([compile_object(target, k.module_text("kernel"))], ["kernel"])
+    library = LoadedCode([compile_object(target, k.module_text("kernel"))], ["kernel"])
     pool_of(1).run(StepTable([(library["kernel"], [one.ctypes.data for one in everything] + [0])]))
     return result
 

@@ -4,8 +4,8 @@ import pytest
 from tunecli.measure.buffers import GUARD_BYTES, GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
 from tunecli.measure.device import WrongAnswerError
+from tunecli.measure.lru_cache import LruCache
 from tunecli.measure.operands import OperandStore
-from tunecli.measure.recent import Recent
 from tunecli.ops.matmul import Matmul
 
 
@@ -125,7 +125,7 @@ def test_operands_are_seeded_and_made_and_packed_once():
 
 
 def test_the_cache_drops_the_least_recently_used_but_keeps_the_newest():
-    cache = Recent(10)
+    cache = LruCache(10)
     for key in "ab":
         cache.put(key, key, 4)
     cache.get("a")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.measure.faults import eventually, is_gone
 from tunecli.measure.worker import Worker, wait_for_news
-from tunecli.targets.interpreter import python_environment
+from tunecli.targets.child_python import python_environment
 
 SERVICE = """
 import ctypes, os, pathlib

@@ -13,7 +13,7 @@ from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.separable import Separable
 from tunecli.ops.task import Operand
-from tunecli.records.hardware import target_key
+from tunecli.records.target_keys import target_key
 from tunecli.targets.target import CpuTarget, CudaTarget
 
 STRIDES = (147456, 32, 1152)

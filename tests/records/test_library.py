@@ -14,11 +14,11 @@ from tunecli.errors import LibraryError
 from tunecli.ops.codec import encode_task
 from tunecli.ops.matmul import Matmul
 from tunecli.records.effort import Effort
-from tunecli.records.entry import Entry
-from tunecli.records.hardware import encode_target
-from tunecli.records.harvest import Offer
 from tunecli.records.library import Changes, Library, default_folder, entry_line
+from tunecli.records.library_entry import Entry
+from tunecli.records.run_state import Offer
 from tunecli.schedules.registry import space_for
+from tunecli.targets.codec import encode_target
 from tunecli.targets.target import CpuTarget, CudaTarget
 
 TARGET = CpuTarget("x86_64-unknown-linux-gnu", "haswell", ("avx", "avx2", "fma"), 2)
@@ -115,8 +115,8 @@ def test_an_entry_with_any_field_spoilt_gives_no_traceback(tmp_path, field, valu
 def test_four_writers_at_once_lose_no_entry(library):
     code = """
 import sys, msgspec
-from tunecli.records.entry import Entry
-from tunecli.records.harvest import Offer
+from tunecli.records.library_entry import Entry
+from tunecli.records.run_state import Offer
 from tunecli.records.library import Library, default_folder
 print(flush=True)
 for line in sys.stdin:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tunecli.targets import machine
-from tunecli.targets.cores import usable_cores
+from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.parse import parse_target
 
 

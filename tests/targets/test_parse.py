@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tunecli.errors import TargetError
-from tunecli.records.hardware import target_key
-from tunecli.targets.compile import compile_assembly
-from tunecli.targets.cores import usable_cores
-from tunecli.targets.features import probe_features
-from tunecli.targets.host import host_target, why_not_runnable
+from tunecli.records.target_keys import target_key
+from tunecli.targets.cpu.compile import compile_assembly
+from tunecli.targets.cpu.cores import usable_cores
+from tunecli.targets.cpu.features import probe_features
+from tunecli.targets.cpu.host import host_target, why_not_runnable
 from tunecli.targets.parse import parse_target, split_target, target_text
 
 X86 = "llvm -mtriple=x86_64-linux-gnu"

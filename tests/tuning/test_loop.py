@@ -18,7 +18,7 @@ from tests.simulation import MATMUL, layers_model, lines_of, toy_plugin, tried, 
 from tunecli.errors import DeviceError, LogError, UsageError
 from tunecli.ops.matmul import Matmul
 from tunecli.records.types import Failure, Finalist, ModelTiming, Trial
-from tunecli.tuning.finals import pick_winner
+from tunecli.tuning.finalists import pick_winner
 
 TASK = Matmul(64, 64, 64)
 FIVE_CONFIGS = """

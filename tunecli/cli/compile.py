@@ -12,7 +12,7 @@ from tunecli.cli.options import FILE, chosen_library, examples, json_option, wor
 from tunecli.errors import UsageError
 
 if TYPE_CHECKING:
-    from tunecli.deploy.model import Model
+    from tunecli.runtime.model import Model
 
 _CHECK_FAILED = 1
 
@@ -80,10 +80,10 @@ def command(
     default kernel.
     """
     from tunecli import api
+    from tunecli.c_export.export import export_stem
     from tunecli.cli.output import note, print_json
-    from tunecli.deploy.export import export_stem
-    from tunecli.deploy.files import require_writable
-    from tunecli.graph.bindings import parse_dims
+    from tunecli.files import require_writable
+    from tunecli.graph.loading.input_shapes import parse_dims
 
     first_file = Path(f"{export_stem(output)}.h") if output_format == "c" else Path(output)
     require_writable(first_file, sources=(Path(workload), *records, *plugins))
@@ -145,8 +145,8 @@ def _document(model: "Model", files: list[Path]) -> dict[str, Any]:
 
 def _describe(model: "Model", files: list[Path]) -> None:
     from tunecli.cli.output import say
-    from tunecli.report.text import printable
-    from tunecli.report.units import counted, format_bytes
+    from tunecli.reports.text import printable
+    from tunecli.reports.units import counted, format_bytes
     from tunecli.targets.parse import target_text
 
     plan, sources = model.artifact.plan, Counter(task.source for task in model.tasks)

@@ -23,9 +23,9 @@ def command(log: Path | None, diff: bool, as_json: bool) -> None:
     With a LOG, show those that it records, the model's hash, and the command that repeats the run.
     """
     from tunecli.cli.output import print_json, say, stdout_console
-    from tunecli.report import environment
-    from tunecli.report.listing import labelled
-    from tunecli.report.terminal import differences_view
+    from tunecli.reports import environment
+    from tunecli.reports.listing import labelled
+    from tunecli.reports.terminal import differences_view
 
     if as_json:
         print_json(environment.describe(log, diff=diff))

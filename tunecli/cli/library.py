@@ -14,8 +14,8 @@ from tunecli.errors import UsageError
 
 if TYPE_CHECKING:
     from tunecli.records.effort import Effort
-    from tunecli.records.entry import Entry
     from tunecli.records.library import Library
+    from tunecli.records.library_entry import Entry
 
 _library_option = click.option(
     "--library",
@@ -56,8 +56,8 @@ def list_entries(target: str | None, task: str | None, folder: Path | None, as_j
     import msgspec
 
     from tunecli.cli.output import print_json, say, stdout_console
-    from tunecli.report.listing import Listing, Row
-    from tunecli.report.units import counted, format_ratio, format_time
+    from tunecli.reports.listing import Listing, Row
+    from tunecli.reports.units import counted, format_ratio, format_time
 
     library = _open(folder)
     entries = sorted(_select(library, target, task), key=lambda entry: (entry.target, entry.task))
@@ -91,7 +91,7 @@ def add(sources: tuple[Path, ...], folder: Path | None, as_json: bool) -> None:
     Only configs that were checked and timed enter. Of two for one task, the better stays.
     """
     from tunecli.cli.output import print_json, say
-    from tunecli.tuning.upkeep import offers_in
+    from tunecli.tuning.library_maintenance import offers_in
 
     library = _open(folder)
     changes = library.add([offer for source in sources for offer in offers_in(source)])
@@ -119,8 +119,8 @@ def export(
     They go to standard output, or to a file, or into DESTINATION if it is a folder.
     """
     from tunecli.cli.output import note
-    from tunecli.report.units import counted
-    from tunecli.tuning.upkeep import export_entries, exported_text
+    from tunecli.reports.units import counted
+    from tunecli.tuning.library_maintenance import export_entries, exported_text
 
     if destination and output:
         raise UsageError("both DESTINATION and -o are given; keep one")
@@ -144,8 +144,8 @@ def prune(
 ) -> None:
     """Remove stale entries and damaged lines, or all entries that match --target and --task."""
     from tunecli.cli.output import print_json, say
-    from tunecli.report.units import counted
-    from tunecli.tuning.upkeep import is_stale
+    from tunecli.reports.units import counted
+    from tunecli.tuning.library_maintenance import is_stale
 
     library = _open(folder)
     filtered = target is not None or task is not None

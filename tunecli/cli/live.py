@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from tunecli.cli.output import note, stderr_console
-from tunecli.records.harvest import Harvest, harvests
 from tunecli.records.limits import Limits
 from tunecli.records.reader import read_records
+from tunecli.records.run_state import RunState, run_states
 from tunecli.records.summary import ratio
 from tunecli.records.types import (
     PASSED,
@@ -27,10 +27,10 @@ from tunecli.records.types import (
     Trial,
     faults_of,
 )
-from tunecli.report.causes import Incident
-from tunecli.report.failures import failure_view
-from tunecli.report.text import printable
-from tunecli.report.units import counted, format_duration, format_ratio, format_time
+from tunecli.reports.causes import Incident
+from tunecli.reports.failures import failure_view
+from tunecli.reports.text import printable
+from tunecli.reports.units import counted, format_duration, format_ratio, format_time
 
 _REDRAW_S = 0.5
 _FIRST_LINE_S = 2.0
@@ -45,7 +45,7 @@ class ProgressView:
     def __init__(self, verbose: bool, resumed: Path | None = None) -> None:
         self._verbose, self._resumed = verbose, resumed
         self._console = stderr_console()
-        self._harvest: Harvest | None = None
+        self._harvest: RunState | None = None
         self._live: Live | None = None
         self._failed = 0
         self._earlier = 0, 0.0
@@ -62,14 +62,14 @@ class ProgressView:
 
     def __call__(self, record: Record) -> None:
         if isinstance(record, Run):
-            self._begin(Harvest(record), "Tuning")
+            self._begin(RunState(record), "Tuning")
         elif self._harvest:
             self._follow(self._harvest, record)
         elif isinstance(record, Resume) and self._resumed:
             earlier = read_records(self._resumed, "resume", warn=lambda _: None)
-            self._begin(harvests(earlier)[-1], "Resuming")
+            self._begin(run_states(earlier)[-1], "Resuming")
 
-    def _begin(self, harvest: Harvest, verb: str) -> None:
+    def _begin(self, harvest: RunState, verb: str) -> None:
         self._harvest, run = harvest, harvest.run
         self._earlier = harvest.trials, harvest.elapsed_s
         note(f"{verb} {run.options.workload} for {run.target}: {counted(len(run.tasks), 'task')}")
@@ -82,7 +82,7 @@ class ProgressView:
         else:
             self._next_at = time.monotonic() + _FIRST_LINE_S
 
-    def _follow(self, harvest: Harvest, event: Event) -> None:
+    def _follow(self, harvest: RunState, event: Event) -> None:
         harvest.add(event)
         trial = event if isinstance(event, Trial) else None
         self._failed += bool(trial and trial.status not in PASSED)
@@ -100,7 +100,7 @@ class ProgressView:
             pause_s = min(_FIRST_LINE_S + _LINE_GROWTH * harvest.elapsed_s, _RAREST_LINE_S)
         self._next_at = time.monotonic() + pause_s
 
-    def _left_s(self, harvest: Harvest) -> float | None:
+    def _left_s(self, harvest: RunState) -> float | None:
         """To the nearer limit, at this sitting's rate of trials."""
         limits = Limits.of(harvest.options)
         left_s = math.inf if limits.seconds is None else limits.seconds - harvest.elapsed_s
@@ -109,7 +109,7 @@ class ProgressView:
             left_s = min(left_s, (limits.trials - harvest.trials) * elapsed_s / trials)
         return max(left_s, 0.0) if math.isfinite(left_s) else None
 
-    def _status(self, harvest: Harvest) -> str:
+    def _status(self, harvest: RunState) -> str:
         limit, left_s = harvest.options.trials, self._left_s(harvest)
         choices = [(task, harvest.standings.tasks[task.name].choice) for task in harvest.run.tasks]
         timed = [(task.weight, one) for task, one in choices if one and one.best_s]
@@ -127,7 +127,7 @@ class ProgressView:
         facts = ", ".join(str(part) for part in parts if part)
         return f"[{format_duration(harvest.elapsed_s)}] {self._stage}: {facts}"
 
-    def _table(self, harvest: Harvest) -> RenderableType:
+    def _table(self, harvest: RunState) -> RenderableType:
         table = Table(box=None, pad_edge=False, header_style="bold")
         table.add_column("Task", no_wrap=True, overflow="ellipsis", max_width=self._name_width())
         for header in ("Trials", "Best", "Speed-up"):
@@ -152,7 +152,7 @@ class ProgressView:
     def _name_width(self) -> int:
         return max(8, self._console.width - 30)
 
-    def _shown(self, harvest: Harvest) -> list[TaskInfo]:
+    def _shown(self, harvest: RunState) -> list[TaskInfo]:
         """As many of the heaviest tasks as the terminal has rows for, in the model's order."""
         tasks, rows = harvest.run.tasks, max(1, self._console.height - _FRAME_ROWS - 1)
         heaviest = sorted(tasks, key=lambda task: -task.weight * task.flops)[:rows]

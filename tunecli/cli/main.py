@@ -14,7 +14,7 @@ import click
 
 from tunecli.cli.options import examples
 from tunecli.errors import TunecliError
-from tunecli.report.text import printable_lines
+from tunecli.reports.text import printable_lines
 
 SUBCOMMANDS = ("tune", "resume", "report", "describe", "compile", "run", "library")
 """Each is the `command` of the module of that name, which must be quick to import."""

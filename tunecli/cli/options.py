@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from tunecli.errors import UsageError
-from tunecli.report.units import parse_duration
+from tunecli.reports.units import parse_duration
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

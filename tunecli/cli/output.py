@@ -11,7 +11,7 @@ from typing import IO
 
 from rich.console import Console
 
-from tunecli.report.text import printable_lines
+from tunecli.reports.text import printable_lines
 
 _PIPE_WIDTH = 200
 

@@ -69,11 +69,11 @@ def command(
     """
     from tunecli.cli.output import note, print_json, stdout_console, warn
     from tunecli.records.summary import summarize, summarize_runs
-    from tunecli.report.baseline import compare
-    from tunecli.report.document import report_document
-    from tunecli.report.files import check_outputs, write_outputs
-    from tunecli.report.terminal import report_view
-    from tunecli.report.units import counted
+    from tunecli.reports.baseline import compare
+    from tunecli.reports.document import report_document
+    from tunecli.reports.files import check_outputs, write_outputs
+    from tunecli.reports.terminal import report_view
+    from tunecli.reports.units import counted
 
     if max_regression is not None and baseline is None:
         raise UsageError("--max-regression needs a run to compare with; add --baseline LOG")

@@ -7,7 +7,7 @@ import click
 
 from tunecli import api
 from tunecli.cli.options import DURATION, FILE, examples
-from tunecli.cli.sitting import sit, sitting_options
+from tunecli.cli.tuning_command import run_tuning, tuning_options
 
 
 @click.command(
@@ -22,13 +22,13 @@ from tunecli.cli.sitting import sit, sitting_options
 @click.argument("log", type=FILE)
 @click.option("--trials", type=click.IntRange(min=0), metavar="N", help="Try N more candidates.")
 @click.option("--time-budget", type=DURATION, help="Go on for this long, such as 90s, 10m or 2h.")
-@sitting_options
+@tuning_options
 def command(log: Path, verbose: bool, as_json: bool, **options: Any) -> None:
     """Go on with the run in LOG, with its options, its tried configs and its cost model.
 
     Without a budget of its own, this finishes the run's.
     """
-    sit(
+    run_tuning(
         lambda view: api.resume(log, on_record=view, **options),
         verbose=verbose,
         as_json=as_json,

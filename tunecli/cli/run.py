@@ -13,9 +13,9 @@ from tunecli.cli.options import DURATION, FILE, examples, json_option
 from tunecli.errors import UsageError
 
 if TYPE_CHECKING:
-    from tunecli.deploy.model import Model, StepTime
-    from tunecli.deploy.peer import Comparison
-    from tunecli.deploy.timing import Latency
+    from tunecli.comparison.latency import Latency
+    from tunecli.comparison.onnx_runtime import Comparison
+    from tunecli.runtime.model import Model, StepTime
 
 _CHECK_FAILED = 1
 _TIE = 0.02
@@ -82,13 +82,13 @@ def command(
     """
     import numpy as np
 
+    from tunecli.cli.npz import read_arrays, write_arrays
     from tunecli.cli.output import print_json
-    from tunecli.deploy.archive import read_arrays, write_arrays
-    from tunecli.deploy.files import require_writable
-    from tunecli.deploy.model import load
-    from tunecli.deploy.peer import compare_with_onnxruntime
-    from tunecli.deploy.signature import example_inputs
-    from tunecli.deploy.timing import interleave
+    from tunecli.comparison.example_inputs import example_inputs
+    from tunecli.comparison.latency import interleave
+    from tunecli.comparison.onnx_runtime import compare_with_onnxruntime
+    from tunecli.files import require_writable
+    from tunecli.runtime.model import load
 
     if compare is None and (rtol, atol) != (None, None):
         raise UsageError("--rtol and --atol are the tolerances of --compare; give that too")
@@ -174,7 +174,7 @@ def _show(
     comparison: "Comparison | None",
 ) -> None:
     from tunecli.cli.output import say
-    from tunecli.report.units import counted, format_ratio
+    from tunecli.reports.units import counted, format_ratio
 
     if steps:
         _show_profile(steps)
@@ -198,7 +198,7 @@ def _show(
 
 
 def _latency_text(latency: "Latency") -> str:
-    from tunecli.report.units import counted, format_time
+    from tunecli.reports.units import counted, format_time
 
     return (
         f"median {format_time(latency.median_s)}, p99 {format_time(latency.p99_s)}, "
@@ -208,8 +208,8 @@ def _latency_text(latency: "Latency") -> str:
 
 def _show_profile(steps: list["StepTime"]) -> None:
     from tunecli.cli.output import say, stdout_console
-    from tunecli.report.listing import Listing, Row
-    from tunecli.report.units import format_figure, format_share, format_time
+    from tunecli.reports.listing import Listing, Row
+    from tunecli.reports.units import format_figure, format_share, format_time
 
     total_s = sum(step.time_s for step in steps)
     kernels = [step.task or f"fallback {'+'.join(step.op_types)}" for step in steps]

@@ -2,11 +2,11 @@
 
 from tunecli.cli.output import note, print_json, stderr_console, stdout_console
 from tunecli.records.summary import TuningSummary
-from tunecli.report.causes import causes
-from tunecli.report.failures import failure_view
-from tunecli.report.phrases import rejections_text, trials_text
-from tunecli.report.terminal import summary_view
-from tunecli.report.units import counted
+from tunecli.reports.causes import causes
+from tunecli.reports.failures import failure_view
+from tunecli.reports.phrases import rejections_text, trials_text
+from tunecli.reports.terminal import summary_view
+from tunecli.reports.units import counted
 
 
 def show_summary(summary: TuningSummary, as_json: bool) -> None:

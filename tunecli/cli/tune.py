@@ -7,7 +7,7 @@ import click
 
 from tunecli import api
 from tunecli.cli.options import DURATION, FILE, chosen_library, examples, workload_options
-from tunecli.cli.sitting import sit, sitting_options
+from tunecli.cli.tuning_command import run_tuning, tuning_options
 
 _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims")
 
@@ -74,7 +74,7 @@ _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims")
     help="Start from an earlier run's trials. May be repeated.",
 )
 @workload_options
-@sitting_options
+@tuning_options
 def command(
     workload: str,
     library: Path | None,
@@ -90,14 +90,14 @@ def command(
     matmul:m=128,k=384,n=1536. With neither --trials nor --time-budget, the run ends once every
     task has converged, or after three minutes.
     """
-    from tunecli.graph.bindings import parse_dims
+    from tunecli.graph.loading.input_shapes import parse_dims
 
     options["dims"] = parse_dims(options["dims"])
     options["library"] = chosen_library(library, no_library)
     if (options["tasks"] or "").strip().lower() == "list":
         _list_tasks(workload, {name: options[name] for name in _WORKLOAD_ARGUMENTS}, as_json)
         return
-    sit(
+    run_tuning(
         lambda view: api.tune(workload, measure=not no_measure, on_record=view, **options),
         verbose=verbose,
         as_json=as_json,
@@ -106,8 +106,8 @@ def command(
 
 def _list_tasks(workload: str, options: dict[str, Any], as_json: bool) -> None:
     from tunecli.cli.output import print_json, say, stdout_console
-    from tunecli.report.listing import Listing, Row
-    from tunecli.report.units import format_share
+    from tunecli.reports.listing import Listing, Row
+    from tunecli.reports.units import format_share
 
     found = api.list_tasks(workload, **options)
     tasks = list(enumerate(found.tasks.items()))

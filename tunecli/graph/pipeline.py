@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from tunecli.graph.limits import check_memory, check_task_fits
 from tunecli.graph.lowering import lower
-from tunecli.graph.model import Graph
+from tunecli.graph.lowering.separable import join_separable_convolutions
+from tunecli.graph.nodes import Graph
 from tunecli.graph.passes.activations import recognise_activations
 from tunecli.graph.passes.attention import fuse_attention
 from tunecli.graph.passes.duplicates import merge_duplicates
@@ -18,7 +19,6 @@ from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
 from tunecli.graph.program import KernelStep, Program
-from tunecli.graph.separable import join_separable_convolutions
 from tunecli.targets.target import CpuTarget, Target
 
 

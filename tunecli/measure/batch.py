@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from tunecli.measure.crew import Crew
 from tunecli.measure.device import Binary
+from tunecli.measure.local_workers import LocalWorkers
+from tunecli.measure.lru_cache import LruCache
 from tunecli.measure.operands import PACKED_BYTES
 from tunecli.measure.protocol import Candidate, Measurement
-from tunecli.measure.recent import Recent
 from tunecli.measure.runner import Built, Timings
 from tunecli.measure.serve import Reply
 from tunecli.measure.worker import Worker
@@ -53,7 +53,7 @@ class Batch:
     """On a CPU, all cores build until nothing is left, and then time one kernel at a time."""
 
     def __init__(
-        self, crew: Crew, jobs: Sequence[Job], binaries: Recent[Binary], weight_bytes: int
+        self, crew: LocalWorkers, jobs: Sequence[Job], binaries: LruCache[Binary], weight_bytes: int
     ) -> None:
         self._crew, self._binaries, self._weight_bytes = crew, binaries, weight_bytes
         self._unreported, self._unrun = deque(jobs), deque(jobs)

@@ -8,7 +8,7 @@ from tunecli.measure.local import LocalMeasurer
 from tunecli.measure.protocol import MeasureOptions, Measurer
 from tunecli.measure.services import Setup
 from tunecli.schedules.plugins import read_plugins
-from tunecli.targets.cores import usable_cores
+from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.parse import parse_target, split_target
 from tunecli.targets.target import CpuTarget
 

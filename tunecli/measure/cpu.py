@@ -12,13 +12,13 @@ from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Array, Task
 from tunecli.schedules.render import CpuSource, render_cpu
 from tunecli.schedules.template import Config
-from tunecli.targets.cache_code import FLUSH, REWRITE, SWEEP, cache_modules
-from tunecli.targets.compile import compile_object
-from tunecli.targets.cores import threads_kept_apart
-from tunecli.targets.host import host_target
-from tunecli.targets.library import Library
+from tunecli.targets.cpu.cache_code import FLUSH, REWRITE, SWEEP, cache_modules
+from tunecli.targets.cpu.compile import compile_object
+from tunecli.targets.cpu.cores import threads_kept_apart
+from tunecli.targets.cpu.host import host_target
+from tunecli.targets.cpu.loader import LoadedCode
+from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
 from tunecli.targets.memory import aligned_zeros
-from tunecli.targets.pool import Pool, StepTable, pool_object
 from tunecli.targets.target import CpuTarget
 
 Step: TypeAlias = tuple[int, list[int]]
@@ -58,7 +58,9 @@ class CpuDevice:
         self._target = target
         host = host_target(target.threads)
         self._pool = Pool(pool_object(host), target.threads)
-        self._cache = Library([compile_object(host, *cache_modules(host))], [FLUSH, SWEEP, REWRITE])
+        self._cache = LoadedCode(
+            [compile_object(host, *cache_modules(host))], [FLUSH, SWEEP, REWRITE]
+        )
         # This proves that generated code can run here at all, before any trial is blamed.
         probe = GuardedBuffer((1,), "uint8", writable=True)
         with threads_kept_apart(target.threads):
@@ -102,7 +104,7 @@ class _Kernel:
     ) -> None:
         symbol, scratch_bytes = binary.launch
         self._pool, self._operands = pool, operands
-        self._library = Library([binary.code], [symbol])
+        self._library = LoadedCode([binary.code], [symbol])
         self._scratch = GuardedBuffer((scratch_bytes,), "uint8", writable=True)
         step = self._library[symbol], [buffer.address for buffer in (*operands, self._scratch)]
         self._alone, self._in_model = StepTable([step]), StepTable([*before, step])

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from tunecli.measure.batch import Batch, Job, Spent
-from tunecli.measure.crew import Crew
 from tunecli.measure.device import Binary
+from tunecli.measure.local_workers import LocalWorkers
+from tunecli.measure.lru_cache import LruCache
 from tunecli.measure.protocol import Candidate, Measurement
-from tunecli.measure.recent import Recent
 from tunecli.measure.services import Setup
 from tunecli.ops.task import Task
 from tunecli.schedules.template import Config
@@ -37,8 +37,8 @@ class LocalMeasurer:
     ) -> None:
         self.target = setup.target
         self._timed = setup.options.timed
-        self._crew = Crew(setup, stop, cpus, gpus)
-        self._binaries = Recent[Binary](_BINARIES_BYTES)
+        self._crew = LocalWorkers(setup, stop, cpus, gpus)
+        self._binaries = LruCache[Binary](_BINARIES_BYTES)
         self._spent = Spent()
         self._weight_bytes = 0
 

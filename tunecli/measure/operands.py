@@ -8,7 +8,7 @@ import numpy as np
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
-from tunecli.measure.recent import Recent
+from tunecli.measure.lru_cache import LruCache
 from tunecli.ops.task import Task
 from tunecli.schedules.template import Packer
 
@@ -25,8 +25,8 @@ class Operands:
 class OperandStore:
     def __init__(self, seed: int) -> None:
         self._seed = seed % 2**64
-        self._tasks = Recent[Operands](_TASKS_BYTES)
-        self._packed = Recent[GuardedBuffer](PACKED_BYTES)
+        self._tasks = LruCache[Operands](_TASKS_BYTES)
+        self._packed = LruCache[GuardedBuffer](PACKED_BYTES)
         self.packed_so_far_bytes = 0
 
     @property

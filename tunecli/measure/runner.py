@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, BoundKernel, WrongAnswerError, backend_for
+from tunecli.measure.lru_cache import LruCache
 from tunecli.measure.operands import Operands, OperandStore, packer_key
 from tunecli.measure.protocol import Checker
-from tunecli.measure.recent import Recent
 from tunecli.measure.services import Setup
 from tunecli.measure.stages import START_TIMEOUT_S, StageBoard
 from tunecli.measure.timing import Sampler, Samples, time_in_turn, time_trial
@@ -53,7 +53,7 @@ class Runner:
         board.enter("device", START_TIMEOUT_S)
         self._device = backend.open_device(setup.target, index, setup.emulated)
         self._store = OperandStore(setup.options.seed)
-        self._timings = Recent[Timings](_REMEMBERED_TIMINGS)
+        self._timings = LruCache[Timings](_REMEMBERED_TIMINGS)
 
     @property
     def held_bytes(self) -> int:
@@ -107,7 +107,7 @@ class Runner:
         self, task: Task, config: Config, subject: int
     ) -> tuple[Operands, Mapping[str, GuardedBuffer]]:
         timeouts = self._setup.timeouts(task)
-        self._board.enter("reference", timeouts.upkeep_s, subject)
+        self._board.enter("reference", timeouts.check_s, subject)
         operands = self._store.operands(task)
         self._board.enter("pack", timeouts.build_s, subject)
         return operands, self._store.packed(task, packers_for(task, config, self._setup.target))
@@ -128,13 +128,13 @@ class Runner:
 
     def _check(self, loaded: _Loaded) -> None:
         timeouts, expectations = self._setup.timeouts(loaded.task), loaded.operands.expectations
-        self._board.enter("check", timeouts.upkeep_s, loaded.subject)
+        self._board.enter("check", timeouts.check_s, loaded.subject)
         for name, expectation in expectations.items():
             expectation.poison(loaded.buffers[name])
         self._board.enter("run", timeouts.run_s, loaded.subject)
         try:
             whole = loaded.kernel.run()
-            self._board.enter("check", timeouts.upkeep_s, loaded.subject)
+            self._board.enter("check", timeouts.check_s, loaded.subject)
             for name, buffer in loaded.buffers.items():
                 if damage := buffer.damage(name):
                     raise WrongAnswerError(damage)

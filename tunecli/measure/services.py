@@ -12,7 +12,7 @@ from tunecli.measure.stages import StageBoard, Timeouts
 from tunecli.ops.task import Task
 from tunecli.schedules.plugins import Plugin, install_plugins
 from tunecli.schedules.template import Config
-from tunecli.targets.compile import initialise_llvm
+from tunecli.targets.cpu.compile import initialise_llvm
 from tunecli.targets.target import CudaTarget, Target
 
 

@@ -42,7 +42,7 @@ class Timeouts:
     build_s: float
     run_s: float
     """For one call of the kernel."""
-    upkeep_s: float
+    check_s: float
     """For tunecli's own work on a task, such as the reference, which no flag limits."""
 
     @classmethod

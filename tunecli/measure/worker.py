@@ -15,7 +15,7 @@ from typing import Any
 
 from tunecli.measure.serve import LONGEST_TEXT, STACK_SIGNAL, Reply
 from tunecli.measure.stages import START_TIMEOUT_S, Fault, Progress, StageBoard
-from tunecli.targets.interpreter import python_command, python_environment
+from tunecli.targets.child_python import python_command, python_environment
 
 logger = logging.getLogger(__name__)
 

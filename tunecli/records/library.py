@@ -15,10 +15,11 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from tunecli.errors import LibraryError, LogError
-from tunecli.records.entry import LIBRARY_VERSION, Entry
-from tunecli.records.hardware import decode_target, target_key
-from tunecli.records.harvest import Offer
+from tunecli.records.library_entry import LIBRARY_VERSION, Entry
 from tunecli.records.lines import read_lines
+from tunecli.records.run_state import Offer
+from tunecli.records.target_keys import target_key
+from tunecli.targets.codec import decode_target
 from tunecli.targets.target import Target
 
 _logger = logging.getLogger(__name__)

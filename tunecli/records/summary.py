@@ -13,7 +13,7 @@ import msgspec
 from tunecli.errors import UsageError
 from tunecli.records.lines import Source, source_name
 from tunecli.records.reader import read_records
-from tunecli.records.standing import Standing, Standings
+from tunecli.records.task_state import TaskState, TaskStates
 from tunecli.records.trials import TrialList
 from tunecli.records.tvm import TvmRun, TvmTrial
 from tunecli.records.types import (
@@ -213,7 +213,7 @@ def summarize_records(records: Iterable[Record], log: str) -> list[TuningSummary
 class _Tally:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._standings = Standings(run)
+        self._standings = TaskStates(run)
         kind = TvmTrial if isinstance(run, TvmRun) else Trial
         self._trials, self._errors = TrialList(kind), TrialList(kind)
         self._other_errors: list[Fault] = []
@@ -284,7 +284,7 @@ class _Tally:
             run=self._run,
         )
 
-    def _task(self, name: str, info: TaskInfo | None, standing: Standing) -> TaskSummary:
+    def _task(self, name: str, info: TaskInfo | None, standing: TaskState) -> TaskSummary:
         choice = standing.choice
         return TaskSummary(
             name=name,

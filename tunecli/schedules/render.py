@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tunecli.ops.task import Array, Task
 from tunecli.schedules.registry import template_named
 from tunecli.schedules.template import Config, Packer
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget, Target
-from tunecli.targets.team import CpuKernel
 
 
 @dataclass(frozen=True)

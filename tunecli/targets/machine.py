@@ -13,9 +13,9 @@ from typing import Any
 import llvmlite.binding as llvm
 import psutil
 
-from tunecli.targets.cores import allowed_cpus, cpu_quota, usable_cores
+from tunecli.targets.cpu.cores import allowed_cpus, cpu_quota, usable_cores
+from tunecli.targets.cpu.host import host_target
 from tunecli.targets.cuda.devices import describe_gpus
-from tunecli.targets.host import host_target
 from tunecli.targets.parse import target_text
 
 # Named one by one: a prefix such as CUDA_ would also copy somebody's token into every log.

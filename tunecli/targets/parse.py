@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tunecli.errors import TargetError
-from tunecli.targets.features import named_features, probe_features
-from tunecli.targets.host import host_target, is_host_platform, why_not_runnable
+from tunecli.targets.cpu.features import named_features, probe_features
+from tunecli.targets.cpu.host import host_target, is_host_platform, why_not_runnable
 from tunecli.targets.target import CpuTarget, CudaTarget, Target
 
 MOST_THREADS = 1024

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from tunecli.records.limits import Limits
-from tunecli.tuning import finals
-from tunecli.tuning.journal import Journal
+from tunecli.tuning import finalists
 from tunecli.tuning.progress import TaskProgress
+from tunecli.tuning.recorder import Recorder
 from tunecli.tuning.whole_model import ModelStage
 
 _CLOSING_S = 0.5
@@ -24,7 +24,7 @@ class Budget:
     """Deadlines are readings of `time.monotonic()`. They move as the costs become known."""
 
     def __init__(
-        self, journal: Journal, tasks: Sequence[TaskProgress], stage: ModelStage | None
+        self, journal: Recorder, tasks: Sequence[TaskProgress], stage: ModelStage | None
     ) -> None:
         self._journal, self._tasks, self._stage = journal, tasks, stage
         total_s = Limits.of(journal.harvest.options).seconds
@@ -36,7 +36,7 @@ class Budget:
         """No time is kept back until every task has had its first trial."""
         if any(not task.standing.trials and not task.drained for task in self._tasks):
             return self._end()
-        finals_s = sum(finals.expected_s(task) for task in self._tasks if finals.is_due(task))
+        finals_s = sum(finalists.expected_s(task) for task in self._tasks if finalists.is_due(task))
         return self._finals_end() - min(finals_s, _MOST_FOR_FINALS * self._share_of_s)
 
     def finals_deadline(self) -> float:

@@ -6,19 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 from pathlib import Path
 
-from tunecli.deploy.compiler import Choice
+from tunecli.compiler.compile import Choice
 from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
 from tunecli.records.effort import Effort
-from tunecli.records.entry import Entry
-from tunecli.records.hardware import chip_key, decode_target, is_for
-from tunecli.records.harvest import Harvest, harvests
 from tunecli.records.library import Library
+from tunecli.records.library_entry import Entry
 from tunecli.records.reader import read_records
+from tunecli.records.run_state import RunState, run_states
+from tunecli.records.target_keys import chip_key, is_for
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
 from tunecli.search.similarity import transfers
+from tunecli.targets.codec import decode_target
 from tunecli.targets.target import CpuTarget, Target
 from tunecli.tuning.workload import file_hash
 
@@ -36,7 +37,7 @@ class Knowledge:
     def __init__(self, target: Target, logs: Sequence[Path], library: Library | None) -> None:
         self._target = target
         self._library = library
-        self._runs = [run for log in logs for run in harvests(read_records(log, "--records"))]
+        self._runs = [run for log in logs for run in run_states(read_records(log, "--records"))]
         self._own_runs = [run for run in self._runs if is_for(run.run, target)]
         self._recorded = _by_task(offer.entry for run in self._own_runs for offer in run.offers())
         self._stored = _by_task(library.entries(target) if library else ())
@@ -124,7 +125,7 @@ def _best(held: dict[str, list[Entry]], space: Space) -> tuple[Entry, Config] | 
     return reduce(lambda best, one: one if one[0].beats(best[0]) else best, usable)
 
 
-def _why_untimed(runs: Sequence[Harvest], task: str) -> Iterator[str]:
+def _why_untimed(runs: Sequence[RunState], task: str) -> Iterator[str]:
     for run in runs:
         if standing := run.standings.tasks.get(task):
             if not standing.trials:

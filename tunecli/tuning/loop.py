@@ -11,8 +11,8 @@ from tunecli.records.types import TaskEnd, Trial
 from tunecli.search.history import ConfigKey, config_key
 from tunecli.search.scheduler import next_task
 from tunecli.search.searcher import Searcher, batch_size, most_in_flight
-from tunecli.tuning.journal import Journal
 from tunecli.tuning.progress import TaskProgress
+from tunecli.tuning.recorder import Recorder
 
 _LEAST_COST_S = 1e-4
 _BLIND_TUNERS = ("random", "grid")
@@ -25,7 +25,7 @@ class TrialLoop:
         tasks: Sequence[TaskProgress],
         searcher: Searcher,
         measurer: Measurer,
-        journal: Journal,
+        journal: Recorder,
         stop: threading.Event,
     ) -> None:
         self._tasks = {progress.task: progress for progress in tasks}

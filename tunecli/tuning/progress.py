@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from tunecli.measure.protocol import Measurement
-from tunecli.records.standing import Standing, trial_time_s
+from tunecli.records.task_state import TaskState, trial_time_s
 from tunecli.records.types import PASSED, Ending, Final, TaskInfo, Trial
 from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
@@ -27,7 +27,7 @@ _FIRST_COST_S = 0.1
 
 
 class TaskProgress:
-    def __init__(self, info: TaskInfo, space: Space, standing: Standing, seed: int) -> None:
+    def __init__(self, info: TaskInfo, space: Space, standing: TaskState, seed: int) -> None:
         self.info = info
         self.task = space.task
         self.standing = standing

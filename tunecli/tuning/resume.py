@@ -15,17 +15,17 @@ from tunecli.errors import LogError, TargetError
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
-from tunecli.records.hardware import is_for
-from tunecli.records.harvest import Harvest, harvests
 from tunecli.records.reader import read_records
+from tunecli.records.run_state import RunState, run_states
+from tunecli.records.target_keys import is_for
 from tunecli.records.types import Event, Options, Resume, Run
 from tunecli.records.writer import LogWriter
 from tunecli.schedules.plugins import load_plugins
 from tunecli.targets.parse import target_text
-from tunecli.tuning.journal import Clock, Faults, Journal, Watcher
+from tunecli.tuning.invocation import Invocation, update_library
 from tunecli.tuning.options import check_options, measure_options
+from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
-from tunecli.tuning.sitting import Sitting, update_library
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.workload import ProgramLoader, file_hash
 
@@ -46,7 +46,7 @@ class Extension:
     def adds_budget(self) -> bool:
         return self.trials is not None or self.time_budget_s is not None
 
-    def applied(self, harvest: Harvest) -> Options:
+    def applied(self, harvest: RunState) -> Options:
         """A budget of its own is counted from where the run stands, and replaces both old ones."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         options = replace(harvest.options, **given)
@@ -74,7 +74,7 @@ def resume_run(
     # The reader says best why something is no log, so it looks before the file is opened to write.
     next(read_records(log, "resume", warn=_logger.debug))
     with closing(LogWriter(log, create=False)) as writer:
-        runs = harvests(read_records(log, "resume"))
+        runs = run_states(read_records(log, "resume"))
         harvest, run = runs[-1], runs[-1].run
         options = extension.applied(harvest)
         _check_tasks(log, run)
@@ -95,7 +95,7 @@ def resume_run(
                 )
             writer.mend()
             measurer.start(run.weight_bytes)
-            journal = Journal(writer, harvest, clock, faults, watcher)
+            journal = Recorder(writer, harvest, clock, faults, watcher)
             resume = Resume(
                 started=datetime.now(UTC).isoformat(timespec="seconds"),
                 options=options,
@@ -103,7 +103,9 @@ def resume_run(
             )
             with stop.on_signals():
                 journal.record(resume)
-                sitting = Sitting(journal, measurer, Spaces(measurer.target, faults), stop, model)
+                sitting = Invocation(
+                    journal, measurer, Spaces(measurer.target, faults), stop, model
+                )
                 sitting.run(_events(log, len(runs)))
 
 

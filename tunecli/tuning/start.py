@@ -9,27 +9,27 @@ from itertools import count
 from pathlib import Path
 
 from tunecli.errors import UsageError
-from tunecli.graph.spec import is_spec
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import encode_task
 from tunecli.ops.task import Task
-from tunecli.records.hardware import encode_target
-from tunecli.records.harvest import Harvest
 from tunecli.records.library import Library
 from tunecli.records.limits import Limits
+from tunecli.records.run_state import RunState
 from tunecli.records.types import FORMAT_VERSION, Options, Reused, Run, TaskInfo
 from tunecli.records.writer import LogWriter, check_new_log
 from tunecli.schedules.plugins import load_plugins
+from tunecli.targets.codec import encode_target
 from tunecli.targets.parse import target_text
 from tunecli.targets.target import CpuTarget
-from tunecli.tuning.journal import Clock, Faults, Journal, Watcher
+from tunecli.tuning.invocation import Invocation
 from tunecli.tuning.lookup import Knowledge, template_versions
 from tunecli.tuning.options import check_options, measure_options, repeat_command
+from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
-from tunecli.tuning.sitting import Sitting
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.workload import ProgramLoader, Workload, file_hash, select_tasks
+from tunecli.workloads.operator_spec import is_spec
 
 _PEAK_WORTH_S = 10.0
 """A shorter time budget is not spent on measuring the machine's peak."""
@@ -75,11 +75,11 @@ def start_run(
             writer.start(run, overwrite)
             if watcher:
                 watcher(run)
-            journal = Journal(writer, Harvest(run), clock, faults, watcher)
+            journal = Recorder(writer, RunState(run), clock, faults, watcher)
             for record in reused:
                 journal.record(record)
             model = loader if run.whole_model else None
-            Sitting(journal, measurer, spaces, stop, model).run()
+            Invocation(journal, measurer, spaces, stop, model).run()
     return path
 
 
@@ -170,5 +170,5 @@ def _peak_flops(options: Options, measurer: Measurer, clock: Clock) -> float | N
     if brief or not options.measure or not isinstance(measurer.target, CpuTarget):
         return None
     deadline = clock.deadline(clock.elapsed_s + _PEAK_TIMEOUT_S)
-    peak = measurer.call("tunecli.targets.peak:measure_peak_flops", [measurer.target], deadline)
+    peak = measurer.call("tunecli.targets.cpu.peak:measure_peak_flops", [measurer.target], deadline)
     return peak if isinstance(peak, float) else None

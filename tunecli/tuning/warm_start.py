@@ -8,9 +8,9 @@ from pathlib import Path
 from tunecli.errors import UnsupportedError
 from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
-from tunecli.records.hardware import is_for
 from tunecli.records.reader import read_records
-from tunecli.records.standing import trial_time_s
+from tunecli.records.target_keys import is_for
+from tunecli.records.task_state import trial_time_s
 from tunecli.records.types import Run, TaskInfo, Trial
 from tunecli.schedules.space import Space
 from tunecli.search.history import History

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
-from tunecli.records.harvest import Harvest
-from tunecli.records.standing import Standing
+from tunecli.records.run_state import RunState
+from tunecli.records.task_state import TaskState
 from tunecli.records.types import Failure, ModelTiming, Run
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.template import Config
@@ -38,7 +38,7 @@ class ModelStage:
     run: Run
     tasks: Sequence[TaskProgress]
 
-    def least_s(self, harvest: Harvest) -> float:
+    def least_s(self, harvest: RunState) -> float:
         """About what it takes to build the default and the tuned model, and run each a little."""
         choices = [(task, harvest.standings.tasks[task.name].choice) for task in self.run.tasks]
         latency_s = sum(task.weight * (choice.best_s or 0) for task, choice in choices if choice)
@@ -54,7 +54,7 @@ class ModelStage:
         )
 
     def hold(
-        self, measurer: Measurer, harvest: Harvest, wanted_s: float, deadline: float
+        self, measurer: Measurer, harvest: RunState, wanted_s: float, deadline: float
     ) -> ModelTiming:
         started, least_s = time.monotonic(), self.least_s(harvest)
         if deadline - started < least_s:
@@ -86,14 +86,14 @@ def time_model(
 ) -> ModelTiming:
     """This runs in the worker, which alone needs the compiler."""
     started = time.monotonic()
-    from tunecli.deploy.contest import hold_contest
+    from tunecli.tuning.whole_model_timing import time_finalists
 
     program = loader(target)
     entered = {
         task: [config for config in map(space_for(task, target).current, configs) if config]
         for task, configs in finalists.items()
     }
-    contest = hold_contest(program, target, entered, seconds - (time.monotonic() - started), seed)
+    contest = time_finalists(program, target, entered, seconds - (time.monotonic() - started), seed)
     if not contest.agree:
         message = (
             f"the tuned model's output differs from the untuned one's by {contest.difference:.1e} "
@@ -111,7 +111,7 @@ def time_model(
     )
 
 
-def _contenders(standing: Standing) -> Sequence[Config]:
+def _contenders(standing: TaskState) -> Sequence[Config]:
     """The winner so far, then the close finalists that are no slower than the default."""
     choice = standing.choice
     if choice is None or choice.best_s is None:

@@ -49,7 +49,7 @@ def file_hash(workload: str) -> str | None:
     """None for an operator or a built-in network."""
     if not os.path.isfile(workload):
         return None
-    from tunecli.graph.source import model_hash
+    from tunecli.graph.loading.onnx_file import model_hash
 
     return model_hash(workload)
 

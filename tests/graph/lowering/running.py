@@ -5,8 +5,8 @@ import onnx.parser
 from onnx import helper
 
 from tests.kernel_harness import host_targets
-from tunecli.deploy.compiler import compile_program
-from tunecli.graph.load import load_graph
+from tunecli.compiler.compile import compile_program
+from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import prepare
 
 

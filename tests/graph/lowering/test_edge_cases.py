@@ -6,7 +6,7 @@ import pytest
 from tests.graph.import_harness import run_peer
 from tests.graph.lowering.running import assert_same, generated, model, program_of, sample
 from tests.kernel_harness import host_targets
-from tunecli.deploy.compiler import compile_program
+from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError, ModelError
 from tunecli.graph.lowering.rules import RULES
 from tunecli.graph.program import FallbackStep

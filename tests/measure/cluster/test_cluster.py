@@ -82,7 +82,7 @@ def test_a_run_outlives_a_worker_and_resumes_after_losing_the_scheduler(cluster,
 
 
 def test_workers_are_matched_may_join_and_may_all_go(cluster, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("tunecli.measure.cluster.roster.PATIENCE_S", 3600)
+    monkeypatch.setattr("tunecli.measure.cluster.workers.PATIENCE_S", 3600)
     old = tmp_path / "old" / "tunecli-0.0.1.dist-info"
     old.mkdir(parents=True)
     (old / "METADATA").write_text("Metadata-Version: 2.1\nName: tunecli\nVersion: 0.0.1\n")
@@ -109,7 +109,7 @@ def test_workers_are_matched_may_join_and_may_all_go(cluster, tmp_path, monkeypa
         assert measurer.call("os:getppid", [], math.inf) == cluster.processes["late"].pid
 
         cluster.kill("late")
-        monkeypatch.setattr("tunecli.measure.cluster.roster.PATIENCE_S", 0.2)
+        monkeypatch.setattr("tunecli.measure.cluster.workers.PATIENCE_S", 0.2)
         with pytest.raises(DeviceError, match="no usable worker"):
             measure(measurer, config(columns=3))
 
@@ -138,13 +138,13 @@ def test_measures_over_tls_and_not_without_the_certificate(tmp_path, monkeypatch
         with dask.config.set(settings), opened(cluster.address) as measurer:
             measurer.start(0)
             assert [one.status for one in measure(measurer, config())] == ["ok"]
-        monkeypatch.setattr("tunecli.measure.cluster.link.CONNECT_TIMEOUT_S", 0.5)
+        monkeypatch.setattr("tunecli.measure.cluster.dask_client.CONNECT_TIMEOUT_S", 0.5)
         with pytest.raises(DeviceError, match="TLS"):
             opened(cluster.address)
 
 
 def test_no_scheduler_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr("tunecli.measure.cluster.link.CONNECT_TIMEOUT_S", 0.3)
+    monkeypatch.setattr("tunecli.measure.cluster.dask_client.CONNECT_TIMEOUT_S", 0.3)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         port = unused.getsockname()[1]

@@ -9,13 +9,13 @@ import pytest
 
 from tests.measure.faults import TASK, config
 from tunecli.measure.protocol import Candidate, Measurement, MeasureOptions
-from tunecli.records.hardware import encode_target
+from tunecli.targets.codec import encode_target
 from tunecli.targets.machine import tunecli_version
 from tunecli.targets.target import CpuTarget, CudaTarget
 
 pytest.importorskip("distributed")
 
-from tunecli.measure.cluster.link import Answer
+from tunecli.measure.cluster.dask_client import Answer
 from tunecli.measure.cluster.matching import allot, choose_model
 from tunecli.measure.cluster.measurer import ATTEMPTS, ClusterMeasurer
 
@@ -72,7 +72,7 @@ class MadeUpLink:
 def run(monkeypatch):
     def run(surveys, configs):
         link = MadeUpLink(surveys)
-        monkeypatch.setattr("tunecli.measure.cluster.roster.Link", lambda address: link)
+        monkeypatch.setattr("tunecli.measure.cluster.workers.DaskClient", lambda address: link)
         measurer = ClusterMeasurer("made-up", "llvm", None, MeasureOptions(), (), threading.Event())
         measurer.start(0)
         results = list(measurer.measure([Candidate(TASK, one) for one in configs], math.inf))

@@ -8,7 +8,7 @@ from tests.kernel_harness import assert_matches_reference, host_targets, random_
 from tunecli.ops.codec import decode_task, encode_task
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import render_cpu
-from tunecli.targets.compile import compile_assembly
+from tunecli.targets.cpu.compile import compile_assembly
 from tunecli.targets.target import CpuTarget
 
 LAST = "t = Transpose<perm=[0,3,1,2]>(x) u = {} y = Transpose<perm=[0,2,3,1]>(u)"

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto
 
 from tests.cuda_harness import HOPPER, check_kernel, real_gpu
-from tests.deploy.models import FLOAT, INT64, make_model, node, program_of
+from tests.models import FLOAT, INT64, make_model, node, program_of
 from tunecli.measure.cuda import CudaDevice
 from tunecli.schedules.cuda.render import render_cuda, render_ptx
 from tunecli.schedules.registry import space_for

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from tests.cuda_harness import AMPERE, HOPPER, TARGETS, TURING, buffers_for
-from tests.deploy.models import FLOAT, make_model, node, program_of
 from tests.kernel_harness import random_config
+from tests.models import FLOAT, make_model, node, program_of
 from tunecli.errors import InvalidScheduleError
 from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Axis, Conv

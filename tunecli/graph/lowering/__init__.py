@@ -1,7 +1,7 @@
 """From a graph to a program. Values stay lazy until a kernel needs them in memory."""
 
 from tunecli.graph.lowering import operators as operators
-from tunecli.graph.lowering.driver import lower
+from tunecli.graph.lowering.dispatch import lower
 from tunecli.graph.lowering.rules import RULES
 
 __all__ = ["DIRECT_OPERATORS", "lower", "static_inputs"]

@@ -28,27 +28,27 @@ def lower_fused(call: Call) -> Tensor:
         order = (0, 2, 1, 3)
         task, views = _attention(call, task)
     slots = tuple(_slot(call, task, position, order, views) for position in range(len(task.inputs)))
-    output = call.assembly.allocate(shape, call.output_dtype, order)
+    output = call.builder.allocate(shape, call.output_dtype, order)
     step = KernelStep(task, slots, (Slot(output.buffer),), call.node.name, call.node.op_types)
-    call.assembly.steps.append(step)
+    call.builder.steps.append(step)
     return strided(output, shape, call.output_dtype)
 
 
 def _slot(call: Call, task: Task, position: int, order: Order, views: dict[str, View]) -> Slot:
     operand, name = task.inputs[position], call.node.inputs[position]
     if operand.constant:
-        return Slot(call.assembly.weight(name, call.graph.constants[name].reshape(operand.shape)))
+        return Slot(call.builder.weight(name, call.graph.constants[name].reshape(operand.shape)))
     view = views.get(operand.name)
     if view is None:
         tensor = call.tensors(name)
         like_output = operand.name == "residual" or isinstance(task, Conv)
-        view = call.assembly.dense(tensor, order if like_output else row_major(tensor.rank))
+        view = call.builder.dense(tensor, order if like_output else row_major(tensor.rank))
     return Slot(view.buffer, view.offset)
 
 
 def _conv(call: Call, task: Conv) -> tuple[Conv, dict[str, View]]:
     x = call.tensors(call.node.inputs[0])
-    view = call.assembly.view(x)
+    view = call.builder.view(x)
     if (
         view is not None
         and task.groups == 1
@@ -63,12 +63,12 @@ def _conv(call: Call, task: Conv) -> tuple[Conv, dict[str, View]]:
 def _strided(call: Call, position: int, usable: Callable[[Shape, Shape], bool]) -> View:
     """An input where it lies if the task can use its strides, or else stored in row-major order."""
     tensor = call.tensors(call.node.inputs[position])
-    view = call.assembly.view(tensor)
+    view = call.builder.view(tensor)
     if view is None or not usable(tensor.shape, view.strides):
-        view = call.assembly.store(tensor, row_major(tensor.rank)).view
+        view = call.builder.store(tensor, row_major(tensor.rank)).view
         assert view is not None
         if not usable(tensor.shape, view.strides):
-            view = call.assembly.dense(tensor, row_major(tensor.rank))
+            view = call.builder.dense(tensor, row_major(tensor.rank))
     return view
 
 

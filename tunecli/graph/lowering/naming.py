@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunecli.graph.model import Node
+from tunecli.graph.nodes import Node
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Apply, Constant, Nest
 

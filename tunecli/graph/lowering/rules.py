@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tunecli.errors import ModelError
-from tunecli.graph.lowering.assembly import Assembly
 from tunecli.graph.lowering.expression import Expr, cast
 from tunecli.graph.lowering.indices import Indices
 from tunecli.graph.lowering.nests import Statement
+from tunecli.graph.lowering.program_builder import ProgramBuilder
 from tunecli.graph.lowering.tensor import Order, Tensor, strided
-from tunecli.graph.model import Graph, Node
-from tunecli.graph.validation import broadcasts_to
+from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.semantics.validation import broadcasts_to
 from tunecli.ops.task import Array, Shape
 
 # fmt: off
@@ -33,7 +33,7 @@ class Call:
 
     node: Node
     graph: Graph
-    assembly: Assembly
+    builder: ProgramBuilder
     tensors: Callable[[str], Tensor]
 
     def has(self, position: int) -> bool:
@@ -57,12 +57,12 @@ class Call:
     def lazy(self, position: int) -> Tensor:
         """An input as it is, for a rule that reads each element once and in any order."""
         tensor = self.tensors(self.node.inputs[position])
-        return self.assembly.store(tensor) if tensor.shared else tensor
+        return self.builder.store(tensor) if tensor.shared else tensor
 
     def input(self, position: int) -> Tensor:
         """An input with no reduction in it, for a rule that reads each element about once."""
         tensor = self.lazy(position)
-        return self.assembly.store(tensor) if tensor.reduces else tensor
+        return self.builder.store(tensor) if tensor.reduces else tensor
 
     def stored(self, position: int) -> Tensor:
         """An input that is cheap to read many times."""
@@ -70,7 +70,7 @@ class Call:
 
     def reusable(self, tensor: Tensor) -> Tensor:
         tensor.nodes = tensor.nodes or (() if tensor.cheap else self.nodes)
-        return tensor if tensor.cheap else self.assembly.store(tensor)
+        return tensor if tensor.cheap else self.builder.store(tensor)
 
     def parameter(self, position: int, shape: Shape) -> Tensor:
         """A stored input that must broadcast to a shape."""
@@ -127,7 +127,7 @@ class Call:
     def run(self, order: Order, statements: Callable[[Tensor], list[Statement]]) -> Tensor:
         """The first output, filled at once by statements that may read it back."""
         shape, dtype = self.output_shape, self.output_dtype
-        return strided(self.assembly.run(shape, dtype, order, statements, self.nodes), shape, dtype)
+        return strided(self.builder.run(shape, dtype, order, statements, self.nodes), shape, dtype)
 
     @property
     def nodes(self) -> tuple[Node, ...]:

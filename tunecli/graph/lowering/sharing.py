@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 
 from tunecli.graph.lowering.rules import RULES
-from tunecli.graph.model import Graph
+from tunecli.graph.nodes import Graph
 
 _LONGEST_DETOUR = 16
 

@@ -16,7 +16,7 @@ from tunecli.graph.lowering.indices import (
     variables,
 )
 from tunecli.graph.lowering.nests import Statement
-from tunecli.graph.model import Node
+from tunecli.graph.nodes import Node
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
 

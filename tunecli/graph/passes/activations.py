@@ -3,9 +3,9 @@
 import math
 from typing import Any, TypeAlias
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import TASK_DTYPES, Graph, Node
+from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
 from tunecli.graph.passes.algebra import factors, is_close, polynomial, with_scalar
+from tunecli.graph.passes.editor import Editor, rewrite
 
 _Operator: TypeAlias = tuple[str, dict[str, Any]]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.polynomial import polynomial as poly
 
-from tunecli.graph.editor import Editor
-from tunecli.graph.model import Node
+from tunecli.graph.nodes import Node
+from tunecli.graph.passes.editor import Editor
 from tunecli.ops.task import Array
 
 # No pattern is deeper, and a search must end quickly on a long chain of arithmetic.

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import TASK_DTYPES, Graph, Node
+from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
 from tunecli.graph.passes.algebra import scaling
 from tunecli.graph.passes.attention_match import (
     ABSORBING,
@@ -15,7 +14,8 @@ from tunecli.graph.passes.attention_match import (
     fill_of,
     match_attention,
 )
-from tunecli.graph.tensors import stored
+from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.attention import Attention
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape

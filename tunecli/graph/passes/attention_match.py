@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from tunecli.graph.editor import Editor
-from tunecli.graph.model import TASK_DTYPES, Node
+from tunecli.graph.nodes import TASK_DTYPES, Node
 from tunecli.graph.passes.algebra import scaling
+from tunecli.graph.passes.editor import Editor
 
 # Adding a score to this leaves it as it is in float32, so selecting it is the same as adding it.
 ABSORBING = -1e30

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from tunecli.graph.editor import remove_dead_code, renamed
-from tunecli.graph.model import Graph, Node
-from tunecli.graph.signatures import constant_signature, node_signature
+from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.passes.editor import remove_dead_code, renamed
+from tunecli.graph.semantics.equality import constant_signature, node_signature
 
 
 def merge_duplicates(graph: Graph) -> None:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tunecli.graph.editor import Editor
-from tunecli.graph.folding import permutation, slices
-from tunecli.graph.model import Node
-from tunecli.graph.tensors import stored
+from tunecli.graph.nodes import Node
+from tunecli.graph.passes.editor import Editor
+from tunecli.graph.semantics.folding import permutation, slices
+from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul

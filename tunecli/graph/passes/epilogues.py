@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import Graph, Node
+from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.algebra import either_order
+from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.epilogue_site import Site
-from tunecli.graph.tensors import stored
+from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Activation
 from tunecli.ops.matmul import BatchMatmul

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.folding import permutation
-from tunecli.graph.model import TASK_DTYPES, Graph, Node
+from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
 from tunecli.graph.passes.algebra import either_order, with_scalar
-from tunecli.graph.validation import broadcasts_to
+from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.semantics.folding import permutation
+from tunecli.graph.semantics.validation import broadcasts_to
 from tunecli.ops.task import Shape
 
 _NORMS = ("LayerNormalization", "RMSNormalization")

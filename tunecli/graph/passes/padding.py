@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import Graph, Node
+from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.ops.conv import Conv
 from tunecli.ops.task import Array
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import Graph, Node
+from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.passes.editor import Editor, rewrite
 
 
 def widen_tasks(graph: Graph) -> None:

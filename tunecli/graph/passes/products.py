@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.einsum import einsum_labels
-from tunecli.graph.model import TASK_DTYPES, Graph, Node, TensorType
+from tunecli.graph.nodes import TASK_DTYPES, Graph, Node, TensorType
+from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.semantics.einsum import einsum_labels
 
 
 def unify_products(graph: Graph) -> None:

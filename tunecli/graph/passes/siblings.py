@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import Graph, Node
+from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.ops.matmul import Matmul
 
 

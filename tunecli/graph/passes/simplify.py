@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.folding import permutation, slices
-from tunecli.graph.model import Graph, Node
+from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.algebra import either_order
-from tunecli.graph.tensors import stored
+from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.semantics.folding import permutation, slices
+from tunecli.graph.semantics.tensors import stored
 
 
 def simplify(graph: Graph) -> None:

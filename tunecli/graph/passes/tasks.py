@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import TASK_DTYPES, Graph, Node
-from tunecli.graph.windows import window_axes
+from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
+from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul

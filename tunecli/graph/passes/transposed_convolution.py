@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunecli.graph.editor import Editor, rewrite
-from tunecli.graph.model import TASK_DTYPES, Graph, Node, TensorType
-from tunecli.graph.windows import leading_pad
+from tunecli.graph.nodes import TASK_DTYPES, Graph, Node, TensorType
+from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.semantics.windows import leading_pad
 from tunecli.ops.conv import Axis
 from tunecli.ops.task import Array
 

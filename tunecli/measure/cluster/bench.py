@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.errors import DeviceError, TunecliError
-from tunecli.measure.crew import require_runnable
 from tunecli.measure.local import LocalMeasurer
+from tunecli.measure.local_workers import require_runnable
 from tunecli.measure.protocol import Candidate, Measurement
 from tunecli.measure.services import Setup
 from tunecli.ops.task import Task
-from tunecli.records.hardware import encode_target
 from tunecli.schedules.template import Config
-from tunecli.targets.cores import physical_cores
+from tunecli.targets.codec import encode_target
+from tunecli.targets.cpu.cores import physical_cores
 from tunecli.targets.machine import describe_machine
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import CpuTarget

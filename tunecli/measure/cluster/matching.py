@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tunecli.records.hardware import chip_key, decode_target, target_key
+from tunecli.records.target_keys import chip_key, target_key
+from tunecli.targets.codec import decode_target
 from tunecli.targets.parse import target_text
 from tunecli.targets.target import CpuTarget, Target
 

@@ -11,15 +11,15 @@ from typing import Any
 
 from tunecli.errors import UsageError
 from tunecli.measure.batch import Spent
-from tunecli.measure.cluster.roster import Request, Roster, Seat
-from tunecli.measure.crew import builder_count
+from tunecli.measure.cluster.workers import ClusterWorker, ClusterWorkers, Request
+from tunecli.measure.local_workers import builder_count
 from tunecli.measure.protocol import Candidate, Measurement, MeasureOptions
 from tunecli.measure.services import Setup
 from tunecli.ops.task import Task
-from tunecli.records.hardware import decode_target
 from tunecli.records.types import Failure
 from tunecli.schedules.plugins import Plugin
 from tunecli.schedules.template import Config
+from tunecli.targets.codec import decode_target
 
 ATTEMPTS = 3
 BATCHES_AHEAD = 2
@@ -46,7 +46,7 @@ class ClusterMeasurer:
         if not address.strip():
             raise UsageError("--cluster is empty; give the scheduler's address, as tcp://HOST:8786")
         self._stop = stop
-        self._roster = Roster(address.strip(), target_text, threads, options.timed)
+        self._roster = ClusterWorkers(address.strip(), target_text, threads, options.timed)
         try:
             while (model := self._roster.model) is None:
                 if stop.is_set():
@@ -146,22 +146,22 @@ class ClusterMeasurer:
                 if self._waiting and seat.has_turn:
                     self._send(seat, min(_batch_size(seat), even_share, len(self._waiting)))
 
-    def _send(self, seat: Seat, count: int) -> None:
+    def _send(self, seat: ClusterWorker, count: int) -> None:
         batch = [self._waiting.popleft() for _ in range(count)]
         request = Request(partial(self._measured, seat), partial(self._lost, seat, batch))
         self._roster.ask(seat, request, "measure", [candidate for candidate, _ in batch])
 
-    def _free_seats(self, depth: int) -> list[Seat]:
+    def _free_seats(self, depth: int) -> list[ClusterWorker]:
         seats = [seat for seat in self._roster.ready if len(seat.requests) == depth]
         return sorted(seats, key=lambda seat: seat.asked_at)
 
-    def _measured(self, seat: Seat, measurements: Sequence[Measurement]) -> None:
+    def _measured(self, seat: ClusterWorker, measurements: Sequence[Measurement]) -> None:
         for measurement in measurements:
             self._worked.build_s += measurement.build_s
             self._worked.run_s += measurement.run_s
             self._finished.append(replace(measurement, worker=seat.name))
 
-    def _lost(self, seat: Seat, batch: Sequence[tuple[Candidate, int]]) -> None:
+    def _lost(self, seat: ClusterWorker, batch: Sequence[tuple[Candidate, int]]) -> None:
         for candidate, losses in batch:
             if losses + 1 < ATTEMPTS:
                 self._waiting.appendleft((candidate, losses + 1))
@@ -190,6 +190,6 @@ class ClusterMeasurer:
         return results[0], seat.name if seat else ""
 
 
-def _batch_size(seat: Seat) -> int:
+def _batch_size(seat: ClusterWorker) -> int:
     cores = len(seat.share.cpus) or seat.survey["machine"]["cpu"]["usable_cores"]
     return CANDIDATES_A_BUILDER * builder_count(cores)

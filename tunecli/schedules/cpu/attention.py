@@ -27,8 +27,8 @@ from tunecli.schedules.cpu.panels import pack_panel, panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 _LOWEST = float(np.finfo(np.float32).min)
 """Where the largest score starts. From minus infinity, a masked score would give a NaN."""

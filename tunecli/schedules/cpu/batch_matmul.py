@@ -11,8 +11,8 @@ from tunecli.schedules.cpu.panels import pack_panel, panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 
 class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.indexing import ceil_div
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.kernel import CpuKernel
 
 
 def doublings(limit: int, start: int = 1) -> tuple[int, ...]:

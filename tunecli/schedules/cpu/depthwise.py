@@ -17,8 +17,8 @@ from tunecli.schedules.cpu.panels import panel_cases, to_panels
 from tunecli.schedules.cpu.tile import Tile, TileShape
 from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 _MOST_EDGE_KINDS = 4
 _TAPS_HELD = 8

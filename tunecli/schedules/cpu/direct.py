@@ -16,8 +16,8 @@ from tunecli.schedules.cpu.tile import Lookahead, Tile, share_of, tile_choices, 
 from tunecli.schedules.cpu.windows import WindowReader, Windows, windows_of
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 
 class Direct(Template[Conv | Matmul, CpuTarget]):

@@ -8,7 +8,7 @@ from tunecli.ops.epilogue import Epilogue
 from tunecli.schedules.cpu.blocks import edge_mask
 from tunecli.schedules.cpu.tile import LINE_FLOATS, Tile
 from tunecli.schedules.epilogue import apply_epilogue
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.kernel import CpuKernel
 
 _CHEAP_ACTIVATIONS = ("none", "relu", "clip", "leaky_relu")
 

@@ -9,7 +9,7 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.task import Array
 from tunecli.schedules.cpu.blocks import edge_mask
 from tunecli.schedules.indexing import ceil_div
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.kernel import CpuKernel
 
 
 def to_panels(matrix: Array, width: int) -> Array:

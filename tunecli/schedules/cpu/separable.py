@@ -16,8 +16,8 @@ from tunecli.schedules.cpu.tile import Lookahead, Tile, TileShape, tile_choices,
 from tunecli.schedules.cpu.windows import WindowReader, Windows, windows_of
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 
 class FusedSeparable(Template[Separable, CpuTarget]):

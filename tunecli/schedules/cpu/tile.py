@@ -8,8 +8,8 @@ from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.indexing import ceil_div
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 LINE_FLOATS = 16
 _MOST_ROWS = 14

@@ -16,7 +16,7 @@ from tunecli.ops.matmul import Matmul
 from tunecli.ops.strided import dense_strides
 from tunecli.schedules.cpu.blocks import Split, copy, fill, unravel, within, zeros
 from tunecli.schedules.indexing import dot
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.kernel import CpuKernel
 
 _SHORT_RUN = 16
 _COPIED_FLOATS_PER_ITEM = 8192

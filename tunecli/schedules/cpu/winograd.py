@@ -9,8 +9,8 @@ from tunecli.schedules.cpu.tile import tile_choices
 from tunecli.schedules.cpu.winograd_nest import WinogradNest
 from tunecli.schedules.cpu.winograd_plan import Plan, patch_axes
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 
 class Winograd(Template[Conv, CpuTarget]):

@@ -10,7 +10,7 @@ from tunecli.schedules.cpu.tile import Cursor, Lookahead, Tile, unrolled
 from tunecli.schedules.cpu.winograd_plan import PatchAxis, Plan
 from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.indexing import ceil_div
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.kernel import CpuKernel
 
 _LOOKAHEAD_FLOATS = 4096
 

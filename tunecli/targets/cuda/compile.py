@@ -9,10 +9,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tunecli.targets.compile import initialise_llvm
+from tunecli.targets.cpu.compile import initialise_llvm
+from tunecli.targets.cpu.features import feature_string
+from tunecli.targets.cpu.host import host_target
 from tunecli.targets.cuda.architectures import ptx_capability
-from tunecli.targets.features import feature_string
-from tunecli.targets.host import host_target
 from tunecli.targets.target import CudaTarget
 
 

@@ -12,8 +12,8 @@ from tunecli.ir.gpu.launch import WARP, Launch, Launches
 from tunecli.ir.gpu.state import QUEUE_WORDS, TRACE_WORDS, Fault, Field
 from tunecli.ir.module import Module
 from tunecli.ops.task import Array
+from tunecli.targets.cpu.loader import LoadedCode
 from tunecli.targets.cuda.compile import compile_for_emulator
-from tunecli.targets.library import Library
 from tunecli.targets.memory import aligned_zeros
 
 UNINITIALISED = 0xFF
@@ -56,7 +56,7 @@ class Emulator:
     def __init__(self, code: bytes, emulation: Emulation) -> None:
         self._emulation = emulation
         symbols = [launch.symbol for launch in emulation.launches.grids]
-        self._library = Library([code], symbols, _runtime()[1])
+        self._library = LoadedCode([code], symbols, _runtime()[1])
 
     def run(
         self,
@@ -166,10 +166,10 @@ def _explain(state: Array, regions: Sequence[Region]) -> str:
 
 
 @cache
-def _runtime() -> tuple[Library, dict[str, int]]:
+def _runtime() -> tuple[LoadedCode, dict[str, int]]:
     """The emulator's own functions, kept loaded, and their addresses."""
     module = Module()
     functions = (*emulator_memory.FUNCTIONS, emulator_threads.run_block)
     symbols = [emulator_memory.define(module, function) for function in functions]
-    library = Library([compile_for_emulator(module.text, optimise=True)], symbols)
+    library = LoadedCode([compile_for_emulator(module.text, optimise=True)], symbols)
     return library, {symbol: library[symbol] for symbol in symbols}

@@ -43,7 +43,7 @@ def pointwise(call: Call, formula: Callable[..., Expr]) -> Tensor:
             # One kernel's loops suit one reduction. Another would be redone for every element.
             found = {expr for expr in walk(tensor.broadcast(axes)) if expr.kind == "reduce"}
             if reductions and not found <= reductions:
-                call.assembly.store(tensor)
+                call.builder.store(tensor)
             reductions = reductions or found
         inputs.append(tensor)
 

@@ -36,7 +36,7 @@ def table(call: Call, places: Array) -> Places:
     grid: tuple[Array, ...] = np.indices(places.shape, sparse=True)
     if np.all(places == first + sum(at * step for at, step in zip(grid, steps, strict=True))):
         return lambda at: linear(at, steps, first)
-    stored = call.assembly.constant(places.astype(np.int64))
+    stored = call.builder.constant(places.astype(np.int64))
     return lambda at: Index.of(stored(at))
 
 
@@ -186,5 +186,5 @@ def unpool(call: Call) -> Tensor:
     x, shape = call.input(0), call.output_shape
     call.require(not call.has(2) and x.shape == call.shape(1))
     place = _places(call, 1, math.prod(shape))
-    zeros = call.assembly.constant(np.broadcast_to(np.zeros((), x.dtype), shape))
+    zeros = call.builder.constant(np.broadcast_to(np.zeros((), x.dtype), shape))
     return _scatter(call, zeros, x, lambda at: unflatten(place(at), shape), range(x.rank))

@@ -151,7 +151,7 @@ def _channel_statistics(call: Call, slabs: Slabs, width: int, epsilon: float) ->
         return select(which.equals(0), mean, slabs.total(place, lambda v: (v - mean) * (v - mean)))
 
     moments = Tensor((*slabs.shape, 2), dtype, slab_moments, nodes=call.nodes)
-    call.assembly.store(moments, (*channels_last(x.rank)[:-1], x.rank, 1))
+    call.builder.store(moments, (*channels_last(x.rank)[:-1], x.rank, 1))
 
     def merged(at: Indices) -> Expr:
         def average(term: Callable[[Expr, Expr, Expr], Expr]) -> Expr:
@@ -166,7 +166,7 @@ def _channel_statistics(call: Call, slabs: Slabs, width: int, epsilon: float) ->
         return select(at[1].equals(0), mean, _inverse_root(variance, epsilon))
 
     table = Tensor((batch, 2, channels), dtype, merged, nodes=(call.node,))
-    return call.assembly.store(table, (0, 1, 2))
+    return call.builder.store(table, (0, 1, 2))
 
 
 @lowers("BatchNormalization", limits="training before opset 14")

@@ -20,7 +20,7 @@ from tunecli.graph.lowering.indices import (
 from tunecli.graph.lowering.operators.rows import raised, root
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order
-from tunecli.graph.windows import window_axes
+from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.conv import Axis
 from tunecli.ops.interpreter import identity
 from tunecli.ops.task import Array, Shape
@@ -111,7 +111,7 @@ def average_pool(call: Call, *, count_include_pad: int = 0) -> Tensor:
         call.require(all(axis.dilation == 1 or size <= axis.output for axis, size in sizes))
     counts = _counts(axes, outputs, bool(count_include_pad))
     dtype = "float64" if x.dtype == "float64" else "float32"
-    shares = call.assembly.constant((1 / np.maximum(counts, 1)).astype(dtype))
+    shares = call.builder.constant((1 / np.maximum(counts, 1)).astype(dtype))
 
     def element(at: Indices) -> Expr:
         window = Window.at(at[2:], axes)

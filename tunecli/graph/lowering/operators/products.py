@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tunecli.graph.einsum import einsum_labels
 from tunecli.graph.lowering.expression import TRUE, Expr, cast, reduce, within
 from tunecli.graph.lowering.indices import Index, Indices, flatten, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import as_float, fold
 from tunecli.graph.lowering.operators.pools import WINDOW, Window
 from tunecli.graph.lowering.rules import Call, DeclinedError, lowers
 from tunecli.graph.lowering.tensor import Tensor
-from tunecli.graph.windows import leading_pad, window_axes
+from tunecli.graph.semantics.einsum import einsum_labels
+from tunecli.graph.semantics.windows import leading_pad, window_axes
 from tunecli.ops.conv import Axis
 
 CONVOLUTION = (*WINDOW, "group")

@@ -39,7 +39,7 @@ def _summed(call: Call, x: Tensor, axes: Sequence[int], average: bool) -> Tensor
     count, slabs = math.prod(x.shape[axis] for axis in axes), Slabs.of(x, axes)
     if slabs is not None and x.dtype.startswith("float"):
         totals = Tensor(slabs.shape, working_dtype(x.dtype), slabs.total, nodes=call.nodes)
-        x = call.assembly.store(totals)
+        x = call.builder.store(totals)
     if not average:
         return reduced(call, x, axes, lambda row: row.reduce("add"))
     return reduced(call, x, axes, lambda row: row.reduce("add", as_float) / count)
@@ -123,7 +123,7 @@ def top(call: Call, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> lis
         axes, along = tuple(variables(at)), tuple(variables([at[axis]]))
         return [Statement(axes, output(place), as_value(at[axis]), along)]
 
-    order = call.assembly.run(x.shape, "int64", row_major(x.rank), invert, call.nodes)
+    order = call.builder.run(x.shape, "int64", row_major(x.rank), invert, call.nodes)
     places = strided(order, shape, "int64")
     return [Tensor(shape, x.dtype, lambda at: x(replaced(at, axis, Index.of(places(at))))), places]
 

@@ -91,7 +91,7 @@ def resize(
         assert positions is not None
         if transformation == "tf_crop_and_resize":
             beyond = (positions < 0) | (positions > stretch.size - 1)
-            outside[axis] = call.assembly.constant(beyond)
+            outside[axis] = call.builder.constant(beyond)
         if np.array_equal(positions, np.arange(stretch.size)):
             continue
         if mode == "nearest":
@@ -162,7 +162,7 @@ def _pick(call: Call, x: Tensor, axis: int, places: Array) -> Tensor:
 def _blend(call: Call, x: Tensor, axis: int, places: Array, weights: Array) -> Tensor:
     dtype, (size, taps) = working_dtype(x.dtype), places.shape
     place = table(call, places.T.astype(np.int64))
-    weight = call.assembly.constant(weights.T.astype(dtype))
+    weight = call.builder.constant(weights.T.astype(dtype))
 
     def element(at: Indices) -> Expr:
         def term(tap: Index) -> Expr:

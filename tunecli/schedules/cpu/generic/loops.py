@@ -7,7 +7,7 @@ from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT, Apply, Load, Nest, Reduce
 from tunecli.schedules.cpu.generic.plan import Loop, Plan, power_of_two_up_to
 from tunecli.schedules.cpu.generic.vectors import VectorScope
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.kernel import CpuKernel
 
 _LONGEST_KEPT_ROW = 1 << 18
 _FAR_APART = 1024

@@ -7,8 +7,8 @@ from tunecli.schedules.cpu.generic.loops import emit_item, keepable_bodies
 from tunecli.schedules.cpu.generic.plan import plan_nest, plan_task
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-from tunecli.targets.team import CpuKernel
 
 _LONG_FUNCTIONS = {"exp": 12, "sigmoid": 14, "tanh": 14, "erf": 16, "floor_div": 16}
 _VERY_LONG_FUNCTIONS = frozenset(("expm1", "log", "log1p", "sin", "cos", "atan", "pow", "rem"))

@@ -16,7 +16,7 @@ from tunecli.ops.nest import OUTPUT, Apply, Constant, Index, Load, Nest, Reduce
 from tunecli.schedules import functions
 from tunecli.schedules.cpu.generic.plan import LARGEST_SHUFFLED_STRIDE, Plan, power_of_two_up_to
 from tunecli.schedules.expression import Scope
-from tunecli.targets.team import CpuKernel
+from tunecli.targets.cpu.kernel import CpuKernel
 
 _LARGEST_UNROLLED_WINDOW = 9
 _LARGEST_UNROLLED_CODE = 160

@@ -1,0 +1,109 @@
+import os
+import struct
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xxhash
+
+from tests import models
+from tests.models import assert_close, compiled, expected_outputs
+from tunecli.artifact.tcm import read_artifact, write_artifact
+from tunecli.errors import ModelError, TargetError, UsageError
+from tunecli.runtime.model import load
+from tunecli.targets.cpu.host import why_not_runnable
+
+SAMPLE = Path(__file__).parent / "samples" / "lookup-v1.tcm"
+"""`models.lookup`, compiled for `llvm -mcpu=x86-64 -num-cores=2` in format version 1."""
+
+
+def test_a_file_of_version_1_still_runs():
+    if reason := why_not_runnable(read_artifact(SAMPLE).target):
+        pytest.skip(reason)
+    inputs = {"ids": np.array([0, 49, -1, 7, 7, 20])}
+    assert_close(load(SAMPLE, 2).run(None, inputs), expected_outputs(models.lookup(), inputs))
+
+
+def test_a_loaded_model_saves_the_same_bytes(tmp_path):
+    compiled(models.with_fallbacks).save(tmp_path / "first.tcm")
+    load(tmp_path / "first.tcm").save(tmp_path / "new" / "second.tcm")
+    assert (tmp_path / "new" / "second.tcm").read_bytes() == (tmp_path / "first.tcm").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: models.dense().SerializeToString(), "not a compiled model.*tunecli compile"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: data[:20], "damaged: it is cut short"),
+        (lambda data: data[:-1], "damaged: it has"),
+        (lambda data: data + b"\n", "damaged: it has"),
+        (lambda data: data.replace(b"\r\n", b"\n"), "text mode"),
+        (lambda data: data[:-40] + b"x" + data[-39:], "checksum"),
+        (lambda data: data[:8] + b"\2" + data[9:], "format version 2.*upgrade tunecli"),
+        (lambda data: data[:32] + b"\xff" * 8 + data[40:], "damaged: it has"),
+    ],
+)
+def test_a_bad_file_is_explained(change, message, tmp_path):
+    (tmp_path / "bad.tcm").write_bytes(change(SAMPLE.read_bytes()))
+    with pytest.raises(ModelError, match=message):
+        load(tmp_path / "bad.tcm")
+
+
+def test_a_missing_file_and_a_folder_are_explained(tmp_path):
+    for path in (tmp_path / "absent.tcm", tmp_path):
+        with pytest.raises(ModelError, match="cannot read"):
+            load(path)
+
+
+def test_no_damage_goes_unnoticed(tmp_path):
+    rng, data = np.random.default_rng(0), SAMPLE.read_bytes()
+    for at in [*range(48), *rng.integers(len(data), size=80)]:
+        flipped = data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :]
+        for damaged in (flipped, data[:at], data[:at] + data[at + 1 :]):
+            (tmp_path / "bad.tcm").write_bytes(damaged)
+            with pytest.raises(ModelError):
+                load(tmp_path / "bad.tcm")
+
+
+def test_a_malformed_header_under_a_right_checksum_is_read_or_refused(tmp_path):
+    rng, data = np.random.default_rng(0), SAMPLE.read_bytes()
+    (header_bytes,) = struct.unpack_from("<Q", data, 16)
+    refused = 0
+    for at in rng.integers(40, 40 + header_bytes, size=300):
+        body = data[:at] + bytes([rng.choice(list(b'09-"{}[],:x\xff'))]) + data[at + 1 : -16]
+        (tmp_path / "bad.tcm").write_bytes(body + xxhash.xxh3_128_digest(body))
+        try:
+            read_artifact(tmp_path / "bad.tcm")
+        except ModelError as error:
+            refused += "header is malformed" in str(error)
+    assert refused > 150
+
+
+def test_a_cpu_that_lacks_a_feature_is_told_which(tmp_path):
+    artifact = compiled(models.dense).artifact
+    target = replace(artifact.target, features=(*artifact.target.features, "future-vectors"))
+    write_artifact(replace(artifact, target=target), tmp_path / "model.tcm")
+    with pytest.raises(TargetError, match=r"lacks future-vectors.*compile it again"):
+        load(tmp_path / "model.tcm")
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_scraps(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "model.tcm").write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(UsageError, match=r"cannot write .*No space left"):
+        compiled(models.dense).save(tmp_path / "model.tcm")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [
+        ("model.tcm", b"old")
+    ]
+
+
+def test_saving_through_a_link_keeps_the_link(tmp_path):
+    (tmp_path / "latest.tcm").symlink_to("v2.tcm")
+    compiled(models.dense).save(tmp_path / "latest.tcm")
+    assert (tmp_path / "latest.tcm").is_symlink() and load(tmp_path / "v2.tcm").get_inputs()

@@ -1,0 +1,121 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.kernel_harness import random_config
+from tunecli.compiler.planner import default_config
+from tunecli.runtime.cpu import CpuExecutor
+from tunecli.schedules.registry import register, unregister
+from tunecli.schedules.template import Template
+from tunecli.targets.cpu.host import host_target
+from tunecli.tuning import whole_model_timing
+from tunecli.tuning.whole_model_timing import ConfigTimes, choose_winner, time_finalists
+
+TARGET = host_target(1)
+
+
+def drifting(rng, *true_times, rounds=15):
+    """The machine's speed wanders by 20%, and each entry has one lucky sample."""
+    speed = rng.uniform(0.8, 1.2, rounds)
+    entries = []
+    for position, true_time in enumerate(true_times):
+        samples = true_time * speed * rng.normal(1, 0.01, rounds)
+        samples[rng.integers(rounds)] *= 0.5
+        entries.append(
+            ConfigTimes({"position": position}, float(np.median(samples)), tuple(samples))
+        )
+    return entries
+
+
+@pytest.mark.parametrize(
+    ("true_times", "winner"), [((1.0, 0.95, 1.1, 0.9), 3), ((1.0, 1.0, 1.03), 0), ((1.0,), 0)]
+)
+def test_drift_and_luck_do_not_pick_the_winner(true_times, winner):
+    rngs = map(np.random.default_rng, range(20))
+    picks = Counter(choose_winner(drifting(rng, *true_times)).config["position"] for rng in rngs)
+    assert picks[winner] >= 19
+
+
+def test_too_few_rounds_leave_the_incumbent():
+    entries = drifting(np.random.default_rng(0), 1.0, 0.3, rounds=4)
+    assert choose_winner(entries) is entries[0]
+
+
+def other_configs(task, count):
+    default = default_config(task, TARGET)
+    configs = []
+    for seed in range(100):
+        config = random_config(task, TARGET, default["template"], seed)
+        if config != default and config not in configs:
+            configs.append(config)
+    return configs[:count]
+
+
+def script_times(monkeypatch, times_of):
+    """`times_of` is given the numbers of a lineup's kernels."""
+    restaged = CpuExecutor.restaged
+
+    def scripted(self, stages):
+        executor = restaged(self, stages)
+        executor.profile = lambda stage, _: times_of([call.kernel for call in stages[stage].calls])
+        return executor
+
+    monkeypatch.setattr(CpuExecutor, "restaged", scripted)
+    monkeypatch.setattr(whole_model_timing, "_MOST_ROUNDS", 6)
+
+
+def test_kernels_that_win_at_their_neighbours_cost_lose_to_the_defaults(monkeypatch):
+    program = models.program_of(models.dense(), TARGET)
+    first, second = program.tasks()
+    # Kernel 0 is the first task's finalist, which is quick but slows the second task down.
+    script_times(monkeypatch, lambda kernels: [1.0, 9.0] if kernels[0] == 0 else [2.0, 4.0])
+    result = time_finalists(program, TARGET, {first: other_configs(first, 1)}, seconds=600)
+    assert result.winners == {task.name: default_config(task, TARGET) for task in (first, second)}
+    assert (result.default_s, result.tuned_s) == (6.0, 6.0)
+
+
+def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
+    program = models.program_of(models.dense(), TARGET)
+    first, second = program.tasks()
+    finalists = {first: other_configs(first, 2), second: other_configs(second, 1)}
+    # Kernels are numbered as built: each task's incumbent and default, then the runner-up.
+    cost = [5.0, 7.0, 1.0, 4.0, 2.0]
+    script_times(monkeypatch, lambda kernels: [cost[kernel] for kernel in kernels])
+    result = time_finalists(program, TARGET, finalists, seconds=600)
+    assert [entry.time_s for entry in result.entries[first.name]] == [5.0, 2.0, 7.0]
+    assert result.winners == {first.name: finalists[first][1], second.name: finalists[second][0]}
+    assert (result.default_s, result.tuned_s, result.rounds) == (11.0, 3.0, 6)
+    assert result.agree and result.difference < 1e-5
+
+
+class Zeros(Template):
+    name = "zeros"
+
+    def supports(self, task, target):
+        return True
+
+    def knobs(self, task, target):
+        return {}
+
+    def emit(self, k, task, config, target):
+        with k.loop(task.outputs[0].size) as at:
+            k.store(k.operands["y"] + at, 0.0)
+
+
+def test_with_no_time_both_models_still_run_and_a_wrong_one_disagrees():
+    program = models.program_of(models.dense(), TARGET)
+    first, second = program.tasks()
+    wrong = {"template": "zeros", "version": 1}
+    register(Zeros())
+    try:
+        finalists = {second: [wrong, *other_configs(second, 1)]}
+        result = time_finalists(program, TARGET, finalists, seconds=0)
+    finally:
+        unregister("zeros")
+    configs = [entry.config for entry in result.entries[second.name]]
+    assert configs == [wrong, default_config(second, TARGET)]
+    assert result.winners[first.name] == default_config(first, TARGET)
+    assert result.default_s > 0 and result.tuned_s > 0
+    assert (result.agree, result.difference) == (False, 1.0)

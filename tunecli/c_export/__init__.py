@@ -1,0 +1,1 @@
+"""An artifact as a header, an object file and weights."""

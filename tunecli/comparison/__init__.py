@@ -1,0 +1,1 @@
+"""Compare models' outputs and latency."""

@@ -1,0 +1,1 @@
+"""A program and its configs become an artifact."""

@@ -1,0 +1,86 @@
+"""A program and its configs become a compiled model."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from tunecli.artifact.plan import Source, TaskChoice
+from tunecli.compiler.planner import Planner, default_config
+from tunecli.errors import UnsupportedError, UsageError
+from tunecli.graph.program import FallbackStep, Program
+from tunecli.ops.task import Task
+from tunecli.runtime.model import Model
+from tunecli.schedules.registry import space_for
+from tunecli.schedules.template import Config
+from tunecli.targets.target import Target
+
+_NAMED_TASKS = 5
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The config that a task should run, or None for its default."""
+
+    config: Config | None
+    source: Source
+    reason: str = ""
+    """Why there is no config."""
+
+
+def compile_program(
+    program: Program,
+    target: Target,
+    choices: Mapping[Task, Choice] = MappingProxyType({}),
+    *,
+    fallback: bool = True,
+) -> Model:
+    """Build for any target, this machine's or not. Tasks without a choice run their defaults."""
+    if not fallback:
+        refuse_fallbacks(program)
+    settled = {}
+    with Planner(program, target) as planner:
+        for task, weight in program.tasks().items():
+            settled[task] = _settle(task, weight, choices.get(task), target)
+            # It compiles while the next task's default is being found.
+            planner.kernel(task, settled[task].config)
+        stages = planner.stages({task: choice.config for task, choice in settled.items()})
+        return Model(planner.artifact(stages, tuple(settled.values())))
+
+
+def refuse_fallbacks(program: Program) -> None:
+    nodes = defaultdict(list)
+    for step in program.steps:
+        if isinstance(step, FallbackStep):
+            nodes["+".join(step.op_types)].append(step.label)
+    if nodes:
+        listed = ", ".join(
+            f"{op_type} (node {first!r}{f' and {len(rest)} more' if rest else ''})"
+            for op_type, (first, *rest) in sorted(nodes.items())
+        )
+        raise UnsupportedError(
+            f"there is no generated code for {listed}; without --no-fallback, "
+            "these run in ONNX's reference evaluator"
+        )
+
+
+def require_tuned(model: Model) -> None:
+    """Raise if any tunable task runs its default for want of a record."""
+    misses = [task for task in model.tasks if task.source == "default"]
+    if misses:
+        listed = ", ".join(f"{task.name} ({task.reason})" for task in misses[:_NAMED_TASKS])
+        more = ", ..." if len(misses) > _NAMED_TASKS else ""
+        raise UsageError(
+            f"{len(misses)} of {len(model.tasks)} tasks are not tuned: {listed}{more}; "
+            "tune the model for this target, or compile without strict"
+        )
+
+
+def _settle(task: Task, weight: int, choice: Choice | None, target: Target) -> TaskChoice:
+    reason = (choice and choice.reason) or "no record"
+    if choice is not None and choice.config is not None:
+        config = space_for(task, target).current(choice.config)
+        if config is not None:
+            return TaskChoice(task.name, weight, choice.source, dict(config), choice.reason)
+        reason = "its recorded config is stale"
+    return TaskChoice(task.name, weight, "default", dict(default_config(task, target)), reason)

@@ -1,1 +1,0 @@
-"""A graph plus configs becomes a compiled model."""

@@ -1,0 +1,146 @@
+"""Walking the graph: each node becomes a lazy tensor, a kernel or a fallback step."""
+
+from dataclasses import replace
+
+from tunecli.errors import ModelError
+from tunecli.graph.lowering.expression import constant, walk
+from tunecli.graph.lowering.fused import lower_fused
+from tunecli.graph.lowering.naming import VIEWS
+from tunecli.graph.lowering.program_builder import ProgramBuilder
+from tunecli.graph.lowering.rules import DTYPES, RULES, Call, DeclinedError
+from tunecli.graph.lowering.sharing import shared_values
+from tunecli.graph.lowering.tensor import Tensor, strided
+from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.program import Buffer, FallbackStep, Program
+from tunecli.graph.semantics.evaluate import standalone_model
+from tunecli.targets.target import Target
+
+_LARGEST_EXPRESSION = 96
+"""Fusion stops here, so that no kernel takes LLVM long."""
+_LONGEST_CHAIN = 24
+"""And here, since reading a lazy tensor recurses through each of its nodes."""
+_NAMED_VIEWS = 4
+_GPU_ALIGNMENT = 16
+_IDENTITY_OPSET = 21
+
+
+def lower(graph: Graph, target: Target) -> Program:
+    """The steps that compute a graph. The graph is left as it was."""
+    return _Lowering(graph, target).run()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph = graph
+        kinds = {name: graph.types[name] for name in graph.inputs}
+        self.builder = ProgramBuilder(
+            (Buffer(name, "input", kind.shape, kind.dtype) for name, kind in kinds.items()),
+            _GPU_ALIGNMENT if target.kind == "cuda" else 1,
+        )
+        self.shared = shared_values(graph)
+        self.tensors: dict[str, Tensor] = {}
+        self.buffers = {name: name for name in graph.inputs}
+        """The values that arrive whole: inputs, and the results of fallback steps."""
+
+    def run(self) -> Program:
+        for node in self.graph.nodes:
+            self.builder.node = node
+            try:
+                self._generate(node)
+            except DeclinedError:
+                self._fall_back(node)
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                # Shape inference lets through nodes whose ranks, types or attributes do not fit.
+                raise self._malformed(node, error) from error
+        outputs = {name: self._output(name, value) for name, value in self.graph.outputs.items()}
+        return self.builder.finish(outputs)
+
+    def _malformed(self, node: Node, error: Exception) -> ModelError:
+        kinds = (self.graph.types[name] for name in node.inputs if name)
+        inputs = ", ".join(f"{kind.dtype}{list(kind.shape or ())}" for kind in kinds)
+        return ModelError(
+            f"{node.op_type} (node {node.name!r}) cannot be applied to {inputs} with its "
+            f"attributes ({error}); check the input shapes, or export the model again"
+        )
+
+    def _is_tensor(self, name: str) -> bool:
+        kind = self.graph.types[name]
+        return kind.shape is not None and kind.dtype in DTYPES
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            if name in self.graph.constants:
+                self.tensors[name] = self.builder.constant(self.graph.constants[name])
+            else:
+                self.tensors[name] = self.builder.whole(self.buffers[name])
+        return self.tensors[name]
+
+    def _generate(self, node: Node) -> None:
+        call = Call(node, self.graph, self.builder, self._tensor)
+        if node.task is not None:
+            self.tensors[node.output] = lower_fused(call)
+            return
+        rule = None if node.domain else RULES.get(node.op_type)
+        outputs = [name for name in node.outputs if name]
+        if rule is None:
+            raise DeclinedError
+        call.require(all(map(self._is_tensor, (*node.reads, *outputs))))
+        if not any(map(self.graph.size, outputs)):
+            self.tensors.update({name: self._empty(name) for name in outputs})
+            return
+        results = rule.apply(call)
+        made = {name: one for name, one in zip(node.outputs, results, strict=False) if name and one}
+        call.require(len(made) == len(outputs))
+        nodes = call.nodes
+        for name, tensor in made.items():
+            self.tensors[name] = self._adopt(name, tensor, node, nodes)
+
+    def _empty(self, name: str) -> Tensor:
+        dtype = self.graph.types[name].dtype
+        return Tensor(self.graph.shape(name), dtype, lambda _: constant(0, dtype))
+
+    def _adopt(self, name: str, result: Tensor, node: Node, nodes: tuple[Node, ...]) -> Tensor:
+        kind = self.graph.types[name]
+        if (result.shape, result.dtype) != (kind.shape, kind.dtype):
+            raise ModelError(
+                f"node {node.name} ({node.op_type}) gives {result.dtype}{list(result.shape)}, but "
+                f"its output {name} is {kind.dtype}{list(kind.shape or ())}; export the model again"
+            )
+        tensor = Tensor(result.shape, result.dtype, result, result.pieces, nodes, result.shared)
+        if (view := tensor.view) is not None:
+            # A view needs none of its history, however long a chain of reshapes led to it.
+            tensor.compute = strided(view, tensor.shape, tensor.dtype).compute
+            tensor.nodes = tuple(one for one in nodes if one.op_type in VIEWS)[-_NAMED_VIEWS:]
+        else:
+            size = len(walk(tensor.probe()[1]))
+            too_long = len(nodes) > _LONGEST_CHAIN or size > _LARGEST_EXPRESSION
+            tensor.shared |= too_long or (name in self.shared and not tensor.cheap)
+        return tensor
+
+    def _fall_back(self, node: Node) -> None:
+        model, inputs, outputs = standalone_model(node, self.graph)
+        read = tuple(self._own_buffer(name) for name in inputs)
+        for name in outputs:
+            kind = self.graph.types[name]
+            self.buffers[name] = self.builder.new_buffer("temporary", kind.shape, kind.dtype)
+        written = tuple(self.buffers[name] for name in outputs)
+        self.builder.steps.append(FallbackStep(model, read, written, node.name, node.op_types))
+
+    def _own_buffer(self, name: str) -> str:
+        if name in self.buffers:
+            return self.buffers[name]
+        return self.builder.own_buffer(self._tensor(name))
+
+    def _output(self, name: str, value: str) -> str:
+        copy = Node("Identity", (value,), (), name=name, opset=_IDENTITY_OPSET)
+        self.builder.node = copy
+        if self._is_tensor(value):
+            return self.builder.output(self._tensor(value))
+        buffers = self.builder.buffers
+        if value not in self.buffers or buffers[self.buffers[value]].kind != "temporary":
+            self.graph = self.graph.copy()
+            value = self.graph.new_value(value, self.graph.types[value])
+            self._fall_back(replace(copy, outputs=(value,)))
+        buffer = self.buffers[value]
+        buffers[buffer] = replace(buffers[buffer], kind="output")
+        return buffer

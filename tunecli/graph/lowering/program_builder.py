@@ -1,0 +1,218 @@
+"""The program being built: its buffers, and the kernels that store lazy tensors in them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from tunecli.graph.lowering.expression import constant, walk
+from tunecli.graph.lowering.indices import Index, new_axes, variables
+from tunecli.graph.lowering.naming import describe, is_heavy
+from tunecli.graph.lowering.nests import Statement, rebased, to_nest
+from tunecli.graph.lowering.tensor import (
+    Order,
+    Tensor,
+    View,
+    natural_order,
+    row_major,
+    strided,
+    strides_in,
+)
+from tunecli.graph.nodes import Node
+from tunecli.graph.program import Buffer, FallbackStep, KernelStep, Program, Slot
+from tunecli.graph.semantics.tensors import stored
+from tunecli.ops.generic import Generic
+from tunecli.ops.nest import OUTPUT
+from tunecli.ops.task import Array, Operand, Shape
+
+
+class ProgramBuilder:
+    def __init__(self, inputs: Iterable[Buffer], alignment: int) -> None:
+        self.buffers = {buffer.name: buffer for buffer in inputs}
+        self.inputs = tuple(self.buffers)
+        self.alignment = alignment
+        """In bytes, of where an operand starts."""
+        self.constants: dict[str, Array] = {}
+        self._weights: dict[tuple[str, Shape], str] = {}
+        self.steps: list[KernelStep | FallbackStep] = []
+        self.node = Node("Identity", (), (), name="output")
+        """The node being lowered, which is named for copies that no other node accounts for."""
+
+    def new_buffer(
+        self, kind: Literal["constant", "temporary", "fault"], shape: Shape | None, dtype: str
+    ) -> str:
+        name = f"{kind}{len(self.buffers)}"
+        while name in self.buffers:
+            name += "_"
+        self.buffers[name] = Buffer(name, kind, shape, dtype)
+        return name
+
+    def weight(self, value: str, array: Array) -> str:
+        """The one buffer of a constant that templates pack, however many steps read it."""
+        if (value, array.shape) not in self._weights:
+            self._weights[value, array.shape] = self._constant_buffer(array)
+        return self._weights[value, array.shape]
+
+    def _constant_buffer(self, array: Array) -> str:
+        name = self.new_buffer("constant", array.shape, array.dtype.name)
+        self.constants[name] = array
+        return name
+
+    def constant(self, array: Array) -> Tensor:
+        shape, dtype = array.shape, array.dtype.name
+        compact = stored(array)
+        if compact.size <= 1:
+            number = compact.item() if compact.size else 0
+            return Tensor(shape, dtype, lambda _: constant(number, dtype))
+        return self.whole(self._constant_buffer(np.ascontiguousarray(compact))).expanded(shape)
+
+    def whole(self, buffer: str) -> Tensor:
+        shape, dtype = self.buffers[buffer].shape, self.buffers[buffer].dtype
+        assert shape is not None
+        return strided(View(buffer, 0, strides_in(shape, row_major(len(shape)))), shape, dtype)
+
+    def allocate(self, shape: Shape, dtype: str, order: Order) -> View:
+        buffer = self.new_buffer("temporary", tuple(shape[axis] for axis in order), dtype)
+        return View(buffer, 0, strides_in(shape, order))
+
+    def view(self, tensor: Tensor) -> View | None:
+        """Where a tensor lies, if a kernel with a template of its own can read it there."""
+        view = tensor.view
+        if view is None or self.buffers[view.buffer].dtype != tensor.dtype:
+            return None
+        aligned = view.offset * np.dtype(tensor.dtype).itemsize % self.alignment == 0
+        return view if aligned and min(view.strides, default=0) >= 0 else None
+
+    def dense(self, tensor: Tensor, order: Order) -> View:
+        """A tensor in memory in this order. It is computed or copied only if it is not yet."""
+        for view in (self.view(tensor), *tensor.copies.values()):
+            if view is not None and tensor.is_dense(view, order):
+                return view
+        return self.copy(tensor, order)
+
+    def copy(self, tensor: Tensor, order: Order) -> View:
+        def everything(output: Tensor) -> list[Statement]:
+            axes = new_axes(tensor.shape)
+            return [Statement(tuple(variables(axes)), output(axes), tensor(axes))]
+
+        view = self.run(
+            tensor.shape, tensor.dtype, order, tensor.pieces or everything, tensor.nodes
+        )
+        tensor.copies[order] = view
+        if self.view(tensor) is None:
+            _settle(tensor, view)
+        return view
+
+    def store(self, tensor: Tensor, order: Order | None = None) -> Tensor:
+        """Makes a tensor a load. An axis along which nothing changes takes no memory."""
+        axes, value = tensor.probe()
+        used = set(walk(value))
+        varies = [bool(used.intersection(variables([axis]))) for axis in axes]
+        shape = tuple(
+            size if moves else 1 for size, moves in zip(tensor.shape, varies, strict=True)
+        )
+        order = natural_order(tensor) if order is None else order
+        if shape == tensor.shape:
+            _settle(tensor, self.copy(tensor, order))
+        else:
+            compact = Tensor(shape, tensor.dtype, tensor.compute, nodes=tensor.nodes)
+            _settle(tensor, self.copy(compact, order))
+        return tensor
+
+    def run(
+        self,
+        shape: Shape,
+        dtype: str,
+        order: Order,
+        statements: Callable[[Tensor], list[Statement]],
+        nodes: tuple[Node, ...],
+    ) -> View:
+        """Adds the kernel that fills a new buffer."""
+        view, size = self.allocate(shape, dtype, order), math.prod(shape)
+        if not size:
+            return view
+        wanted = statements(strided(view, shape, dtype))
+        wanted = [statement for statement in wanted if all(axis.detail for axis in statement.axes)]
+        spans = self._spans(wanted, view.buffer)
+        numbers = {name: at for at, name in enumerate(spans)} | {view.buffer: OUTPUT}
+        starts = {name: span.start for name, span in spans.items()}
+        nests = tuple(to_nest(rebased(one, starts), numbers) for one in wanted)
+        operands = tuple(
+            Operand(f"x{numbers[name]}", (len(span),), self.buffers[name].dtype)
+            for name, span in spans.items()
+        )
+        main, op_types = describe(nodes or (self.node,))
+        title = main.op_type.lower() if nodes else "copy"
+        task = Generic(title, operands, size, nests, dtype)
+        task = replace(task, heavy=is_heavy(task, nodes))
+        outputs = [view.buffer]
+        if task.checks_indices:
+            outputs.append(self.new_buffer("fault", (1,), "int32"))
+        inputs = tuple(Slot(name, start) for name, start in starts.items())
+        self.steps.append(KernelStep(task, inputs, tuple(map(Slot, outputs)), main.name, op_types))
+        return view
+
+    def _spans(self, statements: Sequence[Statement], output: str) -> dict[str, range]:
+        """The part of each buffer that is read.
+
+        An operand is just that part, so the steps of an unrolled loop, which each read the next
+        slice, are one task.
+        """
+        ends: dict[str, list[float]] = defaultdict(list)
+        for statement in statements:
+            for expr in statement.expressions:
+                if expr.kind == "load" and expr.detail != output:
+                    ends[expr.detail] += Index.of(expr.arguments[0]).bounds
+        spans = {}
+        for name, reached in ends.items():
+            buffer = self.buffers[name]
+            last = math.prod(buffer.shape or ()) - 1
+            low, high = (int(min(max(end, 0), last)) for end in (min(reached), max(reached)))
+            aligned = max(self.alignment // np.dtype(buffer.dtype).itemsize, 1)
+            spans[name] = range(low - low % aligned, high + 1)
+        return spans
+
+    def own_buffer(self, tensor: Tensor) -> str:
+        """A buffer that has exactly a tensor's shape and elements, as a fallback step needs."""
+        order = row_major(tensor.rank)
+        view = self.dense(tensor, order)
+        if self.buffers[view.buffer].shape != tensor.shape:
+            view = self.copy(tensor, order)
+        return view.buffer
+
+    def output(self, tensor: Tensor) -> str:
+        """A new output buffer. Where it can, the kernel that made the tensor writes there."""
+        order = row_major(tensor.rank)
+        buffer = self.buffers[self.dense(tensor, order).buffer]
+        fixed = buffer.shape != tensor.shape and any(
+            buffer.name in (*step.inputs, *step.outputs)
+            for step in self.steps
+            if isinstance(step, FallbackStep)
+        )
+        if buffer.kind != "temporary" or math.prod(buffer.shape or ()) != tensor.size or fixed:
+            buffer = self.buffers[self.copy(tensor, order).buffer]
+        self.buffers[buffer.name] = replace(buffer, kind="output", shape=tensor.shape)
+        return buffer.name
+
+    def finish(self, outputs: Mapping[str, str]) -> Program:
+        """The program, without what no output needs."""
+        needed, steps = {*self.inputs, *outputs.values()}, []
+        for step in reversed(self.steps):
+            reads, writes = (
+                {slot if isinstance(slot, str) else slot.buffer for slot in slots}
+                for slots in (step.inputs, step.outputs)
+            )
+            if writes & needed:
+                needed |= reads | writes
+                steps.append(step)
+        buffers = {name: buffer for name, buffer in self.buffers.items() if name in needed}
+        constants = {name: array for name, array in self.constants.items() if name in needed}
+        return Program(buffers, constants, tuple(reversed(steps)), self.inputs, outputs)
+
+
+def _settle(tensor: Tensor, view: View) -> None:
+    tensor.compute = strided(view, tensor.shape, tensor.dtype).compute
+    tensor.pieces, tensor.nodes, tensor.shared = None, (), False

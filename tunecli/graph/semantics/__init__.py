@@ -1,0 +1,1 @@
+"""One ONNX node's attributes, types and constant value."""

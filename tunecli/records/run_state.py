@@ -1,0 +1,116 @@
+"""What a run has to offer a library."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tunecli.records.effort import Effort
+from tunecli.records.library_entry import Entry
+from tunecli.records.limits import Limits
+from tunecli.records.task_state import TaskState, TaskStates
+from tunecli.records.types import (
+    End,
+    Event,
+    ModelTiming,
+    Record,
+    Resume,
+    Reused,
+    Run,
+    StoredConfig,
+    Trial,
+)
+
+
+@dataclass(frozen=True)
+class Offer:
+    entry: Entry
+    outranked: tuple[StoredConfig, ...] = ()
+    """The configs that lost to the entry's in a second timing."""
+
+
+class RunState:
+    """Follows one run's lines, in constant memory."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.standings = TaskStates(run)
+        self.options = run.options
+        self.elapsed_s = run.import_s
+        self.budget_start_s = 0.0
+        """Where on the run's clock its present time budget began."""
+        self.complete = False
+        self.model_due = True
+        """Whether anything was tried since the whole model's last timing."""
+        self.reused: dict[str, Reused] = {}
+        self._budget = Effort()
+
+    @property
+    def trials(self) -> int:
+        return sum(standing.trials for standing in self.standings.tasks.values())
+
+    def add(self, event: Event) -> None:
+        self.standings.add(event)
+        self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
+        self.complete = isinstance(event, End) and event.status == "complete"
+        if isinstance(event, Resume):
+            if event.options.time_budget_s != self.options.time_budget_s:
+                self.budget_start_s = event.elapsed_s - event.import_s
+            self.options = event.options
+        elif isinstance(event, Trial | ModelTiming):
+            self.model_due = isinstance(event, Trial)
+        elif isinstance(event, Reused):
+            self.reused[event.task] = event
+        elif isinstance(event, End) and self.complete:
+            self._budget = self._budget.merged(self._spent(event))
+
+    def offers(self) -> Iterator[Offer]:
+        """One for each task with a config that was checked and timed on the device."""
+        for task in self.run.tasks:
+            standing = self.standings.tasks[task.name]
+            choice = standing.choice
+            if choice is None or not choice.best_s or choice.best_s < 0:
+                continue
+            reused = self.reused.get(task.name)
+            entry = Entry(
+                task=task.name,
+                templates=task.templates,
+                config=choice.config,
+                best_s=_rounded(choice.best_s),
+                default_s=_rounded(choice.default_s) if choice.default_s else None,
+                retimed=reused.retimed if reused else choice.retimed,
+                trials=reused.trials if reused else standing.trials,
+                effort=reused.effort if reused else self._effort(standing),
+                target=self.run.target,
+                hardware=self.run.hardware,
+                definition=task.definition,
+            )
+            yield Offer(entry, tuple(finalist.config for finalist in standing.finalists))
+
+    def _spent(self, end: End) -> Effort:
+        limits = Limits.of(self.options)
+        tasks = max(1, len(self.run.tasks) - len(self.reused))
+        # A run keeps back a little of its time, and must still count as having used it.
+        seconds = limits.seconds if end.reason == "time" and limits.seconds else end.elapsed_s
+        return Effort(trials_per_task=self.trials / tasks, seconds_per_task=seconds / tasks)
+
+    def _effort(self, standing: TaskState) -> Effort:
+        # A task is finished only once its winner has been confirmed.
+        if standing.timed > 1 and (standing.final is None or standing.trials_since_final):
+            return self._budget
+        patience = Limits.of(self.options).patience if standing.ending == "converged" else None
+        ending = Effort(patience=patience, exhausted=standing.ending == "exhausted")
+        return self._budget.merged(ending)
+
+
+def run_states(records: Iterable[Record]) -> list[RunState]:
+    """One for each run in a log."""
+    found: list[RunState] = []
+    for record in records:
+        if isinstance(record, Run):
+            found.append(RunState(record))
+        elif found:
+            found[-1].add(record)
+    return found
+
+
+def _rounded(seconds: float) -> float:
+    return float(f"{seconds:.5g}")

@@ -1,0 +1,78 @@
+"""The files that a report writes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunecli.errors import UsageError
+from tunecli.files import require_writable
+from tunecli.records.lines import Source
+from tunecli.records.summary import TuningSummary, summarize
+from tunecli.reports.baseline import Comparison
+from tunecli.reports.failures import find_trial
+
+
+def report(
+    log: Source,
+    *,
+    run: int | None = None,
+    html: Source | None = None,
+    csv: Source | None = None,
+    emit: Source | None = None,
+) -> TuningSummary:
+    """Summarise one run of a log, and write the files that are asked for."""
+    page, table, folder = (None if one is None else Path(one) for one in (html, csv, emit))
+    check_outputs([log], html=page, csv=table, emit=folder)
+    summary = summarize(log, run)
+    write_outputs([summary], html=page, csv=table, emit=folder)
+    return summary
+
+
+def check_outputs(
+    logs: Sequence[Source], *, html: Path | None, csv: Path | None, emit: Path | None
+) -> None:
+    """Refuse, before any work, a place that cannot be written or that holds a log being read."""
+    taken = {os.path.realpath(log): "a log that is being read" for log in logs}
+    for flag, path in (("--html", html), ("--csv", csv)):
+        if path is None:
+            continue
+        if path == Path("-"):
+            raise UsageError(f"{flag} writes a file, not standard output; give the file a name")
+        if holder := taken.get(os.path.realpath(path)):
+            raise UsageError(f"{flag} {path} would replace {holder}; choose another name")
+        # `report --html a.jsonl b.jsonl` is a slip that would destroy a run.
+        if path.suffix.lower() == ".jsonl" and path.exists():
+            raise UsageError(f"{flag} {path} would replace a log; name the file to write after it")
+        taken[os.path.realpath(path)] = f"the file of {flag}"
+        require_writable(path)
+    if emit is not None:
+        require_writable(emit / "kernel.s")
+
+
+def write_outputs(
+    summaries: Sequence[TuningSummary],
+    *,
+    html: Path | None,
+    csv: Path | None,
+    emit: Path | None,
+    trial: int | None = None,
+    comparisons: Sequence[Comparison] = (),
+) -> list[Path]:
+    """Returns the kernels' files. Each writer is imported on demand, as one needs LLVM."""
+    kernels: list[Path] = []
+    if html is not None:
+        from tunecli.reports.html.page import write_html
+
+        write_html(summaries, comparisons, html)
+    if csv is not None:
+        from tunecli.reports.spreadsheet import write_csv
+
+        write_csv(summaries, csv)
+    if emit is not None:
+        from tunecli.reports.kernels import write_kernels
+
+        for number, summary in enumerate(summaries, 1):
+            folder = emit if len(summaries) == 1 else emit / f"run{number}"
+            chosen = None if trial is None else find_trial(summary, trial)
+            kernels += write_kernels(summary, folder, chosen)
+    return kernels

@@ -1,0 +1,123 @@
+"""A terminal table that loses no figure and cuts no name, however narrow the terminal is."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.text import Text
+
+from tunecli.reports.text import printable, printable_lines
+from tunecli.reports.units import ABSENT
+
+_GAP = "  "
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cells: Sequence[str]
+    style: str = ""
+    detail: str = ""
+    """Shown under the row."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Names and their figures: side by side where they fit, or else each under its name."""
+
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Row]
+
+    def filled(self) -> "Listing":
+        """Without the columns in which no row has a figure."""
+        kept = [
+            index
+            for index in range(len(self.headers))
+            if any(row.cells[index] != ABSENT for row in self.rows)
+        ]
+        rows = [
+            Row(row.name, [row.cells[index] for index in kept], row.style, row.detail)
+            for row in self.rows
+        ]
+        return Listing(self.title, [self.headers[index] for index in kept], rows)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table = [Row(self.title, self.headers, "bold"), *self.rows]
+        cells = [[printable(cell) for cell in row.cells] for row in table]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        figures_width = sum(widths) + len(_GAP) * len(widths)
+        name_width = max(cell_len(printable(row.name)) for row in table)
+        for row, texts in zip(table, cells, strict=True):
+            name = printable(row.name)
+            figures = "".join(
+                _GAP + " " * (width - cell_len(text)) + text
+                for text, width in zip(texts, widths, strict=True)
+            ).rstrip()
+            if options.no_wrap or name_width + figures_width <= options.max_width:
+                yield Text(name + " " * (name_width - cell_len(name)) + figures, row.style)
+            elif figures_width <= options.max_width:
+                yield Text(name, row.style)
+                yield Text(figures, row.style)
+            elif row is not table[0]:
+                yield Text(name, row.style or "bold")
+                for part in self._labelled(texts, options.max_width - len(_GAP)):
+                    yield indented(Text(part, row.style))
+            if row.detail:
+                yield indented(line(row.detail, "dim"))
+
+    def _labelled(self, texts: Sequence[str], width: int) -> list[str]:
+        """Lines that break between figures, never between a number and its unit."""
+        lines: list[str] = []
+        for header, text in zip(self.headers, texts, strict=True):
+            if text in (ABSENT, ""):
+                continue
+            figure = f"{printable(header)} {text}"
+            if lines and cell_len(lines[-1] + _GAP + figure) <= width:
+                lines[-1] += _GAP + figure
+            else:
+                lines.append(figure)
+        return lines
+
+
+@dataclass(frozen=True)
+class _Hanging:
+    """Text wrapped to the right of a label. Rich's own padding would fill lines with spaces."""
+
+    label: Text
+    text: Text
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        label = self.label
+        if options.no_wrap:
+            parts = self.text.split()
+        else:
+            if label.plain.strip() and label.cell_len > options.max_width // 2:
+                yield Text(label.plain.rstrip(), label.style)
+                label = Text(_GAP)
+            parts = self.text.wrap(console, max(1, options.max_width - label.cell_len))
+        for part in parts:
+            part.rstrip()
+            yield Text.assemble(label, part)
+            label = Text(" " * label.cell_len)
+
+
+def indented(text: Text, indent: int = 2) -> RenderableType:
+    return _Hanging(Text(" " * indent), text)
+
+
+def labelled(facts: Iterable[tuple[str, str]], indent: int = 0) -> RenderableType:
+    """Values lined up beside their labels. Empty ones are left out."""
+    shown = [(printable(label), printable_lines(value)) for label, value in facts if value]
+    width = max((len(label) for label, _ in shown), default=0)
+    return Group(
+        *(
+            _Hanging(Text(" " * indent + label.ljust(width) + _GAP, "bold"), Text(value))
+            for label, value in shown
+        )
+    )
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

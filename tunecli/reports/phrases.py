@@ -1,0 +1,146 @@
+"""What the terminal and the HTML page both say of a run. None of it is escaped yet."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tunecli.records.summary import TaskSummary, TuningSummary, ratio
+from tunecli.reports.baseline import Change, Comparison
+from tunecli.reports.units import (
+    ABSENT,
+    counted,
+    format_duration,
+    format_figure,
+    format_ratio,
+    format_share,
+    format_time,
+)
+
+TASK_HEADERS = (
+    "weight", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "share", "source",
+)  # fmt: skip
+CHANGE_HEADERS = ("baseline", "now", "change", "noise", "verdict")
+
+
+def title(summary: TuningSummary) -> str:
+    subject = f"TVM {summary.tvm_tool} log" if summary.tvm_tool else summary.workload
+    return f"{subject or 'An unknown workload'} on {summary.target or 'an unknown target'}"
+
+
+def config_text(config: Mapping[str, Any] | None) -> str:
+    """`direct v1: rows=6 columns=64`."""
+    knobs = dict(config or {})
+    template, version = knobs.pop("template", None), knobs.pop("version", None)
+    values = " ".join(f"{name}={_knob_text(value)}" for name, value in knobs.items())
+    if template is None:
+        return values
+    label = f"{template}" if version is None else f"{template} v{version}"
+    return f"{label}: {values}" if values else label
+
+
+def _knob_text(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_knob_text, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def time_share(task: TaskSummary, estimated_s: float | None) -> float | None:
+    """A task's part of the run's `estimated_s`."""
+    return ratio(task.best_s and task.best_s * task.weight, estimated_s)
+
+
+def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str, ...]]]:
+    """Each task, with its figures under `TASK_HEADERS`."""
+    estimated_s, own = summary.estimated_s, summary.tvm_tool is None
+    mixed = any(task.source != "tuned" for task in summary.tasks)
+    for task in summary.tasks:
+        cells = (
+            str(task.weight) if own else ABSENT,
+            f"{task.trials:,}",
+            f"{task.failed:,}",
+            format_time(task.default_s),
+            format_time(task.best_s),
+            format_ratio(task.speedup),
+            format_figure(task.gflops),
+            format_share(time_share(task, estimated_s)),
+            "failed" if task.all_failed else task.source if own and mixed else ABSENT,
+        )
+        yield task, cells
+
+
+def trials_text(summary: TuningSummary) -> str:
+    counts = summary.counts
+    parts = [f"{counts.ok:,} ok"] if counts.ok or not counts.unmeasured else []
+    if counts.unmeasured:
+        parts.append(f"{counts.unmeasured:,} unmeasured")
+    statuses = f" ({_tally(summary.failures)})" if counts.failed else ""
+    parts.append(f"{counts.failed:,} failed{statuses}")
+    return f"{counts.total:,} in {counted(len(summary.tasks), 'task')}: {', '.join(parts)}"
+
+
+def status_text(summary: TuningSummary) -> str:
+    elapsed = format_duration(summary.elapsed_s)
+    if summary.status == "complete":
+        return f"complete in {elapsed}"
+    return f"interrupted after {elapsed} ({summary.reason or 'killed, or still being written'})"
+
+
+def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
+    """Labelled sentences on the run as a whole."""
+    yield "Trials", trials_text(summary)
+    if summary.tvm_tool:
+        return
+    yield "Status", status_text(summary)
+    spent = (f"{stage} {format_duration(time_s)}" for stage, time_s in summary.profile_s.items())
+    yield "Time spent", ", ".join(spent)
+    if summary.estimated_s is not None:
+        yield "Estimate", _estimate_text(summary)
+    if model := summary.model:
+        if model.tuned_s is None:
+            yield "Whole model", f"not timed: {model.skipped or 'no samples'}"
+        else:
+            yield "Whole model", f"{_gain(model.default_s, model.tuned_s)}, measured"
+    if summary.run.untuned_ops:
+        yield "Not tuned", _tally(summary.run.untuned_ops)
+
+
+def _estimate_text(summary: TuningSummary) -> str:
+    timed, tasks = len(summary.timed_tasks), len(summary.tasks)
+    scope = "the tasks" if timed == tasks else f"the {timed} of {tasks} tasks that have a time"
+    gain = _gain(summary.estimated_default_s, summary.estimated_s)
+    return f"{gain}, summed over {scope}"
+
+
+def _gain(default_s: float | None, tuned_s: float | None) -> str:
+    if default_s is None:
+        return format_time(tuned_s)
+    speedup = format_ratio(ratio(default_s, tuned_s))
+    return f"{format_time(default_s)} default, {format_time(tuned_s)} tuned ({speedup})"
+
+
+def rejections_text(task: TaskSummary) -> str:
+    return f"configs turned down: {_tally(task.rejections)}" if task.rejections else ""
+
+
+def change_cells(change: Change) -> tuple[str, ...]:
+    """The figures under `CHANGE_HEADERS`."""
+    return (
+        format_time(change.baseline_s),
+        format_time(change.best_s),
+        ABSENT if change.slowdown is None else f"{change.slowdown:+.1%}",
+        format_share(change.noise),
+        "REGRESSED" if change.regressed else change.verdict,
+    )
+
+
+def verdict_text(comparison: Comparison) -> str:
+    """Empty where no limit was set."""
+    if comparison.max_regression is None:
+        return ""
+    margin = f"by more than {comparison.max_regression:g}% and by more than the noise"
+    if count := len(comparison.regressions):
+        return f"Failed: {counted(count, 'task')} regressed {margin}."
+    return f"Passed: no task is slower {margin}."
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())

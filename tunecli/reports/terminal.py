@@ -1,0 +1,101 @@
+"""A run's summary, and comparisons of runs, for the terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from tunecli.records.summary import TaskSummary, TuningSummary
+from tunecli.reports import phrases
+from tunecli.reports.baseline import Comparison
+from tunecli.reports.environment import Difference
+from tunecli.reports.failures import failures_view, find_trial, trial_view
+from tunecli.reports.listing import Listing, Row, labelled, line
+from tunecli.reports.side_by_side import run_labels, side_by_side
+
+_LONGEST_CONFIG = 400
+"""TVM's configs are whole traces. `--trial` shows one in full."""
+
+
+def report_view(
+    summaries: Sequence[TuningSummary],
+    comparisons: Sequence[Comparison],
+    *,
+    failures: bool,
+    trial: int | None,
+) -> RenderableType:
+    """All that `report` prints."""
+    parts: list[RenderableType] = []
+    if failures or trial is not None:
+        for label, summary in zip(run_labels(summaries), summaries, strict=True):
+            if len(summaries) > 1:
+                parts.append(line(f"{label}: {summary.log}", "bold underline"))
+            if trial is not None:
+                parts.append(trial_view(find_trial(summary, trial)))
+            if failures:
+                parts.append(failures_view(summary))
+    elif len(summaries) > 1:
+        parts.append(_side_by_side_view(summaries))
+    else:
+        parts.append(summary_view(summaries[0], configs=not comparisons))
+    parts += map(_baseline_view, comparisons)
+    return Group(parts[0], *(Group(Text(), part) for part in parts[1:]))
+
+
+def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
+    rows = [
+        Row(task.name, cells, "red" if task.all_failed else "", _detail(task, configs))
+        for task, cells in phrases.task_cells(summary)
+    ]
+    table = Group(Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()) if rows else Group()
+    return Group(
+        line(phrases.title(summary), "bold"), Text(), table, labelled(phrases.totals(summary))
+    )
+
+
+def _detail(task: TaskSummary, configs: bool) -> str:
+    if task.all_failed:
+        return phrases.rejections_text(task)
+    text = phrases.config_text(task.config) if configs else ""
+    return text if len(text) <= _LONGEST_CONFIG else f"{text[:_LONGEST_CONFIG]} ..."
+
+
+def _side_by_side_view(summaries: Sequence[TuningSummary]) -> RenderableType:
+    labels = run_labels(summaries)
+    legend = (
+        (label, f"{summary.log}: {phrases.title(summary)}")
+        for label, summary in zip(labels, summaries, strict=True)
+    )
+    tasks, totals = side_by_side(summaries)
+    rows = [Row(name, cells) for name, cells in tasks]
+    rows += [Row(name, cells, "bold") for name, cells in totals]
+    return Group(labelled(legend), Text(), Listing("best time", labels, rows))
+
+
+def _baseline_view(comparison: Comparison) -> RenderableType:
+    rows = [
+        Row(
+            change.task,
+            phrases.change_cells(change),
+            "red" if change.regressed else "green" if change.verdict == "faster" else "",
+        )
+        for change in comparison.changes
+    ]
+    parts: list[RenderableType] = [
+        line(f"{comparison.log} against the baseline {comparison.baseline}", "bold"),
+        Text(),
+        Listing("task", phrases.CHANGE_HEADERS, rows),
+    ]
+    if verdict := phrases.verdict_text(comparison):
+        parts += [Text(), line(verdict, "bold red" if comparison.regressions else "bold green")]
+    return Group(*parts)
+
+
+def differences_view(differences: Sequence[Difference]) -> RenderableType:
+    if not differences:
+        return line("No differences between the log and this machine.")
+    parts: list[RenderableType] = []
+    for difference in differences:
+        values = zip(("in the log", "here"), difference.texts(), strict=True)
+        parts += [line(difference.name, "yellow"), labelled(values, indent=2)]
+    return Group(*parts)

@@ -1,0 +1,237 @@
+"""Tuning's last stage: each task's finalists compete inside the whole model.
+
+There a kernel meets the caches and the threads as its neighbours left them. A lineup is one config
+for every task; lineup n holds each task's nth finalist, so one run times one finalist of all tasks.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tunecli.comparison.example_inputs import example_inputs
+from tunecli.comparison.outputs import agreement, is_floating
+from tunecli.compiler.planner import Planner, default_config
+from tunecli.graph.program import KernelStep, Program
+from tunecli.ops.task import Array, Task
+from tunecli.records.noise import beats
+from tunecli.runtime.cpu import CpuExecutor
+from tunecli.runtime.model import Model
+from tunecli.schedules.template import Config
+from tunecli.targets.target import CpuTarget
+
+Configs: TypeAlias = Mapping[Task, Config]
+
+_BUILDING_SHARE = 0.55
+_HEATS_SHARE = 0.65
+"""Of the time that building leaves. The rest goes to timing the whole model."""
+_BUILT_AT_ONCE = 6
+"""Kernels that compile side by side, and by which building may overrun its time."""
+_SPARE_WEIGHT_BYTES = 384 << 20
+_LEAST_FINAL_ROUNDS, _MOST_ROUNDS = 3, 200
+_LEAST_ROUNDS_TO_WIN = 5
+"""With dozens of challengers, fewer would let one of them win by luck."""
+
+
+@dataclass(frozen=True)
+class ConfigTimes:
+    config: Config
+    time_s: float
+    """The median time of one of the task's calls."""
+    samples: tuple[float, ...]
+    """One a round, so that a task's samples at equal positions were timed next to each other."""
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    entries: dict[str, tuple[ConfigTimes, ...]]
+    """By task name, the incumbent first. Finalists that time or memory left out are absent."""
+    winners: dict[str, Config]
+    default_times_s: tuple[float, ...]
+    tuned_times_s: tuple[float, ...]
+    """The whole model's, one a round."""
+    difference: float
+    """The largest gap between tuned and default float outputs, over that output's largest value."""
+    agree: bool
+
+    @property
+    def default_s(self) -> float:
+        return float(np.median(self.default_times_s))
+
+    @property
+    def tuned_s(self) -> float:
+        return float(np.median(self.tuned_times_s))
+
+    @property
+    def rounds(self) -> int:
+        return len(self.tuned_times_s)
+
+
+def time_finalists(
+    program: Program,
+    target: CpuTarget,
+    finalists: Mapping[Task, Sequence[Config]],
+    seconds: float,
+    seed: int = 0,
+) -> ModelResult:
+    """Each task's first finalist is its incumbent, which stays unless beaten by more than noise.
+
+    However few the seconds, the default and the tuned model are built and run a few times.
+    """
+    start = time.perf_counter()
+    defaults, incumbents = {}, {}
+    with Planner(program, target) as planner:
+        for task in program.tasks():
+            defaults[task] = default_config(task, target)
+            incumbents[task] = next(iter(finalists.get(task, ())), defaults[task])
+            planner.kernel(task, incumbents[task])
+            planner.kernel(task, defaults[task])
+        planner.stages(incumbents)
+        planner.stages(defaults)
+        building_end = start + _BUILDING_SHARE * seconds
+        field = _build_field(program, planner, finalists, incumbents, defaults, building_end)
+        track = _ModelTimer(planner, target, seed)
+    with track:
+        depth = max(map(len, field.values()), default=1)
+        lineups = [
+            {task: configs[rank if rank < len(configs) else 0] for task, configs in field.items()}
+            for rank in range(depth)
+        ]
+        now = time.perf_counter()
+        heats_end = now + (start + seconds - now) * _HEATS_SHARE if depth > 1 else now
+        heats = track.race(lineups, 1, heats_end)
+        entries = {task: _entries(program, task, configs, heats) for task, configs in field.items()}
+        winners = {task: choose_winner(entered).config for task, entered in entries.items()}
+
+        # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
+        final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
+        totals = track.race(final, _LEAST_FINAL_ROUNDS, start + seconds).sum(axis=2).T.tolist()
+        tuned = 1
+        for rival in (*range(2, len(final)), 0):
+            if beats(totals[rival], totals[tuned]):
+                tuned = rival
+        pairs = zip(track.outputs(final[tuned]), track.outputs(defaults), strict=True)
+        # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
+        gaps = [agreement(got, expected) for got, expected in pairs if is_floating(expected)]
+    return ModelResult(
+        entries={task.name: entered for task, entered in entries.items()},
+        winners={task.name: config for task, config in final[tuned].items()},
+        default_times_s=tuple(totals[0]),
+        tuned_times_s=tuple(totals[tuned]),
+        difference=max((gap.relative_error for gap in gaps), default=0.0),
+        agree=all(gap.matches for gap in gaps),
+    )
+
+
+def choose_winner(entries: Sequence[ConfigTimes]) -> ConfigTimes:
+    """The first entry, or the fastest of those that beat it clearly."""
+    incumbent = entries[0].samples
+    if len(incumbent) < _LEAST_ROUNDS_TO_WIN:
+        return entries[0]
+    better = [entry for entry in entries[1:] if beats(entry.samples, incumbent)]
+    return min(
+        better, key=lambda entry: np.median(np.divide(entry.samples, incumbent)), default=entries[0]
+    )
+
+
+def _build_field(
+    program: Program,
+    planner: Planner,
+    finalists: Mapping[Task, Sequence[Config]],
+    incumbents: Configs,
+    defaults: Configs,
+    deadline: float,
+) -> dict[Task, list[Config]]:
+    """Each task's entrants: runners-up before thirds, heavy tasks first, while there is room."""
+    steps = defaultdict(list)
+    for step in program.steps:
+        if isinstance(step, KernelStep):
+            steps[step.task].append(step)
+    field = {task: [config] for task, config in incumbents.items()}
+    waiting = [
+        (rank, -task.flops * len(steps[task]), task, config)
+        for task in field
+        for rank, config in enumerate(finalists.get(task, ()))
+    ]
+    most_bytes = planner.weight_bytes + _SPARE_WEIGHT_BYTES
+    entered = 0
+    for _, _, task, config in sorted(waiting, key=lambda item: item[:2]):
+        if config in field[task] or config == defaults[task]:
+            continue
+        if entered % _BUILT_AT_ONCE == 0:
+            planner.code()
+        if time.perf_counter() > deadline or planner.weight_bytes > most_bytes:
+            break
+        for step in steps[task]:
+            planner.call(step, config)
+        field[task].append(config)
+        entered += 1
+    for task, configs in field.items():
+        if defaults[task] not in configs:
+            configs.append(defaults[task])
+    return field
+
+
+def _entries(
+    program: Program, task: Task, configs: Sequence[Config], heats: Array
+) -> tuple[ConfigTimes, ...]:
+    calls = [isinstance(step, KernelStep) and step.task == task for step in program.steps]
+    samples = heats[:, :, calls].mean(axis=2).T
+    return tuple(
+        ConfigTimes(config, float(np.median(times)), tuple(times.tolist()))
+        for config, times in zip(configs, samples, strict=False)
+    )
+
+
+class _ModelTimer:
+    """Runs any lineup of the assembled kernels, on one pool, one arena and the same inputs."""
+
+    def __init__(self, planner: Planner, target: CpuTarget, seed: int) -> None:
+        self._assembler = planner
+        self._artifact = planner.artifact(())
+        self._executor = CpuExecutor(self._artifact, target.threads)
+        self._started = False
+        self._rng = np.random.default_rng(seed)
+        self._inputs = example_inputs(self._artifact.plan, self._rng)
+        # A small model runs from the caches, so each lineup must first take them over.
+        self._warm_up = self._artifact.weights.size < 2 * target.l3_bytes
+
+    def __enter__(self) -> "_ModelTimer":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._executor.close()
+
+    def outputs(self, lineup: Configs) -> list[Any]:
+        return self._model(lineup).run(None, self._inputs)
+
+    def race(self, lineups: Sequence[Configs], least_rounds: int, deadline: float) -> Array:
+        """Seconds by round, lineup and step."""
+        models = [self._model(lineup) for lineup in lineups]
+        rounds: list[list[list[float]]] = []
+        if not self._started:  # A first run touches the arena's pages and starts the threads.
+            models[0].run(None, self._inputs)
+            self._started = True
+        round_s = 0.0
+        while len(rounds) < least_rounds or (
+            len(rounds) < _MOST_ROUNDS and time.perf_counter() + round_s < deadline
+        ):
+            began = time.perf_counter()
+            times = {at: self._time(models[at]) for at in self._rng.permutation(len(models))}
+            rounds.append([times[at] for at in sorted(times)])
+            round_s = time.perf_counter() - began
+        # A kernel that does next to nothing may read as zero on a coarse clock.
+        return np.maximum(rounds, 1e-9)
+
+    def _time(self, model: Model) -> list[float]:
+        if self._warm_up:
+            model.run(None, self._inputs)
+        return [step.time_s for step in model.profile(self._inputs)]
+
+    def _model(self, lineup: Configs) -> Model:
+        stages = self._assembler.stages(lineup)
+        artifact = replace(self._artifact, plan=replace(self._artifact.plan, stages=stages))
+        return Model(artifact, lambda _: self._executor.restaged(stages))
