@@ -1,6 +1,5 @@
 """The `tunecli` command: finds a subcommand, and turns the way it ends into an exit code."""
 
-import difflib
 import io
 import logging
 import signal
@@ -15,6 +14,7 @@ import click
 from tunecli.cli.options import examples
 from tunecli.errors import TunecliError
 from tunecli.reports.text import printable_lines
+from tunecli.suggestions import suggestion
 
 SUBCOMMANDS = ("tune", "resume", "report", "describe", "compile", "run", "library")
 """Each is the `command` of the module of that name, which must be quick to import."""
@@ -35,9 +35,8 @@ class _Tunecli(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name = args[0]
         if name not in SUBCOMMANDS and not name.startswith("-") and not ctx.resilient_parsing:
-            close = difflib.get_close_matches(name.lower(), SUBCOMMANDS, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(SUBCOMMANDS)}."
-            ctx.fail(f"No such command {name!r}. {hint}")
+            hint = suggestion(name, SUBCOMMANDS) or f" Use {', '.join(SUBCOMMANDS)}."
+            ctx.fail(f"No such command {name!r}.{hint}")
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,6 +1,5 @@
 """A model's inputs and outputs: how they are described and checked."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from tunecli.artifact.plan import OPAQUE, HostBuffer, numpy_type
 from tunecli.errors import InputError
 from tunecli.ops.task import Array
+from tunecli.suggestions import suggestion
 
 _ONNX_NAMES = {"float32": "float", "float64": "double", OPAQUE: "string"}
 
@@ -77,8 +77,7 @@ def wrong_inputs(given: Iterable[object], expected: tuple[str, ...]) -> InputErr
 
 
 def unknown_name(role: str, name: object, expected: Iterable[str]) -> InputError:
-    close = difflib.get_close_matches(str(name), list(expected), n=1)
-    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    hint = suggestion(str(name), list(expected), " (did you mean {!r}?)")
     return InputError(f"the model has no {role} {name!r}{hint}; {_listing(role, expected)}")
 
 

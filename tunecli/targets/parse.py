@@ -1,11 +1,11 @@
 """Targets as users write them, in TVM's spelling."""
 
-import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tunecli.errors import TargetError
+from tunecli.suggestions import suggestion
 from tunecli.targets.cpu.features import named_features, probe_features
 from tunecli.targets.cpu.host import host_target, is_host_platform, why_not_runnable
 from tunecli.targets.target import CpuTarget, CudaTarget, Target
@@ -38,9 +38,8 @@ def split_target(text: str, threads: int | None = None) -> tuple[str, dict[str, 
     tidy = re.sub(r" ?([=,]) ?", r"\1", " ".join(text.lower().split()))
     kind = tidy.partition(" ")[0]
     if kind not in _OPTIONS:
-        raise TargetError(
-            f"unknown target {kind!r}{_suggestion(kind, _OPTIONS)}; give one {_EXAMPLES}"
-        )
+        hint = suggestion(kind, _OPTIONS, " (did you mean {}?)")
+        raise TargetError(f"unknown target {kind!r}{hint}; give one {_EXAMPLES}")
     options: dict[str, str] = {}
     rest = tidy.removeprefix(kind)
     while rest:
@@ -74,8 +73,9 @@ def target_text(target: Target) -> str:
 
 def _add_option(options: dict[str, str], kind: str, name: str, value: str) -> None:
     if name not in _OPTIONS[kind]:
+        hint = suggestion(name, _OPTIONS[kind], " (did you mean -{}?)")
         raise TargetError(
-            f"the {kind} target has no option -{name}{_suggestion(name, _OPTIONS[kind], '-')}; "
+            f"the {kind} target has no option -{name}{hint}; "
             f"it takes {', '.join(f'-{option}' for option in _OPTIONS[kind])}"
         )
     if name == "num-cores":
@@ -87,11 +87,6 @@ def _add_option(options: dict[str, str], kind: str, name: str, value: str) -> No
     if options.setdefault(name, value) != value:
         flag = "-num-cores (--threads)" if name == "num-cores" else f"-{name}"
         raise TargetError(f"{flag} is given as both {options[name]!r} and {value!r}; keep one")
-
-
-def _suggestion(word: str, choices: Collection[str], prefix: str = "") -> str:
-    close = difflib.get_close_matches(word, choices, n=1)
-    return f" (did you mean {prefix}{close[0]}?)" if close else ""
 
 
 def _cuda_target(options: Mapping[str, str]) -> CudaTarget:
