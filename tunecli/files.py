@@ -1,4 +1,4 @@
-"""Writes a file so that readers see all of it or none."""
+"""Writing a file whole or not at all, and telling when one stands in for another."""
 
 import os
 import secrets
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from tunecli.errors import UsageError
+from tunecli.errors import TunecliError, UsageError
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -48,4 +50,12 @@ def require_writable(path: Path, sources: Iterable[Path] = ()) -> None:
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(
             f"cannot write {path}: {folder} is no writable folder; choose another path"
+        )
+
+
+def refuse_lfs_pointer(start: bytes, name: object, error: type[TunecliError]) -> None:
+    """`start` is the first 23 bytes of a file, or more. A clone without Git LFS has such stubs."""
+    if start.startswith(_LFS_POINTER):
+        raise error(
+            f"{name} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"
         )

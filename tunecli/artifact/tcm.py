@@ -14,7 +14,7 @@ import xxhash
 
 from tunecli.artifact.plan import Artifact, Plan
 from tunecli.errors import ModelError
-from tunecli.files import replacing
+from tunecli.files import refuse_lfs_pointer, replacing
 from tunecli.targets.codec import decode_target, encode_target
 from tunecli.targets.memory import aligned_zeros
 
@@ -97,8 +97,7 @@ def _read(file: BinaryIO, path: Path) -> Artifact:
 def _section_sizes(preamble: bytes, path: Path) -> list[int]:
     if not preamble:
         raise ModelError(f"{path} is empty, not a compiled model; {_COMPILE}")
-    if preamble.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{path} is a Git LFS pointer, not a model; fetch it with `git lfs pull`")
+    refuse_lfs_pointer(preamble, path, ModelError)
     if preamble[1:4] != _MAGIC[1:4]:
         raise ModelError(f"{path} is not a compiled model, or is damaged; {_COMPILE}")
     if len(preamble) < _PREAMBLE.size:

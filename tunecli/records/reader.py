@@ -10,6 +10,7 @@ from typing import Any, get_args
 import msgspec
 
 from tunecli.errors import LogError
+from tunecli.files import refuse_lfs_pointer
 from tunecli.records.lines import Line, Source, read_lines, source_name
 from tunecli.records.tvm import (
     META_SCHEDULE_FILE,
@@ -226,8 +227,7 @@ def _why_no_log(name: str, lines: list[Line]) -> str:
             f"{name} lists the workloads of a TVM MetaSchedule run and holds no trials; "
             f"`tunecli report` reads the {META_SCHEDULE_FILE} beside it"
         )
-    if first.text.startswith(b"version https://git-lfs"):
-        return f"{name} is a Git LFS pointer, not the log itself; run `git lfs pull`"
+    refuse_lfs_pointer(first.text, name, LogError)
     if first.text in (b"{", b"["):
         return (
             f"{name} is not a log, which has one JSON object a line; {remedy} "

@@ -11,12 +11,12 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto
 
 from tunecli.errors import ModelError
+from tunecli.files import refuse_lfs_pointer
 from tunecli.graph.limits import MAX_FILE_BYTES
 from tunecli.graph.semantics.protos import subgraphs
-from tunecli.graph.semantics.tensors import LFS_POINTER, TensorReader, external_tensors
+from tunecli.graph.semantics.tensors import TensorReader, external_tensors
 
 _OTHER_FORMATS = (
-    (0, LFS_POINTER, "a Git LFS pointer", "Fetch the model itself with `git lfs pull`."),
     (0, b"PK\x03\x04", "a zip archive or a PyTorch checkpoint", "Unpack it or export it to ONNX."),
     (0, b"\x1f\x8b", "a gzip archive", "Unpack it first."),
     (0, b"\x89HDF", "an HDF5 file", "Export the model to ONNX."),
@@ -71,6 +71,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _parse(data: bytes, path: Path) -> ModelProto:
+    refuse_lfs_pointer(data, path, ModelError)
     if not data:
         raise ModelError(f"{path} is empty. Export or download the model again.")
     try:

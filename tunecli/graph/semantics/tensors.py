@@ -10,11 +10,10 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 from onnx.numpy_helper import to_array
 
 from tunecli.errors import ModelError
+from tunecli.files import refuse_lfs_pointer
 from tunecli.graph.limits import check_memory, check_shape
 from tunecli.graph.nodes import OPAQUE
 from tunecli.ops.task import Array
-
-LFS_POINTER = b"version https://git-lfs"
 
 _DTYPE_NAMES = {
     code: helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()
@@ -116,11 +115,7 @@ class TensorReader:
                 data = np.zeros(0, np.uint8) if empty else np.memmap(path, np.uint8, "r")
             except OSError as error:
                 raise ModelError(f"{path} cannot be read: {error.strerror}.") from error
-            if data[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
-                raise ModelError(
-                    f"{path} is a Git LFS pointer, not the model's weights. "
-                    "Fetch them with `git lfs pull`."
-                )
+            refuse_lfs_pointer(data[:64].tobytes(), path, ModelError)
             self._files[path] = np.asarray(data)
         return self._files[path]
 
