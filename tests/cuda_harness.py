@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.cuda_double import Bindings, Card, Driver, recording_sources
+from tests.kernel_harness import packed_inputs
 from tunecli.errors import DeviceError
 from tunecli.measure import cuda
 from tunecli.measure.buffers import GuardedBuffer
@@ -13,7 +14,6 @@ from tunecli.measure.checking import Expectation, tolerance_for
 from tunecli.measure.device import Binary
 from tunecli.measure.emulation import EmulatedDevice
 from tunecli.schedules.cuda.render import render_emulation
-from tunecli.schedules.render import packed_inputs
 from tunecli.targets.cuda.architectures import architecture_target
 from tunecli.targets.cuda.compile import compile_for_emulator
 from tunecli.targets.cuda.devices import detect_target

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from tunecli.schedules.registry import space_for
-from tunecli.schedules.render import packed_inputs, render_cpu
+from tunecli.schedules.render import packers_for, render_cpu
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.loader import LoadedCode
 from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
@@ -38,6 +38,11 @@ def guarded(nbytes):
     block = aligned_zeros(nbytes + 2 * GUARD)
     block[:] = POISON
     return block
+
+
+def packed_inputs(task, config, target, inputs):
+    packers = packers_for(task, config, target)
+    return {name: packers[name](one) if name in packers else one for name, one in inputs.items()}
 
 
 def run_kernel(task, config, target, inputs):

@@ -24,7 +24,7 @@ from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.timing import time_in_turn
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
-from tunecli.schedules.render import packed_inputs
+from tunecli.schedules.render import packers_for
 from tunecli.targets.cuda.devices import detect_target, matching_gpus
 from tunecli.workloads.operator_spec import parse_spec
 
@@ -96,7 +96,8 @@ def compare(spec, target, device, time_budget):
     if spec in FUSED:
         task = replace(task, epilogue=Epilogue(bias=True, activation="relu"))
     inputs = task.sample_inputs(np.random.default_rng(0))
-    packed = packed_inputs(task, config, target, inputs)
+    packers = packers_for(task, config, target)
+    packed = inputs | {name: pack(inputs[name]) for name, pack in packers.items()}
     buffers = {name: GuardedBuffer.holding(values) for name, values in packed.items()}
     buffers["y"] = GuardedBuffer(task.outputs[0].shape, task.dtype, writable=True)
     binary = cuda.compile_binary(cuda.render(task, config, target, False), target, False)

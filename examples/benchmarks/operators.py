@@ -16,7 +16,7 @@ from peers import largest_error, onnx_runtime
 import tunecli
 from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.latency import interleave
-from tunecli.workloads.operator_spec import spec_model
+from tunecli.workloads.operator_spec import parse_spec, spec_network
 
 OPERATORS = (
     "matmul:m=128,k=384,n=1536",
@@ -41,7 +41,9 @@ def speed_up(spec: str, options: argparse.Namespace) -> float:
     feeds = example_inputs(model.artifact.plan, np.random.default_rng(0))
     runs = {
         "ours": lambda: model.run(None, feeds),
-        "peer": onnx_runtime(spec_model(spec).SerializeToString(), feeds, options.threads),
+        "peer": onnx_runtime(
+            spec_network(parse_spec(spec)).model().SerializeToString(), feeds, options.threads
+        ),
     }
     if not largest_error(runs["ours"](), runs["peer"]()) <= 1e-4:
         sys.exit(f"{spec}: the output differs from ONNX Runtime's")

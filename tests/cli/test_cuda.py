@@ -10,7 +10,7 @@ import pytest
 
 from tests.cuda_harness import real_gpu
 from tests.cuda_library import environment
-from tunecli.workloads.builtin import builtin_model
+from tunecli.workloads.builtin import builtin_network
 
 SPEC = "matmul:m=16,k=32,n=16"
 PLUGIN = """
@@ -112,7 +112,7 @@ def test_tuning_on_a_gpu_survives_illegal_accesses(tmp_path):
 @pytest.mark.gpu
 def test_a_network_is_tuned_compiled_and_run_on_a_gpu(tmp_path):
     real_gpu()
-    onnx.save(builtin_model("resnet18"), tmp_path / "model.onnx")
+    onnx.save(builtin_network("resnet18").model(), tmp_path / "model.onnx")
     workload = ["model.onnx", "--target", "cuda"]
     tunecli(tmp_path, "tune", *workload, "--time-budget", "40s", "-o", "run.jsonl")
     tunecli(tmp_path, "compile", *workload, "--records", "run.jsonl", "-o", "model.tcm")

@@ -9,8 +9,8 @@ from tests.graph.import_harness import CPU, checked, tasks, work
 from tunecli.errors import ModelError, UsageError
 from tunecli.graph.pipeline import optimise, prepare
 from tunecli.targets.target import CudaTarget
-from tunecli.workloads.builtin import builtin_graph
-from tunecli.workloads.operator_spec import is_spec, parse_spec, spec_graph, spec_model
+from tunecli.workloads.builtin import builtin_network
+from tunecli.workloads.operator_spec import is_spec, parse_spec, spec_graph, spec_network
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_a_spec_is_a_model_of_its_one_task(text, name):
     spec, graph = parse_spec(text), spec_graph(text, CPU)
     rng = np.random.default_rng(0)
     feeds = {value: rng.random(graph.shape(value), np.float32) for value in graph.inputs}
-    assert tasks(checked(spec_model(text), feeds)) == [spec.task]
+    assert tasks(checked(spec_network(spec).model(), feeds)) == [spec.task]
     assert prepare(graph, CPU).tasks() == {spec.task: 1}
     assert name in (None, spec.task.name)
     assert parse_spec(str(spec)) == spec
@@ -121,9 +121,9 @@ def test_a_valid_spec_with_a_few_values_changed_gives_a_spec_or_a_clear_error():
 
 
 def test_the_built_in_resnet18_is_the_usual_network():
-    graph = optimise(builtin_graph("ResNet18"), CPU)
+    graph = optimise(builtin_network("ResNet18").graph(), CPU)
     assert len(tasks(graph)) == 21
     assert sum(task.flops for task in tasks(graph)) == 2 * 1_814_073_344
     assert work(graph) == {"MaxPool": 1, "GlobalAveragePool": 1}
     with pytest.raises(UsageError, match="Did you mean 'resnet18'"):
-        builtin_graph("resnet-18")
+        builtin_network("resnet-18").graph()

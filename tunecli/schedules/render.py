@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tunecli.ops.task import Array, Task
+from tunecli.ops.task import Task
 from tunecli.schedules.registry import template_named
 from tunecli.schedules.template import Config, Packer
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -27,11 +27,3 @@ def render_cpu(task: Task, config: Config, target: CpuTarget, symbol: str = "ker
 
 def packers_for(task: Task, config: Config, target: Target) -> Mapping[str, Packer]:
     return template_named(config["template"]).packers(task, config, target)
-
-
-def packed_inputs(
-    task: Task, config: Config, target: Target, inputs: Mapping[str, Array]
-) -> dict[str, Array]:
-    """The given inputs as the config's kernel reads them."""
-    packers = packers_for(task, config, target)
-    return {name: packers[name](one) if name in packers else one for name, one in inputs.items()}

@@ -27,9 +27,3 @@ def aligned_zeros(nbytes: int) -> Array:
         block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % alignment
     return block[start : start + nbytes]
-
-
-def aligned_copy(array: Array) -> Array:
-    copy = aligned_zeros(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy

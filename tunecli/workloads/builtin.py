@@ -1,12 +1,8 @@
 """Networks with seeded weights, so that the first command needs no download."""
 
-from collections.abc import Callable, Mapping
-
-from onnx import ModelProto
+from collections.abc import Callable
 
 from tunecli.errors import UsageError
-from tunecli.graph.nodes import Graph
-from tunecli.ops.task import Shape
 from tunecli.suggestions import suggestion
 from tunecli.workloads.seeded_network import Network
 
@@ -50,19 +46,7 @@ _NETWORKS: dict[str, Callable[[], Network]] = {"resnet18": _resnet18}
 BUILTIN_NAMES = tuple(_NETWORKS)
 
 
-def builtin_model(name: str) -> ModelProto:
-    return _network(name).model()
-
-
-def builtin_graph(
-    name: str,
-    input_shapes: Mapping[str, Shape] | None = None,
-    dims: Mapping[str, int] | None = None,
-) -> Graph:
-    return _network(name).graph(input_shapes, dims)
-
-
-def _network(name: str) -> Network:
+def builtin_network(name: str) -> Network:
     if build := _NETWORKS.get(name.strip().lower()):
         return build()
     raise UsageError(

@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnx import ModelProto
-
 from tunecli.errors import UsageError
 from tunecli.graph.limits import check_task_fits
 from tunecli.graph.loading.input_shapes import parse_count
@@ -98,17 +96,13 @@ def parse_spec(text: str) -> Spec:
     return spec
 
 
-def spec_model(text: str) -> ModelProto:
-    return _network(parse_spec(text)).model()
-
-
 def spec_graph(text: str, target: Target) -> Graph:
     spec = parse_spec(text)
     if spec.dtype == "float16" and isinstance(target, CpuTarget):
         raise UsageError(
             "The llvm target has no float16 kernels. Leave out dtype=float16, or use --target cuda."
         )
-    return _network(spec).graph()
+    return spec_network(spec).graph()
 
 
 def _fields(operator: str) -> dict[str, int | None]:
@@ -151,7 +145,7 @@ def _check_convolution(task: Conv) -> None:
             )
 
 
-def _network(spec: Spec) -> Network:
+def spec_network(spec: Spec) -> Network:
     task = spec.task
     # Before the weights are made, which could themselves take all the memory.
     check_task_fits(task)

@@ -10,7 +10,7 @@ from tunecli.graph.pipeline import prepare
 from tunecli.graph.program import Program
 from tunecli.suggestions import suggestion
 from tunecli.targets.target import Target
-from tunecli.workloads.builtin import BUILTIN_NAMES, builtin_graph
+from tunecli.workloads.builtin import BUILTIN_NAMES, builtin_network
 from tunecli.workloads.operator_spec import is_spec, spec_graph
 
 
@@ -21,7 +21,7 @@ def load_program(
     name = workload.strip().lower()
     shapes = None if input_shapes is None else parse_input_shapes(input_shapes)
     if not os.path.isfile(workload) and name in BUILTIN_NAMES:
-        graph = builtin_graph(name, shapes, dims)
+        graph = builtin_network(name).graph(shapes, dims)
     elif not os.path.isfile(workload) and is_spec(workload):
         if shapes or dims:
             raise UsageError(f"{workload} has its shapes in it; leave out --input-shapes and --dim")

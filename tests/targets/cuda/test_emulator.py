@@ -28,7 +28,7 @@ from tunecli.targets.cuda.emulator import (
     Region,
     sample_of_blocks,
 )
-from tunecli.targets.memory import aligned_copy
+from tunecli.targets.memory import aligned_zeros
 
 THREADS = 64
 
@@ -38,7 +38,8 @@ def emulate(body, backwards=False):
     k = EmulatedKernel([Buffer(name, "float32", THREADS, name == "y") for name in "xy"], "kernel")
     with k.launch(1, THREADS) as at:
         body(k, at.thread, k.operands["x"], k.operands["y"])
-    x, y = (aligned_copy(np.arange(THREADS, dtype=np.float32)) for _ in range(2))
+    x, y = (aligned_zeros(4 * THREADS).view(np.float32) for _ in range(2))
+    x[:] = y[:] = np.arange(THREADS)
     regions = [
         Region(name, one.ctypes.data, one.nbytes, one is y) for name, one in (("x", x), ("y", y))
     ]
