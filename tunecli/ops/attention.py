@@ -10,6 +10,9 @@ from tunecli.ops.digest import digest
 from tunecli.ops.strided import span, view
 from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
 
+DROPPING = -1e20
+"""With `mask_drops`, a mask value at or below this takes the score's place."""
+
 
 @dataclass(frozen=True)
 class Attention(Task):
@@ -38,6 +41,8 @@ class Attention(Task):
     zero_masked_rows: bool = False
     """A query whose scores are all minus infinity gives zeros rather than NaN."""
     dtype: str = "float32"
+    mask_drops: bool = False
+    """The mask comes from a `Where`: a score that it drops has no effect, even if not finite."""
 
     @property
     def name(self) -> str:
@@ -90,7 +95,8 @@ class Attention(Task):
             shared = batch, head // self.heads_per_key
             scores = self.scale * seen["q"][batch, head] @ seen["k"][shared].T
             if "mask" in seen:
-                scores += seen["mask"][batch, head]
+                mask = seen["mask"][batch, head]
+                scores = np.where(self.mask_drops & (mask <= DROPPING), 0, scores) + mask
             if self.causal:
                 scores[~visible] = -np.inf
             top = scores.max(axis=1, keepdims=True)

@@ -73,3 +73,17 @@ def test_attention_with_whole_key_blocks_and_whole_rows_masked(blocked, zero_mas
     mask[1, :140], mask[2, 3:], mask[3] = blocked, blocked, -np.inf
     config = {**space_for(task, target).defaults[0], "key_tiles": 4}
     assert_matches_reference(task, config, target, inputs)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("by_query", [False, True])
+def test_attention_ignores_keys_that_are_not_finite_where_the_mask_drops_them(queries, by_query):
+    dense = (0, 0, 8)
+    task = Attention(1, 1, queries, 9, 8, 8, 0.3, dense, dense, dense, (0, 0, 9 * by_query, 1))
+    task, target = replace(task, mask_drops=True), host_targets()[0]
+    inputs = task.sample_inputs(np.random.default_rng(0))
+    inputs["k"].reshape(9, 8)[[2, 7]] = [[np.nan], [np.inf]]
+    inputs["mask"].reshape(-1, 9)[:, [2, 7]] = [-np.inf, -1e30]
+    with np.errstate(invalid="ignore"):
+        assert np.isfinite(task.reference(inputs)["y"]).all()
+        assert_matches_reference(task, space_for(task, target).defaults[0], target, inputs)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunecli.ir import math
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.ops.attention import Attention
+from tunecli.ops.attention import DROPPING, Attention
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import (
     Remembered,
@@ -188,9 +188,10 @@ class _Nest:
                 for row in range(rows):
                     score = tile.sums[row][vector].get()
                     if self.biased:
-                        score += k.load(self.key_bias + (key + row))
+                        score = self._masked(score, k.load(self.key_bias + (key + row)))
                     if self.mask is not None:
-                        score += k.load(self.mask + ((key + row) * width + column), lanes)
+                        mask = k.load(self.mask + ((key + row) * width + column), lanes)
+                        score = self._masked(score, mask)
                     if task.causal:
                         lead = k.cast(key - first_query - (task.keys - task.queries), "int32")
                         query = k.vector(range(column - row, column - row + lanes), "int32")
@@ -198,6 +199,11 @@ class _Nest:
                     largest = k.maximum(largest, score)
                     k.store(self.scores + ((start + row) * width + column), score)
                 k.store(self.block_largest + column, largest)
+
+    def _masked(self, score: Value, mask: Value) -> Value:
+        if self.task.mask_drops:
+            return self.k.select(mask <= DROPPING, mask, score + mask)
+        return score + mask
 
     def exponentiate(self, queries: int, count: Value) -> None:
         k, lanes = self.k, self.lanes

@@ -7,7 +7,7 @@ from tunecli.ir import math
 from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.gpu.launch import WARP
 from tunecli.ir.values import Value
-from tunecli.ops.attention import Attention
+from tunecli.ops.attention import DROPPING, Attention
 from tunecli.ops.task import Shape, Task
 from tunecli.schedules.cuda.occupancy import (
     BARRIER_LATENCY,
@@ -249,7 +249,10 @@ class _Block:
                 k.minimum(query, task.queries - 1),
                 k.minimum(key, task.keys - 1),
             )
-            score += k.cast(k.load(k.operands["mask"] + dot(place, task.mask_strides)), "float32")
+            mask = k.cast(k.load(k.operands["mask"] + dot(place, task.mask_strides)), "float32")
+            score += mask
+            if task.mask_drops:
+                score = k.select(mask <= DROPPING, mask, score)
         if task.causal:
             score = k.select(key <= query + (task.keys - task.queries), score, -numbers.inf)
         return (
