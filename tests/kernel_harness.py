@@ -1,12 +1,13 @@
 """Run one config of a CPU template in this process, and hold it to the task's reference."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for, render_cpu
+from tunecli.sizes import substitute
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.loader import LoadedCode
 from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
@@ -45,18 +46,25 @@ def packed_inputs(task, config, target, inputs):
     return {name: packers[name](one) if name in packers else one for name, one in inputs.items()}
 
 
-def run_kernel(task, config, target, inputs):
-    """The outputs by name. Fails if the kernel writes anywhere else."""
-    source = render_cpu(task, config, target)
-    library = LoadedCode([compile_object(target, source.text)], [source.symbol])
+@lru_cache(maxsize=4)
+def _loaded(task, config_items, target):
+    source = render_cpu(task, dict(config_items), target)
+    return source, LoadedCode([compile_object(target, source.text)], [source.symbol])
+
+
+def run_kernel(task, config, target, inputs, at=None):
+    """The outputs by name, with the symbols' sizes `at`. Fails on a write anywhere else."""
+    source, library = _loaded(task, tuple(config.items()), target)
     packed = packed_inputs(task, config, target, inputs)
+    values = np.array([at[symbol.name] for symbol in task.symbols], np.int64)
+    task, scratch_bytes = task.at(at), substitute(source.scratch_bytes, at)
     given = [np.frombuffer(packed[operand.name].tobytes(), np.uint8) for operand in task.inputs]
-    sizes = [*map(len, given), *(output.nbytes for output in task.outputs), source.scratch_bytes]
+    sizes = [*map(len, given), *(output.nbytes for output in task.outputs), scratch_bytes]
     blocks = [guarded(size) for size in sizes]
     bodies = [block[GUARD:-GUARD] for block in blocks]
     for body, data in zip(bodies, given, strict=False):
         body[:] = data
-    addresses = [block.ctypes.data + GUARD for block in blocks]
+    addresses = [block.ctypes.data + GUARD for block in blocks] + [values.ctypes.data]
     pool_of(target.threads).run(StepTable([(library[source.symbol], addresses)]))
     for block in blocks:
         assert (block[:GUARD] == POISON).all() and (block[-GUARD:] == POISON).all()
@@ -68,13 +76,17 @@ def run_kernel(task, config, target, inputs):
     }
 
 
-def assert_matches_reference(task, config, target, inputs=None, tolerance=3e-5):
-    inputs = inputs or task.sample_inputs(np.random.default_rng(0))
-    outputs = run_kernel(task, config, target, inputs)
-    for name, expected in task.reference(inputs).items():
+def assert_matches_reference(task, config, target, inputs=None, tolerance=3e-5, at=None):
+    inputs = inputs or task.at(at).sample_inputs(np.random.default_rng(0))
+    outputs = run_kernel(task, config, target, inputs, at)
+    for name, expected in task.at(at).reference(inputs).items():
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
         np.testing.assert_allclose(
-            outputs[name], expected, rtol=0, atol=tolerance * largest, err_msg=f"{task} {config}"
+            outputs[name],
+            expected,
+            rtol=0,
+            atol=tolerance * largest,
+            err_msg=f"{task} {at} {config}",
         )
 
 

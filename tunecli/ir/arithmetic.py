@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import overload
 
+from tunecli.ir.sizes import evaluate_size
 from tunecli.ir.types import FLOAT32, INDEX, Number, Type
 from tunecli.ir.values import Index, Pointer, Scalar, Value
+from tunecli.sizes import Size, Symbol, Symbolic
 
 # For floats, signed integers and unsigned ones.
 _BINARY = {
@@ -40,7 +42,10 @@ class Arithmetic:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         """Text outside the function, by the global name that it declares."""
+        self.prologue: list[str] = []
+        """Lines that go first in the function, so that their values can be used anywhere."""
         self._names = 0
+        self._sizes: dict[Size, Value] = {}
 
     def fresh(self, prefix: str = "%v") -> str:
         self._names += 1
@@ -61,6 +66,20 @@ class Arithmetic:
     def constant(self, number: Number, of: Type = INDEX) -> Value:
         return Value(self, of, of.literal(number))
 
+    def symbol(self, symbol: Symbol) -> Value:
+        """Load a symbol's value in this call, as an int64."""
+        raise TypeError(f"this function is not told the size {symbol}")
+
+    def size(self, size: Index) -> Index:
+        """An open size as a value. Operators, pointers and loops take one without this call."""
+        if not isinstance(size, Symbolic):
+            return size
+        if size not in self._sizes:
+            body, self.lines = self.lines, self.prologue
+            self._sizes[size] = evaluate_size(self, size, self.symbol)
+            self.lines = body
+        return self._sizes[size]
+
     def vector(self, numbers: Sequence[Number], dtype: str) -> Value:
         """A constant with one number a lane."""
         lane = Type(dtype)
@@ -71,6 +90,8 @@ class Arithmetic:
 
     def coerce(self, value: Scalar, wanted: Type) -> Value:
         """A number or a scalar as a value of a type. The dtype of a value never changes."""
+        if isinstance(value, Symbolic):
+            value = self.cast(self.coerce(self.size(value), INDEX), wanted.dtype)
         if not isinstance(value, Value):
             return self.constant(value, wanted)
         if value.type.dtype != wanted.dtype or value.type.lanes not in (1, wanted.lanes):
@@ -195,6 +216,7 @@ class Arithmetic:
 
     def lane_mask(self, count: Index, lanes: int) -> Value:
         """True in the first `count` lanes."""
+        count = self.size(count)
         if not isinstance(count, Value):
             return self.vector([lane < count for lane in range(lanes)], "bool")
         bounded = self.cast(self.maximum(self.minimum(count, lanes), 0), "int32")

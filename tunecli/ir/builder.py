@@ -193,6 +193,7 @@ class Builder(Arithmetic):
 
         The last value stands for all that are not listed.
         """
+        selector = self.size(selector)
         if not isinstance(selector, Value):
             yield selector
             return
@@ -212,7 +213,7 @@ class Builder(Arithmetic):
     def define(self, header: str, result: Value | None = None) -> str:
         """The function's text. `header` is what stands between `define` and the brace."""
         returned = "void" if result is None else result.typed
-        body = "\n".join([*self._slots, *self.lines])
+        body = "\n".join([*self._slots, *self.prologue, *self.lines])
         return f"define {header} {{\nentry:\n{body}\n  ret {returned}\n}}\n"
 
 

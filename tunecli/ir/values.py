@@ -86,6 +86,7 @@ class Pointer:
     """LLVM's address space."""
 
     def __add__(self, offset: Index) -> Pointer:
+        offset = self.builder.size(offset)
         if isinstance(offset, Value):
             step = offset.typed
         elif offset:

@@ -7,19 +7,21 @@ from typing import ClassVar
 
 import numpy as np
 
+from tunecli.ops.digest import digest
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
+from tunecli.sizes import Size, at_most
 
 
 @dataclass(frozen=True)
 class Axis:
     """How a window slides along one spatial axis. Pads are never negative."""
 
-    size: int
+    size: Size
     kernel: int = 1
     stride: int = 1
-    pad_before: int = 0
-    pad_after: int = 0
+    pad_before: Size = 0
+    pad_after: Size = 0
     dilation: int = 1
 
     @property
@@ -33,8 +35,8 @@ class Axis:
 
     @property
     def padded(self) -> bool:
-        """Whether any window has a tap outside the input."""
-        return self.pad_before > 0 or self.covered(self.output) > self.size
+        """Whether any window can have a tap outside the input."""
+        return self.pad_before != 0 or not at_most(self.covered(self.output), self.size)
 
     def covered(self, outputs: int) -> int:
         """The padded inputs that this many neighbouring outputs read."""
@@ -47,7 +49,7 @@ def window_name(axes: tuple[Axis, ...]) -> str:
     def part(letter: str, values: Shape, usual: int) -> str:
         if len(set(values)) > 1:
             return f"_{letter}{dimensions(values)}"
-        return "" if values[0] == usual else f"_{letter}{values[0]}"
+        return "" if values[0] == usual else f"_{letter}{dimensions(values[:1])}"
 
     pads = tuple(pad for axis in axes for pad in (axis.pad_before, axis.pad_after))
     return (
@@ -75,7 +77,7 @@ class Conv(Task):
     """`y[batch, *out, co] = epilogue(x[batch, *size, ci] * weight[co, ci / groups, *kernel])`."""
 
     kind: ClassVar[str] = "conv"
-    batch: int
+    batch: Size
     axes: tuple[Axis, ...]
     in_channels: int
     out_channels: int
@@ -110,13 +112,14 @@ class Conv(Task):
     def name(self) -> str:
         return join_name(
             f"conv{len(self.axes)}d",
-            f"n{self.batch}" * (self.batch != 1),
+            f"n{dimensions((self.batch,))}" * (self.batch != 1),
             dimensions((*self.sizes, self.in_channels)),
             f"to{self.out_channels}",
             window_name(self.axes),
             f"g{self.groups}" * (self.groups != 1),
             "planar" * self.planar_input,
             self.epilogue.name,
+            digest(self) if self.symbols else "",
             dtype=self.dtype,
         )
 

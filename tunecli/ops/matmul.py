@@ -7,9 +7,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from tunecli.ops.digest import digest
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.strided import dense_strides, span, view
 from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
+from tunecli.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Matmul(Task):
     """`y[m, n] = epilogue(x[m, k] @ weight[k, n])`."""
 
     kind: ClassVar[str] = "matmul"
-    m: int
+    m: Size
     k: int
     n: int
     epilogue: Epilogue = field(default_factory=Epilogue)
@@ -26,7 +28,13 @@ class Matmul(Task):
     @property
     def name(self) -> str:
         sizes = dimensions((self.m, self.k, self.n))
-        return join_name(self.kind, sizes, self.epilogue.name, dtype=self.dtype)
+        return join_name(
+            self.kind,
+            sizes,
+            self.epilogue.name,
+            digest(self) if self.symbols else "",
+            dtype=self.dtype,
+        )
 
     @property
     def flops(self) -> int:
@@ -62,9 +70,9 @@ class BatchMatmul(Task):
 
     kind: ClassVar[str] = "batch_matmul"
     batch: Shape
-    m: int
-    k: int
-    n: int
+    m: Size
+    k: Size
+    n: Size
     a_strides: Shape
     b_strides: Shape
     epilogue: Epilogue = field(default_factory=Epilogue)
@@ -91,6 +99,7 @@ class BatchMatmul(Task):
             f"a{dimensions(self.a_strides)}" * (self.a_strides != dense_strides(self.a_shape)),
             f"b{dimensions(self.b_strides)}" * (self.b_strides != dense_strides(self.b_shape)),
             self.epilogue.name,
+            digest(self) if self.symbols else "",
             dtype=self.dtype,
         )
 

@@ -13,6 +13,8 @@ def dense_strides(shape: Shape) -> Shape:
 
 def span(shape: Shape, strides: Shape) -> int:
     """The elements from a view's first to its last."""
+    if 0 in shape:
+        return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 

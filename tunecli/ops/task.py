@@ -4,13 +4,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tunecli.sizes import Size, Symbol, Symbolic, substitute, symbols_in, typical
+
 Array: TypeAlias = NDArray[Any]
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[Size, ...]
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,19 @@ class Task(ABC):
     def nbytes(self) -> int:
         return sum(operand.nbytes for operand in self.inputs + self.outputs)
 
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """What its open sizes are made of, in the order in which a kernel is told their values."""
+        return symbols_in(self)
+
+    def at(self, sizes: Mapping[str, Size]) -> Self:
+        """The task at these values of its symbols. Samples and references need a fixed one."""
+        return substitute(self, sizes) if self.symbols else self
+
+    @cached_property
+    def typical(self) -> Self:
+        return self.at({symbol.name: symbol.typical for symbol in self.symbols})
+
     def sample_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
         """Finite inputs that keep the results near unit size."""
         return {
@@ -86,8 +102,8 @@ class Task(ABC):
 
 
 def dimensions(sizes: Shape) -> str:
-    """Sizes as they are spelt in a task's name."""
-    return "x".join(map(str, sizes))
+    """Sizes as they are spelt in a task's name. An open one is `~` and its typical value."""
+    return "x".join(f"~{typical(one)}" if isinstance(one, Symbolic) else str(one) for one in sizes)
 
 
 def join_name(*parts: str, dtype: str) -> str:

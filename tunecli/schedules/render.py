@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tunecli.ops.task import Task
 from tunecli.schedules.registry import template_named
 from tunecli.schedules.template import Config, Packer
+from tunecli.sizes import Size
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget, Target
 
@@ -16,11 +17,11 @@ class CpuSource:
 
     text: str
     symbol: str
-    scratch_bytes: int
+    scratch_bytes: Size
 
 
 def render_cpu(task: Task, config: Config, target: CpuTarget, symbol: str = "kernel") -> CpuSource:
-    k = CpuKernel(task.inputs + task.outputs, target)
+    k = CpuKernel(task.inputs + task.outputs, target, task.symbols)
     template_named(config["template"]).emit(k, task, config, target)
     return CpuSource(k.module_text(symbol), symbol, k.scratch_bytes)
 

@@ -48,10 +48,12 @@ class Space:
         able = [
             template
             for template in templates
-            if template.target_kind == target.kind and template.supports(task, target)
+            if template.target_kind == target.kind
+            and (template.open_sizes or not task.symbols)
+            and template.supports(task, target)
         ]
         self.families = {
-            template.name: Family(template, template.knobs(task, target))
+            template.name: Family(template, template.knobs(task.typical, target))
             for template in [one for one in able if one.exclusive] or able
         }
         if not self.families:
@@ -81,10 +83,10 @@ class Space:
         return self.families[config["template"]].template
 
     def rejects(self, config: Config) -> str | None:
-        return self.template(config).rejects(self.task, config, self.target)
+        return self.template(config).rejects(self.task.typical, config, self.target)
 
     def features(self, config: Config) -> Features:
-        return self.template(config).features(self.task, config, self.target)
+        return self.template(config).features(self.task.typical, config, self.target)
 
     def sample(self, rng: np.random.Generator) -> Config:
         """A random point. Each template is as likely as another, whatever its size."""

@@ -61,6 +61,11 @@ class Template(ABC, Generic[TaskType, TargetType]):
     target_kind: ClassVar[str] = "llvm"
     exclusive: ClassVar[bool] = False
     """Where it supports a task, only exclusive templates are tried. For debugging a plugin."""
+    open_sizes: ClassVar[bool] = False
+    """It takes tasks with symbols, and its kernels are right at every size in their ranges.
+
+    `knobs`, `rejects` and `features` are then given the task at its typical sizes.
+    """
 
     @abstractmethod
     def supports(self, task: Task, target: TargetType) -> bool:

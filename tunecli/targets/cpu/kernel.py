@@ -1,7 +1,8 @@
 """The builder for CPU kernels, which a whole team of threads runs together.
 
 A kernel is `void kernel(void **arguments, Member *member)`. The arguments are the task's inputs,
-its outputs and a scratch buffer. Every thread enters the kernel, and `parallel` shares work out.
+its outputs, a scratch buffer and, for a task with open sizes, the int64 values of its symbols.
+Every thread enters the kernel, and `parallel` shares work out.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from tunecli.ir.module import Module
 from tunecli.ir.types import INDEX, Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.task import Operand
+from tunecli.sizes import Size, Symbol
 from tunecli.targets.target import CpuTarget
 
 # The words of a member that kernels read. The rest belongs to the pool.
@@ -30,10 +32,13 @@ def function_attributes(target: CpuTarget) -> str:
 
 
 class CpuKernel(Builder):
-    def __init__(self, operands: Sequence[Operand], target: CpuTarget) -> None:
+    def __init__(
+        self, operands: Sequence[Operand], target: CpuTarget, symbols: Sequence[Symbol] = ()
+    ) -> None:
         super().__init__()
+        self._symbols = tuple(symbols)
         self.target = target
-        self.scratch_bytes = 0
+        self.scratch_bytes: Size = 0
         arguments = Pointer(self, "int64", "%arguments")
         self.operands = {
             operand.name: self.load_pointer(arguments + position, operand.dtype)
@@ -47,6 +52,10 @@ class CpuKernel(Builder):
         self._body_start = len(self.lines)
         self._shared = False
         self._in_parallel = False
+
+    def symbol(self, symbol: Symbol) -> Value:
+        argument = Pointer(self, "int64", "%arguments") + (len(self.operands) + 1)
+        return self.load(self.load_pointer(argument, "int64") + self._symbols.index(symbol))
 
     @contextmanager
     def parallel(self, count: Index) -> Iterator[Value]:
@@ -64,13 +73,13 @@ class CpuKernel(Builder):
             yield item
         self._in_parallel = False
 
-    def shared_scratch(self, size: int, dtype: str = "float32") -> Pointer:
+    def shared_scratch(self, size: Size, dtype: str = "float32") -> Pointer:
         """Uninitialised elements that all threads see."""
         start = self._scratch + self.scratch_bytes
         self.scratch_bytes += _aligned_bytes(size, dtype)
         return start.as_dtype(dtype)
 
-    def thread_scratch(self, size: int, dtype: str = "float32") -> Pointer:
+    def thread_scratch(self, size: Size, dtype: str = "float32") -> Pointer:
         """Uninitialised elements that each thread has for itself."""
         each = _aligned_bytes(size, dtype)
         start = self.shared_scratch(each * self.target.threads, "uint8")
@@ -101,5 +110,5 @@ class CpuKernel(Builder):
         return module.text
 
 
-def _aligned_bytes(size: int, dtype: str) -> int:
+def _aligned_bytes(size: Size, dtype: str) -> Size:
     return -(-size * Type(dtype).itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
