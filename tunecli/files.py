@@ -2,18 +2,22 @@
 
 import os
 import secrets
+import shutil
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tunecli.errors import TunecliError, UsageError
 
 _LFS_POINTER = b"version https://git-lfs"
+_DRAFT = ".tunecli-{}.part"
+_ABANDONED_S = 3600
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, error_class: type[TunecliError] = UsageError) -> Iterator[BinaryIO]:
     """A new file, which takes the path's place only if the block ends without an error."""
     try:
         if path.exists() and not path.is_file():
@@ -23,19 +27,30 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             return
         destination = Path(os.path.realpath(path))
         destination.parent.mkdir(parents=True, exist_ok=True)
-        draft = destination.with_name(f".tunecli-{secrets.token_hex(6)}.part")
+        draft = destination.with_name(_DRAFT.format(secrets.token_hex(6)))
         try:
             with draft.open("xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            # There may be no old file, and some file systems have no modes.
+            with suppress(OSError):
+                shutil.copymode(destination, draft)
             draft.replace(destination)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise UsageError(
+        raise error_class(
             f"cannot write {path}: {error.strerror}; choose another path, or make room there"
         ) from error
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Clear a folder of ours of what killed writers left. A recent draft may be a live one's."""
+    for draft in folder.glob(_DRAFT.format("*")):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_S:
+                draft.unlink()
 
 
 def require_writable(path: Path, sources: Iterable[Path] = ()) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -143,7 +144,19 @@ def test_a_failed_write_leaves_the_old_file_whole(library, monkeypatch):
     with pytest.raises(LibraryError, match="No space"):
         library.add([Offer(entry(2))])
     assert library.entries() == [entry(1)]
-    assert not (library.folder / ".draft").exists()
+    assert not list(library.folder.glob("*.part"))
+
+
+def test_a_rewrite_keeps_the_mode_and_clears_what_a_killed_writer_left(library):
+    library.add([Offer(entry(1))])
+    (file,) = library.folder.glob("*.jsonl")
+    file.chmod(0o660)
+    old, recent = (library.folder / f".tunecli-{name}.part" for name in ("old", "recent"))
+    old.touch(), recent.touch()
+    os.utime(old, (0, 0))
+    library.add([Offer(entry(2))])
+    assert file.stat().st_mode & 0o777 == 0o660
+    assert list(library.folder.glob("*.part")) == [recent]
 
 
 def test_readers_do_not_wait_for_a_writer(library):

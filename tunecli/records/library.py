@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from tunecli.errors import LibraryError, LogError
+from tunecli.files import remove_abandoned_drafts, replacing
 from tunecli.records.library_entry import LIBRARY_VERSION, Entry
 from tunecli.records.lines import read_lines
 from tunecli.records.run_state import Offer
@@ -197,18 +197,9 @@ def _offer(held: dict[object, Line], offer: Offer, text: str) -> str:
 
 
 def _replace(path: Path, texts: list[str]) -> None:
-    """Only the lock's holder comes here, so one draft name is enough and drafts never pile up."""
+    remove_abandoned_drafts(path.parent)
     if not texts:
         path.unlink()
         return
-    draft = path.with_name(".draft")
-    try:
-        with draft.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(f"{text}\n" for text in sorted(texts))
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            draft.chmod(stat.S_IMODE(path.stat().st_mode))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, LibraryError) as file:
+        file.writelines(f"{text}\n".encode() for text in sorted(texts))
