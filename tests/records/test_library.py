@@ -159,6 +159,16 @@ def test_a_rewrite_keeps_the_mode_and_clears_what_a_killed_writer_left(library):
     assert list(library.folder.glob("*.part")) == [recent]
 
 
+def test_bytes_that_are_not_utf_8_are_warned_of_and_never_rewritten(library, caplog):
+    library.add([Offer(entry(1))])
+    (file,) = library.folder.glob("*.jsonl")
+    damaged = file.read_bytes().replace(b"mine", b"m\xefne")
+    file.write_bytes(damaged)
+    assert library.entries() == [] and "not UTF-8" in caplog.text
+    library.add([Offer(entry(2))])
+    assert damaged in file.read_bytes()
+
+
 def test_readers_do_not_wait_for_a_writer(library):
     library.add([Offer(entry())])
     with FileLock(library.folder / ".lock"):

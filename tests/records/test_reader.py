@@ -42,19 +42,18 @@ FORMS = {
     "other spacing and order": b"\n".join(
         json.dumps(json.loads(line), sort_keys=True).encode() for line in LINES
     ),
-    **{
-        name + mark: (mark + LOG.decode()).encode(name)
-        for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-        for mark in ("", "\ufeff")
-    },
+    **{name: f"\ufeff{LOG.decode()}".encode(name) for name in ("utf-16-le", "utf-16-be")},
 }
 
 
-@pytest.mark.parametrize("chunk", [1, 1 << 16])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_a_log_gives_the_same_records(read, monkeypatch, form, chunk):
-    monkeypatch.setattr(lines, "_CHUNK", chunk)
+def test_every_form_of_a_log_gives_the_same_records(read, form):
     assert read(FORMS[form]) == (RECORDS, [])
+
+
+def test_utf_16_that_is_cut_inside_a_character_keeps_its_whole_lines(read):
+    records, (warning,) = read(FORMS["utf-16-le"][:-9])
+    assert records == RECORDS[:-1] and "UTF-16 text is cut" in warning
 
 
 def test_a_log_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
@@ -86,7 +85,8 @@ def test_cut_gzip_keeps_what_came_before_the_cut(read):
     ("damage", "reason"),
     [
         (b'{"type":"trial","task":"co', "damaged"),
-        (b"\xff\xfe\x80", "damaged"),
+        (b"\xff\xfe\x80", "not UTF-8"),
+        (LINES[1].strip().replace(b'"conv"', b'"c\xf6nv"'), "not UTF-8"),
         (b"[1, 2]", "damaged"),
         (LINES[1].strip().replace(b'"trial"', b'"trjal"'), "trjal"),
         (b'{"type":"End ","status":"complete"}', "End "),
@@ -96,7 +96,7 @@ def test_cut_gzip_keeps_what_came_before_the_cut(read):
         (b"x" * 200_001, "longer than the limit"),
         (b"x" * 500_000, "longer than the limit"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_damaged_line_is_skipped_with_its_number(read, monkeypatch, damage, reason, line_end):
     monkeypatch.setattr(lines, "LONGEST_LINE", 200_000)
@@ -157,13 +157,15 @@ def test_trials_after_a_lost_header_are_never_given_to_another_run(read):
         (b"", "is empty"),
         (b"# only a comment\n", "is empty"),
         (random.Random(0).randbytes(100_000), "not a tuning log"),
+        (LOG.decode().encode("utf-16-le"), "UTF-16 with a byte order mark"),
+        (LOG.decode().encode("utf-32"), "UTF-16 with a byte order mark"),
         (b'{"name": "something else"}\n', "not a tuning log"),
         (json.dumps(json.loads(LINES[0]), indent=2).encode(), "jq -c"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (LINES[0][:40], "cut or damaged"),
         (b'{"a":' * 5000, "nested deeper"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_is_no_log_is_named(read, data, message):
     with pytest.raises(LogError, match=message):

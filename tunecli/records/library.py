@@ -50,7 +50,7 @@ class Changes:
 class Line:
     """The text is kept, so that a rewrite drops no newer version's entries or fields."""
 
-    text: str
+    text: bytes
     entry: Entry | None
     newer: bool = False
 
@@ -61,7 +61,7 @@ class _Versioned(msgspec.Struct):
 
 def read_library_file(path: Path) -> list[Line]:
     try:
-        return [_parse(line.text.decode(errors="replace")) for line in read_lines(path)]
+        return [_parse(line.text) for line in read_lines(path)]
     except LogError as error:
         cause = getattr(error.__cause__, "strerror", None) or error
         raise LibraryError(f"cannot read {path}: {cause}; check the path") from error
@@ -71,13 +71,13 @@ def is_library_file(path: Path) -> bool:
     """Whether a file begins with entries, be they of this version or not, and not as a log does."""
     if not os.path.isfile(path):
         return False
-    first = (_parse(line.text.decode(errors="replace")) for line in islice(read_lines(path), 20))
-    return any(line.entry or (line.newer and '"type"' not in line.text) for line in first)
+    first = (_parse(line.text) for line in islice(read_lines(path), 20))
+    return any(line.entry or (line.newer and b'"type"' not in line.text) for line in first)
 
 
-def _parse(text: str) -> Line:
+def _parse(text: bytes) -> Line:
     try:
-        if msgspec.json.decode(text, type=_Versioned).format_version > LIBRARY_VERSION:
+        if msgspec.json.decode(text.decode(), type=_Versioned).format_version > LIBRARY_VERSION:
             return Line(text, None, newer=True)
         entry = msgspec.json.decode(text, type=Entry)
         decode_target(entry.hardware)
@@ -94,7 +94,10 @@ def read_entries(path: Path) -> list[Entry]:
             f"{path}: skipped {newer} of a newer tunecli's entries; upgrade to use them"
         )
     if damaged := sum(_damaged(line) for line in lines):
-        _logger.warning(f"{path}: damaged lines skipped: {damaged}; `library prune` removes them")
+        _logger.warning(
+            f"{path}: damaged lines skipped: {damaged} (no entry, or not UTF-8); "
+            "`library prune` removes them"
+        )
     return [line.entry for line in lines if line.entry]
 
 
@@ -160,7 +163,7 @@ class Library:
         for line in lines:
             if line.entry:
                 _offer(held, Offer(line.entry), line.text)
-        outcomes = [_offer(held, offer, entry_line(offer.entry)) for offer in offers]
+        outcomes = [_offer(held, offer, msgspec.json.encode(offer.entry)) for offer in offers]
         texts = [line.text for line in (*held.values(), *(one for one in lines if not one.entry))]
         if sorted(texts) != [line.text for line in lines]:
             _replace(path, texts)
@@ -183,7 +186,7 @@ class Library:
             ) from error
 
 
-def _offer(held: dict[object, Line], offer: Offer, text: str) -> str:
+def _offer(held: dict[object, Line], offer: Offer, text: bytes) -> str:
     slot = entry_key(offer.entry), offer.entry.slot
     old = held[slot].entry if slot in held else None
     if old is None:
@@ -192,14 +195,14 @@ def _offer(held: dict[object, Line], offer: Offer, text: str) -> str:
     merged = old.merged(offer.entry, offer.outranked)
     if merged == old:
         return "unchanged"
-    held[slot] = Line(entry_line(merged), merged)
+    held[slot] = Line(msgspec.json.encode(merged), merged)
     return "updated"
 
 
-def _replace(path: Path, texts: list[str]) -> None:
+def _replace(path: Path, texts: list[bytes]) -> None:
     remove_abandoned_drafts(path.parent)
     if not texts:
         path.unlink()
         return
     with replacing(path, LibraryError) as file:
-        file.writelines(f"{text}\n".encode() for text in sorted(texts))
+        file.writelines(text + b"\n" for text in sorted(texts))

@@ -102,6 +102,8 @@ class _Damage:
             return
         if line.fault:
             fault = line.fault
+        elif line.ended and line.undecodable:
+            fault = "holds bytes that are not UTF-8"
         elif line.ended:
             fault = f"is damaged ({detail[:100]})" if detail else "is damaged"
         else:
@@ -241,4 +243,9 @@ def _why_no_log(name: str, lines: list[Line]) -> str:
                 f"{name} holds no whole record: line {first.number} is cut or damaged "
                 f"({str(error)[:100]}); restore the log, or tune again"
             )
+    if first.undecodable or b"\0" in first.text:
+        return (
+            f"{name} is not a tuning log, which is text in UTF-8, or in UTF-16 with a byte order "
+            f"mark; convert it, or {remedy}"
+        )
     return f"{name} is not a tuning log of tunecli or of TVM; {remedy}"
