@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tunecli.reports.html.markup import Content, Markup, tag
+from markupsafe import Markup
+
+from tunecli.reports.html.markup import Content, tag
 
 Point: TypeAlias = tuple[float, float]
 

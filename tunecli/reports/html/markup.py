@@ -1,17 +1,13 @@
 """HTML in which text is escaped unless it was made here."""
 
 from collections.abc import Iterable
-from html import escape
 from typing import TypeAlias
+
+from markupsafe import Markup, escape
 
 from tunecli.reports.text import printable, printable_lines
 
 _VOID = frozenset({"meta", "br", "wbr"})
-
-
-class Markup(str):
-    """Finished HTML."""
-
 
 Content: TypeAlias = str | Iterable["Content"] | None
 
@@ -32,7 +28,7 @@ def joined(content: Content) -> Markup:
     if isinstance(content, Markup):
         return content
     if isinstance(content, str):
-        return Markup(escape(printable_lines(content)))
+        return escape(printable_lines(content))
     return Markup("".join(map(joined, content or ())))
 
 

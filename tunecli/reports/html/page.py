@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
+from markupsafe import Markup
+
 from tunecli.files import replacing
 from tunecli.records.summary import TaskSummary, TuningSummary, ratio
 from tunecli.reports import phrases
@@ -12,7 +14,7 @@ from tunecli.reports.baseline import Comparison
 from tunecli.reports.causes import MOST_SHOWN, Cause, causes
 from tunecli.reports.environment import machine_facts, run_facts
 from tunecli.reports.html.charts import bar, legend, stacked_bar
-from tunecli.reports.html.markup import Content, Markup, definitions, row, section, table, tag
+from tunecli.reports.html.markup import Content, definitions, row, section, table, tag
 from tunecli.reports.html.search import curves_section, ranking_section
 from tunecli.reports.progress import progress
 from tunecli.reports.side_by_side import run_labels, side_by_side

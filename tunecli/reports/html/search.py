@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from markupsafe import Markup
 
 from tunecli.records.summary import TaskSummary, TuningSummary, plausible_time
 from tunecli.reports.html.charts import Axis, Plot, Point, legend
-from tunecli.reports.html.markup import Markup, section, tag
+from tunecli.reports.html.markup import section, tag
 from tunecli.reports.progress import Progress, TaskProgress
 from tunecli.reports.units import counted, format_time
 
