@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Column, Table
 from rich.text import Text
 
 from tunecli.reports.text import printable, printable_lines
 from tunecli.reports.units import ABSENT
 
 _GAP = "  "
+_UNBOUNDED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -44,25 +46,21 @@ class Listing:
         return Listing(self.title, [self.headers[index] for index in kept], rows)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        table = [Row(self.title, self.headers, "bold"), *self.rows]
-        cells = [[printable(cell) for cell in row.cells] for row in table]
-        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-        figures_width = sum(widths) + len(_GAP) * len(widths)
-        name_width = max(cell_len(printable(row.name)) for row in table)
-        for row, texts in zip(table, cells, strict=True):
-            name = printable(row.name)
-            figures = "".join(
-                _GAP + " " * (width - cell_len(text)) + text
-                for text, width in zip(texts, widths, strict=True)
-            ).rstrip()
-            if options.no_wrap or name_width + figures_width <= options.max_width:
-                yield Text(name + " " * (name_width - cell_len(name)) + figures, row.style)
-            elif figures_width <= options.max_width:
-                yield Text(name, row.style)
+        rows = [Row(self.title, self.headers, "bold"), *self.rows]
+        lines = _aligned(console, [(row.name, *row.cells) for row in rows])
+        named = options.no_wrap or max(map(cell_len, lines)) <= options.max_width
+        if not named:
+            # Rich gives the empty column of names one cell.
+            lines = [one[1:] for one in _aligned(console, [("", *row.cells) for row in rows])]
+        fits = named or max(map(cell_len, lines)) <= options.max_width
+        for row, figures in zip(rows, lines, strict=True):
+            if fits:
+                if not named:
+                    yield line(row.name, row.style)
                 yield Text(figures, row.style)
-            elif row is not table[0]:
-                yield Text(name, row.style or "bold")
-                for part in self._labelled(texts, options.max_width - len(_GAP)):
+            elif row is not rows[0]:
+                yield line(row.name, row.style or "bold")
+                for part in self._labelled(row.cells, options.max_width - len(_GAP)):
                     yield indented(Text(part, row.style))
             if row.detail:
                 yield indented(line(row.detail, "dim"))
@@ -73,12 +71,22 @@ class Listing:
         for header, text in zip(self.headers, texts, strict=True):
             if text in (ABSENT, ""):
                 continue
-            figure = f"{printable(header)} {text}"
+            figure = f"{printable(header)} {printable(text)}"
             if lines and cell_len(lines[-1] + _GAP + figure) <= width:
                 lines[-1] += _GAP + figure
             else:
                 lines.append(figure)
         return lines
+
+
+def _aligned(console: Console, rows: Sequence[Sequence[str]]) -> list[str]:
+    """One line a row. Given the terminal's width, Rich would cut names and drop figures."""
+    figures = (Column(justify="right") for _ in rows[0][1:])
+    table = Table.grid(Column(), *figures, padding=(0, 0, 0, len(_GAP)))
+    for row in rows:
+        table.add_row(*map(line, row))
+    lines = console.render_lines(table, console.options.update(width=_UNBOUNDED), pad=False)
+    return ["".join(segment.text for segment in one).rstrip() for one in lines]
 
 
 @dataclass(frozen=True)
