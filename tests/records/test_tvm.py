@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 
@@ -7,7 +6,6 @@ from tunecli.errors import LogError
 from tunecli.records.reader import read_records
 from tunecli.records.summary import summarize
 
-SHARED = Path(__file__).parents[3] / "shared" / "tvm-logs"
 TENSOR = [["TENSOR", [8, 16], "float32"], [1, 1]]
 
 
@@ -90,19 +88,54 @@ def test_only_a_report_can_use_them(tmp_path, line):
         next(read_records(write(tmp_path / "log", line([1.0])), "resume"))
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs logs that TVM wrote")
+def convolution_0_1(channels):
+    """With what is only in real lines: bare numbers and words as arguments, and plain knobs."""
+    tensors = [["TENSOR", shape, "float32"] for shape in ([1, channels, 9, 9], [8, channels, 3, 3])]
+    arguments = [*tensors, 3, [1, 1], "NCHW", "float32"]
+    knobs = [["tile_oc", "sp", [2, 4]], ["unroll_kw", "ot", False]]
+    config = {"i": 7, "c": None, "e": knobs, "t": ""}
+    task = ["llvm -mcpu=haswell", "topi_x86_conv2d", arguments, {}, ["conv2d", [1, 1]], config]
+    return {"i": task, "r": [[channels * 1e-5], 0, 1.7, 1.5e9], "v": 0.1}
+
+
+def convolution_0_2(channels):
+    target, _, arguments, _, _, old = convolution_0_1(channels)["i"]
+    return {
+        "input": [target, "conv2d.x86", arguments, {}],
+        "config": {"index": 7, "code_hash": None, "entity": old["e"]},
+        "result": [[channels * 1e-5], 0, 1.7, 1.5e9],
+        "version": 0.2,
+        "tvm_version": "0.7.dev0",
+    }
+
+
+def hashed_workload(channels):
+    task = [json.dumps(["0123456789abcdef" * 2, 1, channels]), "llvm -keys=cpu", [8, 64], "", 2]
+    steps = [["SP", 3, 1, channels, [4], 1], ["PR", 1, 0, "auto_unroll_max_step$16"]]
+    return {"i": [task, [[], steps]], "r": [[channels * 1e-5] * 3, 0, 0.2, 1.6e9], "v": "v0.5"}
+
+
+def traced_workload(channels):
+    # A trace holds whole JSON documents as text, whose brackets are not the line's nesting.
+    index_map = json.dumps({"nodes": [{"data": [node]} for node in range(200)]}, indent=2)
+    trace = [["GetLoops", ["b0"], [], ["l1"]], ["TransformLayout", ["b0", index_map], [None], []]]
+    line = meta_schedule([channels * 1e-5])
+    line[0], line[1][0][0] = channels, trace
+    return line
+
+
 @pytest.mark.parametrize(
-    ("name", "tasks", "trials", "failed"),
+    ("line", "name", "config"),
     [
-        ("autotvm-llvm-v0.01.log", 35, 35, 0),
-        ("autotvm-llvm-v0.04.log", 35, 35, 0),
-        ("autotvm-rocm-v0.05.log", 217, 217, 0),
-        ("auto_scheduler-resnet50-llvm.json", 26, 26, 0),
-        ("meta_schedule/database_tuning_record.json", 1, 24, 1),
+        (convolution_0_1, "topi_x86_conv2d 1x4x9x9 8x4x3x3 3 1x1 NCHW float32", "unroll_kw"),
+        (convolution_0_2, "conv2d.x86 1x4x9x9 8x4x3x3 3 1x1 NCHW float32", "unroll_kw"),
+        (hashed_workload, "01234567 1,4", "steps"),
+        (traced_workload, "workload4 8x16", "decisions"),
     ],
 )
-def test_real_logs(caplog, name, tasks, trials, failed):
-    summary = summarize(SHARED / name)
-    assert len(summary.timed_tasks) == len(summary.tasks) == tasks
-    assert (summary.counts.total, summary.counts.failed) == (trials, failed)
+def test_a_whole_network_is_read_task_by_task(tmp_path, caplog, line, name, config):
+    summary = summarize(write(tmp_path / "log", *map(line, (4, 8, 4, 16))))
+    assert [task.trials for task in summary.tasks] == [2, 1, 1]
+    assert [task.best_s for task in summary.tasks] == pytest.approx([4e-5, 8e-5, 16e-5])
+    assert summary.tasks[0].name == name and config in summary.tasks[0].config
     assert not caplog.text
