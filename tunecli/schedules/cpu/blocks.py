@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.indexing import ceil_div
+from tunecli.sizes import Size, Symbolic, bounds
 from tunecli.targets.cpu.kernel import CpuKernel
 
 
@@ -21,29 +22,42 @@ def doublings(limit: int, start: int = 1) -> tuple[int, ...]:
 class Split:
     """A range in parts whose sizes differ by at most one, so no edge is much less efficient."""
 
-    total: int
-    parts: int
+    total: Size
+    parts: Size
+    largest: int
+    """Of an open range, the largest that a part can be."""
 
     @classmethod
-    def at_most(cls, total: int, size: int) -> "Split":
-        return cls(total, ceil_div(total, size))
-
-    @property
-    def largest(self) -> int:
-        return ceil_div(self.total, self.parts)
+    def at_most(cls, total: Size, size: int) -> "Split":
+        parts = ceil_div(total, size)
+        if isinstance(total, Symbolic):
+            return cls(total, parts, min(size, bounds(total)[1]))
+        return cls(total, parts, ceil_div(total, parts) if parts else 0)
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys((self.largest, self.total // self.parts)))
+        """Every size that a part can have, the largest first."""
+        if not isinstance(self.total, Symbolic):
+            return tuple(dict.fromkeys((self.largest, self.total // max(self.parts, 1))))
+        least = max(bounds(self.total)[0], 1)
+        # Of any number of parts, the smallest come when the range has just outgrown one fewer.
+        fewest = ceil_div(least, self.largest)
+        smallest = min(least // fewest, (fewest * self.largest + 1) // (fewest + 1))
+        return tuple(range(self.largest, smallest - 1, -1))
+
+    @property
+    def _shares(self) -> tuple[Size, Size]:
+        """The size of a shorter part, and how many parts are one longer."""
+        return divmod(self.total, self.parts) if self.parts else (0, 0)
 
     def begin(self, k: CpuKernel, part: Index) -> Index:
-        size, longer = divmod(self.total, self.parts)
+        size, longer = self._shares
         if self.parts == 1:
             return part * self.total
         return part * size + k.minimum(part, longer) if longer else part * size
 
     def size(self, k: CpuKernel, part: Index) -> Index:
-        size, longer = divmod(self.total, self.parts)
+        size, longer = self._shares
         return k.select(k.compare("<", part, longer), size + 1, size) if longer else size
 
     @contextmanager
@@ -53,51 +67,54 @@ class Split:
             yield member + self.begin(k, part)
 
 
-def unravel(index: Value, sizes: Sequence[int]) -> list[Index]:
+def unravel(index: Value, sizes: Sequence[Size]) -> list[Index]:
     """The row-major coordinates of an index that is below the product of the sizes."""
     k = index.builder
     rest = k.cast(index, "uint64")
-    outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
+    outermost = next((axis for axis, size in enumerate(sizes) if size not in (0, 1)), 0)
     coordinates: list[Index] = [0] * len(sizes)
     for axis in reversed(range(len(sizes))):
-        if sizes[axis] > 1:
+        if sizes[axis] not in (0, 1):
             coordinates[axis] = k.cast(rest if axis == outermost else rest % sizes[axis], "int64")
             rest = rest // sizes[axis]
     return coordinates
 
 
-def within(k: CpuKernel, position: Index, size: int) -> Value:
+def within(k: CpuKernel, position: Index, size: Size) -> Value:
     """`0 <= position < size`, as one unsigned comparison."""
     return k.cast(k.unify(position)[0], "uint64") < size
 
 
-def edge_mask(k: CpuKernel, count: int) -> Value | None:
-    """The mask for a vector of which `count` lanes exist. A whole vector needs none."""
-    return k.lane_mask(count, k.target.lanes) if count < k.target.lanes else None
+def edge_mask(k: CpuKernel, count: Index) -> Value | None:
+    """The mask for a vector of which `count` lanes exist. One known to be whole needs none."""
+    whole = isinstance(count, int) and count >= k.target.lanes
+    return None if whole else k.lane_mask(count, k.target.lanes)
 
 
-def vector_steps(k: CpuKernel, count: int) -> Iterator[tuple[Index, Value | None]]:
+def vector_steps(k: CpuKernel, count: Index) -> Iterator[tuple[Index, Value | None]]:
     """Emits a `for` body as a loop over whole vectors, and again for the masked rest."""
     lanes = k.target.lanes
-    whole = count - count % lanes
-    if whole:
+    rest = count % lanes
+    whole = count - rest
+    if whole != 0:
         with k.loop(0, whole, lanes) as start:
             yield start, None
-    if whole < count:
-        yield whole, edge_mask(k, count - whole)
+    if rest != 0:
+        with k.when(isinstance(rest, int) or k.compare(">", rest, 0)):
+            yield whole, edge_mask(k, rest)
 
 
-def copy(k: CpuKernel, destination: Pointer, source: Pointer, count: int) -> None:
+def copy(k: CpuKernel, destination: Pointer, source: Pointer, count: Index) -> None:
     for start, mask in vector_steps(k, count):
         k.store(destination + start, k.load(source + start, k.target.lanes, mask), mask)
 
 
-def fill(k: CpuKernel, destination: Pointer, count: int, number: float = 0.0) -> None:
+def fill(k: CpuKernel, destination: Pointer, count: Index, number: float = 0.0) -> None:
     for start, mask in vector_steps(k, count):
         k.store(destination + start, k.vector([number] * k.target.lanes, "float32"), mask)
 
 
-def zeros(k: CpuKernel, count: int) -> Pointer:
+def zeros(k: CpuKernel, count: Size) -> Pointer:
     """Zeros for this thread to read in place of padding."""
     scratch = k.thread_scratch(count)
     fill(k, scratch, count)
