@@ -18,7 +18,7 @@ from tunecli.graph.passes.siblings import merge_sibling_matmuls
 from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
-from tunecli.graph.program import KernelStep, Program
+from tunecli.graph.program import Program
 from tunecli.targets.target import CpuTarget, Target
 
 
@@ -60,7 +60,6 @@ def prepare(graph: Graph, target: Target) -> Program:
     program = lower(graph, target)
     if isinstance(target, CpuTarget):
         program = join_separable_convolutions(program)
-    for step in program.steps:
-        if isinstance(step, KernelStep):
-            check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
+    for step in program.kernels():
+        check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
     return program

@@ -1,11 +1,13 @@
 """A lowered graph: buffers, and the steps that fill them in order."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
+from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Array, Shape, Task
+from tunecli.sizes import Size, Symbol
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,8 @@ class Buffer:
     kind: Literal["input", "output", "constant", "temporary", "fault"]
     """A fault buffer is one int32, zero before a run, that a kernel sets on a bad index."""
     shape: Shape | None
-    """None where the shape depends on the data. Only fallback steps touch such a buffer."""
+    """Its symbols are set before any step touches the buffer. None where not even the rank is
+    known: only fallback steps touch such a buffer."""
     dtype: str
 
 
@@ -25,7 +28,7 @@ class Slot:
     """Where an operand starts: a buffer, and an offset in elements."""
 
     buffer: str
-    offset: int = 0
+    offset: Size = 0
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,21 @@ class KernelStep:
     op_types: tuple[str, ...]
     """The ONNX operators that the kernel computes."""
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(slot.buffer for slot in self.inputs)
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(slot.buffer for slot in self.outputs)
+
 
 @dataclass(frozen=True)
 class FallbackStep:
-    """Nodes that run in ONNX's reference evaluator, between whole buffers in ONNX's layout."""
+    """Nodes that a peer runs, between whole buffers in ONNX's layout.
+
+    An output's axis that is a symbol with no value yet takes it from the result.
+    """
 
     model: bytes
     """A serialised ONNX model whose inputs and outputs match the buffers by position."""
@@ -55,18 +69,142 @@ class FallbackStep:
     label: str
     op_types: tuple[str, ...]
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.inputs
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return self.outputs
+
+
+@dataclass(frozen=True)
+class SizeStep:
+    """Sets a symbol. A value outside its range ends the run with an error."""
+
+    symbol: Symbol
+    source: Slot | Size
+    """One int64 in memory, or other sizes."""
+    label: str
+    op_types: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.source.buffer,) if isinstance(self.source, Slot) else ()
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class CheckStep:
+    """Ends the run with an error unless a condition holds that cannot be checked at its start."""
+
+    condition: Condition
+    label: str
+    op_types: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class IfStep:
+    """Runs one of two branches, which write the same result buffers and hold no fallback.
+
+    Where the results' shapes differ, each branch first sets the symbols in them.
+    """
+
+    condition: Slot
+    """One bool."""
+    then: tuple["Step", ...]
+    otherwise: tuple["Step", ...]
+    label: str
+    op_types: tuple[str, ...] = ("If",)
+
+    @property
+    def inner(self) -> tuple["Step", ...]:
+        return (*self.then, *self.otherwise)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.condition.buffer, *(name for step in self.inner for name in step.reads))
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(name for step in self.inner for name in step.writes)
+
+
+@dataclass(frozen=True)
+class LoopStep:
+    """Runs its body with the counter at 0, 1 and so on. Afterwards it holds the trips made.
+
+    A carried value is a buffer of unchanging shape that is written before the loop and again in
+    the body. The body holds no fallback.
+    """
+
+    counter: Symbol
+    trips: Size
+    """The most that are made."""
+    condition: Slot | None
+    """One bool, read before each trip. The loop ends once it is false."""
+    body: tuple["Step", ...]
+    label: str
+    op_types: tuple[str, ...] = ("Loop",)
+
+    @property
+    def inner(self) -> tuple["Step", ...]:
+        return self.body
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        own = (self.condition.buffer,) if self.condition else ()
+        return (*own, *(name for step in self.body for name in step.reads))
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(name for step in self.body for name in step.writes)
+
+
+Step: TypeAlias = KernelStep | FallbackStep | SizeStep | CheckStep | IfStep | LoopStep
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps in order, each followed by those that it holds."""
+    for step in steps:
+        yield step
+        if isinstance(step, IfStep | LoopStep):
+            yield from flattened(step.inner)
+
 
 @dataclass(frozen=True)
 class Program:
     buffers: Mapping[str, Buffer]
     constants: Mapping[str, Array]
-    steps: tuple[KernelStep | FallbackStep, ...]
+    steps: tuple[Step, ...]
     inputs: tuple[str, ...]
-    """The model's input names, which are also the names of their buffers."""
+    """The model's input names, which are also the names of their buffers.
+
+    An input's axis that is a symbol sets it, and one that is an expression must agree with it.
+    """
     outputs: Mapping[str, str]
     """Each of the model's output names, in order, with its own output buffer."""
+    conditions: tuple[Condition, ...] = ()
+    """Over the inputs' symbols, to be checked before a run."""
+
+    def all_steps(self) -> Iterator[Step]:
+        return flattened(self.steps)
+
+    def kernels(self) -> list[KernelStep]:
+        """Those inside branches and loops too."""
+        return [step for step in self.all_steps() if isinstance(step, KernelStep)]
 
     def tasks(self) -> dict[Task, int]:
-        """The tunable tasks in order of first use, each with its weight: how often it runs."""
-        kernels = (step.task for step in self.steps if isinstance(step, KernelStep))
-        return dict(Counter(task for task in kernels if task.tunable))
+        """The tunable tasks in order of first use, each with its weight: how many steps run it."""
+        return dict(Counter(step.task for step in self.kernels() if step.task.tunable))
