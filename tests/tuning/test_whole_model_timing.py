@@ -54,7 +54,7 @@ def other_configs(task, count):
 
 
 def script_times(monkeypatch, times_of):
-    """`times_of` is given the numbers of a lineup's kernels."""
+    """`times_of` is given the numbers of a model's kernels."""
     restaged = CpuExecutor.restaged
 
     def scripted(self, stages):

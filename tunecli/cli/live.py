@@ -45,11 +45,11 @@ class ProgressView:
     def __init__(self, verbose: bool, resumed: Path | None = None) -> None:
         self._verbose, self._resumed = verbose, resumed
         self._console = stderr_console()
-        self._harvest: RunState | None = None
+        self._run_state: RunState | None = None
         self._live: Live | None = None
         self._failed = 0
         self._earlier = 0, 0.0
-        """The trials and the time of before this sitting."""
+        """The trials and the time of before this invocation."""
         self._stage = "searching"
         self._next_at = 0.0
 
@@ -63,27 +63,27 @@ class ProgressView:
     def __call__(self, record: Record) -> None:
         if isinstance(record, Run):
             self._begin(RunState(record), "Tuning")
-        elif self._harvest:
-            self._follow(self._harvest, record)
+        elif self._run_state:
+            self._follow(self._run_state, record)
         elif isinstance(record, Resume) and self._resumed:
             earlier = read_records(self._resumed, "resume", warn=lambda _: None)
             self._begin(run_states(earlier)[-1], "Resuming")
 
-    def _begin(self, harvest: RunState, verb: str) -> None:
-        self._harvest, run = harvest, harvest.run
-        self._earlier = harvest.trials, harvest.elapsed_s
+    def _begin(self, run_state: RunState, verb: str) -> None:
+        self._run_state, run = run_state, run_state.run
+        self._earlier = run_state.trials, run_state.elapsed_s
         note(f"{verb} {run.options.workload} for {run.target}: {counted(len(run.tasks), 'task')}")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(
                 console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
             )
             self._live.start()
-            self._live.update(self._table(harvest), refresh=True)
+            self._live.update(self._table(run_state), refresh=True)
         else:
             self._next_at = time.monotonic() + _FIRST_LINE_S
 
-    def _follow(self, harvest: RunState, event: Event) -> None:
-        harvest.add(event)
+    def _follow(self, run_state: RunState, event: Event) -> None:
+        run_state.add(event)
         trial = event if isinstance(event, Trial) else None
         self._failed += bool(trial and trial.status not in PASSED)
         for fault in faults_of(event) if self._verbose else ():
@@ -93,68 +93,73 @@ class ProgressView:
         if time.monotonic() < self._next_at or not isinstance(event, Trial | Final):
             return
         if self._live:
-            self._live.update(self._table(harvest), refresh=True)
+            self._live.update(self._table(run_state), refresh=True)
             pause_s = _REDRAW_S
         else:
-            note(self._status(harvest))
-            pause_s = min(_FIRST_LINE_S + _LINE_GROWTH * harvest.elapsed_s, _RAREST_LINE_S)
+            note(self._status(run_state))
+            pause_s = min(_FIRST_LINE_S + _LINE_GROWTH * run_state.elapsed_s, _RAREST_LINE_S)
         self._next_at = time.monotonic() + pause_s
 
-    def _left_s(self, harvest: RunState) -> float | None:
-        """To the nearer limit, at this sitting's rate of trials."""
-        limits = Limits.of(harvest.options)
-        left_s = math.inf if limits.seconds is None else limits.seconds - harvest.elapsed_s
-        trials, elapsed_s = harvest.trials - self._earlier[0], harvest.elapsed_s - self._earlier[1]
+    def _left_s(self, run_state: RunState) -> float | None:
+        """To the nearer limit, at this invocation's rate of trials."""
+        limits = Limits.of(run_state.options)
+        left_s = math.inf if limits.seconds is None else limits.seconds - run_state.elapsed_s
+        trials, elapsed_s = (
+            run_state.trials - self._earlier[0],
+            run_state.elapsed_s - self._earlier[1],
+        )
         if limits.trials is not None and trials:
-            left_s = min(left_s, (limits.trials - harvest.trials) * elapsed_s / trials)
+            left_s = min(left_s, (limits.trials - run_state.trials) * elapsed_s / trials)
         return max(left_s, 0.0) if math.isfinite(left_s) else None
 
-    def _status(self, harvest: RunState) -> str:
-        limit, left_s = harvest.options.trials, self._left_s(harvest)
-        choices = [(task, harvest.standings.tasks[task.name].choice) for task in harvest.run.tasks]
+    def _status(self, run_state: RunState) -> str:
+        limit, left_s = run_state.options.trials, self._left_s(run_state)
+        choices = [
+            (task, run_state.task_states.tasks[task.name].choice) for task in run_state.run.tasks
+        ]
         timed = [(task.weight, one) for task, one in choices if one and one.best_s]
         best_s = sum(weight * (one.best_s or 0) for weight, one in timed)
         default_s = sum(weight * (one.default_s or one.best_s or 0) for weight, one in timed)
         parts = (
-            f"{harvest.trials:,} of {limit:,} trials"
+            f"{run_state.trials:,} of {limit:,} trials"
             if limit
-            else counted(harvest.trials, "trial"),
+            else counted(run_state.trials, "trial"),
             self._failed and f"{self._failed:,} failed",
-            harvest.reused and f"{counted(len(harvest.reused), 'task')} from the library",
+            run_state.reused and f"{counted(len(run_state.reused), 'task')} from the library",
             timed and f"estimate {format_time(best_s)} ({format_ratio(default_s / best_s)})",
             left_s and f"{format_duration(left_s)} left",
         )
         facts = ", ".join(str(part) for part in parts if part)
-        return f"[{format_duration(harvest.elapsed_s)}] {self._stage}: {facts}"
+        return f"[{format_duration(run_state.elapsed_s)}] {self._stage}: {facts}"
 
-    def _table(self, harvest: RunState) -> RenderableType:
+    def _table(self, run_state: RunState) -> RenderableType:
         table = Table(box=None, pad_edge=False, header_style="bold")
         table.add_column("Task", no_wrap=True, overflow="ellipsis", max_width=self._name_width())
         for header in ("Trials", "Best", "Speed-up"):
             table.add_column(header, justify="right", no_wrap=True)
-        tasks = self._shown(harvest)
+        tasks = self._shown(run_state)
         for task in tasks:
-            standing = harvest.standings.tasks[task.name]
-            choice = standing.choice
+            state = run_state.task_states.tasks[task.name]
+            choice = state.choice
             table.add_row(
                 Text(printable(task.name)),
-                "library" if task.name in harvest.reused else str(standing.trials),
+                "library" if task.name in run_state.reused else str(state.trials),
                 format_time(choice.best_s) if choice else Text("failing", "red"),
                 format_ratio(ratio(choice.default_s, choice.best_s) if choice else None),
             )
-        if hidden := len(harvest.run.tasks) - len(tasks):
+        if hidden := len(run_state.run.tasks) - len(tasks):
             table.add_row(Text(f"and {counted(hidden, 'lighter task')}", "dim"))
-        left_s = self._left_s(harvest)
-        total_s = None if left_s is None else harvest.elapsed_s + left_s
-        bar = ProgressBar(total=total_s, completed=harvest.elapsed_s)
-        return Group(table, bar, Text(), Text(self._status(harvest)))
+        left_s = self._left_s(run_state)
+        total_s = None if left_s is None else run_state.elapsed_s + left_s
+        bar = ProgressBar(total=total_s, completed=run_state.elapsed_s)
+        return Group(table, bar, Text(), Text(self._status(run_state)))
 
     def _name_width(self) -> int:
         return max(8, self._console.width - 30)
 
-    def _shown(self, harvest: RunState) -> list[TaskInfo]:
+    def _shown(self, run_state: RunState) -> list[TaskInfo]:
         """As many of the heaviest tasks as the terminal has rows for, in the model's order."""
-        tasks, rows = harvest.run.tasks, max(1, self._console.height - _FRAME_ROWS - 1)
+        tasks, rows = run_state.run.tasks, max(1, self._console.height - _FRAME_ROWS - 1)
         heaviest = sorted(tasks, key=lambda task: -task.weight * task.flops)[:rows]
         names = {task.name for task in heaviest}
         return [task for task in tasks if task.name in names]

@@ -53,9 +53,13 @@ class Batch:
     """On a CPU, all cores build until nothing is left, and then time one kernel at a time."""
 
     def __init__(
-        self, crew: LocalWorkers, jobs: Sequence[Job], binaries: LruCache[Binary], weight_bytes: int
+        self,
+        workers: LocalWorkers,
+        jobs: Sequence[Job],
+        binaries: LruCache[Binary],
+        weight_bytes: int,
     ) -> None:
-        self._crew, self._binaries, self._weight_bytes = crew, binaries, weight_bytes
+        self._workers, self._binaries, self._weight_bytes = workers, binaries, weight_bytes
         self._unreported, self._unrun = deque(jobs), deque(jobs)
         self._builds: dict[Hashable, Reply] = {}
         self._handlers: dict[Worker, Callable[[Reply], None]] = {}
@@ -72,7 +76,7 @@ class Batch:
         give_up_at = None
         try:
             while self._unreported:
-                if give_up_at is None and self._crew.must_stop(deadline):
+                if give_up_at is None and self._workers.must_stop(deadline):
                     give_up_at = time.monotonic() + _GRACE_S
                 if give_up_at is None:
                     self._hand_out()
@@ -83,11 +87,11 @@ class Batch:
                 while self._unreported and not self._unreported[0].open_positions:
                     yield self._unreported.popleft()
         finally:
-            self._crew.abandon_work()
+            self._workers.abandon_work()
 
     def _wait(self, spent: Spent) -> None:
         began, building = time.monotonic(), self._building
-        for worker, reply in self._crew.replies():
+        for worker, reply in self._workers.replies():
             self._handlers.pop(worker)(reply)
         if building:
             spent.build_s += time.monotonic() - began
@@ -96,22 +100,24 @@ class Batch:
 
     @property
     def _building(self) -> bool:
-        return bool(self._unbuilt) or any(one.busy or one.starting for one in self._crew.builders)
+        return bool(self._unbuilt) or any(
+            one.busy or one.starting for one in self._workers.builders
+        )
 
     def _hand_out(self) -> None:
-        for builder in self._crew.builders:
+        for builder in self._workers.builders:
             if not builder.busy and self._unbuilt:
                 key, candidate = self._unbuilt.popleft()
                 self._handlers[builder] = partial(self._built, key)
                 builder.request("build", candidate.task, candidate.config)
-        for runner in self._crew.runners:
+        for runner in self._workers.runners:
             if runner.busy:
                 continue
-            if self._crew.shares_cores and self._building:
+            if self._workers.shares_cores and self._building:
                 self._prepare_next(runner)
             elif job := self._next_built_job():
                 self._run(runner, job)
-        while not self._crew.runners and (job := self._next_built_job()):
+        while not self._workers.runners and (job := self._next_built_job()):
             self._ran(job, Reply(Timings("none", [() for _ in job.open_positions])))
 
     def _built(self, key: Hashable, reply: Reply) -> None:

@@ -37,7 +37,7 @@ class LocalMeasurer:
     ) -> None:
         self.target = setup.target
         self._timed = setup.options.timed
-        self._crew = LocalWorkers(setup, stop, cpus, gpus)
+        self._workers = LocalWorkers(setup, stop, cpus, gpus)
         self._binaries = LruCache[Binary](_BINARIES_BYTES)
         self._spent = Spent()
         self._weight_bytes = 0
@@ -49,7 +49,7 @@ class LocalMeasurer:
     @property
     def wanted(self) -> int:
         # Cores fall idle as the last builds of a batch end, so a batch is several builds deep.
-        workers = max(len(self._crew.builders), len(self._crew.runners))
+        workers = max(len(self._workers.builders), len(self._workers.runners))
         return max(_FEWEST_WANTED, _WANTED_A_WORKER * workers)
 
     @property
@@ -62,8 +62,8 @@ class LocalMeasurer:
 
     def start(self, weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
-        self._crew.await_start(math.inf)
-        self._crew.require_started()
+        self._workers.await_start(math.inf)
+        self._workers.require_started()
 
     def measure(self, candidates: Sequence[Candidate], deadline: float) -> Iterator[Measurement]:
         jobs = [Job(one.task, [one, *self._yardstick(one)]) for one in candidates]
@@ -87,18 +87,18 @@ class LocalMeasurer:
         if self._spent.run_s:
             # A whole model needs the memory that the tasks' operands hold. Workers start again
             # when they are next asked.
-            self._crew.close()
+            self._workers.close()
         # The function may time something.
-        self._crew.await_start(deadline)
-        with closing(self._crew.caller) as caller:
+        self._workers.await_start(deadline)
+        with closing(self._workers.caller) as caller:
             caller.request("call", function, arguments)
-            while not self._crew.must_stop(deadline):
-                for _, reply in self._crew.replies():
+            while not self._workers.must_stop(deadline):
+                for _, reply in self._workers.replies():
                     return reply.fault.failure if reply.fault else reply.value
         return None
 
     def close(self) -> None:
-        self._crew.close()
+        self._workers.close()
 
     def _yardstick(self, candidate: Candidate) -> list[Candidate]:
         if candidate.yardstick is None or not self._timed:
@@ -106,5 +106,5 @@ class LocalMeasurer:
         return [Candidate(candidate.task, candidate.yardstick)]
 
     def _finish(self, jobs: Sequence[Job], deadline: float) -> Generator[Job, None, None]:
-        batch = Batch(self._crew, jobs, self._binaries, self._weight_bytes)
+        batch = Batch(self._workers, jobs, self._binaries, self._weight_bytes)
         return batch.finished_jobs(deadline, self._spent)

@@ -55,7 +55,7 @@ class LocalWorkers:
         ]
         """None for a CPU that this machine can only build for."""
         self.caller = Worker("tunecli.measure.services:Caller", [setup], cpus)
-        self.workers = [*self.builders, *self.runners, self.caller]
+        self.all = [*self.builders, *self.runners, self.caller]
         self.shares_cores = isinstance(setup.target, CpuTarget) and setup.options.timed
         """Whether a build would disturb a timing."""
         for worker in self.builders + self.runners:
@@ -66,29 +66,29 @@ class LocalWorkers:
 
     def replies(self) -> Iterator[tuple[Worker, Reply]]:
         """Wait a moment at the most. Raises DeviceError once a worker keeps failing to start."""
-        wait_for_news(self.workers)
-        for worker in self.workers:
+        wait_for_news(self.all)
+        for worker in self.all:
             if reply := worker.poll():
                 self._require_started(worker, _MOST_FAILED_STARTS)
                 yield worker, reply
 
     def await_start(self, deadline: float) -> None:
-        while any(worker.starting for worker in self.workers) and not self.must_stop(deadline):
-            wait_for_news(self.workers)
-            for worker in self.workers:
+        while any(worker.starting for worker in self.all) and not self.must_stop(deadline):
+            wait_for_news(self.all)
+            for worker in self.all:
                 worker.poll()
 
     def require_started(self) -> None:
-        for worker in self.workers:
+        for worker in self.all:
             self._require_started(worker, 1)
 
     def abandon_work(self) -> None:
-        for worker in self.workers:
+        for worker in self.all:
             if worker.busy:
                 worker.close()
 
     def close(self) -> None:
-        for worker in self.workers:
+        for worker in self.all:
             worker.close()
 
     def _require_started(self, worker: Worker, attempts: int) -> None:

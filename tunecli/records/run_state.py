@@ -1,4 +1,4 @@
-"""What a run has to offer a library."""
+"""The state of a run, from its lines so far, and what it offers a library."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class RunState:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.standings = TaskStates(run)
+        self.task_states = TaskStates(run)
         self.options = run.options
         self.elapsed_s = run.import_s
         self.budget_start_s = 0.0
@@ -45,10 +45,10 @@ class RunState:
 
     @property
     def trials(self) -> int:
-        return sum(standing.trials for standing in self.standings.tasks.values())
+        return sum(state.trials for state in self.task_states.tasks.values())
 
     def add(self, event: Event) -> None:
-        self.standings.add(event)
+        self.task_states.add(event)
         self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
         self.complete = isinstance(event, End) and event.status == "complete"
         if isinstance(event, Resume):
@@ -65,8 +65,8 @@ class RunState:
     def offers(self) -> Iterator[Offer]:
         """One for each task with a config that was checked and timed on the device."""
         for task in self.run.tasks:
-            standing = self.standings.tasks[task.name]
-            choice = standing.choice
+            state = self.task_states.tasks[task.name]
+            choice = state.choice
             if choice is None or not choice.best_s or choice.best_s < 0:
                 continue
             reused = self.reused.get(task.name)
@@ -77,13 +77,13 @@ class RunState:
                 best_s=_rounded(choice.best_s),
                 default_s=_rounded(choice.default_s) if choice.default_s else None,
                 retimed=reused.retimed if reused else choice.retimed,
-                trials=reused.trials if reused else standing.trials,
-                effort=reused.effort if reused else self._effort(standing),
+                trials=reused.trials if reused else state.trials,
+                effort=reused.effort if reused else self._effort(state),
                 target=self.run.target,
                 hardware=self.run.hardware,
                 definition=task.definition,
             )
-            yield Offer(entry, tuple(finalist.config for finalist in standing.finalists))
+            yield Offer(entry, tuple(finalist.config for finalist in state.finalists))
 
     def _spent(self, end: End) -> Effort:
         limits = Limits.of(self.options)
@@ -92,12 +92,12 @@ class RunState:
         seconds = limits.seconds if end.reason == "time" and limits.seconds else end.elapsed_s
         return Effort(trials_per_task=self.trials / tasks, seconds_per_task=seconds / tasks)
 
-    def _effort(self, standing: TaskState) -> Effort:
+    def _effort(self, state: TaskState) -> Effort:
         # A task is finished only once its winner has been confirmed.
-        if standing.timed > 1 and (standing.final is None or standing.trials_since_final):
+        if state.timed > 1 and (state.final is None or state.trials_since_final):
             return self._budget
-        patience = Limits.of(self.options).patience if standing.ending == "converged" else None
-        ending = Effort(patience=patience, exhausted=standing.ending == "exhausted")
+        patience = Limits.of(self.options).patience if state.ending == "converged" else None
+        ending = Effort(patience=patience, exhausted=state.ending == "exhausted")
         return self._budget.merged(ending)
 
 

@@ -213,7 +213,7 @@ def summarize_records(records: Iterable[Record], log: str) -> list[TuningSummary
 class _Tally:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._standings = TaskStates(run)
+        self._task_states = TaskStates(run)
         kind = TvmTrial if isinstance(run, TvmRun) else Trial
         self._trials, self._errors = TrialList(kind), TrialList(kind)
         self._other_errors: list[Fault] = []
@@ -226,7 +226,7 @@ class _Tally:
         self._elapsed_s = run.import_s
 
     def add(self, event: Event) -> None:
-        self._standings.add(event)
+        self._task_states.add(event)
         self._last = event
         if event.elapsed_s > self._elapsed_s:
             self._elapsed_s = event.elapsed_s
@@ -273,8 +273,8 @@ class _Tally:
             ),
             failures={name: count for name, count in statuses.most_common() if name not in PASSED},
             tasks=tuple(
-                self._task(name, infos.get(name), standing)
-                for name, standing in self._standings.tasks.items()
+                self._task(name, infos.get(name), state)
+                for name, state in self._task_states.tasks.items()
             ),
             model=_model_summary(self._model) if self._model else None,
             profile_s=self._profile_s if clocked else dict.fromkeys(self._profile_s),
@@ -284,20 +284,20 @@ class _Tally:
             run=self._run,
         )
 
-    def _task(self, name: str, info: TaskInfo | None, standing: TaskState) -> TaskSummary:
-        choice = standing.choice
+    def _task(self, name: str, info: TaskInfo | None, state: TaskState) -> TaskSummary:
+        choice = state.choice
         return TaskSummary(
             name=name,
             weight=info.weight if info else 1,
             flops=(info.flops or None) if info else None,
-            trials=standing.trials,
+            trials=state.trials,
             failed=self._failed[name],
             source=choice.source if choice else "default",
             default_s=plausible_time(choice.default_s) if choice else None,
             best_s=plausible_time(choice.best_s) if choice else None,
             config=choice.config if choice else None,
             times_s=tuple(filter(plausible_time, choice.times_s)) if choice else (),
-            ending=standing.ending,
+            ending=state.ending,
             rejections=self._rejections.get(name, {}),
         )
 

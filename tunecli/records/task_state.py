@@ -140,25 +140,25 @@ class TaskState:
 
 
 class TaskStates:
-    """Every task's standing by name, in the run's order. Feed it each line after the first."""
+    """Every task's state by name, in the run's order. Feed it each line after the first."""
 
     def __init__(self, run: Run) -> None:
         self.tasks = {task.name: TaskState(task.default) for task in run.tasks}
 
     def add(self, event: Event) -> None:
         if isinstance(event, Trial):
-            self._standing(event.task).add_trial(event)
+            self._state(event.task).add_trial(event)
         elif isinstance(event, Final):
-            self._standing(event.task).add_final(event)
+            self._state(event.task).add_final(event)
         elif isinstance(event, Reused):
-            self._standing(event.task).add_reused(event)
+            self._state(event.task).add_reused(event)
         elif isinstance(event, TaskEnd):
-            self._standing(event.task).ending = event.ending
+            self._state(event.task).ending = event.ending
         elif isinstance(event, ModelTiming):
             for task, config in event.winners.items():
-                self._standing(task).overrule(config)
+                self._state(task).overrule(config)
 
-    def _standing(self, task: str) -> TaskState:
+    def _state(self, task: str) -> TaskState:
         if task not in self.tasks:
             self.tasks[task] = TaskState()
         return self.tasks[task]

@@ -11,10 +11,10 @@ from tunecli.tuning.whole_model import ModelStage
 
 _CLOSING_S = 0.5
 """For the library, the summary, and the interpreter's start and exit."""
-_MOST_FOR_FINALS = 0.2
+_MOST_FOR_FINALISTS = 0.2
 _MOST_FOR_MODEL = 0.35
-_MODEL_RACING = 0.04
-_LONGEST_RACING_S = 60.0
+_MODEL_TIMING = 0.04
+_LONGEST_MODEL_TIMING_S = 60.0
 _MODEL_MARGIN = 1.25
 _OVERRUN = 0.05
 """The share of the budget by which a stage that has begun may pass it, rather than be lost."""
@@ -24,42 +24,44 @@ class Budget:
     """Deadlines are readings of `time.monotonic()`. They move as the costs become known."""
 
     def __init__(
-        self, journal: Recorder, tasks: Sequence[TaskProgress], stage: ModelStage | None
+        self, recorder: Recorder, tasks: Sequence[TaskProgress], stage: ModelStage | None
     ) -> None:
-        self._journal, self._tasks, self._stage = journal, tasks, stage
-        total_s = Limits.of(journal.harvest.options).seconds
+        self._recorder, self._tasks, self._stage = recorder, tasks, stage
+        total_s = Limits.of(recorder.run_state.options).seconds
         self._total_s = math.inf if total_s is None else total_s
         # A `resume` with a budget of its own divides that one, and not the run's total.
-        self._share_of_s = max(0.0, self._total_s - journal.harvest.budget_start_s)
+        self._share_of_s = max(0.0, self._total_s - recorder.run_state.budget_start_s)
 
     def trials_deadline(self) -> float:
         """No time is kept back until every task has had its first trial."""
-        if any(not task.standing.trials and not task.drained for task in self._tasks):
+        if any(not task.state.trials and not task.drained for task in self._tasks):
             return self._end()
-        finals_s = sum(finalists.expected_s(task) for task in self._tasks if finalists.is_due(task))
-        return self._finals_end() - min(finals_s, _MOST_FOR_FINALS * self._share_of_s)
+        finalists_s = sum(
+            finalists.expected_s(task) for task in self._tasks if finalists.is_due(task)
+        )
+        return self._finalists_end() - min(finalists_s, _MOST_FOR_FINALISTS * self._share_of_s)
 
-    def finals_deadline(self) -> float:
+    def finalists_deadline(self) -> float:
         """Later than was planned for, since a trial cut short is a smaller loss than a verdict."""
-        return self._finals_end() + self._overrun_s() / (2 if self._model_reserve_s() else 1)
+        return self._finalists_end() + self._overrun_s() / (2 if self._model_reserve_s() else 1)
 
     def model_deadline(self) -> float:
         return self._end() + self._overrun_s()
 
     def model_s(self) -> float:
         """How long the whole-model stage should take."""
-        least_s = self._stage.least_s(self._journal.harvest) if self._stage else 0.0
+        least_s = self._stage.least_s(self._recorder.run_state) if self._stage else 0.0
         limited = math.isfinite(self._total_s)
-        run_s = self._share_of_s if limited else self._journal.clock.elapsed_s
-        return _MODEL_MARGIN * least_s + min(_MODEL_RACING * run_s, _LONGEST_RACING_S)
+        run_s = self._share_of_s if limited else self._recorder.clock.elapsed_s
+        return _MODEL_MARGIN * least_s + min(_MODEL_TIMING * run_s, _LONGEST_MODEL_TIMING_S)
 
     def _end(self) -> float:
-        return self._journal.clock.deadline(self._total_s - min(_CLOSING_S, self._share_of_s / 5))
+        return self._recorder.clock.deadline(self._total_s - min(_CLOSING_S, self._share_of_s / 5))
 
     def _overrun_s(self) -> float:
         return _OVERRUN * self._share_of_s
 
-    def _finals_end(self) -> float:
+    def _finalists_end(self) -> float:
         return self._end() - self._model_reserve_s()
 
     def _model_reserve_s(self) -> float:

@@ -26,7 +26,7 @@ _ATTEMPTS = 3
 
 
 def is_due(progress: TaskProgress) -> bool:
-    return progress.standing.timed > 1 and progress.standing.trials_since_final > 0
+    return progress.state.timed > 1 and progress.state.trials_since_final > 0
 
 
 def expected_s(progress: TaskProgress) -> float:
@@ -38,7 +38,7 @@ def expected_s(progress: TaskProgress) -> float:
 def retime_finalists(
     tasks: Sequence[TaskProgress],
     measurer: Measurer,
-    journal: Recorder,
+    recorder: Recorder,
     deadline: float,
     stop: threading.Event,
 ) -> None:
@@ -51,16 +51,16 @@ def retime_finalists(
         haste = min(1.0, (deadline - time.monotonic()) / needed_s)
         progress = waiting.pop()
         for _ in range(_ATTEMPTS):
-            final = _hold_final(progress, measurer, haste, deadline)
+            final = _retime(progress, measurer, haste, deadline)
             if final is None:
                 break
-            journal.record(final)
+            recorder.record(final)
             progress.learn_final(final)
             if final.winner is not None:
                 break
 
 
-def _hold_final(
+def _retime(
     progress: TaskProgress, measurer: Measurer, haste: float, deadline: float
 ) -> Final | None:
     configs = _finalists(progress, max(1, int(_finalist_count(progress) * haste)))
@@ -88,23 +88,23 @@ def _hold_final(
 
 
 def _finalist_count(progress: TaskProgress) -> int:
-    return min(_MOST_FINALISTS, 2 + progress.standing.timed // _TRIALS_PER_FINALIST)
+    return min(_MOST_FINALISTS, 2 + progress.state.timed // _TRIALS_PER_FINALIST)
 
 
 def _timing_s(progress: TaskProgress) -> float:
-    earned_s = _TIMING_SHARE * progress.trial_cost_s * progress.standing.trials
+    earned_s = _TIMING_SHARE * progress.trial_cost_s * progress.state.trials
     rounds_s = _LEAST_ROUNDS * (_finalist_count(progress) + 1) * progress.best_s
     return max(min(_TIMING_S + earned_s, _LONGEST_TIMING_S), rounds_s)
 
 
 def _finalists(progress: TaskProgress, count: int) -> list[Config]:
-    """The default, the fastest trials, and the winners of earlier runs and sittings."""
-    history, final = progress.history, progress.standing.final
+    """The default, the fastest trials, and the winners of earlier runs and invocations."""
+    history, final = progress.history, progress.state.final
     ranked = [one.config for one in history.leaders(len(history.observations))]
     passed = [config for config in ranked if config not in progress.disqualified]
     earlier = [*progress.seeds[:1]]
-    if final and progress.standing.settled:
-        earlier.append(progress.standing.settled.config)
+    if final and progress.state.settled:
+        earlier.append(progress.state.settled.config)
     challengers = [config for config in passed if config != progress.default][:count]
     chosen: list[Config] = []
     for config in (progress.default, *challengers, *earlier):

@@ -1,4 +1,4 @@
-"""One sitting of a run, be it `tune` or a `resume`: trials, finalists, whole model, library."""
+"""One `tune` or `resume` of a run: trials, finalists, whole model, library."""
 
 import contextlib
 import logging
@@ -33,7 +33,7 @@ _HURRIED_LOCK_WAIT_S = 1.0
 
 @dataclass(frozen=True)
 class Invocation:
-    journal: Recorder
+    recorder: Recorder
     measurer: Measurer
     spaces: Spaces
     stop: Stop
@@ -42,56 +42,56 @@ class Invocation:
 
     def run(self, earlier: Iterable[Event] = ()) -> None:
         """Go on from the log's earlier lines to the run's end. Raises Interrupted on a signal."""
-        journal = self.journal
+        recorder = self.recorder
         try:
             reason = self._tune(earlier)
             if self.stop.signal:
-                journal.record(End(status="interrupted", reason=self.stop.signal.name))
-                raise Interrupted(self.stop.signal, journal.path)
-            journal.record(End(status="complete", reason=reason))
+                recorder.record(End(status="interrupted", reason=self.stop.signal.name))
+                raise Interrupted(self.stop.signal, recorder.path)
+            recorder.record(End(status="complete", reason=reason))
         except DeviceError as error:
             with contextlib.suppress(LogError):
-                journal.record(End(status="interrupted", reason=str(error)))
+                recorder.record(End(status="interrupted", reason=str(error)))
             cause = str(error).rstrip(".")
-            raise DeviceError(f"{cause}; to go on, run: {resume_command(journal.path)}") from error
+            raise DeviceError(f"{cause}; to go on, run: {resume_command(recorder.path)}") from error
         finally:
-            update_library(journal.harvest, journal.path, hurried=self.stop.is_set())
+            update_library(recorder.run_state, recorder.path, hurried=self.stop.is_set())
 
     def _tune(self, earlier: Iterable[Event]) -> str:
-        journal, harvest = self.journal, self.journal.harvest
-        options = harvest.options
+        recorder, run_state = self.recorder, self.recorder.run_state
+        options = run_state.options
         # Without times there is nothing to model, and random configs are the best smoke test.
         tuner = "random" if options.tuner == "xgb" and not options.measure else options.tuner
-        searcher = Searcher(STRATEGIES[tuner](options.seed, journal.faults), journal.faults)
+        searcher = Searcher(STRATEGIES[tuner](options.seed, recorder.faults), recorder.faults)
         tasks = self._restore(searcher, earlier)
         timeable = options.measure and isinstance(self.measurer.target, CpuTarget)
-        stage = ModelStage(self.loader, harvest.run, tasks) if self.loader and timeable else None
-        budget = Budget(journal, tasks, stage)
-        loop = TrialLoop(tasks, searcher, self.measurer, journal, self.stop)
+        stage = ModelStage(self.loader, run_state.run, tasks) if self.loader and timeable else None
+        budget = Budget(recorder, tasks, stage)
+        loop = TrialLoop(tasks, searcher, self.measurer, recorder, self.stop)
         reason = loop.run(budget.trials_deadline)
-        if reason == "time" and tasks and not harvest.trials:
+        if reason == "time" and tasks and not run_state.trials:
             _logger.warning(
                 "the time budget ended before the first trial; to go on, run: %s --time-budget 1m",
-                resume_command(journal.path),
+                resume_command(recorder.path),
             )
-        retime_finalists(tasks, self.measurer, journal, budget.finals_deadline(), self.stop)
-        if stage and harvest.model_due and not self.stop.is_set():
+        retime_finalists(tasks, self.measurer, recorder, budget.finalists_deadline(), self.stop)
+        if stage and run_state.model_due and not self.stop.is_set():
             self._time_model(stage, budget)
         return reason
 
     def _restore(self, searcher: Searcher, earlier: Iterable[Event]) -> list[TaskProgress]:
-        harvest = self.journal.harvest
+        run_state = self.recorder.run_state
         tasks = {
             info.name: TaskProgress(
                 info,
                 self.spaces(decode_task(info.definition)),
-                harvest.standings.tasks[info.name],
-                harvest.options.seed,
+                run_state.task_states.tasks[info.name],
+                run_state.options.seed,
             )
-            for info in harvest.run.tasks
-            if info.name not in harvest.reused
+            for info in run_state.run.tasks
+            if info.name not in run_state.reused
         }
-        logs = [Path(log) for log in harvest.options.records if tasks and os.path.isfile(log)]
+        logs = [Path(log) for log in run_state.options.records if tasks and os.path.isfile(log)]
         for past in warm_start(logs, self.measurer.target, self.spaces, searcher):
             if progress := tasks.get(past.task.name):
                 progress.inherit(past)
@@ -103,25 +103,27 @@ class Invocation:
         return list(tasks.values())
 
     def _time_model(self, stage: ModelStage, budget: Budget) -> None:
-        harvest = self.journal.harvest
-        if any(standing.choice is None for standing in harvest.standings.tasks.values()):
+        run_state = self.recorder.run_state
+        if any(state.choice is None for state in run_state.task_states.tasks.values()):
             timing = ModelTiming(skipped="a task has no config that works")
-        elif not harvest.trials:
+        elif not run_state.trials:
             timing = ModelTiming(skipped="this run tried nothing; `tunecli run` times the model")
         else:
-            timing = stage.hold(self.measurer, harvest, budget.model_s(), budget.model_deadline())
+            timing = stage.measure(
+                self.measurer, run_state, budget.model_s(), budget.model_deadline()
+            )
         if not self.stop.is_set():
-            self.journal.record(timing)
+            self.recorder.record(timing)
             if timing.error:
                 _logger.warning("the whole model's timing failed: %s", timing.error.message)
 
 
-def update_library(harvest: RunState, log: Path, hurried: bool = False) -> None:
+def update_library(run_state: RunState, log: Path, hurried: bool = False) -> None:
     """A library that cannot be written loses nothing, as the log holds it all."""
-    if harvest.options.library is None:
+    if run_state.options.library is None:
         return
-    folder = Path(harvest.options.library)
-    offers = [offer for offer in harvest.offers() if offer.entry.task not in harvest.reused]
+    folder = Path(run_state.options.library)
+    offers = [offer for offer in run_state.offers() if offer.entry.task not in run_state.reused]
     try:
         (Library(folder, _HURRIED_LOCK_WAIT_S) if hurried else Library(folder)).add(offers)
     except LibraryError as error:

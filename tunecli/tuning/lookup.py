@@ -127,8 +127,8 @@ def _best(held: dict[str, list[Entry]], space: Space) -> tuple[Entry, Config] | 
 
 def _why_untimed(runs: Sequence[RunState], task: str) -> Iterator[str]:
     for run in runs:
-        if standing := run.standings.tasks.get(task):
-            if not standing.trials:
+        if state := run.task_states.tasks.get(task):
+            if not state.trials:
                 yield "the run ended before its first trial; resume it"
             elif not run.options.measure:
                 yield "the run had --no-measure, and timed nothing"

@@ -25,16 +25,16 @@ class TrialLoop:
         tasks: Sequence[TaskProgress],
         searcher: Searcher,
         measurer: Measurer,
-        journal: Recorder,
+        recorder: Recorder,
         stop: threading.Event,
     ) -> None:
         self._tasks = {progress.task: progress for progress in tasks}
         self._searcher = searcher
         self._measurer = measurer
-        self._journal = journal
+        self._recorder = recorder
         self._stop = stop
-        self._limits = Limits.of(journal.harvest.options)
-        blind = journal.harvest.options.tuner in _BLIND_TUNERS
+        self._limits = Limits.of(recorder.run_state.options)
+        blind = recorder.run_state.options.tuner in _BLIND_TUNERS
         self._repeatable = blind and self._limits.seconds is None
         """Whether the seed can fix every trial, so that timings must not share them out."""
         self._forecasts: dict[tuple[str, ConfigKey], float | None] = {}
@@ -61,10 +61,10 @@ class TrialLoop:
 
     def _trials_left(self) -> float:
         limit = math.inf if self._limits.trials is None else self._limits.trials
-        return limit - self._journal.harvest.trials - len(self._forecasts)
+        return limit - self._recorder.run_state.trials - len(self._forecasts)
 
     def _room(self, progress: TaskProgress) -> float:
-        unknown = most_in_flight(progress.standing.trials) - progress.in_flight
+        unknown = most_in_flight(progress.state.trials) - progress.in_flight
         return max(0, min(unknown, progress.room(self._limits.patience)))
 
     def _batch(self, until: float) -> list[Candidate]:
@@ -118,7 +118,7 @@ class TrialLoop:
         if not measurement.error:
             progress.builds_s.append(measurement.build_s)
         trial = Trial(
-            number=self._journal.harvest.trials + 1,
+            number=self._recorder.run_state.trials + 1,
             task=progress.info.name,
             config=dict(config),
             status=measurement.status,
@@ -133,7 +133,7 @@ class TrialLoop:
             build_s=round(build_s, 5),
             run_s=round(run_s, 5),
         )
-        self._journal.record(trial)
+        self._recorder.record(trial)
         started = time.monotonic()
         progress.learn(trial, self._searcher)
         self._unbilled_s = time.monotonic() - started
@@ -141,10 +141,10 @@ class TrialLoop:
     def _end_tasks(self) -> None:
         for progress in self._tasks.values():
             ending = progress.ending(self._limits.patience)
-            if ending and ending != progress.standing.ending:
+            if ending and ending != progress.state.ending:
                 rejections = dict(progress.history.rejections.most_common())
                 name = progress.info.name
-                self._journal.record(TaskEnd(task=name, ending=ending, rejections=rejections))
+                self._recorder.record(TaskEnd(task=name, ending=ending, rejections=rejections))
 
 
 def significant(seconds: float) -> float:

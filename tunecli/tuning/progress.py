@@ -27,10 +27,10 @@ _FIRST_COST_S = 0.1
 
 
 class TaskProgress:
-    def __init__(self, info: TaskInfo, space: Space, standing: TaskState, seed: int) -> None:
+    def __init__(self, info: TaskInfo, space: Space, state: TaskState, seed: int) -> None:
         self.info = info
         self.task = space.task
-        self.standing = standing
+        self.state = state
         self.history = History(space, seed)
         self.default: Config | None = space.defaults[0] if space.defaults else None
         self.seeds = [config for config in map(space.current, info.seeds) if config]
@@ -70,7 +70,7 @@ class TaskProgress:
         return Prospect(
             weight=self.info.weight,
             flops=self.info.flops,
-            trials=self.standing.trials + self.in_flight,
+            trials=self.state.trials + self.in_flight,
             since_gain=self.history.since_gain + self.in_flight,
             best_s=self.best_s or None,
             cost_s=self.trial_cost_s,

@@ -1,4 +1,4 @@
-"""The one way by which a run's events reach its log, its standings and whoever is watching."""
+"""The one way by which a run's events reach its log, its state and whoever is watching."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ _MOST_FAULTS = 200
 
 
 class Clock:
-    """A run's own time, on which the sittings of `tune` and each `resume` follow one another."""
+    """A run's own time, on which the invocations of `tune` and each `resume` follow one another."""
 
     def __init__(self, started: float, earlier_s: float = 0.0) -> None:
         self._zero = started - earlier_s
@@ -63,13 +63,13 @@ class Recorder:
     def __init__(
         self,
         writer: LogWriter,
-        harvest: RunState,
+        run_state: RunState,
         clock: Clock,
         faults: Faults,
         watcher: Watcher | None,
     ) -> None:
         self.path = writer.path
-        self.harvest = harvest
+        self.run_state = run_state
         self.clock = clock
         self.faults = faults
         self._writer = writer
@@ -83,7 +83,7 @@ class Recorder:
     def _append(self, event: Event) -> None:
         event = replace(event, elapsed_s=round(self.clock.elapsed_s, 4))
         self._writer.append(event)
-        self.harvest.add(event)
+        self.run_state.add(event)
         for fault in faults_of(event):
             error = fault.error
             _logger.debug(

@@ -46,17 +46,17 @@ class Extension:
     def adds_budget(self) -> bool:
         return self.trials is not None or self.time_budget_s is not None
 
-    def applied(self, harvest: RunState) -> Options:
+    def applied(self, run_state: RunState) -> Options:
         """A budget of its own is counted from where the run stands, and replaces both old ones."""
         given = {name: value for name, value in vars(self).items() if value is not None}
-        options = replace(harvest.options, **given)
+        options = replace(run_state.options, **given)
         check_options(options)
         if not self.adds_budget:
             return options
         return replace(
             options,
-            trials=None if self.trials is None else harvest.trials + self.trials,
-            time_budget_s=self.time_budget_s and harvest.elapsed_s + self.time_budget_s,
+            trials=None if self.trials is None else run_state.trials + self.trials,
+            time_budget_s=self.time_budget_s and run_state.elapsed_s + self.time_budget_s,
         )
 
 
@@ -75,19 +75,19 @@ def resume_run(
     next(read_records(log, "resume", warn=_logger.debug))
     with closing(LogWriter(log, create=False)) as writer:
         runs = run_states(read_records(log, "resume"))
-        harvest, run = runs[-1], runs[-1].run
-        options = extension.applied(harvest)
+        run_state, run = runs[-1], runs[-1].run
+        options = extension.applied(run_state)
         _check_tasks(log, run)
         model = loader_for(options) if _has_same_model(log, run) else None
-        clock, faults, stop = Clock(started, harvest.elapsed_s), Faults(), Stop()
+        clock, faults, stop = Clock(started, run_state.elapsed_s), Faults(), Stop()
         load_plugins(options.plugins)
         with closing(_open(log, run, options, stop)) as measurer:
             _check_machine(log, run, measurer)
-            if harvest.complete and not extension.adds_budget:
+            if run_state.complete and not extension.adds_budget:
                 # A kill may have come between the last line and the library.
-                update_library(harvest, log)
+                update_library(run_state, log)
                 return
-            if harvest.reused and all(task.name in harvest.reused for task in run.tasks):
+            if run_state.reused and all(task.name in run_state.reused for task in run.tasks):
                 _logger.warning(
                     "%s took every task from the library, so there is nothing to search; "
                     "`tunecli tune --retune` searches them again",
@@ -95,18 +95,18 @@ def resume_run(
                 )
             writer.mend()
             measurer.start(run.weight_bytes)
-            journal = Recorder(writer, harvest, clock, faults, watcher)
+            recorder = Recorder(writer, run_state, clock, faults, watcher)
             resume = Resume(
                 started=datetime.now(UTC).isoformat(timespec="seconds"),
                 options=options,
-                import_s=round(clock.elapsed_s - harvest.elapsed_s, 4),
+                import_s=round(clock.elapsed_s - run_state.elapsed_s, 4),
             )
             with stop.on_signals():
-                journal.record(resume)
-                sitting = Invocation(
-                    journal, measurer, Spaces(measurer.target, faults), stop, model
+                recorder.record(resume)
+                invocation = Invocation(
+                    recorder, measurer, Spaces(measurer.target, faults), stop, model
                 )
-                sitting.run(_events(log, len(runs)))
+                invocation.run(_events(log, len(runs)))
 
 
 def _events(log: Path, run_number: int) -> Iterator[Event]:

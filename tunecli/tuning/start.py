@@ -75,11 +75,11 @@ def start_run(
             writer.start(run, overwrite)
             if watcher:
                 watcher(run)
-            journal = Recorder(writer, RunState(run), clock, faults, watcher)
+            recorder = Recorder(writer, RunState(run), clock, faults, watcher)
             for record in reused:
-                journal.record(record)
+                recorder.record(record)
             model = loader if run.whole_model else None
-            Invocation(journal, measurer, spaces, stop, model).run()
+            Invocation(recorder, measurer, spaces, stop, model).run()
     return path
 
 

@@ -38,11 +38,11 @@ class ModelStage:
     run: Run
     tasks: Sequence[TaskProgress]
 
-    def least_s(self, harvest: RunState) -> float:
+    def least_s(self, run_state: RunState) -> float:
         """About what it takes to build the default and the tuned model, and run each a little."""
-        choices = [(task, harvest.standings.tasks[task.name].choice) for task in self.run.tasks]
+        choices = [(task, run_state.task_states.tasks[task.name].choice) for task in self.run.tasks]
         latency_s = sum(task.weight * (choice.best_s or 0) for task, choice in choices if choice)
-        known_s = [task.build_cost_s for task in self.tasks if task.standing.trials]
+        known_s = [task.build_cost_s for task in self.tasks if task.state.trials]
         build_s = mean(known_s) if known_s else _KERNEL_BUILD_S
         kernels = 2 * len(self.run.tasks) + self.run.fixed_kernels
         return (
@@ -53,16 +53,16 @@ class ModelStage:
             + _LEAST_RUNS * latency_s
         )
 
-    def hold(
-        self, measurer: Measurer, harvest: RunState, wanted_s: float, deadline: float
+    def measure(
+        self, measurer: Measurer, run_state: RunState, wanted_s: float, deadline: float
     ) -> ModelTiming:
-        started, least_s = time.monotonic(), self.least_s(harvest)
+        started, least_s = time.monotonic(), self.least_s(run_state)
         if deadline - started < least_s:
             return ModelTiming(
                 skipped=f"it needs about {math.ceil(least_s)} s, which the time budget cannot spare"
             )
         finalists = {
-            decode_task(task.definition): _contenders(harvest.standings.tasks[task.name])
+            decode_task(task.definition): _contenders(run_state.task_states.tasks[task.name])
             for task in self.run.tasks
         }
         # The worker aims short of the deadline, as it cannot stop in the middle of a round.
@@ -93,32 +93,32 @@ def time_model(
         task: [config for config in map(space_for(task, target).current, configs) if config]
         for task, configs in finalists.items()
     }
-    contest = time_finalists(program, target, entered, seconds - (time.monotonic() - started), seed)
-    if not contest.agree:
+    result = time_finalists(program, target, entered, seconds - (time.monotonic() - started), seed)
+    if not result.agree:
         message = (
-            f"the tuned model's output differs from the untuned one's by {contest.difference:.1e} "
+            f"the tuned model's output differs from the untuned one's by {result.difference:.1e} "
             "of its largest value; check it with `tunecli run --compare` before using it"
         )
         return ModelTiming(error=Failure("model", message))
     return ModelTiming(
-        default_times_s=tuple(map(significant, contest.default_times_s)),
-        tuned_times_s=tuple(map(significant, contest.tuned_times_s)),
+        default_times_s=tuple(map(significant, result.default_times_s)),
+        tuned_times_s=tuple(map(significant, result.tuned_times_s)),
         winners={
-            task.name: dict(contest.winners[task.name])
+            task.name: dict(result.winners[task.name])
             for task, configs in entered.items()
-            if configs and contest.winners[task.name] != configs[0]
+            if configs and result.winners[task.name] != configs[0]
         },
     )
 
 
-def _contenders(standing: TaskState) -> Sequence[Config]:
+def _contenders(state: TaskState) -> Sequence[Config]:
     """The winner so far, then the close finalists that are no slower than the default."""
-    choice = standing.choice
+    choice = state.choice
     if choice is None or choice.best_s is None:
         return []
     slowest_s = min(_CONTENDER * choice.best_s, choice.default_s or math.inf)
     timed = sorted(
-        (one for one in standing.finalists if one.times_s), key=lambda one: median(one.times_s)
+        (one for one in state.finalists if one.times_s), key=lambda one: median(one.times_s)
     )
     close = [one.config for one in timed if median(one.times_s) <= slowest_s]
     return [choice.config, *(one for one in close if one != choice.config)][:_MOST_CONTENDERS]

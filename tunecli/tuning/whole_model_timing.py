@@ -1,7 +1,7 @@
 """Tuning's last stage: each task's finalists compete inside the whole model.
 
-There a kernel meets the caches and the threads as its neighbours left them. A lineup is one config
-for every task; lineup n holds each task's nth finalist, so one run times one finalist of all tasks.
+There a kernel meets the caches and the threads as its neighbours left them. The nth set of configs
+holds each task's nth finalist, so one run of the model times one finalist of every task.
 """
 
 import time
@@ -26,7 +26,7 @@ from tunecli.targets.target import CpuTarget
 Configs: TypeAlias = Mapping[Task, Config]
 
 _BUILDING_SHARE = 0.55
-_HEATS_SHARE = 0.65
+_FINALISTS_SHARE = 0.65
 """Of the time that building leaves. The rest goes to timing the whole model."""
 _BUILT_AT_ONCE = 6
 """Kernels that compile side by side, and by which building may overrun its time."""
@@ -92,28 +92,28 @@ def time_finalists(
         planner.stages(incumbents)
         planner.stages(defaults)
         building_end = start + _BUILDING_SHARE * seconds
-        field = _build_field(program, planner, finalists, incumbents, defaults, building_end)
-        track = _ModelTimer(planner, target, seed)
-    with track:
-        depth = max(map(len, field.values()), default=1)
-        lineups = [
-            {task: configs[rank if rank < len(configs) else 0] for task, configs in field.items()}
+        built = _build_finalists(program, planner, finalists, incumbents, defaults, building_end)
+        timer = _ModelTimer(planner, target, seed)
+    with timer:
+        depth = max(map(len, built.values()), default=1)
+        config_sets = [
+            {task: configs[rank if rank < len(configs) else 0] for task, configs in built.items()}
             for rank in range(depth)
         ]
         now = time.perf_counter()
-        heats_end = now + (start + seconds - now) * _HEATS_SHARE if depth > 1 else now
-        heats = track.race(lineups, 1, heats_end)
-        entries = {task: _entries(program, task, configs, heats) for task, configs in field.items()}
+        finalists_end = now + (start + seconds - now) * _FINALISTS_SHARE if depth > 1 else now
+        times = timer.measure(config_sets, 1, finalists_end)
+        entries = {task: _entries(program, task, configs, times) for task, configs in built.items()}
         winners = {task: choose_winner(entered).config for task, entered in entries.items()}
 
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
-        totals = track.race(final, _LEAST_FINAL_ROUNDS, start + seconds).sum(axis=2).T.tolist()
+        totals = timer.measure(final, _LEAST_FINAL_ROUNDS, start + seconds).sum(axis=2).T.tolist()
         tuned = 1
         for rival in (*range(2, len(final)), 0):
             if beats(totals[rival], totals[tuned]):
                 tuned = rival
-        pairs = zip(track.outputs(final[tuned]), track.outputs(defaults), strict=True)
+        pairs = zip(timer.outputs(final[tuned]), timer.outputs(defaults), strict=True)
         # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
         gaps = [agreement(got, expected) for got, expected in pairs if is_floating(expected)]
     return ModelResult(
@@ -137,7 +137,7 @@ def choose_winner(entries: Sequence[ConfigTimes]) -> ConfigTimes:
     )
 
 
-def _build_field(
+def _build_finalists(
     program: Program,
     planner: Planner,
     finalists: Mapping[Task, Sequence[Config]],
@@ -145,21 +145,21 @@ def _build_field(
     defaults: Configs,
     deadline: float,
 ) -> dict[Task, list[Config]]:
-    """Each task's entrants: runners-up before thirds, heavy tasks first, while there is room."""
+    """Each task's configs: runners-up before thirds, heavy tasks first, while there is room."""
     steps = defaultdict(list)
     for step in program.steps:
         if isinstance(step, KernelStep):
             steps[step.task].append(step)
-    field = {task: [config] for task, config in incumbents.items()}
+    built = {task: [config] for task, config in incumbents.items()}
     waiting = [
         (rank, -task.flops * len(steps[task]), task, config)
-        for task in field
+        for task in built
         for rank, config in enumerate(finalists.get(task, ()))
     ]
     most_bytes = planner.weight_bytes + _SPARE_WEIGHT_BYTES
     entered = 0
     for _, _, task, config in sorted(waiting, key=lambda item: item[:2]):
-        if config in field[task] or config == defaults[task]:
+        if config in built[task] or config == defaults[task]:
             continue
         if entered % _BUILT_AT_ONCE == 0:
             planner.code()
@@ -167,19 +167,19 @@ def _build_field(
             break
         for step in steps[task]:
             planner.call(step, config)
-        field[task].append(config)
+        built[task].append(config)
         entered += 1
-    for task, configs in field.items():
+    for task, configs in built.items():
         if defaults[task] not in configs:
             configs.append(defaults[task])
-    return field
+    return built
 
 
 def _entries(
-    program: Program, task: Task, configs: Sequence[Config], heats: Array
+    program: Program, task: Task, configs: Sequence[Config], times: Array
 ) -> tuple[ConfigTimes, ...]:
     calls = [isinstance(step, KernelStep) and step.task == task for step in program.steps]
-    samples = heats[:, :, calls].mean(axis=2).T
+    samples = times[:, :, calls].mean(axis=2).T
     return tuple(
         ConfigTimes(config, float(np.median(times)), tuple(times.tolist()))
         for config, times in zip(configs, samples, strict=False)
@@ -187,16 +187,16 @@ def _entries(
 
 
 class _ModelTimer:
-    """Runs any lineup of the assembled kernels, on one pool, one arena and the same inputs."""
+    """Runs any set of the built kernels, on one pool, one arena and the same inputs."""
 
     def __init__(self, planner: Planner, target: CpuTarget, seed: int) -> None:
-        self._assembler = planner
+        self._planner = planner
         self._artifact = planner.artifact(())
         self._executor = CpuExecutor(self._artifact, target.threads)
         self._started = False
         self._rng = np.random.default_rng(seed)
         self._inputs = example_inputs(self._artifact.plan, self._rng)
-        # A small model runs from the caches, so each lineup must first take them over.
+        # A small model runs from the caches, so each set of kernels must first take them over.
         self._warm_up = self._artifact.weights.size < 2 * target.l3_bytes
 
     def __enter__(self) -> "_ModelTimer":
@@ -205,12 +205,12 @@ class _ModelTimer:
     def __exit__(self, *error: object) -> None:
         self._executor.close()
 
-    def outputs(self, lineup: Configs) -> list[Any]:
-        return self._model(lineup).run(None, self._inputs)
+    def outputs(self, configs: Configs) -> list[Any]:
+        return self._model(configs).run(None, self._inputs)
 
-    def race(self, lineups: Sequence[Configs], least_rounds: int, deadline: float) -> Array:
-        """Seconds by round, lineup and step."""
-        models = [self._model(lineup) for lineup in lineups]
+    def measure(self, config_sets: Sequence[Configs], least_rounds: int, deadline: float) -> Array:
+        """Seconds by round, set of configs and step."""
+        models = [self._model(configs) for configs in config_sets]
         rounds: list[list[list[float]]] = []
         if not self._started:  # A first run touches the arena's pages and starts the threads.
             models[0].run(None, self._inputs)
@@ -231,7 +231,7 @@ class _ModelTimer:
             model.run(None, self._inputs)
         return [step.time_s for step in model.profile(self._inputs)]
 
-    def _model(self, lineup: Configs) -> Model:
-        stages = self._assembler.stages(lineup)
+    def _model(self, configs: Configs) -> Model:
+        stages = self._planner.stages(configs)
         artifact = replace(self._artifact, plan=replace(self._artifact.plan, stages=stages))
         return Model(artifact, lambda _: self._executor.restaged(stages))

@@ -32,7 +32,7 @@ def survey(host, cores=2, chip="znver4", target=TARGET):
     }
 
 
-class MadeUpLink:
+class MadeUpClient:
     """Answers one request at a time. A config with the fault `fatal` takes its worker down."""
 
     error = None
@@ -71,12 +71,12 @@ class MadeUpLink:
 @pytest.fixture
 def run(monkeypatch):
     def run(surveys, configs):
-        link = MadeUpLink(surveys)
-        monkeypatch.setattr("tunecli.measure.cluster.workers.DaskClient", lambda address: link)
+        client = MadeUpClient(surveys)
+        monkeypatch.setattr("tunecli.measure.cluster.workers.DaskClient", lambda address: client)
         measurer = ClusterMeasurer("made-up", "llvm", None, MeasureOptions(), (), threading.Event())
         measurer.start(0)
         results = list(measurer.measure([Candidate(TASK, one) for one in configs], math.inf))
-        return link, results + list(measurer.measure([], math.inf))
+        return client, results + list(measurer.measure([], math.inf))
 
     return run
 
@@ -85,15 +85,15 @@ MANY = [config(columns=columns) for columns in range(60)]
 
 
 def test_workers_of_one_host_get_cores_of_their_own(run):
-    link, results = run({"a": survey("host", 4), "b": survey("host", 4)}, MANY)
-    assert link.cpus == {"a": (0, 1), "b": (2, 3)} and frozenset("ab") in link.together
+    client, results = run({"a": survey("host", 4), "b": survey("host", 4)}, MANY)
+    assert client.cpus == {"a": (0, 1), "b": (2, 3)} and frozenset("ab") in client.together
     assert sorted(one.candidate.config["columns"] for one in results) == list(range(60))
 
 
 def test_workers_that_share_cores_take_turns(run, caplog):
-    link, results = run({"a": survey("host"), "b": survey("host")}, MANY)
+    client, results = run({"a": survey("host"), "b": survey("host")}, MANY)
     assert {one.worker for one in results} == {"a", "b"} and len(results) == 60
-    assert frozenset("ab") not in link.together and "take turns" in caplog.text
+    assert frozenset("ab") not in client.together and "take turns" in caplog.text
 
 
 def test_only_the_commonest_hardware_measures_and_the_rest_is_named(run, caplog):
@@ -116,9 +116,9 @@ def test_the_named_chip_is_preferred_to_newer_ones_that_can_run_its_code():
 
 
 def test_a_candidate_that_keeps_losing_its_worker_ends_as_a_device_error(run):
-    link, results = run({name: survey(name) for name in "abcde"}, [config("fatal")])
+    client, results = run({name: survey(name) for name in "abcde"}, [config("fatal")])
     assert [(one.status, one.times_s) for one in results] == [("device_error", ())]
-    assert link.fatal_attempts == ATTEMPTS
+    assert client.fatal_attempts == ATTEMPTS
 
 
 def test_a_gpu_goes_to_one_worker():

@@ -46,12 +46,12 @@ class ClusterMeasurer:
         if not address.strip():
             raise UsageError("--cluster is empty; give the scheduler's address, as tcp://HOST:8786")
         self._stop = stop
-        self._roster = ClusterWorkers(address.strip(), target_text, threads, options.timed)
+        self._workers = ClusterWorkers(address.strip(), target_text, threads, options.timed)
         try:
-            while (model := self._roster.model) is None:
+            while (model := self._workers.model) is None:
                 if stop.is_set():
                     raise KeyboardInterrupt
-                self._roster.advance()
+                self._workers.advance()
         except BaseException:
             self.close()
             raise
@@ -77,9 +77,9 @@ class ClusterMeasurer:
         return self._spent.run_s
 
     def start(self, weight_bytes: int) -> None:
-        self._roster.open(self._setup, weight_bytes)
-        while not self._roster.ready and not self._stop.is_set():
-            self._roster.advance()
+        self._workers.open(self._setup, weight_bytes)
+        while not self._workers.ready and not self._stop.is_set():
+            self._workers.advance()
 
     def measure(self, candidates: Sequence[Candidate], deadline: float) -> Iterator[Measurement]:
         self._waiting.extend((candidate, 0) for candidate in candidates)
@@ -111,25 +111,25 @@ class ClusterMeasurer:
         return self._on_one_worker(deadline, "call", function, arguments)[0]
 
     def close(self) -> None:
-        self._roster.close()
+        self._workers.close()
 
     @property
     def _held(self) -> int:
         """The candidates that the workers can have in hand."""
-        return BATCHES_AHEAD * max(sum(map(_batch_size, self._roster.ready)), CANDIDATES_A_BUILDER)
+        return BATCHES_AHEAD * max(sum(map(_batch_size, self._workers.ready)), CANDIDATES_A_BUILDER)
 
     def _must_stop(self, deadline: float) -> bool:
         return self._stop.is_set() or time.monotonic() >= deadline
 
     def _abandon(self) -> None:
-        self._roster.withdraw_work()
+        self._workers.withdraw_work()
         self._waiting.clear()
         self._in_flight = 0
 
     def _wait(self) -> None:
         """The wait is put down to building and running as the workers' own time is."""
         began = time.monotonic()
-        self._roster.advance()
+        self._workers.advance()
         waited_s, worked_s = time.monotonic() - began, self._worked.build_s + self._worked.run_s
         building = self._worked.build_s / worked_s if worked_s else 1.0
         self._spent.build_s += waited_s * building
@@ -140,56 +140,60 @@ class ClusterMeasurer:
             if not self._waiting:
                 return
             # A worker that takes turns gets one batch, or its turn would never end.
-            seats = [seat for seat in self._free_seats(depth) if not (depth and seat.rivals)]
-            even_share = math.ceil(len(self._waiting) / max(len(seats), 1))
-            for seat in seats:
-                if self._waiting and seat.has_turn:
-                    self._send(seat, min(_batch_size(seat), even_share, len(self._waiting)))
+            workers = [
+                worker for worker in self._free_workers(depth) if not (depth and worker.rivals)
+            ]
+            even_share = math.ceil(len(self._waiting) / max(len(workers), 1))
+            for worker in workers:
+                if self._waiting and worker.has_turn:
+                    self._send(worker, min(_batch_size(worker), even_share, len(self._waiting)))
 
-    def _send(self, seat: ClusterWorker, count: int) -> None:
+    def _send(self, worker: ClusterWorker, count: int) -> None:
         batch = [self._waiting.popleft() for _ in range(count)]
-        request = Request(partial(self._measured, seat), partial(self._lost, seat, batch))
-        self._roster.ask(seat, request, "measure", [candidate for candidate, _ in batch])
+        request = Request(partial(self._measured, worker), partial(self._lost, worker, batch))
+        self._workers.ask(worker, request, "measure", [candidate for candidate, _ in batch])
 
-    def _free_seats(self, depth: int) -> list[ClusterWorker]:
-        seats = [seat for seat in self._roster.ready if len(seat.requests) == depth]
-        return sorted(seats, key=lambda seat: seat.asked_at)
+    def _free_workers(self, depth: int) -> list[ClusterWorker]:
+        workers = [worker for worker in self._workers.ready if len(worker.requests) == depth]
+        return sorted(workers, key=lambda worker: worker.asked_at)
 
-    def _measured(self, seat: ClusterWorker, measurements: Sequence[Measurement]) -> None:
+    def _measured(self, worker: ClusterWorker, measurements: Sequence[Measurement]) -> None:
         for measurement in measurements:
             self._worked.build_s += measurement.build_s
             self._worked.run_s += measurement.run_s
-            self._finished.append(replace(measurement, worker=seat.name))
+            self._finished.append(replace(measurement, worker=worker.name))
 
-    def _lost(self, seat: ClusterWorker, batch: Sequence[tuple[Candidate, int]]) -> None:
+    def _lost(self, worker: ClusterWorker, batch: Sequence[tuple[Candidate, int]]) -> None:
         for candidate, losses in batch:
             if losses + 1 < ATTEMPTS:
                 self._waiting.appendleft((candidate, losses + 1))
             else:
                 self._finished.append(
-                    Measurement(candidate, "device_error", _LOST, worker=seat.name)
+                    Measurement(candidate, "device_error", _LOST, worker=worker.name)
                 )
 
     def _on_one_worker(self, deadline: float, method: str, *arguments: Any) -> tuple[Any, str]:
         """The result and the worker's name. The result is None if time ran out, or `_LOST`."""
         results: list[Any] = []
-        attempts, request, seat = 0, Request(results.append), None
+        attempts, request, worker = 0, Request(results.append), None
         while not results:
             if self._must_stop(deadline):
                 self._abandon()
                 return None, ""
-            if seat is None or request not in seat.requests:
+            if worker is None or request not in worker.requests:
                 if attempts == ATTEMPTS:
                     return _LOST, ""
                 # The one that was asked last, so that all finalists meet on the same worker.
-                free = [one for one in self._free_seats(0) if one.has_turn]
-                if seat := free[-1] if free else None:
+                free = [one for one in self._free_workers(0) if one.has_turn]
+                if worker := free[-1] if free else None:
                     attempts, request = attempts + 1, Request(results.append)
-                    self._roster.ask(seat, request, method, *arguments, deadline - time.monotonic())
-            self._roster.advance()
-        return results[0], seat.name if seat else ""
+                    self._workers.ask(
+                        worker, request, method, *arguments, deadline - time.monotonic()
+                    )
+            self._workers.advance()
+        return results[0], worker.name if worker else ""
 
 
-def _batch_size(seat: ClusterWorker) -> int:
-    cores = len(seat.share.cpus) or seat.survey["machine"]["cpu"]["usable_cores"]
+def _batch_size(worker: ClusterWorker) -> int:
+    cores = len(worker.share.cpus) or worker.survey["machine"]["cpu"]["usable_cores"]
     return CANDIDATES_A_BUILDER * builder_count(cores)

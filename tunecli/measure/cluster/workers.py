@@ -56,146 +56,147 @@ class ClusterWorkers:
         self._address, self._timed = address, timed
         self._question = target_text, threads, timed
         self._version = {"version": tunecli_version(), "commit": tunecli_commit()}
-        self._seats: dict[str, ClusterWorker] = {}
+        self._by_address: dict[str, ClusterWorker] = {}
         self._opening: tuple[Setup, int] | None = None
         self._hopeful_at: float | None = None
         self._first_survey_at: float | None = None
         self.model: Survey | None = None
         """The survey that every worker's must match, once it has been chosen."""
-        self._link = DaskClient(address)
+        self._client = DaskClient(address)
 
     @property
     def ready(self) -> list[ClusterWorker]:
-        return [seat for seat in self._seats.values() if seat.state == "ready"]
+        return [worker for worker in self._by_address.values() if worker.state == "ready"]
 
     def open(self, setup: Setup, weight_bytes: int) -> None:
         """From now on, start the measurer on every worker that matches."""
         self._opening = setup, weight_bytes
 
-    def ask(self, seat: ClusterWorker, request: Request, method: str, *arguments: Any) -> None:
-        handler = partial(self._answered, seat, request)
-        seat.requests[request] = self._link.ask(seat.address, method, arguments, handler)
-        seat.asked_at = time.monotonic()
+    def ask(self, worker: ClusterWorker, request: Request, method: str, *arguments: Any) -> None:
+        handler = partial(self._answered, worker, request)
+        worker.requests[request] = self._client.ask(worker.address, method, arguments, handler)
+        worker.asked_at = time.monotonic()
 
     def withdraw_work(self) -> None:
-        for seat in self.ready:
-            while seat.requests:
-                seat.requests.popitem()[1].cancel()
+        for worker in self.ready:
+            while worker.requests:
+                worker.requests.popitem()[1].cancel()
 
     def advance(self) -> None:
         """Wait a moment for answers. Raises DeviceError without a scheduler or a usable worker."""
-        for handler, answer in self._link.answers(POLL_S):
+        for handler, answer in self._client.answers(POLL_S):
             handler(answer)
-        if self._link.error:
-            lost = self._link.workers is not None
+        if self._client.error:
+            lost = self._client.workers is not None
             raise DeviceError(
                 f"{'lost' if lost else 'cannot reach'} the Dask scheduler at {self._address}: "
-                f"{self._link.error}. Check that `dask scheduler` runs there, and the TLS settings"
+                f"{self._client.error}. Check that `dask scheduler` runs there, and the TLS "
+                "settings"
             )
-        if (workers := self._link.workers) is None:
+        if (workers := self._client.workers) is None:
             return
-        for address in self._seats.keys() - workers.keys():
-            seat = self._seats.pop(address)
-            if seat.state != "refused":
-                logger.warning("worker %s has left the cluster", seat.name)
-            self._unseat(seat)
-        for address in sorted(workers.keys() - self._seats.keys()):
-            self._seats[address] = ClusterWorker(address, workers[address])
+        for address in self._by_address.keys() - workers.keys():
+            worker = self._by_address.pop(address)
+            if worker.state != "refused":
+                logger.warning("worker %s has left the cluster", worker.name)
+            self._reset(worker)
+        for address in sorted(workers.keys() - self._by_address.keys()):
+            self._by_address[address] = ClusterWorker(address, workers[address])
         self._choose_model()
-        for seat in self._seats.values():
-            self._admit(seat)
+        for worker in self._by_address.values():
+            self._admit(worker)
         self._require_hope()
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
 
-    def _admit(self, seat: ClusterWorker) -> None:
-        if seat.state == "new":
-            seat.state = "surveying"
-            self.ask(seat, Request(partial(self._surveyed, seat)), "survey", *self._question)
-        if seat.state == "surveyed" and self.model and self._opening:
-            if reason := mismatch(seat.survey, self.model, self._timed):
-                self._refuse(seat, reason)
+    def _admit(self, worker: ClusterWorker) -> None:
+        if worker.state == "new":
+            worker.state = "surveying"
+            self.ask(worker, Request(partial(self._surveyed, worker)), "survey", *self._question)
+        if worker.state == "surveyed" and self.model and self._opening:
+            if reason := mismatch(worker.survey, self.model, self._timed):
+                self._refuse(worker, reason)
             else:
-                self._give_share(seat, self._opening[0])
-        if seat.state == "matched" and self._opening and seat.has_turn:
-            seat.state = "opening"
-            opened = Request(lambda _: setattr(seat, "state", "ready"))
-            self.ask(seat, opened, "open", *self._opening, seat.share.cpus, seat.share.gpus)
+                self._give_share(worker, self._opening[0])
+        if worker.state == "matched" and self._opening and worker.has_turn:
+            worker.state = "opening"
+            opened = Request(lambda _: setattr(worker, "state", "ready"))
+            self.ask(worker, opened, "open", *self._opening, worker.share.cpus, worker.share.gpus)
 
-    def _surveyed(self, seat: ClusterWorker, survey: Survey) -> None:
+    def _surveyed(self, worker: ClusterWorker, survey: Survey) -> None:
         if reason := unfitness(survey, self._version, self._timed):
-            self._refuse(seat, reason)
+            self._refuse(worker, reason)
         else:
-            seat.state, seat.survey = "surveyed", survey
+            worker.state, worker.survey = "surveyed", survey
             self._first_survey_at = self._first_survey_at or time.monotonic()
 
     def _choose_model(self) -> None:
         if self.model or self._first_survey_at is None:
             return
-        seats = sorted(self._seats.values(), key=lambda seat: seat.name)
-        surveys = [seat.survey for seat in seats if seat.state == "surveyed"]
-        awaited = any(seat.state in ("new", "surveying") for seat in seats)
+        workers = sorted(self._by_address.values(), key=lambda worker: worker.name)
+        surveys = [worker.survey for worker in workers if worker.state == "surveyed"]
+        awaited = any(worker.state in ("new", "surveying") for worker in workers)
         if surveys and (not awaited or time.monotonic() > self._first_survey_at + _LATECOMERS_S):
             self.model = choose_model(surveys)
 
-    def _give_share(self, seat: ClusterWorker, setup: Setup) -> None:
-        others = self._seats.values()
+    def _give_share(self, worker: ClusterWorker, setup: Setup) -> None:
+        others = self._by_address.values()
         taken = {resource for other in others for resource in other.share.resources}
-        share = allot(seat.survey, setup.target, self._timed, taken)
-        seat.rivals = {other for other in others if other.share.resources & share.resources}
-        seat.state, seat.share = "matched", share
-        for rival in seat.rivals:
-            rival.rivals.add(seat)
-        if seat.rivals:
+        share = allot(worker.survey, setup.target, self._timed, taken)
+        worker.rivals = {other for other in others if other.share.resources & share.resources}
+        worker.state, worker.share = "matched", share
+        for rival in worker.rivals:
+            rival.rivals.add(worker)
+        if worker.rivals:
             logger.warning(
                 "worker %s has the same cores or GPU as %s, so they take turns; "
                 "lower --threads or give each its own",
-                seat.name,
-                ", ".join(sorted(rival.name for rival in seat.rivals)),
+                worker.name,
+                ", ".join(sorted(rival.name for rival in worker.rivals)),
             )
 
-    def _answered(self, seat: ClusterWorker, request: Request, answer: Answer) -> None:
-        if request not in seat.requests:
+    def _answered(self, worker: ClusterWorker, request: Request, answer: Answer) -> None:
+        if request not in worker.requests:
             return
         if answer.error is None:
-            del seat.requests[request]
-            if seat.state == "ready":
-                seat.errors = 0
+            del worker.requests[request]
+            if worker.state == "ready":
+                worker.errors = 0
             request.on_value(answer.value)
             return
-        logger.debug("worker %s failed: %s", seat.name, answer.error)
-        seat.errors += 1
-        self._unseat(seat)
-        if seat.errors >= _MOST_ERRORS:
+        logger.debug("worker %s failed: %s", worker.name, answer.error)
+        worker.errors += 1
+        self._reset(worker)
+        if worker.errors >= _MOST_ERRORS:
             missing = "No module named 'tunecli" in answer.error
-            self._refuse(seat, "it lacks this version of tunecli" if missing else answer.error)
+            self._refuse(worker, "it lacks this version of tunecli" if missing else answer.error)
 
-    def _unseat(self, seat: ClusterWorker) -> None:
+    def _reset(self, worker: ClusterWorker) -> None:
         """Take everything back from a worker, which has to prove itself again."""
-        requests, seat.requests = seat.requests, {}
-        for rival in seat.rivals:
-            rival.rivals.discard(seat)
-        seat.state, seat.share, seat.rivals = "new", Share(), set()
-        self._link.release(seat.address)
+        requests, worker.requests = worker.requests, {}
+        for rival in worker.rivals:
+            rival.rivals.discard(worker)
+        worker.state, worker.share, worker.rivals = "new", Share(), set()
+        self._client.release(worker.address)
         for request, future in requests.items():
             future.cancel()
             request.on_loss()
 
-    def _refuse(self, seat: ClusterWorker, reason: str) -> None:
-        seat.state, seat.refusal = "refused", reason
-        self._link.release(seat.address)
-        logger.warning("not using worker %s: %s", seat.name, reason)
+    def _refuse(self, worker: ClusterWorker, reason: str) -> None:
+        worker.state, worker.refusal = "refused", reason
+        self._client.release(worker.address)
+        logger.warning("not using worker %s: %s", worker.name, reason)
 
     def _require_hope(self) -> None:
-        seats, now = self._seats.values(), time.monotonic()
-        if self._hopeful_at is None or any(seat.state != "refused" for seat in seats):
+        workers, now = self._by_address.values(), time.monotonic()
+        if self._hopeful_at is None or any(worker.state != "refused" for worker in workers):
             self._hopeful_at = now
         # At the start, workers that are all wrong are a mistake in the set-up: say so at once.
         if now - self._hopeful_at > PATIENCE_S or (
-            not self.model and seats and all(seat.state == "refused" for seat in seats)
+            not self.model and workers and all(worker.state == "refused" for worker in workers)
         ):
-            reasons = "; ".join(f"{seat.name}: {seat.refusal}" for seat in list(seats)[:5])
+            reasons = "; ".join(f"{worker.name}: {worker.refusal}" for worker in list(workers)[:5])
             raise DeviceError(
                 f"the cluster at {self._address} has no usable worker"
                 f"{f' ({reasons})' if reasons else ''}. Start one with `dask worker "
