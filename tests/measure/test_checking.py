@@ -4,7 +4,6 @@ import pytest
 from tunecli.measure.buffers import GUARD_BYTES, GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
 from tunecli.measure.device import WrongAnswerError
-from tunecli.measure.lru_cache import LruCache
 from tunecli.measure.operands import OperandStore
 from tunecli.ops.matmul import Matmul
 
@@ -124,12 +123,9 @@ def test_operands_are_seeded_and_made_and_packed_once():
         store.packed(task, {"x": packer})
 
 
-def test_the_cache_drops_the_least_recently_used_but_keeps_the_newest():
-    cache = LruCache(10)
-    for key in "ab":
-        cache.put(key, key, 4)
-    cache.get("a")
-    cache.put("c", "c", 4)
-    assert [cache.get(key) for key in "abc"] == ["a", None, "c"]
-    cache.put("d", "d", 99)
-    assert (cache.get("d"), cache.size) == ("d", 99)
+def test_operands_larger_than_the_cache_are_kept_and_counted(monkeypatch):
+    monkeypatch.setattr("tunecli.measure.operands._TASKS_BYTES", 10)
+    store, task = OperandStore(1), Matmul(4, 8, 16)
+    store.operands(Matmul(2, 2, 2))
+    assert store.operands(task) is store.operands(task)
+    assert store.held_bytes == store.operands(task).footprint_bytes

@@ -6,9 +6,10 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from cachetools import LRUCache
+
 from tunecli.measure.device import Binary
 from tunecli.measure.local_workers import LocalWorkers
-from tunecli.measure.lru_cache import LruCache
 from tunecli.measure.operands import PACKED_BYTES
 from tunecli.measure.protocol import Candidate, Measurement
 from tunecli.measure.runner import Built, Timings
@@ -56,7 +57,7 @@ class Batch:
         self,
         workers: LocalWorkers,
         jobs: Sequence[Job],
-        binaries: LruCache[Binary],
+        binaries: LRUCache[Hashable, Binary],
         weight_bytes: int,
     ) -> None:
         self._workers, self._binaries, self._weight_bytes = workers, binaries, weight_bytes
@@ -123,7 +124,7 @@ class Batch:
     def _built(self, key: Hashable, reply: Reply) -> None:
         self._builds[key] = reply
         if reply.fault is None:
-            self._binaries.put(key, reply.value, len(reply.value.code))
+            self._binaries[key] = reply.value
 
     def _prepare_next(self, runner: Worker) -> None:
         """References and packing take one core, so they are done while the others are building."""

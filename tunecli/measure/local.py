@@ -11,7 +11,7 @@ from typing import Any
 from tunecli.measure.batch import Batch, Job, Spent
 from tunecli.measure.device import Binary
 from tunecli.measure.local_workers import LocalWorkers
-from tunecli.measure.lru_cache import LruCache
+from tunecli.measure.operands import sized_cache
 from tunecli.measure.protocol import Candidate, Measurement
 from tunecli.measure.services import Setup
 from tunecli.ops.task import Task
@@ -38,7 +38,7 @@ class LocalMeasurer:
         self.target = setup.target
         self._timed = setup.options.timed
         self._workers = LocalWorkers(setup, stop, cpus, gpus)
-        self._binaries = LruCache[Binary](_BINARIES_BYTES)
+        self._binaries = sized_cache(_BINARIES_BYTES, _code_bytes)
         self._spent = Spent()
         self._weight_bytes = 0
 
@@ -72,7 +72,7 @@ class LocalMeasurer:
                 beside = job.results[1].times_s if 1 in job.results else ()
                 result = replace(job.results[0], yardstick_times_s=beside)
                 if result.error or (beside and min(result.times_s) > _FINALIST_RATIO * min(beside)):
-                    self._binaries.discard(job.key(0))
+                    self._binaries.pop(job.key(0), None)
                 yield result
 
     def compare(
@@ -108,3 +108,7 @@ class LocalMeasurer:
     def _finish(self, jobs: Sequence[Job], deadline: float) -> Generator[Job, None, None]:
         batch = Batch(self._workers, jobs, self._binaries, self._weight_bytes)
         return batch.finished_jobs(deadline, self._spent)
+
+
+def _code_bytes(binary: Binary) -> int:
+    return len(binary.code)

@@ -1,16 +1,19 @@
 """A task's buffers and reference, made once and shared by all its candidates."""
 
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
-from tunecli.measure.lru_cache import LruCache
 from tunecli.ops.task import Task
 from tunecli.schedules.template import Packer
+
+Item = TypeVar("Item")
 
 _TASKS_BYTES = 448 << 20
 PACKED_BYTES = 160 << 20
@@ -21,24 +24,37 @@ class Operands:
     buffers: Mapping[str, GuardedBuffer]
     expectations: Mapping[str, Expectation]
 
+    @property
+    def footprint_bytes(self) -> int:
+        buffers = sum(buffer.footprint_bytes for buffer in self.buffers.values())
+        return buffers + sum(one.values.nbytes for one in self.expectations.values())
+
+
+def sized_cache(capacity: int, size_of: Callable[[Item], int]) -> LRUCache[Hashable, Item]:
+    """An item larger than the capacity is kept too, alone."""
+    return LRUCache(capacity, lambda item: min(size_of(item), capacity))
+
 
 class OperandStore:
     def __init__(self, seed: int) -> None:
         self._seed = seed % 2**64
-        self._tasks = LruCache[Operands](_TASKS_BYTES)
-        self._packed = LruCache[GuardedBuffer](PACKED_BYTES)
+        self._tasks: LRUCache[Hashable, Operands] = sized_cache(_TASKS_BYTES, _footprint_bytes)
+        self._packed: LRUCache[Hashable, GuardedBuffer] = sized_cache(
+            PACKED_BYTES, _footprint_bytes
+        )
         self.packed_so_far_bytes = 0
 
     @property
     def held_bytes(self) -> int:
-        return self._tasks.size + self._packed.size
+        # A lone item may be larger than the cache counts it.
+        return sum(
+            _footprint_bytes(*cache.values()) if len(cache) == 1 else int(cache.currsize)
+            for cache in (self._tasks, self._packed)
+        )
 
     def operands(self, task: Task) -> Operands:
         if (operands := self._tasks.get(task)) is None:
-            operands = self._make(task)
-            size = sum(buffer.footprint_bytes for buffer in operands.buffers.values())
-            size += sum(one.values.nbytes for one in operands.expectations.values())
-            self._tasks.put(task, operands, size)
+            operands = self._tasks[task] = self._make(task)
         return operands
 
     def packed(self, task: Task, packers: Mapping[str, Packer]) -> dict[str, GuardedBuffer]:
@@ -55,14 +71,14 @@ class OperandStore:
                 plain = buffers[name].array.view()
                 plain.flags.writeable = False
                 packed = GuardedBuffer.holding(np.asarray(packer(plain)))
-                self._packed.put(key, packed, packed.footprint_bytes)
+                self._packed[key] = packed
                 self.packed_so_far_bytes += packed.footprint_bytes
             buffers[name] = packed
         return buffers
 
     def forget(self, task: Task) -> None:
         """Drop buffers that a kernel has damaged."""
-        self._tasks.discard(task)
+        self._tasks.pop(task, None)
         self._packed.clear()
 
     def _make(self, task: Task) -> Operands:
@@ -77,6 +93,10 @@ class OperandStore:
             buffers[name] = GuardedBuffer(output.shape, output.dtype, writable=True)
             expectations[name] = Expectation(name, reference[name], output.dtype, tolerance)
         return Operands(buffers, expectations)
+
+
+def _footprint_bytes(item: Operands | GuardedBuffer) -> int:
+    return item.footprint_bytes
 
 
 def packer_key(packer: Packer) -> Hashable:

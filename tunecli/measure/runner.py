@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, BoundKernel, WrongAnswerError, backend_for
-from tunecli.measure.lru_cache import LruCache
 from tunecli.measure.operands import Operands, OperandStore, packer_key
 from tunecli.measure.protocol import Checker
 from tunecli.measure.services import Setup
@@ -53,7 +54,7 @@ class Runner:
         board.enter("device", START_TIMEOUT_S)
         self._device = backend.open_device(setup.target, index, setup.emulated)
         self._store = OperandStore(setup.options.seed)
-        self._timings = LruCache[Timings](_REMEMBERED_TIMINGS)
+        self._timings = LRUCache[Hashable, Timings](_REMEMBERED_TIMINGS)
 
     @property
     def held_bytes(self) -> int:
@@ -82,7 +83,7 @@ class Runner:
                 if len(ours) > 2:
                     self._check(candidate)
         timings = Timings(self._device.checker, samples)
-        self._timings.put(identities, timings)
+        self._timings[identities] = timings
         return timings
 
     def compare(
