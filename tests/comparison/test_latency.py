@@ -40,7 +40,7 @@ def test_runtimes_take_turns_on_an_idle_machine_and_cold_runs_are_not_counted(mo
     latencies = latency.interleave(runs, seconds=3)
     assert latencies["fast"].p99_s == pytest.approx(0.001)
     assert latencies["slow"].median_s == pytest.approx(0.004)
-    assert len(list(groupby(machine.runs))) > 6 and 3 <= machine.now < 3.5
+    assert len(list(groupby(machine.runs))) > 6 and 2.5 < machine.now < 3.1
 
 
 def test_a_model_slower_than_the_time_allowed_still_gets_three_samples(monkeypatch):

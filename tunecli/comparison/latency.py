@@ -1,10 +1,14 @@
 """Times whole models against each other, fairly, on a machine whose speed drifts."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+
+from tunecli.measure.timing import time_in_turn
 
 _BURST_S = 0.1
 _LEAST_ROUNDS = 3
@@ -37,22 +41,18 @@ def interleave(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict
     waits until the process is idle, and then starts with a run that is not timed, which wakes the
     threads and fills the caches.
     """
-    rounds: dict[str, list[tuple[float, ...]]] = {name: [] for name in runs}
     burst_s = min(_BURST_S, seconds / _LEAST_ROUNDS / len(runs))
-    deadline = time.perf_counter() + seconds
-    order = list(runs)
-    while len(rounds[order[0]]) < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        for name in order:
-            if len(runs) > 1:
-                _wait_until_idle()
-            if len(runs) > 1 or not rounds[name]:
-                runs[name]()
-            rounds[name].append(_burst(runs[name], burst_s))
-        order.append(order.pop(0))
-    return {name: Latency(tuple(bursts)) for name, bursts in rounds.items()}
+    bursts = [partial(_burst, run, burst_s, len(runs) > 1) for run in runs.values()]
+    if len(runs) == 1:
+        next(iter(runs.values()))()
+    timed = time_in_turn(bursts, seconds, time.perf_counter, most_rounds=math.inf)
+    return dict(zip(runs, map(Latency, timed), strict=True))
 
 
-def _burst(run: Callable[[], object], seconds: float) -> tuple[float, ...]:
+def _burst(run: Callable[[], object], seconds: float, after_another: bool) -> tuple[float, ...]:
+    if after_another:
+        _wait_until_idle()
+        run()
     samples = []
     deadline = time.perf_counter() + seconds
     while True:

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.outputs import agreement, is_floating
 from tunecli.compiler.planner import Planner, default_config
 from tunecli.graph.program import KernelStep, Program
+from tunecli.measure.timing import time_in_turn
 from tunecli.ops.task import Array, Task
 from tunecli.records.noise import beats
 from tunecli.runtime.cpu import CpuExecutor
@@ -31,7 +33,7 @@ _FINALISTS_SHARE = 0.65
 _BUILT_AT_ONCE = 6
 """Kernels that compile side by side, and by which building may overrun its time."""
 _SPARE_WEIGHT_BYTES = 384 << 20
-_LEAST_FINAL_ROUNDS, _MOST_ROUNDS = 3, 200
+_MOST_ROUNDS = 200
 _LEAST_ROUNDS_TO_WIN = 5
 """With dozens of challengers, fewer would let one of them win by luck."""
 
@@ -102,13 +104,13 @@ def time_finalists(
         ]
         now = time.perf_counter()
         finalists_end = now + (start + seconds - now) * _FINALISTS_SHARE if depth > 1 else now
-        times = timer.measure(config_sets, 1, finalists_end)
+        times = timer.measure(config_sets, finalists_end)
         entries = {task: _entries(program, task, configs, times) for task, configs in built.items()}
         winners = {task: choose_winner(entered).config for task, entered in entries.items()}
 
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
-        totals = timer.measure(final, _LEAST_FINAL_ROUNDS, start + seconds).sum(axis=2).T.tolist()
+        totals = timer.measure(final, start + seconds).sum(axis=2).T.tolist()
         tuned = 1
         for rival in (*range(2, len(final)), 0):
             if beats(totals[rival], totals[tuned]):
@@ -194,8 +196,7 @@ class _ModelTimer:
         self._artifact = planner.artifact(())
         self._executor = CpuExecutor(self._artifact, target.threads)
         self._started = False
-        self._rng = np.random.default_rng(seed)
-        self._inputs = example_inputs(self._artifact.plan, self._rng)
+        self._inputs = example_inputs(self._artifact.plan, np.random.default_rng(seed))
         # A small model runs from the caches, so each set of kernels must first take them over.
         self._warm_up = self._artifact.weights.size < 2 * target.l3_bytes
 
@@ -208,23 +209,16 @@ class _ModelTimer:
     def outputs(self, configs: Configs) -> list[Any]:
         return self._model(configs).run(None, self._inputs)
 
-    def measure(self, config_sets: Sequence[Configs], least_rounds: int, deadline: float) -> Array:
+    def measure(self, config_sets: Sequence[Configs], deadline: float) -> Array:
         """Seconds by round, set of configs and step."""
         models = [self._model(configs) for configs in config_sets]
-        rounds: list[list[list[float]]] = []
         if not self._started:  # A first run touches the arena's pages and starts the threads.
             models[0].run(None, self._inputs)
             self._started = True
-        round_s = 0.0
-        while len(rounds) < least_rounds or (
-            len(rounds) < _MOST_ROUNDS and time.perf_counter() + round_s < deadline
-        ):
-            began = time.perf_counter()
-            times = {at: self._time(models[at]) for at in self._rng.permutation(len(models))}
-            rounds.append([times[at] for at in sorted(times)])
-            round_s = time.perf_counter() - began
+        samplers = [partial(self._time, model) for model in models]
+        times = time_in_turn(samplers, deadline - time.perf_counter(), most_rounds=_MOST_ROUNDS)
         # A kernel that does next to nothing may read as zero on a coarse clock.
-        return np.maximum(rounds, 1e-9)
+        return np.maximum(times, 1e-9).swapaxes(0, 1)
 
     def _time(self, model: Model) -> list[float]:
         if self._warm_up:
