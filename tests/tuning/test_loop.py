@@ -17,8 +17,7 @@ from tests.made_up_logs import tunecli as command
 from tests.simulation import MATMUL, layers_model, lines_of, toy_plugin, tried, true_time_s
 from tunecli.errors import DeviceError, LogError, UsageError
 from tunecli.ops.matmul import Matmul
-from tunecli.records.types import Failure, Finalist, ModelTiming, Trial
-from tunecli.tuning.finalists import pick_winner
+from tunecli.records.types import Failure, ModelTiming, Trial
 
 TASK = Matmul(64, 64, 64)
 FIVE_CONFIGS = """
@@ -195,20 +194,6 @@ def test_the_truly_best_config_wins_despite_drift_and_one_lucky_trial(tune, mach
     assert true_time_s(TASK, configs[19]) > 1.1 * best_s
     assert true_time_s(TASK, summary.tasks[0].config) < 1.01 * best_s
     assert summary.tasks[0].best_s > 0.55 * best_s
-
-
-def test_the_default_stays_unless_it_is_beaten_by_more_than_the_noise():
-    def winner(*others):
-        default = Finalist(config={}, times_s=(1.0, 1.3, 0.9, 1.2, 1.0, 1.1, 1.4), default=True)
-        rivals = [
-            Finalist(config={}, times_s=tuple(map(float.__mul__, default.times_s, factors)))
-            for factors in others
-        ]
-        return pick_winner([default, *rivals])
-
-    assert winner((0.9, 1.1, 0.97, 0.85, 1.08, 0.96, 1.02)) == 0
-    assert winner((0.995,) * 7) == 0
-    assert winner((0.1, 1.05, 1.05, 1.05, 1.05, 1.05, 1.05), (0.96,) * 7) == 2
 
 
 def test_finalists_that_fail_their_second_timing_give_way_to_others(tune, machine):

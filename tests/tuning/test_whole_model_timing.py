@@ -1,8 +1,3 @@
-from collections import Counter
-
-import numpy as np
-import pytest
-
 from tests import models
 from tests.kernel_harness import random_config
 from tunecli.compiler.planner import default_config
@@ -11,36 +6,9 @@ from tunecli.schedules.registry import register, unregister
 from tunecli.schedules.template import Template
 from tunecli.targets.cpu.host import host_target
 from tunecli.tuning import whole_model_timing
-from tunecli.tuning.whole_model_timing import ConfigTimes, choose_winner, time_finalists
+from tunecli.tuning.whole_model_timing import time_finalists
 
 TARGET = host_target(1)
-
-
-def drifting(rng, *true_times, rounds=15):
-    """The machine's speed wanders by 20%, and each entry has one lucky sample."""
-    speed = rng.uniform(0.8, 1.2, rounds)
-    entries = []
-    for position, true_time in enumerate(true_times):
-        samples = true_time * speed * rng.normal(1, 0.01, rounds)
-        samples[rng.integers(rounds)] *= 0.5
-        entries.append(
-            ConfigTimes({"position": position}, float(np.median(samples)), tuple(samples))
-        )
-    return entries
-
-
-@pytest.mark.parametrize(
-    ("true_times", "winner"), [((1.0, 0.95, 1.1, 0.9), 3), ((1.0, 1.0, 1.03), 0), ((1.0,), 0)]
-)
-def test_drift_and_luck_do_not_pick_the_winner(true_times, winner):
-    rngs = map(np.random.default_rng, range(20))
-    picks = Counter(choose_winner(drifting(rng, *true_times)).config["position"] for rng in rngs)
-    assert picks[winner] >= 19
-
-
-def test_too_few_rounds_leave_the_incumbent():
-    entries = drifting(np.random.default_rng(0), 1.0, 0.3, rounds=4)
-    assert choose_winner(entries) is entries[0]
 
 
 def other_configs(task, count):

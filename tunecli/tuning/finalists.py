@@ -4,11 +4,9 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from operator import truediv
-from statistics import median
 
 from tunecli.measure.protocol import Measurer
-from tunecli.records.noise import beats
+from tunecli.records.noise import pick_winner
 from tunecli.records.types import Final, Finalist
 from tunecli.schedules.template import Config
 from tunecli.tuning.loop import significant
@@ -81,7 +79,7 @@ def _retime(
     return Final(
         task=progress.info.name,
         finalists=finalists,
-        winner=pick_winner(finalists),
+        winner=_winner(finalists),
         worker=results[0].worker or None,
         run_s=round(time.monotonic() - started, 5),
     )
@@ -113,18 +111,11 @@ def _finalists(progress: TaskProgress, count: int) -> list[Config]:
     return chosen
 
 
-def pick_winner(finalists: Sequence[Finalist]) -> int | None:
-    """The fastest by round-for-round ratios. The default stays unless it loses beyond the noise."""
-    usable = {
-        index: one.times_s
+def _winner(finalists: Sequence[Finalist]) -> int | None:
+    """The first that still works is the one to beat. That is the default, unless it has failed."""
+    usable = [
+        index
         for index, one in enumerate(finalists)
         if one.times_s and all(0 < time_s < math.inf for time_s in one.times_s)
-    }
-    if not usable:
-        return None
-    # A round's median is the machine's speed at that moment.
-    speeds = [median(samples) for samples in zip(*usable.values(), strict=False)]
-    best = min(usable, key=lambda index: median(map(truediv, usable[index], speeds)))
-    default = next((index for index in usable if finalists[index].default), best)
-    faster = median(usable[best]) < median(usable[default])
-    return best if faster and beats(usable[best], usable[default]) else default
+    ]
+    return usable[pick_winner([finalists[index].times_s for index in usable])] if usable else None

@@ -19,7 +19,7 @@ from tunecli.compiler.planner import Planner, default_config
 from tunecli.graph.program import KernelStep, Program
 from tunecli.measure.timing import time_in_turn
 from tunecli.ops.task import Array, Task
-from tunecli.records.noise import beats
+from tunecli.records.noise import pick_winner
 from tunecli.runtime.cpu import CpuExecutor
 from tunecli.runtime.model import Model
 from tunecli.schedules.template import Config
@@ -34,8 +34,6 @@ _BUILT_AT_ONCE = 6
 """Kernels that compile side by side, and by which building may overrun its time."""
 _SPARE_WEIGHT_BYTES = 384 << 20
 _MOST_ROUNDS = 200
-_LEAST_ROUNDS_TO_WIN = 5
-"""With dozens of challengers, fewer would let one of them win by luck."""
 
 
 @dataclass(frozen=True)
@@ -106,16 +104,19 @@ def time_finalists(
         finalists_end = now + (start + seconds - now) * _FINALISTS_SHARE if depth > 1 else now
         times = timer.measure(config_sets, finalists_end)
         entries = {task: _entries(program, task, configs, times) for task, configs in built.items()}
-        winners = {task: choose_winner(entered).config for task, entered in entries.items()}
+        winners = {
+            task: entered[pick_winner([one.samples for one in entered])].config
+            for task, entered in entries.items()
+        }
 
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         final = [defaults, winners, *([incumbents] if winners != incumbents else [])]
         totals = timer.measure(final, start + seconds).sum(axis=2).T.tolist()
-        tuned = 1
-        for rival in (*range(2, len(final)), 0):
-            if beats(totals[rival], totals[tuned]):
-                tuned = rival
-        pairs = zip(timer.outputs(final[tuned]), timer.outputs(defaults), strict=True)
+        tuned = pick_winner(totals)
+        untuned = timer.outputs(defaults)
+        pairs = [
+            pair for one in final[1:] for pair in zip(timer.outputs(one), untuned, strict=True)
+        ]
         # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
         gaps = [agreement(got, expected) for got, expected in pairs if is_floating(expected)]
     return ModelResult(
@@ -125,17 +126,6 @@ def time_finalists(
         tuned_times_s=tuple(totals[tuned]),
         difference=max((gap.relative_error for gap in gaps), default=0.0),
         agree=all(gap.matches for gap in gaps),
-    )
-
-
-def choose_winner(entries: Sequence[ConfigTimes]) -> ConfigTimes:
-    """The first entry, or the fastest of those that beat it clearly."""
-    incumbent = entries[0].samples
-    if len(incumbent) < _LEAST_ROUNDS_TO_WIN:
-        return entries[0]
-    better = [entry for entry in entries[1:] if beats(entry.samples, incumbent)]
-    return min(
-        better, key=lambda entry: np.median(np.divide(entry.samples, incumbent)), default=entries[0]
     )
 
 
