@@ -13,21 +13,20 @@ MODULES = [f"define i32 @number{at}() {{ ret i32 {at} }}" for at in range(4)]
 
 
 @pytest.fixture(autouse=True)
-def eager_children(monkeypatch):
+def eager_worker(monkeypatch):
+    """It gets the first module at once."""
     monkeypatch.setattr(parallel_build, "usable_cores", lambda: 2)
-    monkeypatch.setattr(parallel_build, "_WORTH_CHILDREN", len(MODULES[0]))
-    # With nothing taken back from the queue, the child gets all but the first module.
-    monkeypatch.setattr(parallel_build.Future, "cancel", lambda future: False)
+    monkeypatch.setattr(parallel_build, "_WORTH_WORKERS", 0)
 
 
 def build(modules):
-    with closing(parallel_build.ParallelBuild(TARGET)) as works:
+    with closing(parallel_build.ParallelBuild(TARGET)) as building:
         for text in modules:
-            works.add(text)
-        return works.objects()
+            building.add(text)
+        return building.objects()
 
 
-def test_a_child_gives_the_same_objects_in_order_and_is_then_ended(monkeypatch):
+def test_a_worker_gives_the_same_objects_in_order_and_is_then_ended(monkeypatch):
     here, before = [], set(psutil.Process().children())
 
     def compile_here(target, text):
@@ -36,18 +35,16 @@ def test_a_child_gives_the_same_objects_in_order_and_is_then_ended(monkeypatch):
 
     monkeypatch.setattr(parallel_build, "compile_object", compile_here)
     assert build(MODULES) == tuple(compile_object(TARGET, text) for text in MODULES)
-    assert here == MODULES[:1]
+    assert MODULES[0] not in here
     assert set(psutil.Process().children()) <= before
 
 
-@pytest.mark.parametrize(
-    "command", [["/absent/python"], [sys.executable, "-c", "print('hello'); input()"]]
-)
-def test_what_a_child_cannot_do_is_done_here(command, monkeypatch):
-    monkeypatch.setattr(parallel_build, "python_command", lambda module: command)
+def test_without_a_worker_it_warns_and_compiles_here(monkeypatch, caplog):
+    monkeypatch.setattr(sys, "executable", "/absent/python")
     assert build(MODULES) == tuple(compile_object(TARGET, text) for text in MODULES)
+    assert caplog.text.count("cannot start a process") == 1
 
 
-def test_an_error_in_a_child_is_raised_here():
+def test_an_error_in_a_worker_is_raised_here():
     with pytest.raises(RuntimeError, match="parsing"):
-        build([MODULES[0], "nonsense"])
+        build(["nonsense", MODULES[0]])

@@ -1,24 +1,35 @@
 """Compiles a model's kernels on all cores.
 
-llvmlite lets one thread at a time into LLVM, so the other cores are used through child processes.
-They only save time: whatever one fails to do is done in this process.
+llvmlite lets one thread at a time into LLVM, so the other cores are used through workers.
 """
 
-import pickle
-import subprocess
-import sys
-import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+import logging
+import math
+from collections import deque
+from collections.abc import Sequence
 
-from tunecli.targets.child_python import python_command, python_environment
+from tunecli.measure.serve import Reply
+from tunecli.measure.stages import StageBoard
+from tunecli.measure.worker import Worker, wait_for_news
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.target import CpuTarget
 
-_MOST_CHILDREN = 7
-_WORTH_CHILDREN = 400_000
-"""Characters of IR. LLVM gets through these in about the time that a child takes to start."""
+_logger = logging.getLogger(__name__)
+_MOST_WORKERS = 7
+_WORTH_WORKERS = 400_000
+"""Characters of IR. LLVM gets through these in about the time that a worker takes to start."""
+
+
+class Compiler:
+    """The service in a worker."""
+
+    def __init__(self, board: StageBoard, target: CpuTarget) -> None:
+        self._board, self._target = board, target
+
+    def compile(self, texts: Sequence[str]) -> list[bytes]:
+        self._board.enter("compile", math.inf)
+        return [compile_object(self._target, text) for text in texts]
 
 
 class ParallelBuild:
@@ -27,74 +38,58 @@ class ParallelBuild:
     def __init__(self, target: CpuTarget) -> None:
         self._target = target
         self._objects: list[bytes] = []
-        self._waiting: list[tuple[str, Future[bytes | None] | None]] = []
+        self._waiting: deque[tuple[int, str]] = deque()
+        """Each with its place among the objects."""
         self._characters = 0
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
-        children = min(usable_cores() - 1, _MOST_CHILDREN)
-        self._threads = ThreadPoolExecutor(children) if children else None
+        self._batches: dict[Worker, dict[int, str]] = {}
+        self._workers = [
+            Worker(f"{__name__}:{Compiler.__name__}", [target])
+            for _ in range(min(usable_cores() - 1, _MOST_WORKERS))
+        ]
 
     def add(self, text: str) -> None:
         self._characters += len(text)
-        future = None
-        if self._threads is not None and self._characters > _WORTH_CHILDREN:
-            future = self._threads.submit(self._compile_in_child, text)
-        self._waiting.append((text, future))
+        self._waiting.append((len(self._objects), text))
+        self._objects.append(b"")
+        self._share_out()
 
     def objects(self) -> tuple[bytes, ...]:
         """One for every module so far, in order."""
-        done: dict[int, bytes] = {}
-        # The children work from the front of the queue, and this process from its back.
-        for at, (text, future) in reversed(list(enumerate(self._waiting))):
-            if future is None or future.cancel():
-                done[at] = compile_object(self._target, text)
-        for at, (text, future) in enumerate(self._waiting):
-            code = done.get(at) or (future and future.result())
-            self._objects.append(code or compile_object(self._target, text))
-        self._waiting.clear()
+        while self._waiting or self._batches:
+            if self._waiting:
+                place, text = self._waiting.pop()
+                self._objects[place] = compile_object(self._target, text)
+            else:
+                wait_for_news(self._batches)
+            self._share_out()
         return tuple(self._objects)
 
     def close(self) -> None:
-        threads, self._threads = self._threads, None
-        if threads is not None:
-            threads.shutdown(cancel_futures=True)
-        for child in self._children.values():
-            child.kill()
-            with suppress(OSError), child:  # Closes the pipes and reaps it.
-                pass
-        self._children.clear()
+        while self._workers:
+            self._workers.pop().close()
+        while self._batches:
+            self._waiting.extend(self._batches.popitem()[1].items())
 
-    def _compile_in_child(self, text: str) -> bytes | None:
-        thread = threading.get_ident()
-        try:
-            if thread not in self._children:
-                self._children[thread] = subprocess.Popen(
-                    python_command(__name__),
-                    env=python_environment(),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                )
-            child = self._children[thread]
-            assert child.stdin is not None and child.stdout is not None
-            child.stdin.write(pickle.dumps((self._target, text)))
-            child.stdin.flush()
-            return pickle.load(child.stdout)
-        except Exception:  # Unpickling stray output can raise anything.
-            # Its next answer could be taken for another module's.
-            if thread in self._children:
-                self._children[thread].kill()
-                self._children[thread].wait()
-            return None
+    def _share_out(self) -> None:
+        for worker in list(self._workers) if self._characters > _WORTH_WORKERS else ():
+            if reply := worker.poll():
+                self._collect(worker, reply)
+            if worker in self._workers and self._waiting and not worker.busy:
+                # Workers are seen to only between modules, so each gets several. Batches shrink
+                # with the queue, so that all end together.
+                count = math.ceil(len(self._waiting) / (2 * len(self._workers) + 2))
+                batch = self._batches[worker] = dict(self._waiting.popleft() for _ in range(count))
+                worker.request("compile", list(batch.values()))
 
-
-def _serve() -> None:
-    """A child's life, which ends when its parent's end of the pipe closes."""
-    with suppress(EOFError):
-        while True:
-            target, text = pickle.load(sys.stdin.buffer)
-            pickle.dump(compile_object(target, text), sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+    def _collect(self, worker: Worker, reply: Reply) -> None:
+        batch, fault = self._batches.pop(worker), reply.fault
+        if fault is None:
+            for place, code in zip(batch, reply.value, strict=True):
+                self._objects[place] = code
+        elif fault.progress.stage == "compile" and fault.signal != "SIGKILL":
+            # Trying again here could end the caller's process too.
+            raise RuntimeError(f"LLVM failed on a kernel: {fault.message}\n{fault.traceback}")
+        else:
+            _logger.warning("compiling with one core fewer, as a worker failed: %s", fault.message)
+            self._workers.remove(worker)
+            self._waiting.extend(batch.items())
