@@ -149,6 +149,16 @@ def test_workers_killed_while_idle_cost_no_trial(measurer):
     assert [one.status for one in measure(measurer, config(columns=5))] == ["ok"]
 
 
+def test_workers_frozen_while_idle_cost_no_trial(measurer, monkeypatch):
+    measure(measurer, config())
+    monkeypatch.setattr("tunecli.measure.worker.ANSWER_S", 1)
+    frozen = workers()
+    for worker in frozen:
+        worker.suspend()
+    results = measure(measurer, *(config(columns=7 + at) for at in range(3)), task=Matmul(5, 7, 11))
+    assert [one.status for one in results] == ["ok"] * 3 and frozen - workers()
+
+
 def test_calls_a_function_in_a_worker_of_its_own(measurer, caplog):
     caplog.set_level(logging.DEBUG, "tunecli.measure")
     script = "print('hello') or __import__('os').getpid()"

@@ -10,15 +10,22 @@ from tunecli.measure.worker import Worker, wait_for_news
 from tunecli.targets.child_python import python_environment
 
 SERVICE = """
-import ctypes, os, pathlib
+import ctypes, os, pathlib, signal
 
 class Service:
     def __init__(self, board):
-        self.leaked = []
+        self.board, self.leaked = board, []
 
     def leak(self, megabytes):
         self.leaked.append(b"x" * (megabytes << 20))
         return os.getpid()
+
+    def length(self, data):
+        return len(data)
+
+    def freeze(self):
+        self.board.enter("run", 0.2)
+        os.kill(os.getpid(), signal.SIGSTOP)
 
     def hang_holding_the_gil(self, path):
         pathlib.Path(path).write_text("hanging")
@@ -52,6 +59,18 @@ def test_a_worker_lives_on_until_it_has_grown():
         (first,) = {ask(worker, "leak", 0).value for _ in range(20)}
         assert ask(worker, "leak", 100).value == first
         assert ask(worker, "leak", 0).value != first
+
+
+def test_a_request_too_large_for_the_pipe_outlives_a_frozen_worker(monkeypatch):
+    monkeypatch.setattr("tunecli.measure.worker.ANSWER_S", 1)
+    with closing(Worker("made_up_service:Service", [])) as worker:
+        psutil.Process(ask(worker, "leak", 0).value).suspend()
+        assert ask(worker, "length", bytes(8 << 20)).value == 8 << 20
+
+
+def test_a_request_that_freezes_two_workers_is_at_fault():
+    with closing(Worker("made_up_service:Service", [])) as worker:
+        assert ask(worker, "freeze").fault.status == "run_timeout"
 
 
 def test_a_process_that_cannot_be_started_is_a_device_error(monkeypatch):

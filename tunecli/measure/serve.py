@@ -24,7 +24,7 @@ import psutil
 
 from tunecli.errors import InvalidScheduleError, TunecliError
 from tunecli.measure.device import WrongAnswerError
-from tunecli.measure.stages import Cause, Fault, StageBoard, StageTimeoutError
+from tunecli.measure.stages import START_TIMEOUT_S, Cause, Fault, StageBoard, StageTimeoutError
 
 STACK_SIGNAL = signal.SIGUSR1
 """Makes a worker print where it is."""
@@ -60,6 +60,7 @@ class _Server:
         self._service = pkgutil.resolve_name(service)(self._board, *arguments)
 
     def _call(self, request: bytes) -> Any:
+        self._board.reset("start", START_TIMEOUT_S)
         method, arguments = pickle.loads(request)
         return getattr(self._service, method)(*arguments)
 

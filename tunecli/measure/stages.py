@@ -13,6 +13,7 @@ from tunecli.ops.task import Task
 from tunecli.records.types import Failure, Status
 
 Stage: TypeAlias = Literal[
+    "queued",
     "start",
     "device",
     "schedule",
@@ -135,7 +136,7 @@ class Fault:
     @property
     def status(self) -> Status:
         stage = self.progress.stage
-        if stage in ("start", "device"):
+        if stage in ("queued", "start", "device"):
             return "device_error"
         if self.cause == "wrong":
             return "wrong_answer"

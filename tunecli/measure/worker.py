@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import struct
 import subprocess
 import tempfile
 import time
@@ -13,6 +14,8 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import psutil
+
 from tunecli.measure.serve import LONGEST_TEXT, STACK_SIGNAL, Reply
 from tunecli.measure.stages import START_TIMEOUT_S, Fault, Progress, StageBoard
 from tunecli.targets.child_python import python_command, python_environment
@@ -20,6 +23,8 @@ from tunecli.targets.child_python import python_command, python_environment
 logger = logging.getLogger(__name__)
 
 POLL_S = 0.1
+ANSWER_S = 3
+"""How long a worker that has started may leave a request untouched, or stay stopped."""
 _STACK_WAIT_S = 1.0
 _PAUSE_S = 0.02
 _EXIT_WAIT_S = 1.0
@@ -37,6 +42,8 @@ class _Process:
             kept.callback(self.board.close)
             self.board.reset("start", START_TIMEOUT_S)
             near, far = socket.socketpair()
+            # A message larger than the socket's buffer would wait for a frozen child for ever.
+            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", ANSWER_S, 0))
             self.connection = kept.enter_context(Connection(near.detach()))
             watched, held = os.pipe()
             kept.callback(os.close, held)
@@ -55,6 +62,11 @@ class _Process:
             self.end = weakref.finalize(self, _end, self.child, kept.pop_all(), os.getpid())
         if cpus and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(self.child.pid, cpus)
+
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.child.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def await_output(self, patience_s: float) -> None:
         """Wait until the child has printed something, and has paused."""
@@ -89,6 +101,7 @@ class Worker:
         self._ready = False
         self._request: tuple[str, tuple[Any, ...]] | None = None
         self._asked_at = 0.0
+        self._may_retry = True
         self.start_fault: Fault | None = None
         """Why the last start failed, if it did."""
         self.failed_starts = 0
@@ -118,11 +131,12 @@ class Worker:
                 progress = Progress(0, 0, 0, "start")
                 self._note_start(Fault("raised", progress, f"cannot start a process: {error}"))
                 return
+            self._asked_at = time.monotonic()
             self._send(self._process, self._service)
 
     def request(self, method: str, *arguments: Any) -> None:
         self.start()
-        self._request = method, arguments
+        self._request, self._may_retry = (method, arguments), True
         if self._process and self._ready:
             self._send_request(self._process)
 
@@ -165,7 +179,7 @@ class Worker:
     def _send_request(self, process: _Process) -> None:
         if self._request is not None:
             self._asked_at = time.monotonic()
-            process.board.reset("start", START_TIMEOUT_S)
+            process.board.reset("queued", ANSWER_S if self._may_retry else START_TIMEOUT_S)
             self._send(process, self._request)
 
     def _send(self, process: _Process, message: object) -> None:
@@ -174,17 +188,27 @@ class Worker:
             process.connection.send(message)
 
     def _news(self, process: _Process) -> Reply | None:
-        progress = process.board.read()
-        overdue = time.monotonic() > progress.deadline
+        progress, now = process.board.read(), time.monotonic()
+        overdue, gone = now > progress.deadline, process.child.poll() is not None
         if process.connection.poll():
             try:
                 reply: Reply = process.connection.recv()
             except (EOFError, OSError):
-                return self._lose(_death(process))
-            if output := process.take_output():
-                logger.debug("a worker printed: %s", output)
-            return reply
-        if process.child.poll() is not None:
+                gone = True
+            else:
+                if output := process.take_output():
+                    logger.debug("a worker printed: %s", output)
+                return reply
+        stopped = (overdue or now > self._asked_at + ANSWER_S) and process.is_stopped()
+        untouched = (gone or overdue) and process.board.read().stage == "queued"
+        # Neither is the request's doing, unless it happens to a second worker too.
+        if (stopped or untouched) and self._may_retry:
+            logger.debug("a worker did not answer, and is replaced")
+            self._may_retry = False
+            self._end_process()
+            self.start()
+            return None
+        if gone:
             return self._lose(_death(process))
         return self._lose(_hang(process, progress)) if overdue else None
 
