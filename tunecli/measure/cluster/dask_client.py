@@ -1,6 +1,7 @@
 """The driver's connection to a Dask scheduler. The only module that imports Dask."""
 
 import asyncio
+import logging
 import operator
 import pickle
 import pkgutil
@@ -14,11 +15,14 @@ from typing import Any
 
 from distributed import Client
 
+_logger = logging.getLogger(__name__)
+
 CONNECT_TIMEOUT_S = 10.0
 _BENCH = "tunecli.measure.cluster.bench:Bench"
 _ROLL_CALL_S = 0.5
 _SILENCE_S = 30.0
 _CLOSE_S = 1.0
+_THREAD = "tunecli-dask"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,13 @@ class Answer:
 
 
 Handler = Callable[[Answer], None]
+
+
+def _not_ours(record: logging.LogRecord) -> bool:
+    """Dask prints a traceback when it loses the scheduler, which the caller reports in a line."""
+    if record.threadName == _THREAD:
+        _logger.debug("%s: %s", record.name, record.getMessage(), exc_info=record.exc_info)
+    return record.threadName != _THREAD
 
 
 class DaskClient:
@@ -46,8 +57,13 @@ class DaskClient:
         self._benches: dict[str, Any] = {}
         self._answers: queue.SimpleQueue[tuple[Handler, Answer]] = queue.SimpleQueue()
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(lambda _, context: _logger.debug("asyncio: %s", context))
+        # A logger's filter does not see its children's records, so each gets its own.
+        for name in list(logging.root.manager.loggerDict):
+            if name.partition(".")[0] in ("distributed", "tornado"):
+                logging.getLogger(name).addFilter(_not_ours)
         self._life = self._loop.create_task(self._live(address))
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=_THREAD, daemon=True)
         self._thread.start()
 
     def ask(
