@@ -98,17 +98,18 @@ def _link(code: bytes, target: CpuTarget) -> bytes | None:
     if linker is None:
         _logger.warning("no shared library was made, since %s is not on the PATH", names[0])
         return None
-    with tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
-        Path(folder, "model.o").write_bytes(code)
-        command = [linker, "-shared", "-o", "model.so", "model.o", "-lpthread", "-lm"]
-        try:
+    command = [linker, "-shared", "-o", "model.so", "model.o", "-lpthread", "-lm"]
+    try:
+        with tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
+            Path(folder, "model.o").write_bytes(code)
             subprocess.run(
                 command, cwd=folder, capture_output=True, check=True, timeout=_LINK_TIMEOUT_S
             )
             return Path(folder, "model.so").read_bytes()
-        except (OSError, subprocess.SubprocessError) as error:
-            cause = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
-            _logger.warning(
-                "no shared library was made, since %s failed: %s", linker, cause or error
-            )
-            return None
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+        _logger.warning(
+            "no shared library was made, since linking with %s in %s failed: %s",
+            *(linker, tempfile.tempdir, cause or error),
+        )
+        return None

@@ -22,6 +22,7 @@ from tunecli.runtime.cpu import CpuExecutor, address_of
 from tunecli.runtime.executor import Executor
 from tunecli.runtime.fallback import FallbackRunner
 from tunecli.runtime.inputs import TensorInfo, conform, unknown_name, wrong_inputs
+from tunecli.targets.forks import after_fork
 from tunecli.targets.target import CpuTarget, Target
 
 _WORTH_ALIGNING_BYTES = 1 << 15
@@ -255,4 +256,4 @@ def _after_fork() -> None:
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -1,6 +1,5 @@
 """LLVM IR text to a CPU's object code or assembly."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -9,9 +8,14 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tunecli.targets.cpu.features import feature_string
+from tunecli.targets.forks import hold_across_forks
 from tunecli.targets.target import CpuTarget
 
-_generating = threading.Lock()
+_in_llvm = llvm.ffi.lib._lock
+"""What llvmlite holds during each call. It has no public name."""
+
+# A child that is forked while another thread is inside LLVM would wait for that thread for ever.
+hold_across_forks(_in_llvm)
 
 
 @cache
@@ -61,7 +65,7 @@ def _code_generator(target: CpuTarget) -> Iterator[Any]:
 
     The switch belongs to the whole process, where others may use LLVM too, so it is put back.
     """
-    with _generating:
+    with _in_llvm:
         llvm.set_option("tunecli", "-disable-lsr=1")
         try:
             yield _machine(target)

@@ -1,18 +1,19 @@
-"""How many cores this process may use, and how large their caches are."""
+"""How many cores this process may use, how large their caches are, and how much memory."""
 
 import math
 import os
 import re
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tunecli.targets.cpu import system
+from tunecli.targets.cpu.system import read_setting
+
 _ROOT = Path("/")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-_MACOS_CACHES = {1: "hw.l1dcachesize", 2: "hw.l2cachesize", 3: "hw.l3cachesize"}
+_MACOS_CACHES = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
 
 
 def allowed_cpus() -> tuple[int, ...]:
@@ -27,7 +28,11 @@ def usable_cores(root: Path = _ROOT) -> int:
 
     Two threads of one core share its arithmetic units, which one kernel thread already fills. A
     part of a core is left out, since a throttled thread holds all the others at a barrier.
+    So is an efficiency core of Apple's, for the same reason.
     """
+    if system.is_macos():
+        fast = system.sysctl("hw.perflevel0.physicalcpu") or system.sysctl("hw.physicalcpu")
+        return fast or len(allowed_cpus())
     cores = len(physical_cores(root))
     quota = cpu_quota(root)
     return cores if quota is None else max(1, min(cores, math.floor(quota)))
@@ -37,7 +42,9 @@ def physical_cores(root: Path = _ROOT) -> dict[str, list[int]]:
     """The logical CPUs of the affinity mask, by a name for the core that holds them."""
     cores: dict[str, list[int]] = {}
     for cpu in allowed_cpus():
-        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = read_setting(
+            root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        )
         cores.setdefault(siblings or str(cpu), []).append(cpu)
     return cores
 
@@ -63,10 +70,10 @@ def threads_kept_apart(threads: int) -> Iterator[None]:
 def cpu_quota(root: Path = _ROOT) -> float | None:
     """The cores' worth of time that control groups allow, or None without a limit."""
     quotas = []
-    for folder in _control_groups(root):
-        limit = _read(folder / "cpu.max").split() or [
-            _read(folder / "cpu.cfs_quota_us"),
-            _read(folder / "cpu.cfs_period_us"),
+    for folder in _control_groups(root, "cpu"):
+        limit = read_setting(folder / "cpu.max").split() or [
+            read_setting(folder / "cpu.cfs_quota_us"),
+            read_setting(folder / "cpu.cfs_period_us"),
         ]
         # No limit is spelt `max` in version 2 and -1 in version 1.
         if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
@@ -74,43 +81,49 @@ def cpu_quota(root: Path = _ROOT) -> float | None:
     return min(quotas, default=None)
 
 
+def memory_bytes(root: Path = _ROOT) -> int:
+    """The machine's memory, or the least that a control group of this process allows."""
+    limits = [
+        read_setting(folder / name)
+        for folder in _control_groups(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([present, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
 def cache_bytes(root: Path = _ROOT) -> dict[int, int]:
     """The size of each level of data cache that the system reports."""
-    if sys.platform == "darwin":
+    if system.is_macos():
         return _macos_cache_bytes()
     sizes = {}
     for cache in (root / f"sys/devices/system/cpu/cpu{allowed_cpus()[0]}/cache").glob("index*"):
-        size = re.fullmatch(r"([1-9]\d*)([KMG]?)", _read(cache / "size"))
-        level = _read(cache / "level")
-        if size and level.isdecimal() and _read(cache / "type") != "Instruction":
+        size = re.fullmatch(r"([1-9]\d*)([KMG]?)", read_setting(cache / "size"))
+        level = read_setting(cache / "level")
+        if size and level.isdecimal() and read_setting(cache / "type") != "Instruction":
             sizes[int(level)] = int(size[1]) * _UNITS[size[2]]
     return sizes
 
 
 def _macos_cache_bytes() -> dict[int, int]:
-    sizes = {}
-    for level, name in _MACOS_CACHES.items():
-        with suppress(OSError, ValueError):
-            sizes[level] = int(subprocess.run(["sysctl", "-n", name], capture_output=True).stdout)
+    sizes = {
+        level: system.sysctl(f"hw.perflevel0.{name}") or system.sysctl(f"hw.{name}")
+        for level, name in _MACOS_CACHES.items()
+    }
+    # Apple's own cores share their second level, which a target gives for one core.
+    sizes[2] //= system.sysctl("hw.perflevel0.cpusperl2") or 1
     return {level: size for level, size in sizes.items() if size}
 
 
-def _control_groups(root: Path) -> Iterator[Path]:
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's groups and their ancestors, any of which may hold the limit.
 
     In a container the mount is the group itself, and the longer paths do not exist.
     """
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            for mount in {controllers, "cpu" if controllers else ""}:
+            for mount in {controllers, controller if controllers else ""}:
                 for ancestor in (group, *group.parents):
                     yield root / "sys/fs/cgroup" / mount / ancestor
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -15,15 +15,28 @@ _X86 = """
     avx avx2 fma fma4 xop f16c avxvnni avxifma avxneconvert avxvnniint8 avxvnniint16
     avx512f avx512cd avx512dq avx512bw avx512vl avx512ifma avx512vbmi avx512vbmi2 avx512vnni
     avx512bitalg avx512vpopcntdq avx512bf16 avx512fp16 avx10.1 avx10.2
-    egpr ndd nf ccmp push2pop2 ppx zu
+    amx-tile amx-int8 amx-bf16 egpr ndd nf ccmp push2pop2 ppx zu
 """
 _ARM = """
     neon fullfp16 fp16fml dotprod i8mm bf16 rdm complxnum fptoint sha3 lse rcpc rcpc-immo
     sve sve2 cssc mops
 """
 KNOWN_FEATURES = {"x86_64": tuple(sorted(_X86.split())), "aarch64": tuple(sorted(_ARM.split()))}
+ARM_DOT_PRODUCTS = {"dotprod": "asimddp", "i8mm": "i8mm", "bf16": "bf16"}
+"""LLVM's names for them, with Linux's."""
 
 _PROBE_TIMEOUT_S = 60
+
+
+def identifying_features(target: CpuTarget) -> tuple[str, ...]:
+    """The features that tell chips apart in a library, whose keys must not change.
+
+    AMX, and the dot products of an AArch64 chip that LLVM cannot name, were not always detected.
+    """
+    unnamed = ARM_DOT_PRODUCTS if target.cpu == "generic" else ()
+    return tuple(
+        name for name in target.features if not name.startswith("amx-") and name not in unnamed
+    )
 
 
 def feature_string(target: CpuTarget) -> str:

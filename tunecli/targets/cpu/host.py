@@ -3,12 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from tunecli.errors import TargetError
 from tunecli.targets.cpu.cores import cache_bytes, usable_cores
-from tunecli.targets.cpu.features import KNOWN_FEATURES, probe_features
+from tunecli.targets.cpu.features import ARM_DOT_PRODUCTS, KNOWN_FEATURES, probe_features
+from tunecli.targets.cpu.system import amx_permitted, read_setting, require_supported
 from tunecli.targets.target import CpuTarget
 
 
@@ -38,6 +40,7 @@ def _system(target: CpuTarget) -> str:
 
 @cache
 def _host() -> CpuTarget:
+    require_supported()
     host = CpuTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), (), threads=1)
     if host.architecture not in KNOWN_FEATURES or not _system(host):
         raise TargetError(
@@ -60,10 +63,14 @@ def _host_features(host: CpuTarget) -> tuple[str, ...]:
     with suppress(RuntimeError):
         reported = dict(llvm.get_host_cpu_features())
     if host.architecture == "x86_64":
-        return tuple(name for name in KNOWN_FEATURES["x86_64"] if reported.get(name))
+        found = [name for name in KNOWN_FEATURES["x86_64"] if reported.get(name)]
+        return tuple(name for name in found if not name.startswith("amx-") or amx_permitted())
     # For AArch64 it reports only a few, so the CPU's name gives the rest. SVE needs the operating
     # system's support too, and counts only where it is reported.
     named = probe_features(host.triple, host.cpu)
+    if host.cpu == "generic":
+        listed = read_setting(Path("/proc/cpuinfo")).split()
+        reported |= {name: True for name, flag in ARM_DOT_PRODUCTS.items() if flag in listed}
     return tuple(
         name
         for name in KNOWN_FEATURES["aarch64"]

@@ -14,6 +14,7 @@ from tunecli.ops.task import Array
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.loader import LoadedCode
 from tunecli.targets.cpu.pool_code import RUN, START, STOP, pool_bytes, pool_module
+from tunecli.targets.forks import after_fork
 from tunecli.targets.memory import aligned_zeros
 from tunecli.targets.target import CpuTarget
 
@@ -102,4 +103,4 @@ def _after_fork() -> None:
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)
