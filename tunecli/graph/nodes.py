@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Array, Shape, Task
+from tunecli.sizes import Symbol
 
 FUSED_DOMAIN = "tunecli"
 TASK_DTYPES = ("float32", "float16")
@@ -16,7 +20,7 @@ OPAQUE = "object"
 @dataclass(frozen=True)
 class TensorType:
     shape: Shape | None
-    """ONNX's logical shape, or None where it depends on the data."""
+    """ONNX's logical shape, or None where not even the rank is known."""
     dtype: str
     """NumPy's name (ml_dtypes' for bfloat16 and the narrow types), or `OPAQUE`."""
 
@@ -38,6 +42,19 @@ class Node:
       may be a constant. The residual and the output are `[*batch, m, n]`.
     - `Attention`: `q`, `k`, `v` and the output are `[batch, head, position, depth]`. The mask has
       four axes and broadcasts to `[batch, head, query, key]`. Any of them may be a constant.
+
+    Three nodes steer a run. Their bodies are graphs of their own, which share only the symbols.
+
+    - `ReadSize`, in `FUSED_DOMAIN`, has no outputs. It sets the one symbol that it `binds` from
+      its input, which is one int64 and may be in `Graph.sizes` or `Graph.constants`.
+    - `If` reads `(condition, *outer)`. Its bodies, then and else, each take `outer` and give its
+      outputs, in equal types. Each body sets the symbols that the node `binds`.
+    - `Loop` reads `(trips, condition, *carried, *outer)` and gives `(*carried, *stacked)`. `trips`
+      is one known size. The condition may be left out, and then all the trips are made. The body
+      takes `(*carried, *outer)` and gives `(condition, *carried, *rows)`; a carried value keeps
+      its type. The attribute `carried` counts them. The symbol that it `binds` is the trip's
+      number in the body, and the number of trips made afterwards. A stacked output is
+      `[trips, *row]`, and is not defined past the trips made.
     """
 
     op_type: str
@@ -56,6 +73,12 @@ class Node:
     origins: tuple[str, ...] = ()
     """The operators of the user's model that it computes, where that is not just `op_type`."""
     task: Task | None = None
+    binds: tuple[Symbol, ...] = ()
+    """The symbols that get their values when it runs, such as the length of NonZero's output.
+
+    Such a node is never dead, and no node after it may be moved ahead of it.
+    """
+    bodies: tuple["Graph", ...] = ()
 
     @property
     def op_types(self) -> tuple[str, ...]:
@@ -79,9 +102,26 @@ class Node:
         return not self.domain and self.op_type in op_types
 
 
+@dataclass(frozen=True)
+class Description:
+    """What a model says of itself, for those who ask a session. It changes no result."""
+
+    axes: Mapping[str, tuple[int | str | None, ...] | None] = field(default_factory=dict)
+    """Each input's and output's axes as the file has them: fixed, named or unknown."""
+    defaults: Mapping[str, TensorType] = field(default_factory=dict)
+    """The inputs that have a default, and that a caller may therefore feed or leave out."""
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    custom_metadata: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass
 class Graph:
-    """Every value is an input, a constant, or the output of exactly one node."""
+    """Every value is an input, a constant, a table of sizes, or the output of exactly one node."""
 
     nodes: list[Node] = field(default_factory=list)
     inputs: tuple[str, ...] = ()
@@ -90,9 +130,23 @@ class Graph:
     types: dict[str, TensorType] = field(default_factory=dict)
     constants: dict[str, Array] = field(default_factory=dict)
     """Never written to. They may be transposed, broadcast or memory-mapped views."""
+    sizes: dict[str, Array] = field(default_factory=dict)
+    """The results of shape arithmetic: small arrays of objects, each a `Size`, not all fixed.
+
+    Their integer type is in `types`.
+    """
+    conditions: list[Condition] = field(default_factory=list)
+    """What was assumed of the sizes. Each is to be checked as soon as its symbols are set."""
+    description: Description = Description()
+    exact_outputs: frozenset[str] = frozenset()
+    """The output names of a body whose values reach a comparison or a rounding outside it."""
+
+    def known(self, value: str) -> Array | None:
+        """The elements of a constant or of a table of sizes."""
+        return self.constants.get(value, self.sizes.get(value))
 
     def shape(self, value: str) -> Shape:
-        """The shape of a value that is known to have a static one."""
+        """The shape of a value whose rank is known."""
         shape = self.types[value].shape
         if shape is None:
             raise ValueError(f"the shape of {value} depends on the data")
@@ -102,7 +156,7 @@ class Graph:
         return math.prod(self.shape(value))
 
     def is_static(self, node: Node) -> bool:
-        """Whether all that a node reads and writes are numeric tensors of known shape."""
+        """Whether all that a node reads and writes are numeric tensors of known rank."""
         types = (self.types[name] for name in (*node.reads, *node.outputs) if name)
         return all(kind.shape is not None and kind.dtype != OPAQUE for kind in types)
 
@@ -119,12 +173,28 @@ class Graph:
         self.constants[name] = array
         return name
 
+    def new_sizes(self, hint: str, sizes: Any, dtype: str = "int64") -> str:
+        """Declare a size, or a list or array of them. It is a constant if all of them are fixed."""
+        array = np.array(sizes, object)
+        if all(isinstance(size, int) for size in array.flat):
+            return self.new_constant(hint, array.astype(dtype))
+        name = self.new_value(hint, TensorType(array.shape, dtype))
+        self.sizes[name] = array
+        return name
+
     def copy(self) -> "Graph":
         """A graph that passes can change without touching this one. The arrays are shared."""
         return Graph(
-            list(self.nodes),
+            [
+                replace(node, bodies=tuple(map(Graph.copy, node.bodies))) if node.bodies else node
+                for node in self.nodes
+            ],
             self.inputs,
             dict(self.outputs),
             dict(self.types),
             dict(self.constants),
+            dict(self.sizes),
+            list(self.conditions),
+            self.description,
+            self.exact_outputs,
         )
