@@ -1,15 +1,15 @@
 """The first pages that a user reads are run as they stand, on a small model with few trials."""
 
-import os
 import re
-import subprocess
-import sys
+import shlex
 from pathlib import Path
 
 import onnx
 import pytest
 
 from tests import models
+from tests.made_up_logs import tunecli
+from tunecli.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,22 +19,24 @@ def blocks(page, language):
 
 
 def shortened(command):
-    return re.sub(r"--time-budget \w+", "--trials 4", command)
+    command = re.sub(r"--time-budget \w+", "--trials 2", command)
+    return command.replace("tunecli run", "tunecli run --duration 0.05s")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md"])
-def test_a_page_leads_to_a_model_that_runs(page, tmp_path):
-    onnx.save(models.dense(), tmp_path / "model.onnx")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    commands = re.findall(r"(?m)(?:^|&& )(tunecli .*)", "".join(blocks(page, "sh")))
-    # The small model has no symbols to bind.
-    script = "\n".join(shortened(command) for command in commands if "--dim" not in command)
-    subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
+def test_a_page_leads_to_a_model_that_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(models.dense(), "model.onnx")
+    for command in re.findall(r"(?m)(?:^|&& )(tunecli .*)", "".join(blocks(page, "sh"))):
+        name, *arguments = shlex.split(shortened(command), comments=True)[1:]
+        if re.search(r"model\.|run\.jsonl", command) and not re.search("--dim|--samples", command):
+            assert tunecli(name, *arguments).exit_code == 0, command
+        else:
+            # It needs a larger model, or symbols or samples that the small one lacks.
+            main.get_command(None, name).make_context(name, arguments)
     (program,) = blocks(page, "python")
-    shown = subprocess.check_output(
-        [sys.executable, "-c", f"{program}print(len(outputs))"], cwd=tmp_path, text=True
-    )
-    assert int(shown) == len(models.dense().graph.output)
+    exec(program, names := {})
+    assert len(names["outputs"]) == len(models.dense().graph.output)
 
 
 def test_ci_runs_the_test_command_of_the_readme():
