@@ -162,7 +162,7 @@ class SimulatedMachine:
             for config, times in zip(configs, zip(*rounds, strict=True), strict=True)
         ]
 
-    def call(self, function, arguments, deadline):
+    def call(self, function, arguments, deadline, keep=False):
         if function.endswith("measure_peak_flops"):
             return 1e11
         _, _, finalists, seconds, _ = arguments

@@ -164,6 +164,8 @@ def test_calls_a_function_in_a_worker_of_its_own(measurer, caplog):
     script = "print('hello') or __import__('os').getpid()"
     assert measurer.call("builtins:eval", [script], math.inf) != os.getpid()
     assert "a worker printed: hello" in caplog.text
+    kept, same, other = (measurer.call("os:getpid", [], math.inf, keep) for keep in (1, 0, 0))
+    assert kept == same != other
     assert measurer.call("os:abort", [], math.inf).signal == "SIGABRT"
     assert measurer.call("time:sleep", [600], time.monotonic() + 0.2) is None
 

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,7 @@ class LocalMeasurer:
         self._binaries = sized_cache(_BINARIES_BYTES, _code_bytes)
         self._spent = Spent()
         self._weight_bytes = 0
+        self._holds_operands = False
 
     @cached_property
     def machine(self) -> Mapping[str, Any]:
@@ -83,17 +84,23 @@ class LocalMeasurer:
             return []
         return [job.results[at] for at in range(len(configs))]
 
-    def call(self, function: str, arguments: Sequence[Any], deadline: float) -> Any:
-        if self._spent.run_s:
-            # A whole model needs the memory that the tasks' operands hold. Workers start again
-            # when they are next asked.
+    def call(
+        self, function: str, arguments: Sequence[Any], deadline: float, keep: bool = False
+    ) -> Any:
+        if self._holds_operands:
+            # A whole model needs that memory. Workers start again when they are next asked.
             self._workers.close()
+            self._holds_operands = False
         # The function may time something.
         self._workers.await_start(deadline)
-        with closing(self._workers.caller) as caller:
+        caller = self._workers.caller
+        with ExitStack() as ending:
+            ending.callback(caller.close)
             caller.request("call", function, arguments)
             while not self._workers.must_stop(deadline):
                 for _, reply in self._workers.replies():
+                    if keep and not reply.fault:
+                        ending.pop_all()
                     return reply.fault.failure if reply.fault else reply.value
         return None
 
@@ -106,6 +113,8 @@ class LocalMeasurer:
         return [Candidate(candidate.task, candidate.yardstick)]
 
     def _finish(self, jobs: Sequence[Job], deadline: float) -> Generator[Job, None, None]:
+        self._workers.caller.close()
+        self._holds_operands = True
         batch = Batch(self._workers, jobs, self._binaries, self._weight_bytes)
         return batch.finished_jobs(deadline, self._spent)
 

@@ -99,10 +99,13 @@ class Measurer(Protocol):
         passed were taken next to each other.
         """
 
-    def call(self, function: str, arguments: Sequence[Any], deadline: float) -> Any:
+    def call(
+        self, function: str, arguments: Sequence[Any], deadline: float, keep: bool = False
+    ) -> Any:
         """Run `"package.module:name"` in a worker of its own on the measuring machine.
 
         Returns its result, a Failure, or None if time ran out. Arguments and results are pickled.
+        With `keep`, a worker that returns is likely to serve the next call too.
         """
 
     def close(self) -> None:

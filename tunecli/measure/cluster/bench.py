@@ -71,8 +71,8 @@ class Bench:
     ) -> list[Measurement]:
         return self._measurer.compare(task, configs, duration_s, time.monotonic() + limit_s)
 
-    def call(self, function: str, arguments: Sequence[Any], limit_s: float) -> Any:
-        return self._measurer.call(function, arguments, time.monotonic() + limit_s)
+    def call(self, function: str, arguments: Sequence[Any], keep: bool, limit_s: float) -> Any:
+        return self._measurer.call(function, arguments, time.monotonic() + limit_s, keep)
 
     @property
     def _measurer(self) -> LocalMeasurer:

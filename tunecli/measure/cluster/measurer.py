@@ -107,8 +107,10 @@ class ClusterMeasurer:
             return [Measurement(Candidate(task, one), "device_error", _LOST) for one in configs]
         return [replace(measurement, worker=worker) for measurement in result or []]
 
-    def call(self, function: str, arguments: Sequence[Any], deadline: float) -> Any:
-        return self._on_one_worker(deadline, "call", function, arguments)[0]
+    def call(
+        self, function: str, arguments: Sequence[Any], deadline: float, keep: bool = False
+    ) -> Any:
+        return self._on_one_worker(deadline, "call", function, arguments, keep)[0]
 
     def close(self) -> None:
         self._workers.close()
