@@ -1,5 +1,6 @@
 """Writing a file whole or not at all, and telling when one stands in for another."""
 
+import codecs
 import os
 import secrets
 import shutil
@@ -69,8 +70,8 @@ def require_writable(path: Path, sources: Iterable[Path] = ()) -> None:
 
 
 def refuse_lfs_pointer(start: bytes, name: object, error: type[TunecliError]) -> None:
-    """`start` is the first 23 bytes of a file, or more. A clone without Git LFS has such stubs."""
-    if start.startswith(_LFS_POINTER):
+    """`start` is the first 64 bytes of a file, or more. A clone without Git LFS has such stubs."""
+    if start[:64].removeprefix(codecs.BOM_UTF8).lstrip().startswith(_LFS_POINTER):
         raise error(
             f"{name} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"
         )
