@@ -2,10 +2,12 @@
 
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import click
 import pytest
@@ -122,6 +124,20 @@ def test_a_full_disk_is_one_message(log):
     with open("/dev/full", "w") as full:
         result = subprocess.run([*COMMAND, "report", log], stdout=full, stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (2, b"error: No space left on device\n")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_short_write_is_an_error(tmp_path, unbuffered):
+    library = Path(__file__).parents[1] / "records" / "samples" / "library-v1"
+    with open(tmp_path / "export", "w") as file:
+        result = subprocess.run(
+            [*COMMAND, "library", "export", "--library", library],
+            stdout=file,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"},
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+        )
+    assert (result.returncode, result.stderr) == (2, b"error: File too large\n")
 
 
 def test_an_odd_terminal_still_gets_the_report(tmp_path):

@@ -54,6 +54,9 @@ class _Tunecli(click.Group):
 
             discard(sys.stdout)
         except OSError as error:
+            from tunecli.cli.output import discard
+
+            discard(sys.stdout)
             place = f"{error.filename}: " if error.filename else ""
             _stop(f"error: {place}{error.strerror or error}", _BAD_INPUT)
         except MemoryError:
@@ -81,6 +84,9 @@ class _WarningPrinter(logging.Handler):
 @contextmanager
 def _as_a_command() -> Iterator[None]:
     """Print warnings, and let SIGTERM unwind the stack so that temporary files are removed."""
+    if isinstance(raw := getattr(sys.stdout, "buffer", None), io.FileIO):
+        # Under PYTHONUNBUFFERED, what a short write leaves over would be dropped without an error.
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), sys.stdout.encoding)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
