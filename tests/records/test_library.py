@@ -9,6 +9,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from tests.made_up_logs import tunecli
 from tunecli.errors import LibraryError
@@ -213,3 +214,13 @@ def test_pruning_removes_stale_entries_and_keeps_those_it_cannot_judge(library):
     assert library.entries() == kept
     tunecli("library", "prune", "--task", "matmul_*")
     assert not list(library.folder.glob("*.jsonl"))
+
+
+@pytest.mark.parametrize("size", ["m", "k", "n"])
+@pytest.mark.parametrize("value", [0, -1])
+def test_pruning_survives_an_entry_with_impossible_sizes(library, size, value):
+    good = entry(1, config=dict(space_for(Matmul(1, 8, 8), TARGET).defaults[0]))
+    definition = {**good.definition, size: value}
+    library.add(map(Offer, [good, structs.replace(good, task="other", definition=definition)]))
+    assert tunecli("library", "prune").exit_code == 0
+    assert library.entries() == [good]

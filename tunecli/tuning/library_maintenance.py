@@ -56,9 +56,12 @@ def is_stale(entry: Entry) -> bool:
     if not any(one.name == name and one.version >= version for one in templates()):
         return False
     try:
-        space = space_for(decode_task(entry.definition), decode_target(entry.hardware))
+        task = decode_task(entry.definition)
     except ValueError:
         return False
-    except UnsupportedError:
+    try:
+        space = space_for(task, decode_target(entry.hardware))
+        return task.name != entry.task or space.current(entry.config) is None
+    except (UnsupportedError, ArithmeticError, LookupError, ValueError):
+        # Templates count on the sizes that an import gives, and a damaged entry may have any.
         return True
-    return space.current(entry.config) is None
