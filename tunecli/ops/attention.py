@@ -9,9 +9,26 @@ import numpy as np
 from tunecli.ops.digest import digest
 from tunecli.ops.strided import span, view
 from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
+from tunecli.sizes import Size
 
 DROPPING = -1e20
 """With `mask_drops`, a mask value at or below this takes the score's place."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values of earlier calls: operands `past_k` and `past_v`, strided like `k`.
+
+    `k` and `v` then hold only the new positions. The outputs `present_k` and `present_v` hold all,
+    as `[batch, key head, position, depth]`.
+    """
+
+    past: Size
+    k_strides: Shape
+    v_strides: Shape
+    rotary_strides: Shape | None = None
+    """For the (batch, position) of operands `cos` and `sin`. Each query and new key, of halves `a`
+    and `b`, first becomes `(a, b) * cos + (-b, a) * sin`. Needs as many new keys as queries."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +40,10 @@ class Attention(Task):
     """
 
     kind: ClassVar[str] = "attention"
-    batch: int
+    batch: Size
     heads: int
-    queries: int
-    keys: int
+    queries: Size
+    keys: Size
     key_depth: int
     value_depth: int
     scale: float
@@ -43,6 +60,7 @@ class Attention(Task):
     dtype: str = "float32"
     mask_drops: bool = False
     """The mask comes from a `Where`: a score that it drops has no effect, even if not finite."""
+    cache: Cache | None = None
 
     @property
     def name(self) -> str:
@@ -52,6 +70,7 @@ class Attention(Task):
             dimensions(sizes),
             "mask" * (self.mask_strides is not None),
             "causal" * self.causal,
+            "cache" * (self.cache is not None),
             digest(self),
             dtype=self.dtype,
         )
@@ -61,16 +80,28 @@ class Attention(Task):
         pairs = self.batch * self.heads * self.queries * self.keys
         return 2 * pairs * (self.key_depth + self.value_depth)
 
+    @property
+    def key_heads(self) -> int:
+        return self.heads // self.heads_per_key
+
     def _views(self) -> dict[str, tuple[Shape, Shape]]:
-        queries = (self.batch, self.heads, self.queries)
-        keys = (self.batch, self.heads // self.heads_per_key, self.keys)
+        cache, shared = self.cache, (self.batch, self.key_heads)
+        queries, new = (self.batch, self.heads, self.queries), self.keys
+        if cache:
+            new -= cache.past
         views: dict[str, tuple[Shape, Shape]] = {
             "q": ((*queries, self.key_depth), (*self.q_strides, 1)),
-            "k": ((*keys, self.key_depth), (*self.k_strides, 1)),
-            "v": ((*keys, self.value_depth), (*self.v_strides, 1)),
+            "k": ((*shared, new, self.key_depth), (*self.k_strides, 1)),
+            "v": ((*shared, new, self.value_depth), (*self.v_strides, 1)),
         }
         if self.mask_strides is not None:
             views["mask"] = ((*queries, self.keys), self.mask_strides)
+        if cache:
+            views["past_k"] = ((*shared, cache.past, self.key_depth), (*cache.k_strides, 1))
+            views["past_v"] = ((*shared, cache.past, self.value_depth), (*cache.v_strides, 1))
+        if cache and cache.rotary_strides:
+            shape = (self.batch, self.queries, self.key_depth)
+            views["cos"] = views["sin"] = (shape, (*cache.rotary_strides, 1))
         return views
 
     @property
@@ -80,8 +111,11 @@ class Attention(Task):
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        shape = (self.batch, self.queries, self.heads, self.value_depth)
-        return (Operand("y", shape, self.dtype),)
+        shapes = {"y": (self.batch, self.queries, self.heads, self.value_depth)}
+        if self.cache:
+            shapes["present_k"] = (self.batch, self.key_heads, self.keys, self.key_depth)
+            shapes["present_v"] = (self.batch, self.key_heads, self.keys, self.value_depth)
+        return tuple(Operand(name, shape, self.dtype) for name, shape in shapes.items())
 
     def deviation(self, operand: Operand) -> float:
         spread = abs(self.scale) * self.key_depth**0.5
@@ -89,6 +123,16 @@ class Attention(Task):
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         seen = {name: view(inputs[name], *layout) for name, layout in self._views().items()}
+        if "cos" in seen:
+            for name in "qk":
+                a, b = np.split(seen[name], 2, axis=-1)
+                turned = np.concatenate((-b, a), axis=-1)
+                seen[name] = seen[name] * seen["cos"][:, None] + turned * seen["sin"][:, None]
+        present = {}
+        if self.cache:
+            for name in "kv":
+                joined = np.concatenate((seen[f"past_{name}"], seen[name]), axis=2)
+                present[f"present_{name}"] = seen[name] = joined
         visible = np.tri(self.queries, self.keys, self.keys - self.queries, dtype=bool)
         y = np.empty(self.outputs[0].shape)
         for batch, head in np.ndindex(self.batch, self.heads):
@@ -99,11 +143,11 @@ class Attention(Task):
                 scores = np.where(self.mask_drops & (mask <= DROPPING), 0, scores) + mask
             if self.causal:
                 scores[~visible] = -np.inf
-            top = scores.max(axis=1, keepdims=True)
+            top = scores.max(axis=1, keepdims=True, initial=-np.inf)
             with np.errstate(invalid="ignore"):
                 weights = np.exp(scores - top)
             weights /= weights.sum(axis=1, keepdims=True)
             if self.zero_masked_rows:
                 weights[np.isneginf(top[:, 0])] = 0
             y[batch, :, head] = weights @ seen["v"][shared]
-        return {"y": y}
+        return {"y": y, **present}

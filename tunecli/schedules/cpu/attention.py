@@ -1,97 +1,64 @@
-"""Attention as one kernel that never stores the score matrix.
+"""Attention as one kernel that never stores the score matrix."""
 
-A block of queries lies across the lanes and the keys run down the rows, so the softmax needs no
-sum across lanes and only the queries are transposed. Keys are taken a block at a time, and what
-has been summed so far is rescaled whenever a block raises a query's largest score.
-"""
+from dataclasses import replace
 
-import math as constants
-
-import numpy as np
-
-from tunecli.ir import math
-from tunecli.ir.values import Index, Pointer, Value
-from tunecli.ops.attention import DROPPING, Attention
+from tunecli.ops.attention import Attention
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import (
-    Remembered,
-    Split,
-    copy,
-    doublings,
-    fill,
-    unravel,
-    vector_steps,
-)
+from tunecli.schedules.cpu.attention_cache import KeyRows
+from tunecli.schedules.cpu.attention_decoding import FEW_QUERIES, USUAL_CHUNK, Decoding
+from tunecli.schedules.cpu.attention_nest import AttentionNest, Blocking
+from tunecli.schedules.cpu.blocks import doublings
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
-from tunecli.schedules.cpu.panels import pack_panel, panel_cases
-from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
-from tunecli.schedules.indexing import ceil_div, dot, round_up
+from tunecli.schedules.cpu.tile import TileShape, tile_choices
+from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.sizes import Symbolic, at_most
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
-_LOWEST = float(np.finfo(np.float32).min)
-"""Where the largest score starts. From minus infinity, a masked score would give a NaN."""
-
-
-class _Blocking:
-    def __init__(self, task: Attention, config: Config, target: CpuTarget) -> None:
-        self.scores, self.values = tile_shape(config["tile"]), tile_shape(config["value_tile"])
-        self.width = self.scores.vectors * target.lanes
-        self.query_blocks = ceil_div(task.queries, self.width)
-        self.keys = round_up(task.keys, self.scores.rows)
-        key_tiles = Split.at_most(self.keys // self.scores.rows, config["key_tiles"])
-        self.key_block = key_tiles.largest * self.scores.rows
-        self.value_width = self.values.vectors * target.lanes
-        self.value_pitch = round_up(task.value_depth, self.value_width)
-
 
 class FusedAttention(Template[Attention, CpuTarget]):
-    """`tile` is keys by queries, `value_tile` queries by channels, `key_tiles` a key block."""
+    """`tile` is keys by queries, `value_tile` queries by channels, `key_tiles` a key block.
+
+    Where the number of queries is open, a call with few of them goes the way of decoding.
+    """
 
     name = "attention"
+    open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return isinstance(task, Attention) and task.dtype == "float32"
 
     def knobs(self, task: Attention, target: CpuTarget) -> Knobs:
+        queries, keys = max(task.queries, 1), max(task.keys, 1)
         return {
-            "tile": tile_choices(target, task.keys, task.queries),
-            "value_tile": tile_choices(target, min(task.queries, 48), task.value_depth),
-            "key_tiles": doublings(min(ceil_div(task.keys, 6), 128), 4),
+            "tile": tile_choices(target, keys, queries),
+            "value_tile": tile_choices(target, min(queries, 48), task.value_depth),
+            "key_tiles": doublings(min(ceil_div(keys, 6), 128), 4),
             "unroll": (1, 2, 4),
         }
 
     def emit(self, k: CpuKernel, task: Attention, config: Config, target: CpuTarget) -> None:
-        blocking = _Blocking(task, config, target)
-        nest, scratch = _Nest(k, task, blocking, config["unroll"]), Remembered(k)
-        sizes = (task.batch, task.heads, blocking.query_blocks)
-        with k.parallel(constants.prod(sizes)) as item:
-            image, head, block = unravel(item, sizes)
-            with scratch.unless_holding(image * task.heads + head):
-                nest.pack_head(image, head)
-            first = block * blocking.width
-            for queries in panel_cases(k, block, task.queries, blocking.width):
-                nest.begin_queries([image, head, first], queries)
-                stop = first + (queries + task.keys - task.queries) if task.causal else task.keys
-                with k.loop(0, stop, blocking.key_block) as key:
-                    count = k.minimum(stop - key, blocking.key_block)
-                    nest.score(first, queries, key, count)
-                    nest.exponentiate(queries, count)
-                    nest.add_values(queries, key, count)
-                nest.write(dot([image, first], [task.queries, 1]), head, queries)
+        rows, many = KeyRows(k, task), k.compare(">", task.queries, FEW_QUERIES)
+        decodes = isinstance(task.queries, Symbolic) and task.keys != task.queries
+        if decodes:
+            with k.when(~many):
+                Decoding(k, task, rows, USUAL_CHUNK).emit()
+        with k.when(many if decodes else True):
+            rows.extend_cache()
+            AttentionNest(k, task, rows, Blocking(task, config, target)).emit()
 
     def features(self, task: Attention, config: Config, target: CpuTarget) -> Features:
-        blocking, unroll = _Blocking(task, config, target), config["unroll"]
+        task = _not_empty(task)
+        blocking, unroll = Blocking(task, config, target), config["unroll"]
         scores, values = blocking.scores, blocking.values
         heads, share = task.batch * task.heads, 1 - task.causal * task.queries / task.keys / 2
-        items = heads * blocking.query_blocks
-        vectors = ceil_div(task.queries, target.lanes) / blocking.query_blocks
+        blocks = blocking.query_vectors
+        items, vectors = heads * blocks.parts, blocks.total / blocks.parts
         score_tiles = share * blocking.keys / scores.rows
         key_blocks = max(share * ceil_div(blocking.keys, blocking.key_block), 1)
-        full, last = divmod(task.queries, blocking.width)
-        high = full * ceil_div(blocking.width, values.rows) + ceil_div(last, values.rows)
-        value_tiles = high / blocking.query_blocks * blocking.value_pitch / blocking.value_width
+        high = ceil_div(min(blocking.width, task.queries), values.rows) * vectors / blocks.largest
+        value_tiles = high * blocking.value_pitch / blocking.value_width
         per_value_tile = share * task.keys * step_cycles(values.rows, values.vectors, 2)
         cycles = (
             score_tiles * (task.key_depth * step_cycles(scores.rows, vectors, unroll) + 30)
@@ -117,139 +84,43 @@ class FusedAttention(Template[Attention, CpuTarget]):
         return demand.features(task.flops, target, scores, unroll, 0)
 
 
-class _Nest:
-    """A thread's scratch, and the steps that work on it."""
+class DecodingAttention(Template[Attention, CpuTarget]):
+    """For a few queries. A parallel item is `chunk` keys of one key head."""
 
-    def __init__(self, k: CpuKernel, task: Attention, blocking: _Blocking, unroll: int) -> None:
-        self.k, self.task, self.blocking, self.unroll = k, task, blocking, unroll
-        self.lanes, width = k.target.lanes, blocking.width
-        # The last value tile may hang over the block's queries. What it sums there is not used.
-        overhung = width + blocking.values.rows
-        self.keys = k.thread_scratch(blocking.keys * task.key_depth)
-        self.key_bias = k.thread_scratch(blocking.keys)
-        self.values = k.thread_scratch(task.keys * blocking.value_pitch)
-        self.queries = k.thread_scratch(task.key_depth * width)
-        self.scores = k.thread_scratch(blocking.key_block * width + overhung)
-        self.sums = k.thread_scratch(overhung * blocking.value_pitch)
-        self.largest, self.block_largest, self.total, self.rescale = (
-            k.thread_scratch(overhung) for _ in range(4)
+    name = "decoding_attention"
+    open_sizes = True
+
+    def supports(self, task: Task, target: CpuTarget) -> bool:
+        return (
+            isinstance(task, Attention)
+            and task.dtype == "float32"
+            and at_most(task.queries, FEW_QUERIES)
         )
-        strides = task.mask_strides
-        self.mask_by_key = strides is not None and (strides[2] == 0 or task.queries == 1)
-        self.mask: Pointer | None = None
-        if strides is not None and not self.mask_by_key:
-            self.mask = k.thread_scratch(blocking.keys * width)
-            fill(k, self.mask + task.keys * width, (blocking.keys - task.keys) * width)
-        padding = blocking.keys - task.keys
-        fill(k, self.keys + task.keys * task.key_depth, padding * task.key_depth)
-        fill(k, self.key_bias, task.keys)
-        fill(k, self.key_bias + task.keys, padding, -constants.inf)
-        self.biased = self.mask_by_key or padding > 0
 
-    def pack_head(self, image: Index, head: Index) -> None:
-        """Gather a head's keys and values, which lie a whole model width apart."""
-        k, task = self.k, self.task
-        shared = [image, head // task.heads_per_key]
-        with k.loop(task.keys) as key:
-            source = k.operands["k"] + dot([*shared, key], task.k_strides)
-            copy(k, self.keys + key * task.key_depth, source, task.key_depth)
-            source = k.operands["v"] + dot([*shared, key], task.v_strides)
-            row = self.values + key * self.blocking.value_pitch
-            copy(k, row, source, task.value_depth)
-            fill(k, row + task.value_depth, self.blocking.value_pitch - task.value_depth)
-            if task.mask_strides is not None and self.mask_by_key:
-                mask = k.operands["mask"] + dot([image, head, 0, key], task.mask_strides)
-                k.store(self.key_bias + key, k.load(mask))
+    def knobs(self, task: Attention, target: CpuTarget) -> Knobs:
+        return {"chunk": doublings(min(task.keys, 512), 32)}
 
-    def begin_queries(self, position: list[Index], queries: int) -> None:
-        k, task, width = self.k, self.task, self.blocking.width
-        source = k.operands["q"] + dot(position, task.q_strides)
-        shape, strides = (task.key_depth, queries), (1, task.q_strides[2])
-        pack_panel(k, self.queries, width, source, shape, strides, task.scale)
-        if task.mask_strides is not None and self.mask is not None:
-            *leading, key_stride = task.mask_strides
-            source = k.operands["mask"] + dot(position, leading)
-            pack_panel(k, self.mask, width, source, (task.keys, queries), (key_stride, leading[2]))
-        fill(k, self.largest, width, _LOWEST)
-        fill(k, self.block_largest, width, _LOWEST)
-        fill(k, self.total, width)
+    def emit(self, k: CpuKernel, task: Attention, config: Config, target: CpuTarget) -> None:
+        Decoding(k, task, KeyRows(k, task), config["chunk"]).emit()
 
-    def score(self, first_query: Index, queries: int, first_key: Value, count: Value) -> None:
-        """A key block's scores, and each query's largest so far."""
-        k, task, lanes, width = self.k, self.task, self.lanes, self.blocking.width
-        rows = self.blocking.scores.rows
-        with k.loop(0, count, rows) as start:
-            key, tile = first_key + start, Tile(k, rows, ceil_div(queries, lanes))
-            keys = [self.keys + (key + row) * task.key_depth for row in range(rows)]
-            tile.multiply(keys, self.queries, task.key_depth, right_step=width, unroll=self.unroll)
-            for vector in range(tile.vectors):
-                column = vector * lanes
-                largest = k.load(self.block_largest + column, lanes)
-                for row in range(rows):
-                    score = tile.sums[row][vector].get()
-                    if self.biased:
-                        score = self._masked(score, k.load(self.key_bias + (key + row)))
-                    if self.mask is not None:
-                        mask = k.load(self.mask + ((key + row) * width + column), lanes)
-                        score = self._masked(score, mask)
-                    if task.causal:
-                        lead = k.cast(key - first_query - (task.keys - task.queries), "int32")
-                        query = k.vector(range(column - row, column - row + lanes), "int32")
-                        score = k.select(query >= lead, score, -constants.inf)
-                    largest = k.maximum(largest, score)
-                    k.store(self.scores + ((start + row) * width + column), score)
-                k.store(self.block_largest + column, largest)
+    def features(self, task: Attention, config: Config, target: CpuTarget) -> Features:
+        task, chunk = _not_empty(task), config["chunk"]
+        items = task.batch * task.key_heads * ceil_div(task.keys, chunk)
+        rows, depth = task.batch * task.heads * task.queries, task.key_depth + task.value_depth
+        chunk_bytes = 4 * chunk * depth
+        demand = Demand(
+            cycles=rows * (task.keys * (depth / target.lanes + 3) + task.keys / chunk * 150),
+            multiplies=task.flops / 2,
+            items=items,
+            barriers=2,
+            l2_bytes=task.nbytes * (1 + spilled(chunk_bytes / 2, target.l1_bytes)),
+            far_bytes=task.nbytes / 2,
+            l1_footprint=chunk_bytes,
+            inner_steps=chunk,
+        )
+        return demand.features(task.flops, target, TileShape(task.heads_per_key, 1), 1, 0)
 
-    def _masked(self, score: Value, mask: Value) -> Value:
-        if self.task.mask_drops:
-            return self.k.select(mask <= DROPPING, mask, score + mask)
-        return score + mask
 
-    def exponentiate(self, queries: int, count: Value) -> None:
-        k, lanes = self.k, self.lanes
-        columns = range(0, queries, lanes)
-        largest = [k.load(self.block_largest + column, lanes) for column in columns]
-        totals = [k.variable(k.vector([0.0] * lanes, "float32")) for _ in columns]
-        with k.loop(count) as key:
-            for column, top, total in zip(columns, largest, totals, strict=True):
-                at = self.scores + (key * self.blocking.width + column)
-                weight = math.exp(k, k.load(at, lanes) - top)
-                k.store(at, weight)
-                total.set(total.get() + weight)
-        for column, top, total in zip(columns, largest, totals, strict=True):
-            rescale = math.exp(k, k.load(self.largest + column, lanes) - top)
-            k.store(self.rescale + column, rescale)
-            k.store(self.largest + column, top)
-            before = k.load(self.total + column, lanes)
-            k.store(self.total + column, k.fma(before, rescale, total.get()))
-
-    def add_values(self, queries: int, first_key: Value, count: Value) -> None:
-        k, blocking = self.k, self.blocking
-        rows, pitch = min(blocking.values.rows, queries), blocking.value_pitch
-        with k.loop(0, pitch, blocking.value_width) as column, k.loop(0, queries, rows) as query:
-            tile, sums = (
-                Tile(k, rows, blocking.values.vectors),
-                self.sums + (query * pitch + column),
-            )
-            if blocking.key_block < self.task.keys:
-                with k.when(first_key > 0):
-                    tile.load(sums, pitch)
-                    for row, vector in tile.cells():
-                        total = tile.sums[row][vector]
-                        total.set(total.get() * k.load(self.rescale + (query + row)))
-            weights = [self.scores + (query + row) for row in range(rows)]
-            values = self.values + (first_key * pitch + column)
-            tile.multiply(weights, values, count, left_step=blocking.width, right_step=pitch)
-            tile.store(sums, pitch)
-
-    def write(self, first_row: Index, head: Index, queries: int) -> None:
-        k, task = self.k, self.task
-        for column in range(0, queries, self.lanes):
-            total = k.load(self.total + column, self.lanes)
-            share = k.select(total.eq(0), 0.0, 1 / total) if task.zero_masked_rows else 1 / total
-            k.store(self.total + column, share)
-        with k.loop(queries) as query:
-            y = k.operands["y"] + ((first_row + query) * task.heads + head) * task.value_depth
-            sums, share = self.sums + query * self.blocking.value_pitch, k.load(self.total + query)
-            for start, mask in vector_steps(k, task.value_depth):
-                k.store(y + start, k.load(sums + start, self.lanes) * share, mask)
+def _not_empty(task: Attention) -> Attention:
+    batch, queries, keys = (max(size, 1) for size in (task.batch, task.queries, task.keys))
+    return replace(task, batch=batch, queries=queries, keys=keys)

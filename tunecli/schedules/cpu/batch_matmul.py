@@ -7,7 +7,8 @@ from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import Remembered, Split, doublings, unravel
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.output import Output
-from tunecli.schedules.cpu.panels import pack_panel, panel_cases
+from tunecli.schedules.cpu.packing import pack_panel, panel_rows
+from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Template
@@ -35,7 +36,7 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         matrices, panels = math.prod(task.batch), ceil_div(task.n, width)
         *a_batch, a_row, a_step = task.a_strides
         *b_batch, b_step, b_column = task.b_strides
-        packed, scratch = k.thread_scratch(task.k * width), Remembered(k)
+        packed, scratch = k.thread_scratch(panel_rows(k, task.k) * width), Remembered(k)
         output = Output.of(k, task.epilogue, task.n)
         with k.parallel(matrices * panels * row_blocks.parts) as item:
             matrix, panel, row_block = unravel(item, (matrices, panels, row_blocks.parts))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tunecli.schedules.cpu import generic
-from tunecli.schedules.cpu.attention import FusedAttention
+from tunecli.schedules.cpu.attention import DecodingAttention, FusedAttention
 from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
 from tunecli.schedules.cpu.depthwise import Depthwise
 from tunecli.schedules.cpu.direct import Direct
@@ -19,5 +19,6 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     FusedSeparable(),
     PackedBatchMatmul(),
     FusedAttention(),
+    DecodingAttention(),
     *generic.TEMPLATES,
 )

@@ -106,7 +106,11 @@ class FusedAttention(Template[Attention, CudaTarget]):
     target_kind = "cuda"
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
-        return isinstance(task, Attention) and task.dtype in ("float32", "float16")
+        return (
+            isinstance(task, Attention)
+            and task.dtype in ("float32", "float16")
+            and task.cache is None
+        )
 
     def knobs(self, task: Attention, target: CudaTarget) -> Knobs:
         return {

@@ -1,0 +1,39 @@
+"""The steps of attention's softmax that do not depend on how the scores are laid out."""
+
+import math
+
+import numpy as np
+
+from tunecli.ir.values import Value
+from tunecli.ops.attention import DROPPING, Attention
+from tunecli.targets.cpu.kernel import CpuKernel
+
+LOWEST = float(np.finfo(np.float32).min)
+"""Where the largest score starts. From minus infinity, a masked score would give a NaN."""
+
+_POWER_OF_TWO = (1.0, 0.693146977, 0.240222420, 0.0555073384, 0.00967152139, 0.00132647161)
+"""A polynomial for 2 ** x on [-0.5, 0.5], from the constant term up."""
+_BIAS, _FRACTION_BITS = 127, 23
+
+
+def masked(k: CpuKernel, task: Attention, score: Value, mask: Value) -> Value:
+    return k.select(mask <= DROPPING, mask, score + mask) if task.mask_drops else score + mask
+
+
+def weight(k: CpuKernel, score: Value, largest: Value) -> Value:
+    """`exp(score - largest)`. It cannot overflow, which makes it shorter than `math.exp`."""
+    x = k.maximum(score - largest, -_BIAS * math.log(2))
+    # Adding this rounds to an integer n, and leaves the exponent field of 2 ** n in the low bits.
+    shifter = 1.5 * 2**_FRACTION_BITS + _BIAS
+    shifted = k.fma(x, math.log2(math.e), shifter)
+    rest = k.fma(x, math.log2(math.e), shifter - shifted)
+    total = k.constant(_POWER_OF_TWO[-1], x.type)
+    for coefficient in reversed(_POWER_OF_TWO[:-1]):
+        total = k.fma(total, rest, coefficient)
+    return total * k.bitcast(k.bitcast(shifted, "int32") << _FRACTION_BITS, "float32")
+
+
+def share(k: CpuKernel, task: Attention, total: Value) -> Value:
+    """What a query's sums are multiplied by, given the total of its weights."""
+    empty = k.compare("==", task.keys, 0) | task.zero_masked_rows
+    return k.select(total.eq(0) & empty, 0.0, 1 / total)
