@@ -14,6 +14,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tunecli.targets.forks import no_fork
+
 if TYPE_CHECKING:
     from tunecli.records.summary import TuningSummary
     from tunecli.records.types import Options, Record
@@ -178,9 +180,10 @@ def load(path: StrPath, *, threads: int | None = None) -> Model:
 
     `threads` may be fewer than the model was compiled for.
     """
-    from tunecli.runtime.model import load as load_model
+    with no_fork:
+        from tunecli.runtime.model import load as load_model
 
-    return load_model(path, threads=threads)
+        return load_model(path, threads=threads)
 
 
 def list_tasks(

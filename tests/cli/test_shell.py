@@ -52,6 +52,12 @@ def test_help_imports_nothing_slow():
     assert not modules & {"numpy", "onnx", "llvmlite", "xgboost", "rich", "msgspec", "psutil"}
 
 
+def test_windows_is_refused_with_a_remedy(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    result = tunecli("tune", "resnet18")
+    assert result.exit_code == 2 and "WSL" in result.stderr
+
+
 def test_version():
     assert tunecli("--version").stdout.startswith("tunecli 0.")
 

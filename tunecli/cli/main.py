@@ -15,6 +15,7 @@ from tunecli.cli.options import examples
 from tunecli.errors import TunecliError
 from tunecli.reports.text import printable_lines
 from tunecli.suggestions import suggestion
+from tunecli.targets.cpu.system import require_supported
 
 SUBCOMMANDS = ("tune", "resume", "report", "describe", "compile", "run", "library")
 """Each is the `command` of the module of that name, which must be quick to import."""
@@ -41,6 +42,7 @@ class _Tunecli(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            require_supported()
             return super().invoke(ctx)
         except click.UsageError as error:
             # Some of click's messages quote an argument as it is.

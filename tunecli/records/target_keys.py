@@ -6,6 +6,7 @@ import re
 from tunecli.errors import LogError
 from tunecli.records.types import Run
 from tunecli.targets.codec import decode_target
+from tunecli.targets.cpu.features import identifying_features
 from tunecli.targets.target import CpuTarget, Target
 
 
@@ -22,7 +23,8 @@ def run_target(run: Run) -> Target:
 def chip_key(target: Target) -> str:
     """Equal for the same chip with the same instruction sets, and safe in a file's name."""
     if isinstance(target, CpuTarget):
-        features = hashlib.sha256(",".join(sorted(target.features)).encode()).hexdigest()[:8]
+        listed = ",".join(sorted(identifying_features(target)))
+        features = hashlib.sha256(listed.encode()).hexdigest()[:8]
         words = f"{target.kind} {target.architecture} {target.cpu} {features}"
     else:
         words = f"{target.kind} sm_{target.capability} {target.device}"
