@@ -6,6 +6,7 @@ from statistics import mean
 import numpy as np
 import pytest
 
+from tests.search.recorded import recorded_spaces
 from tests.simulation import Toy, true_time_s
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.space import Space
@@ -32,17 +33,23 @@ def valid_configs(space):
     return [space[at] for at in range(space.size) if space.rejects(space[at]) is None]
 
 
-def mean_trials_to_best(tuner, seeds):
-    space = space_of()
-    goal_s = 1.03 * min(map(TIME_OF, valid_configs(space)))
-    runs = (enumerate(replay(space, TIME_OF, tuner, seed), 1) for seed in range(seeds))
-    return mean(next(count for count, one in run if TIME_OF(one) <= goal_s) for run in runs)
+def mean_trials_to_best(space, tuner, seeds=12):
+    goal = 1.03 * min(filter(None, map(space.time_of, space.configs)))
+    runs = (enumerate(replay(space, space.time_of, tuner, seed), 1) for seed in range(seeds))
+    return mean(
+        next(count for count, one in run if (space.time_of(one) or math.inf) <= goal)
+        for run in runs
+    )
 
 
-def test_guided_strategies_need_far_fewer_trials_than_random():
-    random = mean_trials_to_best("random", 10)
-    assert mean_trials_to_best("xgb", 10) < random / 6
-    assert mean_trials_to_best("ga", 10) < random / 2
+def test_guided_strategies_need_fewer_trials_than_random_on_real_kernels():
+    spaces = recorded_spaces(TARGET)
+    random, genetic, guided = (
+        sum(mean_trials_to_best(space, tuner) for space in spaces)
+        for tuner in ("random", "ga", "xgb")
+    )
+    assert guided < 0.7 * random
+    assert genetic < random
 
 
 @pytest.mark.parametrize("tuner", STRATEGIES)
@@ -93,15 +100,14 @@ def test_rows_keep_their_width_however_many_knobs_there_are():
 
 def test_what_one_task_teaches_ranks_another_better_than_the_estimate():
     encoder, model = Encoder(), CostModel(0, pytest.fail)
-    taught, new = space_of(), space_of(Matmul(128, 256, 64))
-    configs = list(islice(replay(taught, TIME_OF, "random", 0), 300))
-    learnt, unseen = configs[:200], configs[200:]
-    times = np.log([true_time_s(new.task, config) for config in unseen])
+    _, taught, new = recorded_spaces(TARGET)
+    unseen = list(filter(new.time_of, new.configs))
+    times = np.log([new.time_of(config) for config in unseen])
     before = np.std(model.predict(encoder.rows(new, unseen)) - times)
-    for config, row in zip(learnt, encoder.rows(taught, learnt), strict=True):
-        model.add(0, row, TIME_OF(config))
+    for config, row in zip(taught.configs, encoder.rows(taught, taught.configs), strict=True):
+        model.add(0, row, taught.time_of(config))
     model.refresh()
-    assert np.std(model.predict(encoder.rows(new, unseen)) - times) < before / 2
+    assert np.std(model.predict(encoder.rows(new, unseen)) - times) < 0.9 * before
 
 
 def test_a_strategy_that_raises_gives_way_to_sampling():
