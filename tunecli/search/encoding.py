@@ -19,11 +19,10 @@ FEATURE_WIDTH = len(fields(Features))
 WIDTH = FEATURE_WIDTH + PROFILE_WIDTH + 1 + KNOB_SLOTS
 """The template's features, the task's profile, the template, and the knobs."""
 
-ESTIMATE = 0
+_ESTIMATE = 0
 """The column with the logarithm of the estimate over that of the task's default."""
-FIRST_KNOB = WIDTH - KNOB_SLOTS
-TEMPLATE = FIRST_KNOB - 1
-FIRST_WORD = 1000.0
+_FIRST_KNOB = WIDTH - KNOB_SLOTS
+_FIRST_WORD = 1000.0
 """A knob's column is at least this where its choice is a word, and less where it is a size."""
 _LARGEST = 1e30
 _ESTIMATE_RANGE = 3.0
@@ -47,7 +46,7 @@ class Encoder:
         for config in configs:
             features = space.features(config)
             row = [*vars(features).values(), *task, _code(config["template"])]
-            row[ESTIMATE] = _log_estimate(features) - reference
+            row[_ESTIMATE] = _log_estimate(features) - reference
             row += [math.nan] * KNOB_SLOTS
             for name in space.families[config["template"]].knobs:
                 for part, number in enumerate(_numbers(config[name])):
@@ -59,13 +58,13 @@ class Encoder:
 
     def _column(self, knob: tuple[str, int]) -> int | None:
         if knob not in self._columns and len(self._columns) < KNOB_SLOTS:
-            self._columns[knob] = FIRST_KNOB + len(self._columns)
+            self._columns[knob] = _FIRST_KNOB + len(self._columns)
         return self._columns.get(knob)
 
 
 def analytic(rows: Array) -> Array:
     """Each row's log time over the default's, by the estimate alone. Zero where there is none."""
-    return _TRUST * np.clip(np.nan_to_num(rows[:, ESTIMATE]), -_ESTIMATE_RANGE, _ESTIMATE_RANGE)
+    return _TRUST * np.clip(np.nan_to_num(rows[:, _ESTIMATE]), -_ESTIMATE_RANGE, _ESTIMATE_RANGE)
 
 
 def _log_estimate(features: Features) -> float:
@@ -83,4 +82,4 @@ def _numbers(value: KnobValue) -> tuple[float, ...]:
 
 
 def _code(word: str) -> float:
-    return FIRST_WORD + zlib.crc32(word.encode()) % 65536
+    return _FIRST_WORD + zlib.crc32(word.encode()) % 65536

@@ -12,7 +12,6 @@ from tunecli.schedules.template import Config
 from tunecli.search.cost_model import CostModel, labels, log_time
 from tunecli.search.encoding import Encoder
 from tunecli.search.history import ConfigKey, History, config_key
-from tunecli.search.residuals import Residuals
 from tunecli.search.similarity import transfers
 from tunecli.search.strategy import Proposal, RandomSearch
 
@@ -26,11 +25,9 @@ _NEIGHBOURS = 64
 _CARRIED = 160
 """The most promising configs of one pool go into the next, with their rows."""
 _KNOWN = 96
-"""The trials, half the best and half the newest, that correct the model for their task."""
+"""The newest trials, which set the level of a task's forecasts."""
 _PICKS = 16
 """The proposals from one pool. A larger batch gets further pools."""
-_OPTIMISM = 1.0
-"""The standard deviations by which an uncertain config is assumed to be better."""
 _STRANGERS = 0.05
 
 
@@ -115,29 +112,18 @@ class GuidedSearch:
     def _pick(self, memory: _Memory) -> Iterator[Proposal]:
         history, entries = memory.history, list(memory.pool.items())
         times = np.array([log_time(one.time_s) for one in history.observations[: len(memory.rows)]])
-        above = labels(times)
-        best_known = np.argsort(above, kind="stable")[: _KNOWN // 2]
-        known = np.union1d(best_known, np.arange(len(above))[-_KNOWN // 2 :])
-        rows = np.stack([row for _, (_, row) in entries] + [memory.rows[one] for one in known])
-        predicted = self._model.predict(rows)
-        residuals = Residuals(rows, len(known) + _PICKS)
-        for index, trial in enumerate(known, start=len(entries)):
-            residuals.learn(index, above[trial] - predicted[index])
-        expected = (predicted + residuals.mean)[: len(entries)]
-
-        def scores() -> Array:
-            return expected - _OPTIMISM * np.sqrt(residuals.variance[: len(entries)])
-
-        memory.pool = dict(entries[one] for one in np.argsort(scores(), kind="stable")[:_CARRIED])
-        waiting = list(range(len(entries)))
+        rows = np.stack([row for _, (_, row) in entries] + memory.rows[-_KNOWN:])
+        expected, known = np.split(self._model.predict(rows), [len(entries)])
+        if known.size:
+            # The model gives log times only up to a constant for each task.
+            expected += np.median(labels(times)[-_KNOWN:] - known)
+        waiting = np.argsort(expected, kind="stable").tolist()
+        memory.pool = dict(entries[one] for one in waiting[:_CARRIED])
         for _ in range(min(_PICKS, len(entries))):
             stranger = history.rng.random() < _STRANGERS
-            place = history.rng.integers(len(waiting)) if stranger else scores()[waiting].argmin()
-            index = waiting.pop(place)
+            index = waiting.pop(history.rng.integers(len(waiting)) if stranger else 0)
             forecast_s = history.best_s * math.exp(min(expected[index], 10.0))
             yield Proposal(entries[index][1][0], forecast_s if math.isfinite(forecast_s) else None)
-            # Believing the forecast takes the doubt from the configs that are like this one.
-            residuals.learn(index, residuals.mean[index])
 
 
 def _neighbours(history: History, config: Config) -> list[Config]:
