@@ -26,35 +26,37 @@ class GuardedBuffer:
     """An array between two guards of a known pattern, which lie between unmapped fences.
 
     `raw` is the bytes of a guard, the array and the other guard. The array starts on a cache line,
-    `GUARD_BYTES` into them.
+    `GUARD_BYTES` into them. A `tight` one instead ends at the fence, as a caller's array may, so
+    that a read past its end faults even if the value is never used.
     """
 
-    def __init__(self, shape: Shape, dtype: str, *, writable: bool) -> None:
+    def __init__(self, shape: Shape, dtype: str, *, writable: bool, tight: bool = False) -> None:
         self.writable = writable
         self.nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        size = 2 * GUARD_BYTES + _round_up(self.nbytes, 8 * _DIGEST_WORDS)
-        self.raw, self.footprint_bytes = _fenced_bytes(size)
-        self.array: Array = self.raw[GUARD_BYTES:][: self.nbytes].view(dtype).reshape(shape)
-        for guard in (self.raw[:GUARD_BYTES], self.raw[GUARD_BYTES + self.nbytes // 2 * 2 :]):
+        size = (1 if tight else 2) * GUARD_BYTES + _round_up(self.nbytes, 8 * _DIGEST_WORDS)
+        self.raw, self.footprint_bytes = _fenced_bytes(size, tight)
+        self._start = start = size - self.nbytes if tight else GUARD_BYTES
+        self.array: Array = self.raw[start:][: self.nbytes].view(dtype).reshape(shape)
+        for guard in (self.raw[: start // 2 * 2], self.raw[(start + self.nbytes) // 2 * 2 :]):
             guard.view(np.uint16).fill(_OUTPUT_GUARD if writable else _INPUT_GUARD)
         self._guards = self._read_guards()
         self._digest = b""
 
     @classmethod
-    def holding(cls, values: Array) -> "GuardedBuffer":
+    def holding(cls, values: Array, tight: bool = False) -> "GuardedBuffer":
         """An input, which a kernel must leave as it is."""
-        buffer = cls(values.shape, values.dtype.name, writable=False)
+        buffer = cls(values.shape, values.dtype.name, writable=False, tight=tight)
         buffer.array[...] = values
         buffer._digest = buffer._read_digest()
         return buffer
 
     @property
     def address(self) -> int:
-        return self.raw.ctypes.data + GUARD_BYTES
+        return self.raw.ctypes.data + self._start
 
     def poison(self) -> None:
         """Fill with NaNs, but for the last byte of an odd size."""
-        self.raw[GUARD_BYTES:][: self.nbytes // 2 * 2].view(np.uint16).fill(POISON)
+        self.raw[self._start :][: self.nbytes // 2 * 2].view(np.uint16).fill(POISON)
 
     def damage(self, name: str) -> str | None:
         """What a kernel did here that it should not have, if anything."""
@@ -68,14 +70,14 @@ class GuardedBuffer:
         return None
 
     def _read_guards(self) -> tuple[bytes, bytes]:
-        return self.raw[:GUARD_BYTES].tobytes(), self.raw[GUARD_BYTES + self.nbytes :].tobytes()
+        return self.raw[: self._start].tobytes(), self.raw[self._start + self.nbytes :].tobytes()
 
     def _read_digest(self) -> bytes:
         # Sums of blocks take one pass at memory speed, and no second copy of the weights.
         return self.raw.view(np.uint64).reshape(-1, _DIGEST_WORDS).sum(axis=1).tobytes()
 
 
-def _fenced_bytes(size: int) -> tuple[Array, int]:
+def _fenced_bytes(size: int, tight: bool) -> tuple[Array, int]:
     """Bytes with pages on each side that fault when touched, and the memory that they take."""
     # Buffers that all began at one offset in a page would compete for the same cache sets, as a
     # model's do not.
@@ -92,7 +94,7 @@ def _fenced_bytes(size: int) -> tuple[Array, int]:
     if huge:
         with suppress(AttributeError, OSError):
             region.madvise(mmap.MADV_HUGEPAGE, start, usable)
-    return whole[start + offset :][:size], usable
+    return whole[start + (usable - size if tight else offset) :][:size], usable
 
 
 @cache

@@ -8,10 +8,12 @@ import numpy as np
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, WrongAnswerError
+from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Array, Task
 from tunecli.schedules.render import CpuSource, render_cpu
 from tunecli.schedules.template import Config
+from tunecli.sizes import substitute
 from tunecli.targets.cpu.cache_code import FLUSH, REWRITE, SWEEP, cache_modules
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.cores import threads_kept_apart
@@ -70,8 +72,9 @@ class CpuDevice:
         self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer], weight_bytes: int
     ) -> "_Kernel":
         operands = [buffers[operand.name] for operand in task.inputs + task.outputs]
-        residence = weights_residence(task, weight_bytes, self._target)
-        return _Kernel(self._pool, binary, operands, self._steps_before(task, buffers, residence))
+        residence = weights_residence(task.typical, weight_bytes, self._target)
+        before = self._steps_before(task, buffers, residence)
+        return _Kernel(self._pool, binary, operands, typical_sizes(task), before)
 
     def _steps_before(
         self, task: Task, buffers: Mapping[str, GuardedBuffer], residence: Residence
@@ -100,13 +103,20 @@ class CpuDevice:
 
 class _Kernel:
     def __init__(
-        self, pool: Pool, binary: Binary, operands: list[GuardedBuffer], before: list[Step]
+        self,
+        pool: Pool,
+        binary: Binary,
+        operands: list[GuardedBuffer],
+        sizes: Mapping[str, int],
+        before: list[Step],
     ) -> None:
         symbol, scratch_bytes = binary.launch
         self._pool, self._operands = pool, operands
         self._library = LoadedCode([binary.code], [symbol])
-        self._scratch = GuardedBuffer((scratch_bytes,), "uint8", writable=True)
-        step = self._library[symbol], [buffer.address for buffer in (*operands, self._scratch)]
+        self._scratch = GuardedBuffer((substitute(scratch_bytes, sizes),), "uint8", writable=True)
+        self._sizes = np.array(list(sizes.values()), np.int64)
+        addresses = [buffer.address for buffer in (*operands, self._scratch)]
+        step = self._library[symbol], [*addresses, self._sizes.ctypes.data]
         self._alone, self._in_model = StepTable([step]), StepTable([*before, step])
         self._repeat_s = _SAMPLE_S
 

@@ -51,7 +51,7 @@ class Device(Protocol):
         """Load a kernel. `buffers` has every operand by name, with constants already packed.
 
         Buffers outlive kernels, and several bound kernels may share them. `weight_bytes` is
-        the whole model's.
+        the whole model's. A kernel of an open task runs at `task`'s typical sizes.
         """
 
 

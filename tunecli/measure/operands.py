@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
-from tunecli.ops.task import Task
+from tunecli.ops.task import Array, Task
 from tunecli.schedules.template import Packer
 
 Item = TypeVar("Item")
@@ -52,21 +52,25 @@ class OperandStore:
             for cache in (self._tasks, self._packed)
         )
 
-    def operands(self, task: Task) -> Operands:
-        if (operands := self._tasks.get(task)) is None:
-            operands = self._tasks[task] = self._make(task)
+    def operands(self, task: Task, like: Task | None = None) -> Operands:
+        """`like` is the same task at other sizes. Its constants serve, and are left out here."""
+        if (operands := self._tasks.get((task, like))) is None:
+            operands = self._tasks[task, like] = self._make(task, like)
         return operands
 
-    def packed(self, task: Task, packers: Mapping[str, Packer]) -> dict[str, GuardedBuffer]:
+    def packed(
+        self, task: Task, packers: Mapping[str, Packer], like: Task | None = None
+    ) -> dict[str, GuardedBuffer]:
         """Every operand as a kernel with these packers takes it."""
-        buffers = dict(self.operands(task).buffers)
+        own = self.operands(task, like).buffers
+        buffers = {**(self.operands(like).buffers if like else {}), **own}
         constants = {operand.name for operand in task.inputs if operand.constant}
         for name, packer in packers.items():
             if name not in buffers:
                 continue
             if name not in constants:
                 raise ValueError(f"{name} is not a constant, so it cannot be packed")
-            key = task, name, packer_key(packer)
+            key = (task, like) if name in own else (like, None), name, packer_key(packer)
             if (packed := self._packed.get(key)) is None:
                 plain = buffers[name].array.view()
                 plain.flags.writeable = False
@@ -76,17 +80,29 @@ class OperandStore:
             buffers[name] = packed
         return buffers
 
-    def forget(self, task: Task) -> None:
+    def forget(self, task: Task, like: Task | None = None) -> None:
         """Drop buffers that a kernel has damaged."""
-        self._tasks.pop(task, None)
+        self._tasks.pop((task, like), None)
+        self._tasks.pop((like, None), None)
         self._packed.clear()
 
-    def _make(self, task: Task) -> Operands:
+    def _make(self, task: Task, like: Task | None) -> Operands:
         rng = np.random.default_rng([self._seed, zlib.crc32(task.name.encode())])
-        inputs = task.sample_inputs(rng)
-        with np.errstate(all="ignore"):
-            reference = task.reference(inputs)
-        buffers = {one.name: GuardedBuffer.holding(inputs[one.name]) for one in task.inputs}
+        shared = {
+            one.name: self.operands(like).buffers[one.name].array
+            for one in task.inputs
+            if like and one.constant and one in like.inputs
+        }
+        inputs = {**task.sample_inputs(rng), **shared}
+        reference: Mapping[str, Array] = {one.name: np.empty(0) for one in task.outputs}
+        if any(one.size for one in task.outputs):
+            with np.errstate(all="ignore"):
+                reference = task.reference(inputs)
+        buffers = {
+            one.name: GuardedBuffer.holding(inputs[one.name], tight=like is not None)
+            for one in task.inputs
+            if one.name not in shared
+        }
         tolerance, expectations = tolerance_for(task), {}
         for output in task.outputs:
             name = output.name

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from cachetools import LRUCache
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, BoundKernel, WrongAnswerError, backend_for
+from tunecli.measure.open_sizes import at_other_sizes, typical_sizes
 from tunecli.measure.operands import Operands, OperandStore, packer_key
 from tunecli.measure.protocol import Checker
 from tunecli.measure.services import Setup
@@ -38,6 +39,8 @@ class Timings:
 @dataclass(frozen=True)
 class _Loaded:
     task: Task
+    like: Task | None
+    """Whose constants it uses."""
     subject: int
     kernel: BoundKernel
     operands: Operands
@@ -63,7 +66,8 @@ class Runner:
     def prepare(self, task: Task, config: Config) -> int:
         """Make a candidate's operands while it is being built. Returns the bytes newly packed."""
         before = self._store.packed_so_far_bytes
-        self._operands(task, config, 0)
+        for other in (task, *at_other_sizes(task)):
+            self._operands(task, other, config, 0)
         return self._store.packed_so_far_bytes - before
 
     def trial(self, task: Task, kernels: Sequence[Built], weight_bytes: int) -> Timings:
@@ -72,6 +76,7 @@ class Runner:
         if timings := self._timings.get(identities):
             return timings
         distinct = kernels[: len(set(identities))]
+        self._check_other_sizes(task, kernels[0], 0)
         with self._loaded(task, distinct, weight_bytes) as (candidate, *others):
             self._check(candidate)
             samples: list[Samples] = [() for _ in kernels]
@@ -89,6 +94,8 @@ class Runner:
     def compare(
         self, task: Task, kernels: Sequence[Built], weight_bytes: int, duration_s: float
     ) -> Timings:
+        for subject, built in enumerate(kernels):
+            self._check_other_sizes(task, built, subject)
         with self._loaded(task, kernels, weight_bytes) as loaded:
             for one in loaded:
                 self._check(one)
@@ -105,13 +112,23 @@ class Runner:
         return task, hashlib.sha256(built.binary.code).digest(), built.binary.launch, packing
 
     def _operands(
-        self, task: Task, config: Config, subject: int
-    ) -> tuple[Operands, Mapping[str, GuardedBuffer]]:
-        timeouts = self._setup.timeouts(task)
+        self, task: Task, sized: Task, config: Config, subject: int
+    ) -> tuple[Task | None, Operands, Mapping[str, GuardedBuffer]]:
+        """`sized` is the task itself, or the same with other typical sizes."""
+        timeouts, like = self._setup.timeouts(sized), None if sized == task else task.typical
         self._board.enter("reference", timeouts.check_s, subject)
-        operands = self._store.operands(task)
+        operands = self._store.operands(sized.typical, like)
         self._board.enter("pack", timeouts.build_s, subject)
-        return operands, self._store.packed(task, packers_for(task, config, self._setup.target))
+        packers = packers_for(task, config, self._setup.target)
+        return like, operands, self._store.packed(sized.typical, packers, like)
+
+    def _load(
+        self, task: Task, sized: Task, built: Built, subject: int, weight_bytes: int
+    ) -> _Loaded:
+        like, operands, buffers = self._operands(task, sized, built.config, subject)
+        self._board.move_on("load")
+        kernel = self._device.bind(built.binary, sized, buffers, weight_bytes)
+        return _Loaded(sized.typical, like, subject, kernel, operands, buffers)
 
     @contextmanager
     def _loaded(
@@ -120,12 +137,20 @@ class Runner:
         with ExitStack() as stack:
             loaded = []
             for subject, built in enumerate(kernels):
-                operands, buffers = self._operands(task, built.config, subject)
-                self._board.move_on("load")
-                kernel = self._device.bind(built.binary, task, buffers, weight_bytes)
-                stack.enter_context(closing(kernel))
-                loaded.append(_Loaded(task, subject, kernel, operands, buffers))
+                loaded.append(self._load(task, task, built, subject, weight_bytes))
+                stack.callback(loaded[-1].kernel.close)
             yield loaded
+
+    def _check_other_sizes(self, task: Task, built: Built, subject: int) -> None:
+        for other in at_other_sizes(task):
+            loaded = self._load(task, other, built, subject, 0)
+            try:
+                self._check(loaded)
+            except WrongAnswerError as error:
+                sizes = ", ".join(f"{name}={size}" for name, size in typical_sizes(other).items())
+                raise WrongAnswerError(f"at {sizes}: {error}") from error
+            finally:
+                loaded.kernel.close()
 
     def _check(self, loaded: _Loaded) -> None:
         timeouts, expectations = self._setup.timeouts(loaded.task), loaded.operands.expectations
@@ -141,7 +166,7 @@ class Runner:
                     raise WrongAnswerError(damage)
         except BaseException:
             # The next candidate must not be blamed for what this one did to the buffers.
-            self._store.forget(loaded.task)
+            self._store.forget(loaded.task, loaded.like)
             raise
         for name, expectation in expectations.items():
             expectation.require(loaded.buffers[name], whole)

@@ -28,7 +28,7 @@ class Setup:
         return isinstance(self.target, CudaTarget) and not self.options.timed
 
     def timeouts(self, task: Task) -> Timeouts:
-        return Timeouts.of(task, self.options, self.emulated)
+        return Timeouts.of(task.typical, self.options, self.emulated)
 
 
 class Builder:

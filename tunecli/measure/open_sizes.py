@@ -1,0 +1,53 @@
+"""The sizes at which a kernel of an open task is run."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from itertools import cycle
+
+from msgspec.structs import replace
+
+from tunecli.ops.task import Task
+
+_PRIMES = (7, 3, 13, 5, 11)
+
+
+def with_typical(task: Task, sizes: Mapping[str, int]) -> Task:
+    """The same open task, with these as its typical sizes, or the nearest in its ranges."""
+    return task.at(
+        {
+            one.name: replace(one, typical=min(max(sizes[one.name], one.least), one.most)).size
+            for one in task.symbols
+            if one.name in sizes
+        }
+    )
+
+
+def typical_sizes(task: Task) -> dict[str, int]:
+    return {symbol.name: symbol.typical for symbol in task.symbols}
+
+
+@lru_cache(maxsize=256)
+def at_other_sizes(task: Task) -> tuple[Task, ...]:
+    """Where a kernel is checked besides its typical sizes. Nothing for a fixed task."""
+    others = {}
+    for sizes in _awkward_sizes(task):
+        # A range may hold sizes that no call can have, such as an image smaller than a window.
+        with suppress(ValueError):
+            other = with_typical(task, sizes)
+            shapes = (one.shape for one in other.typical.inputs + other.typical.outputs)
+            if all(extent >= 0 for shape in shapes for extent in shape):
+                others[other.typical] = other
+    others.pop(task.typical, None)
+    return tuple(others.values())
+
+
+def _awkward_sizes(task: Task) -> Iterator[dict[str, int]]:
+    """Small primes, each symbol at 0, all at 1, and all just past a likely multiple of a tile."""
+    usual = typical_sizes(task)
+    primes = dict(zip(usual, cycle(_PRIMES)))
+    yield primes
+    for name in usual:
+        yield {**primes, name: 0}
+    yield dict.fromkeys(usual, 1)
+    yield {name: size + 1 for name, size in usual.items()}
