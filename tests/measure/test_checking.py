@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -8,9 +10,9 @@ from tunecli.measure.operands import OperandStore
 from tunecli.ops.matmul import Matmul
 
 
-def poisoned(reference, dtype, tolerance=1e-4):
+def poisoned(reference, dtype, tolerance=1e-4, rounded=False):
     reference = np.asarray(reference)
-    expectation = Expectation("y", reference, dtype, tolerance)
+    expectation = Expectation("y", reference, dtype, tolerance, rounded)
     output = GuardedBuffer(reference.shape, dtype, writable=True)
     expectation.poison(output)
     return expectation, output
@@ -39,6 +41,26 @@ def test_the_tolerance_follows_the_size_of_the_result(scale):
     expectation.require(output)
     output.array[-1] -= 3e-4 * scale
     with pytest.raises(WrongAnswerError, match=r"1 of 70000 .* y\[69999\]"):
+        expectation.require(output)
+
+
+def test_bfloat16_is_a_float_whose_rounding_passes():
+    reference = np.linspace(-1.004, 1.004, 1000)
+    expectation, output = poisoned(reference, "bfloat16", 4e-3)
+    output.array[1:] = reference[1:]
+    with pytest.raises(WrongAnswerError, match=r"1 of 1000 .* never written"):
+        expectation.require(output)
+    output.array[0] = reference[0]
+    expectation.require(output)
+
+
+@pytest.mark.parametrize(
+    ("count", "step", "passes"), [(10, 1, True), (11, 1, False), (1, 2, False), (1, 255, False)]
+)
+def test_a_few_rounded_integers_may_be_off_by_one(count, step, passes):
+    expectation, output = poisoned(np.zeros(1000), "uint8", rounded=True)
+    output.array[:] = np.where(np.arange(1000) < count, step, 0)
+    with nullcontext() if passes else pytest.raises(WrongAnswerError):
         expectation.require(output)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 
 from tunecli.measure.buffers import POISON, GuardedBuffer
@@ -12,6 +13,10 @@ from tunecli.ops.task import Array, Task
 # F(4x4,3x3) near 1e-5; in float16, storing the result errs by 5e-4. One term dropped from a sum of
 # 10,000 errs near 1e-2.
 _TOLERANCES = {"float16": 3e-3, "float32": 1e-4, "float64": 1e-9}
+_BFLOAT16_TOLERANCE = 4e-3
+"""For storing a result. As an input it costs nothing, as the reference has it rounded too."""
+_ROUNDED_APART = 0.01
+"""The share of rounded results that may lie so near a half that they go the other way."""
 _FEW = 64
 _CHUNK = 1 << 15
 """Elements compared at a time, so that the temporaries stay in the cache."""
@@ -20,15 +25,18 @@ _CHUNK = 1 << 15
 def tolerance_for(task: Task) -> float:
     """That of the coarsest float among the operands."""
     dtypes = {operand.dtype for operand in task.inputs + task.outputs}
-    return max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
+    stored = _BFLOAT16_TOLERANCE * any(output.dtype == "bfloat16" for output in task.outputs)
+    return max(stored, *(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes))
 
 
 class Expectation:
-    """What one output must hold. Integers and bools must match exactly."""
+    """What one output must hold. Integers and bools must match exactly, unless `rounded`."""
 
-    def __init__(self, name: str, reference: Array, dtype: str, tolerance: float) -> None:
-        self._name = name
-        self._floating = np.dtype(dtype).kind == "f"
+    def __init__(
+        self, name: str, reference: Array, dtype: str, tolerance: float, rounded: bool = False
+    ) -> None:
+        self._name, self._rounded = name, rounded
+        self._floating = np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
         self._limit = 0.0
         if not self._floating:
             self.values: Array = np.ravel(reference).astype(dtype)
@@ -53,7 +61,7 @@ class Expectation:
             output.poison()
             flat[self._undefined] = 0
         else:
-            np.invert(self.values, out=flat)
+            flat[:] = self._integer_poison()
 
     def require(self, output: GuardedBuffer, whole: bool = True) -> None:
         """Raise WrongAnswerError on a mismatch. Unless `whole`, untouched elements are excused."""
@@ -67,6 +75,10 @@ class Expectation:
         if wrong.any():
             raise WrongAnswerError(self._explain(output.array, wrong, untouched))
 
+    def _integer_poison(self) -> Array:
+        # Inverted, 127 would be 128 and 0 would be -1, which pass for rounding.
+        return self.values ^ 64 if self._rounded else ~self.values
+
     def _chunks(self, flat: Array) -> Iterator[tuple[Array, Array]]:
         for start in range(0, flat.size, _CHUNK):
             yield flat[start : start + _CHUNK], self.values[start : start + _CHUNK]
@@ -79,6 +91,9 @@ class Expectation:
         return bool(errors.max() <= self._limit and errors.min() >= -self._limit)
 
     def _wrong(self, flat: Array) -> Array:
+        if self._rounded:
+            gaps = np.abs(flat.astype(np.int64) - self.values)
+            return gaps > (np.count_nonzero(gaps == 1) <= max(2, _ROUNDED_APART * gaps.size))
         if not self._floating:
             # As bytes, because NumPy takes any bool that is not 0 for a 1.
             bits = f"u{flat.itemsize}"
@@ -89,7 +104,7 @@ class Expectation:
 
     def _untouched(self, flat: Array) -> Array:
         if not self._floating:
-            return flat == ~self.values
+            return flat == self._integer_poison()
         untouched = (flat.view(np.uint16).reshape(flat.size, -1) == POISON).all(axis=1)
         untouched[self._undefined] = flat[self._undefined] == 0
         return untouched

@@ -107,7 +107,10 @@ class OperandStore:
         for output in task.outputs:
             name = output.name
             buffers[name] = GuardedBuffer(output.shape, output.dtype, writable=True)
-            expectations[name] = Expectation(name, reference[name], output.dtype, tolerance)
+            rounded = name in getattr(task, "rounded_outputs", ())
+            expectations[name] = Expectation(
+                name, reference[name], output.dtype, tolerance, rounded
+            )
         return Operands(buffers, expectations)
 
 
