@@ -1,4 +1,4 @@
-"""Float16 conversions in integer arithmetic, for the CPUs on which LLVM would call a helper."""
+"""Conversions of 16-bit floats in integer arithmetic, where LLVM would call a helper."""
 
 from tunecli.ir.builder import Builder
 from tunecli.ir.values import Value
@@ -30,3 +30,14 @@ def to_half_bits(k: Builder, x: Value) -> Value:
     unsigned = k.select(size < 2.0**-14, subnormal, k.minimum(normal, _HALF_INFINITY))
     unsigned = k.select(x.ne(x), _HALF_NAN, unsigned)
     return k.cast(unsigned | ((k.bitcast(x, "int32") >> 16) & 0x8000), "uint16")
+
+
+def from_bfloat16_bits(k: Builder, bits: Value) -> Value:
+    return k.bitcast(k.cast(bits, "uint32") << 16, "float32")
+
+
+def to_bfloat16_bits(k: Builder, x: Value) -> Value:
+    """The bits of the bfloat16 nearest to a float32, as a uint16. Ties go to even."""
+    word = k.bitcast(x, "uint32")
+    rounded = word + ((word >> 16) & 1) + 0x7FFF
+    return k.cast(k.select(x.ne(x), 0x7FC00000, rounded) >> 16, "uint16")

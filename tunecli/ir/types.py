@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
+import ml_dtypes  # noqa: F401  It gives NumPy the name bfloat16.
 import numpy as np
 
 Number: TypeAlias = bool | int | float
 
-_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
+_FLOATS = {"bfloat16": "bfloat", "float16": "half", "float32": "float", "float64": "double"}
 _BITS = {
     "bool": 1,
+    "bfloat16": 16,
     **{f"{kind}{bits}": bits for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": bits for bits in (16, 32, 64)},
 }
@@ -62,7 +64,8 @@ class Type:
     @property
     def suffix(self) -> str:
         """As in the name of an overloaded intrinsic."""
-        lane = f"{'f' if self.floating else 'i'}{self.bits}"
+        kind = "bf" if self.dtype == "bfloat16" else "f" if self.floating else "i"
+        lane = f"{kind}{self.bits}"
         return lane if self.lanes == 1 else f"v{self.lanes}{lane}"
 
     def literal(self, number: Number) -> str:

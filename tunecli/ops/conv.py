@@ -86,6 +86,8 @@ class Conv(Task):
     planar_input: bool = False
     """`x` is `[batch, ci, *size]`, as a model's image arrives. Only with one group."""
     dtype: str = "float32"
+    exact: bool = False
+    """Its result reaches a comparison or a rounding, so only the direct sum may compute it."""
 
     @property
     def depthwise(self) -> bool:
@@ -119,6 +121,7 @@ class Conv(Task):
             f"g{self.groups}" * (self.groups != 1),
             "planar" * self.planar_input,
             self.epilogue.name,
+            "exact" * self.exact,
             digest(self) if self.symbols else "",
             dtype=self.dtype,
         )

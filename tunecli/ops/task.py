@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
+import ml_dtypes  # noqa: F401  It gives NumPy the name bfloat16.
 import numpy as np
 from numpy.typing import NDArray
 
@@ -68,6 +69,16 @@ class Task(ABC):
     def tunable(self) -> bool:
         """Whether `tune` spends trials on it. Other tasks always run their default."""
         return True
+
+    @property
+    def precision(self) -> str:
+        """The format in which it multiplies. Only templates that name it are given the task."""
+        return "float32"
+
+    @property
+    def rounded_outputs(self) -> tuple[str, ...]:
+        """Integer outputs that come from rounding a float, so that a near tie may go either way."""
+        return ()
 
     @property
     def nbytes(self) -> int:

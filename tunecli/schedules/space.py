@@ -50,6 +50,7 @@ class Space:
             for template in templates
             if template.target_kind == target.kind
             and (template.open_sizes or not task.symbols)
+            and task.precision in template.precisions
             and template.supports(task, target)
         ]
         self.families = {

@@ -1,7 +1,7 @@
 """Matmul and direct convolution: register tiles over packed weight panels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
@@ -29,6 +29,7 @@ class Direct(Template[Conv | Matmul, CpuTarget]):
     """
 
     name = "direct"
+    open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         if isinstance(task, Conv) and fits_in_a_vector(task, target):
@@ -134,7 +135,10 @@ class _Nest:
                 output.start(tile, columns, first)
                 if self.prefetch in ("output", "both"):
                     output.prefetch(rows, columns)
-                self._multiply(tile, place, first_row, group, ahead)
+                # A tile of half the height or less is the only one, and prefetches a whole panel.
+                alone = ahead and 2 * rows <= blocking.tiles.largest
+                own = replace(ahead, reach=blocking.width) if ahead and alone else ahead
+                self._multiply(tile, place, first_row, group, own)
                 output.finish(tile, columns, last)
 
     def _multiply(
@@ -183,7 +187,7 @@ class _Nest:
         """The weights that this thread needs next, shared out over the tiles that come before."""
         k, blocking = self.k, self.blocking
         rows, columns = blocking.row_blocks, blocking.column_blocks
-        if rows.parts > 1 and not blocking.rows_first:
+        if rows.parts != 1 and not blocking.rows_first:
             panel = place.panel + columns.size(k, place.column_block)
             block = self._weights(panel, place.depth_block)
             return share_of(block, blocking.block_depth, blocking.width, place.tile, rows.total)
@@ -194,8 +198,9 @@ class _Nest:
             deeper = depth_block + 1 < blocking.depth_blocks
             panel = k.select(turning & deeper, begin, panel)
             depth_block = k.select(turning, k.select(deeper, depth_block + 1, 0), depth_block)
-        if rows.parts > 1:
-            panel = k.select(panel < columns.total, panel, 0)
+        if rows.parts != 1:
+            panel = k.select((panel < columns.total) | k.compare("==", rows.parts, 1), panel, 0)
         tile = place.tile - rows.begin(k, place.row_block)
         block = self._weights(panel, depth_block)
-        return share_of(block, blocking.block_depth, blocking.width, tile, min(rows.sizes))
+        fewest = rows.total // rows.parts
+        return share_of(block, blocking.block_depth, blocking.width, tile, fewest)

@@ -1,5 +1,7 @@
 """What a config of the direct template makes of a task: its blocks and their cost."""
 
+from dataclasses import replace
+
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.cpu.blocks import Split
@@ -9,7 +11,10 @@ from tunecli.schedules.cpu.tile import tile_shape
 from tunecli.schedules.cpu.windows import windows_of
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config
+from tunecli.sizes import maximum, minimum
 from tunecli.targets.target import CpuTarget
+
+_LEAST_ITEMS = 6
 
 
 class Blocking:
@@ -27,6 +32,11 @@ class Blocking:
         self.column_blocks = Split.at_most(
             self.group_panels * windows.conv.groups, config["panels"]
         )
+        if task.symbols:
+            # A call with few rows still needs work for every thread.
+            wanted = ceil_div(_LEAST_ITEMS * target.threads, maximum(self.row_blocks.parts, 1))
+            parts = minimum(maximum(self.column_blocks.parts, wanted), self.column_blocks.total)
+            self.column_blocks = replace(self.column_blocks, parts=parts)
         self.depth = len(windows.offsets) * windows.run
         # A depth block is some whole segments, or one piece of a segment's run.
         self.segments = Split.at_most(len(windows.offsets), max(config["depth"] // windows.run, 1))

@@ -1,13 +1,14 @@
 """The register tile: the inner loop of matmul, direct convolution, Winograd and attention."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tunecli.ir.types import Type
-from tunecli.ir.values import Index, Pointer, Value
+from tunecli.ir.values import Index, Pointer
 from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.indexing import ceil_div
+from tunecli.targets.cpu.dots import FMA, Dot
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -38,15 +39,15 @@ def tile_shape(knob: str) -> TileShape:
 
 
 @cache
-def tile_choices(target: CpuTarget, rows: int, columns: int) -> tuple[str, ...]:
+def tile_choices(target: CpuTarget, rows: int, columns: int, spare: int = 0) -> tuple[str, ...]:
     """The tiles that fill most of the registers, as far as a product of this size can."""
     needed = ceil_div(columns, target.lanes)
     choices = []
     for vectors in range(1, min(needed, 8) + 1):
-        most = min((target.registers - 1) // vectors - 1, _MOST_ROWS)
+        most = min((target.registers - 1 - spare) // vectors - 1, _MOST_ROWS)
         tallest = min(most, rows)
         too_narrow = vectors < min(needed, 2 if rows > 4 else 3)
-        too_wide = tallest < min(rows, 4 if target.registers > 16 else 3)
+        too_wide = tallest < min(rows, 4 if target.registers > 16 else 3) and vectors > 2
         if too_narrow or too_wide:
             continue
         for height in range(most, max(most * 2 // 3, 1) - 1, -1):
@@ -59,21 +60,25 @@ class Lookahead:
     """Memory to prefetch into the second cache while a tile computes, a little at each step."""
 
     start: Pointer
-    floats_per_step: int
+    floats_per_step: Index
+    reach: int = 0
+    """The floats asked for at each step, where `floats_per_step` is known only at run time."""
 
     def moved(self, steps: Index) -> "Lookahead":
-        return Lookahead(self.start + steps * self.floats_per_step, self.floats_per_step)
+        return replace(self, start=self.start + steps * self.floats_per_step)
 
 
-def share_of(block: Pointer, depth: int, width: int, tile: Index, tiles: int) -> Lookahead:
+def share_of(
+    block: Pointer, depth: int, width: int, tile: Index, tiles: Index, reach: int = LINE_FLOATS
+) -> Lookahead:
     """One tile's part of prefetching the next `depth` by `width` block."""
-    return Lookahead(block, ceil_div(width, tiles)).moved(tile * depth)
+    return Lookahead(block, (tiles + (width - 1)) // tiles, reach).moved(tile * depth)
 
 
 class Cursor:
     """A pointer that a loop moves by `step` floats for each step along the depth."""
 
-    def __init__(self, k: CpuKernel, start: Pointer, step: int) -> None:
+    def __init__(self, k: CpuKernel, start: Pointer, step: Index) -> None:
         self._k, self._step, self._address = k, step, k.variable(k.address(start))
 
     def at(self, steps: int) -> Pointer:
@@ -95,7 +100,8 @@ def unrolled(
 
     def steps(first: Index, count: int) -> Iterator[tuple[Index, int]]:
         if ahead and coming:
-            for offset in range(0, count * ahead.floats_per_step, LINE_FLOATS):
+            reach = ahead.floats_per_step if isinstance(ahead.floats_per_step, int) else ahead.reach
+            for offset in range(0, count * reach, LINE_FLOATS):
                 k.prefetch(coming.at(0) + offset, level=2)
             coming.advance(count)
         yield from ((first, step) for step in range(count))
@@ -103,7 +109,7 @@ def unrolled(
             cursor.advance(count)
 
     rest = depth % unroll if isinstance(depth, int) else 0
-    if isinstance(depth, Value) or depth >= unroll:
+    if not isinstance(depth, int) or depth >= unroll:
         with k.loop(0, depth - rest, unroll) as first:
             yield from steps(first, unroll)
     if rest:
@@ -111,23 +117,28 @@ def unrolled(
 
 
 class Tile:
-    """A block of the product, held in registers from zero."""
+    """A block of the product, held in registers from zero.
 
-    def __init__(self, k: CpuKernel, rows: int, vectors: int) -> None:
-        self.k, self.rows, self.vectors = k, rows, vectors
+    Operands are addressed as float32, and the depth counts those 32-bit words, whatever they hold.
+    """
+
+    def __init__(self, k: CpuKernel, rows: int, vectors: int, dot: Dot = FMA) -> None:
+        self.k, self.rows, self.vectors, self.dot = k, rows, vectors, dot
         self.lanes = k.target.lanes
-        vector = Type("float32", self.lanes)
+        vector = Type(dot.sums, self.lanes)
         self.sums = [[k.variable(0, vector) for _ in range(vectors)] for _ in range(rows)]
 
     def cells(self) -> Iterator[tuple[int, int]]:
         return ((row, vector) for row in range(self.rows) for vector in range(self.vectors))
 
     def load(self, source: Pointer, pitch: int) -> None:
+        source = source.as_dtype(self.dot.sums)
         for row, vector in self.cells():
             at = source + (row * pitch + vector * self.lanes)
             self.sums[row][vector].set(self.k.load(at, self.lanes))
 
     def store(self, destination: Pointer, pitch: int) -> None:
+        destination = destination.as_dtype(self.dot.sums)
         for row, vector in self.cells():
             at = destination + (row * pitch + vector * self.lanes)
             self.k.store(at, self.sums[row][vector].get())
@@ -155,4 +166,4 @@ class Tile:
         for pointer, sums in zip(left, self.sums, strict=True):
             value = k.broadcast(k.load(pointer), lanes)
             for column, total in zip(columns, sums, strict=True):
-                total.set(k.fma(value, column, total.get()))
+                total.set(self.dot.add(k, total.get(), value, column))

@@ -14,8 +14,10 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.strided import dense_strides
+from tunecli.ops.task import Shape
 from tunecli.schedules.cpu.blocks import Split, copy, fill, unravel, within, zeros
 from tunecli.schedules.indexing import dot
+from tunecli.sizes import Size, symbols_in, typical
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _SHORT_RUN = 16
@@ -129,7 +131,7 @@ class WindowReader:
     def __init__(self, k: CpuKernel, windows: Windows, x: Pointer) -> None:
         self.k, self.windows = k, windows
         self._x = _padded_copy(k, windows, x) if windows.copied else x
-        self._offsets = k.table(windows.offsets)
+        self._offsets = _table(k, windows.offsets)
         if windows.checked:
             self._zeros = zeros(k, windows.run)
 
@@ -140,17 +142,25 @@ class WindowReader:
         k, conv, pitches = self.k, self.windows.conv, self.windows.pitches
         x = self._x + group * (conv.in_channels // conv.groups)
 
-        def corner(pixel: Index) -> Corner:
-            image, *position = unravel(k.unify(pixel)[0], conv.output_shape[:-1])
+        shape = conv.output_shape[:-1]
+
+        def corner(coordinates: list[Index]) -> Corner:
+            image, *position = coordinates
             starts = [
                 at * axis.stride - axis.pad_before
                 for at, axis in zip(position, conv.axes, strict=True)
             ]
             return Corner(x + (image * pitches[0] + dot(starts, pitches[2:])), starts)
 
+        pixels = [unravel(k.unify(first)[0], shape)]
         if not in_one_line:
-            return [corner(first + row) for row in range(rows)]
-        left, stride = corner(first), conv.axes[-1].stride
+            for row in range(1, rows):
+                if conv.symbols:
+                    pixels.append(_next_pixel(k, pixels[-1], shape))
+                else:
+                    pixels.append(unravel(k.unify(first + row)[0], shape))
+            return [corner(pixel) for pixel in pixels]
+        left, stride = corner(pixels[0]), conv.axes[-1].stride
         return [
             Corner(left.pointer + step * pitches[-1], [*left.starts[:-1], left.starts[-1] + step])
             for step in range(0, rows * stride, stride)
@@ -186,6 +196,26 @@ class Corner:
     starts: list[Index]
 
 
+def _next_pixel(k: CpuKernel, pixel: list[Index], shape: Shape) -> list[Index]:
+    """Counting on is quicker than dividing by an open size."""
+    following, carry = list(pixel), k.constant(1)
+    for axis in reversed(range(len(shape))):
+        if shape[axis] != 1:
+            at = carry + pixel[axis]
+            wraps = at.eq(shape[axis])
+            following[axis], carry = k.select(wraps, 0, at), k.cast(wraps, "int64")
+    return following
+
+
+def _table(k: CpuKernel, sizes: list[Size]) -> Pointer:
+    if not symbols_in(sizes):
+        return k.table(sizes)
+    table = k.local("int64", len(sizes))
+    for position, size in enumerate(sizes):
+        k.store(table + position, size)
+    return table
+
+
 def _padded_copy(k: CpuKernel, windows: Windows, x: Pointer) -> Pointer:
     given, padded = windows.given, windows.conv
     images = given.batch * (given.in_channels if given.planar_input else 1)
@@ -193,7 +223,9 @@ def _padded_copy(k: CpuKernel, windows: Windows, x: Pointer) -> Pointer:
     *outer, last = given.axes
     line = padded.sizes[-1] * pixel
     lines = (images, *padded.sizes[:-1])
-    blocks = Split.at_most(math.prod(lines), max(_COPIED_FLOATS_PER_ITEM // line, 1))
+    blocks = Split.at_most(
+        math.prod(lines), max(_COPIED_FLOATS_PER_ITEM // max(typical(line), 1), 1)
+    )
     result = k.shared_scratch(blocks.total * line)
     pitches = dense_strides((images, *given.sizes, pixel))[:-2]
     with k.parallel(blocks.parts) as block, blocks.loop(k, block) as number:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tunecli.ir.builder import Builder
+from tunecli.ir.half import to_bfloat16_bits
 from tunecli.ir.module import Module
 from tunecli.ir.types import INDEX, Type
 from tunecli.ir.values import Index, Pointer, Value
@@ -96,6 +97,12 @@ class CpuKernel(Builder):
         for lane in range(vector.type.lanes):
             result = self.insert(result, lane, self.extract(vector, self.extract(sources, lane)))
         return result
+
+    def to_bfloat16(self, x: Value) -> Value:
+        """The bits of the nearest bfloat16, as uint16. Subnormals may become zero."""
+        if "avx512bf16" in self.target.features:
+            return self.bitcast(self.cast(x, "bfloat16"), "uint16")
+        return to_bfloat16_bits(self, x)
 
     def module_text(self, symbol: str) -> str:
         if not self._shared:

@@ -1,0 +1,150 @@
+"""The instructions that multiply and add, for each precision and instruction set.
+
+Every operand is a vector of 32-bit words, each holding `group` neighbours along the depth. A lane's
+products are added to that lane's sum. In int8 the left operand is unsigned and the right signed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from tunecli.ir.builder import Builder
+from tunecli.ir.types import Type
+from tunecli.ir.values import Value
+from tunecli.targets.target import CpuTarget
+
+Emitter: TypeAlias = Callable[[Builder, Value, Value, Value], Value]
+
+GROUPS = {"float32": 1, "bfloat16": 2, "int16": 2, "int8": 4}
+
+
+@dataclass(frozen=True, eq=False)
+class Dot:
+    name: str
+    precision: str
+    features: dict[int, str]
+    """What it needs, by the lanes of a vector. Empty for the forms that run anywhere."""
+    rate: float
+    """Multiply-adds in the time that float32 needs for one."""
+    add: Emitter
+    """The sums, given the sums so far and the left and right words."""
+    spare: int = 0
+    """Registers that it needs besides."""
+    short_weights: bool = False
+    """It is right only where the right operand lies within 64 of zero."""
+    left_offset: int = 0
+    """What it takes off each left value, which the sums must be given back."""
+    proven: bool = True
+    """The tests run it. Any other is never a default: only a checked trial may choose it."""
+
+    @property
+    def group(self) -> int:
+        return GROUPS[self.precision]
+
+    @property
+    def sums(self) -> str:
+        return "int32" if self.precision.startswith("int") else "float32"
+
+
+def dots_for(precision: str, target: CpuTarget, short_weights: bool = False) -> tuple[Dot, ...]:
+    """The fastest proven form, and after it any unproven one that may be faster."""
+    able = [
+        dot
+        for dot in DOTS
+        if dot.precision == precision
+        and (not dot.features or dot.features.get(target.lanes) in target.features)
+        and (short_weights or not dot.short_weights)
+    ]
+    proven = next(at for at, dot in enumerate(able) if dot.proven)
+    return able[proven], *able[:proven]
+
+
+def dot_named(precision: str, name: str) -> Dot:
+    return next(dot for dot in DOTS if (dot.precision, dot.name) == (precision, name))
+
+
+def _vnni(
+    instruction: str, dtype: str, k: Builder, sums: Value, left: Value, right: Value
+) -> Value:
+    name = f"llvm.x86.avx512.{instruction}.{32 * sums.type.lanes}"
+    return k.call(name, sums.type, sums, k.bitcast(left, dtype), k.bitcast(right, dtype))
+
+
+def _pairs(k: Builder, left: Value, right: Value) -> Value:
+    left, right = k.bitcast(left, "int16"), k.bitcast(right, "int16")
+    lanes = left.type.lanes // 2
+    name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[lanes]
+    return k.call(f"llvm.x86.{name}", Type("int32", lanes), left, right)
+
+
+def _short_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    lanes = sums.type.lanes
+    name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[lanes]
+    operands = k.bitcast(left, "int8"), k.bitcast(right, "int8")
+    halves = k.call(f"llvm.x86.{name}", Type("int16", 2 * lanes), *operands)
+    return sums + _pairs(k, halves, k.constant(1, halves.type))
+
+
+def _widened_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    left, right = k.bitcast(left, "uint16"), k.bitcast(right, "int16")
+    return sums + _pairs(k, left & 255, (right << 8) >> 8) + _pairs(k, left >> 8, right >> 8)
+
+
+def _sdot(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    operands = k.bitcast(left, "int8") ^ 128, k.bitcast(right, "int8")
+    return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *operands)
+
+
+def _bfloat16(name: str, k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    operands = (k.bitcast(one, "bfloat16") for one in (left, right))
+    return k.call(name, sums.type, sums, *operands)
+
+
+def _portable_integers(bits: int, k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    left, right = k.bitcast(left, "uint32" if bits == 8 else "int32"), k.bitcast(right, "int32")
+    for shift in range(0, 32, bits):
+        first, second = ((one << shift) >> (32 - bits) for one in (left, right))
+        sums += k.cast(first, "int32") * second
+    return sums
+
+
+def _portable_bfloat16(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    left, right = k.bitcast(left, "int32"), k.bitcast(right, "int32")
+    for first, second in ((left << 16, right << 16), (left & -65536, right & -65536)):
+        sums = k.fma(k.bitcast(first, "float32"), k.bitcast(second, "float32"), sums)
+    return sums
+
+
+_X86 = {16: "avx512bw", 8: "avx2", 4: "ssse3"}
+_VPDPBUSD, _VPDPWSSD = partial(_vnni, "vpdpbusd", "int8"), partial(_vnni, "vpdpwssd", "int16")
+FMA = Dot("fma", "float32", {}, 1, lambda k, sums, left, right: k.fma(left, right, sums))
+DOTS = (
+    FMA,
+    Dot("vnni", "int8", {16: "avx512vnni"}, 4, _VPDPBUSD),
+    Dot("avx_vnni", "int8", {8: "avxvnni"}, 4, _VPDPBUSD, proven=False),
+    Dot("pmaddubsw", "int8", _X86, 2, _short_bytes, spare=2, short_weights=True),
+    Dot("pmaddwd", "int8", _X86, 1.4, _widened_bytes, spare=5),
+    Dot("sdot", "int8", {4: "dotprod"}, 3.5, _sdot, spare=1, left_offset=128),
+    Dot("portable", "int8", {}, 0.5, partial(_portable_integers, 8), spare=6),
+    Dot("vnni", "int16", {16: "avx512vnni"}, 2, _VPDPWSSD),
+    Dot("avx_vnni", "int16", {8: "avxvnni"}, 2, _VPDPWSSD, proven=False),
+    Dot("pmaddwd", "int16", _X86, 1.5, lambda k, sums, *words: sums + _pairs(k, *words), spare=1),
+    Dot("portable", "int16", {}, 0.5, partial(_portable_integers, 16), spare=5),
+    Dot(
+        "dpbf16ps",
+        "bfloat16",
+        {16: "avx512bf16"},
+        2,
+        partial(_bfloat16, "llvm.x86.avx512bf16.dpbf16ps.512"),
+    ),
+    Dot(
+        "bfdot",
+        "bfloat16",
+        {4: "bf16"},
+        2,
+        partial(_bfloat16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+    ),
+    Dot("portable", "bfloat16", {}, 0.8, _portable_bfloat16, spare=5),
+)
+"""For each precision, the fastest first."""
