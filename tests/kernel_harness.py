@@ -80,6 +80,13 @@ def assert_matches_reference(task, config, target, inputs=None, tolerance=3e-5, 
     inputs = inputs or task.at(at).sample_inputs(np.random.default_rng(0))
     outputs = run_kernel(task, config, target, inputs, at)
     for name, expected in task.at(at).reference(inputs).items():
+        if name in task.rounded_outputs:
+            apart = np.abs(outputs[name].astype(int) - expected)
+            assert apart.max(initial=0) <= 1, f"{task} {at} {config}"
+            assert apart.sum() <= max(2, apart.size / 100), f"{task} {at} {config}"
+            continue
+        if outputs[name].dtype == "bfloat16":
+            outputs[name], tolerance = outputs[name].astype(np.float32), 4e-3
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
         np.testing.assert_allclose(
             outputs[name],

@@ -93,3 +93,13 @@ def test_mistakes_are_python_errors_rather_than_llvm_aborts():
         bool(value > 0)
     with pytest.raises(TypeError, match="do not nest"), k.parallel(2), k.parallel(2):
         pass
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [("int32", "uint8"), ("int64", "int32")])
+def test_a_truncated_vector_stored_to_one_lane_writes_only_that_lane(wide, narrow):
+    target, x, y = host_targets()[0], np.full(16, 7, wide), np.ones(16, narrow)
+    k = CpuKernel([Operand("x", (16,), wide), Operand("y", (16,), narrow)], target)
+    k.store(k.operands["y"], k.cast(k.load(k.operands["x"], 8), narrow), k.lane_mask(1, 8))
+    code = LoadedCode([compile_object(target, k.module_text("kernel"))], ["kernel"])
+    pool_of(1).run(StepTable([(code["kernel"], [x.ctypes.data, y.ctypes.data, 0])]))
+    assert y.tolist() == [7] + [1] * 15

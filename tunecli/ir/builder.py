@@ -75,6 +75,11 @@ class Builder(Arithmetic):
             with self.when(mask):
                 self.store(pointer, value, align=align)
         else:
+            if not value.type.floating and value.type.bits * lanes % 32 == 0:
+                # On x86, LLVM 22 merges a truncation into a masked store, and if only one lane is
+                # left it then writes that lane's whole untruncated width. It cannot see past this.
+                fenced = self.intrinsic("arithmetic.fence", self.bitcast(value, "float32"))
+                value = self.bitcast(fenced, pointer.dtype)
             name = f"llvm.masked.store.{value.type.suffix}.p{pointer.space}"
             self.call(name, None, value, pointer, mask)
 

@@ -9,10 +9,20 @@ from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Conv
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.narrow import NarrowConv, NarrowMatmul
 from tunecli.ops.separable import Separable
 from tunecli.ops.task import Task
 
-_CLASSES: tuple[type[Task], ...] = (Attention, BatchMatmul, Conv, Generic, Matmul, Separable)
+_CLASSES: tuple[type[Task], ...] = (
+    Attention,
+    BatchMatmul,
+    Conv,
+    Generic,
+    Matmul,
+    NarrowConv,
+    NarrowMatmul,
+    Separable,
+)
 _KINDS = {task_class.kind: task_class for task_class in _CLASSES}
 
 

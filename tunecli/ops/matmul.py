@@ -120,7 +120,7 @@ class BatchMatmul(Task):
         return (Operand("y", (*self.batch, self.m, self.n), self.dtype),)
 
     def deviation(self, operand: Operand) -> float:
-        return self.k**-0.5 if operand.name == "b" else 1.0
+        return max(self.k, 1) ** -0.5 if operand.name == "b" else 1.0
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         a = view(inputs["a"], self.a_shape, self.a_strides)

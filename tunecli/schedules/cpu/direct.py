@@ -10,12 +10,13 @@ from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import doublings, unravel
 from tunecli.schedules.cpu.depthwise import fits_in_a_vector
 from tunecli.schedules.cpu.direct_plan import Blocking, demand_of
-from tunecli.schedules.cpu.output import Output
+from tunecli.schedules.cpu.output import Output, TileOutput
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
 from tunecli.schedules.cpu.tile import Lookahead, Tile, share_of, tile_choices, tile_shape
 from tunecli.schedules.cpu.windows import WindowReader, Windows, windows_of
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.targets.cpu.dots import FMA, Dot
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -37,21 +38,7 @@ class Direct(Template[Conv | Matmul, CpuTarget]):
         return isinstance(task, Conv | Matmul) and task.dtype == "float32"
 
     def knobs(self, task: Conv | Matmul, target: CpuTarget) -> Knobs:
-        windows = windows_of(task)
-        conv = windows.conv
-        columns = conv.out_channels // conv.groups
-        tiles = tile_choices(target, windows.pixels, columns)
-        shapes = [tile_shape(tile) for tile in tiles]
-        narrowest = min(shape.vectors for shape in shapes) * target.lanes
-        return {
-            "tile": tiles,
-            "tiles": doublings(ceil_div(windows.pixels, min(shape.rows for shape in shapes))),
-            "panels": doublings(min(ceil_div(columns, narrowest) * conv.groups, 64)),
-            "depth": doublings(conv.depth, 64),
-            "order": ("rows", "columns", "depth"),
-            "unroll": (1, windows.run) if 1 < windows.run <= 7 else (1, 2, 4),
-            "prefetch": ("none", "weights", "output", "both"),
-        }
+        return product_knobs(task, target)
 
     def rejects(self, task: Conv | Matmul, config: Config, target: CpuTarget) -> str | None:
         blocking = Blocking(task, config, target)
@@ -75,31 +62,56 @@ class Direct(Template[Conv | Matmul, CpuTarget]):
 
     def emit(self, k: CpuKernel, task: Conv | Matmul, config: Config, target: CpuTarget) -> None:
         blocking = Blocking(task, config, target)
-        nest = _Nest(
-            k,
-            blocking,
-            WindowReader(k, blocking.windows, k.operands["x"]),
-            Output.of(k, task.epilogue, blocking.windows.conv.out_channels),
-            config["prefetch"],
-        )
-        rows, columns = blocking.row_blocks, blocking.column_blocks
-        with k.loop(blocking.passes) as turn, k.parallel(rows.parts * columns.parts) as item:
-            if blocking.rows_first:
-                row_block, column_block = unravel(item, (rows.parts, columns.parts))
-            else:
-                column_block, row_block = unravel(item, (columns.parts, rows.parts))
-            with (
-                k.loop(blocking.depth_blocks // blocking.passes) as depth_block,
-                columns.loop(k, column_block) as panel,
-                rows.loop(k, row_block) as tile,
-            ):
-                nest.tile(_Place(row_block, column_block, turn + depth_block, panel, tile))
+        reader = WindowReader(k, blocking.windows, k.operands["x"])
+        output = Output.of(k, task.epilogue, blocking.windows.conv.out_channels)
+        emit_product(k, blocking, reader, output, config["prefetch"])
 
     def features(self, task: Conv | Matmul, config: Config, target: CpuTarget) -> Features:
         blocking = Blocking(task, config, target)
         prefetch = ("none", "output", "weights", "both").index(config["prefetch"])
-        demand = demand_of(blocking, config["prefetch"], target)
+        demand = demand_of(blocking, config["prefetch"], target, task.outputs[0].nbytes)
         return demand.features(task.flops, target, blocking.shape, blocking.unroll, prefetch)
+
+
+def product_knobs(task: Conv | Matmul, target: CpuTarget, spare: int = 0) -> Knobs:
+    windows = windows_of(task)
+    conv = windows.conv
+    columns = conv.out_channels // conv.groups
+    tiles = tile_choices(target, windows.pixels, columns, spare)
+    shapes = [tile_shape(tile) for tile in tiles]
+    narrowest = min(shape.vectors for shape in shapes) * target.lanes
+    return {
+        "tile": tiles,
+        "tiles": doublings(ceil_div(windows.pixels, min(shape.rows for shape in shapes))),
+        "panels": doublings(min(ceil_div(columns, narrowest) * conv.groups, 64)),
+        "depth": doublings(conv.depth, 64),
+        "order": ("rows", "columns", "depth"),
+        "unroll": (1, windows.run) if 1 < windows.run <= 7 else (1, 2, 4),
+        "prefetch": ("none", "weights", "output", "both"),
+    }
+
+
+def emit_product(
+    k: CpuKernel,
+    blocking: Blocking,
+    reader: WindowReader,
+    output: TileOutput,
+    prefetch: str,
+    dot: Dot = FMA,
+) -> None:
+    nest = _Nest(k, blocking, reader, output, prefetch, dot)
+    rows, columns = blocking.row_blocks, blocking.column_blocks
+    with k.loop(blocking.passes) as turn, k.parallel(rows.parts * columns.parts) as item:
+        if blocking.rows_first:
+            row_block, column_block = unravel(item, (rows.parts, columns.parts))
+        else:
+            column_block, row_block = unravel(item, (columns.parts, rows.parts))
+        with (
+            k.loop(blocking.depth_blocks // blocking.passes) as depth_block,
+            columns.loop(k, column_block) as panel,
+            rows.loop(k, row_block) as tile,
+        ):
+            nest.tile(_Place(row_block, column_block, turn + depth_block, panel, tile))
 
 
 @dataclass(frozen=True)
@@ -116,8 +128,9 @@ class _Nest:
     k: CpuKernel
     blocking: Blocking
     reader: WindowReader
-    output: Output
+    output: TileOutput
     prefetch: str
+    dot: Dot
 
     def tile(self, place: _Place) -> None:
         """One register tile, over one depth block."""
@@ -131,7 +144,7 @@ class _Nest:
         last = whole or place.depth_block.eq(blocking.depth_blocks - 1)
         for columns in panel_cases(k, panel, blocking.group_columns, blocking.width):
             for rows in k.cases(blocking.tiles.size(k, place.tile), blocking.tiles.sizes):
-                tile = Tile(k, rows, ceil_div(columns, k.target.lanes))
+                tile = Tile(k, rows, ceil_div(columns, k.target.lanes), self.dot)
                 output.start(tile, columns, first)
                 if self.prefetch in ("output", "both"):
                     output.prefetch(rows, columns)
@@ -181,7 +194,8 @@ class _Nest:
         k, blocking = self.k, self.blocking
         segments, piece = unravel(depth_block, (blocking.segments.parts, blocking.pieces))
         row = blocking.segments.begin(k, segments) * blocking.windows.run + piece * blocking.piece
-        return k.operands["weight"] + (panel * blocking.depth + row) * blocking.width
+        words = k.operands["weight"].as_dtype("float32")
+        return words + (panel * blocking.depth + row) * blocking.width
 
     def _lookahead(self, place: _Place) -> Lookahead:
         """The weights that this thread needs next, shared out over the tiles that come before."""

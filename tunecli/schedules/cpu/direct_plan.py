@@ -49,7 +49,8 @@ class Blocking:
         self.passes = self.depth_blocks if config["order"] == "depth" else 1
 
 
-def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget) -> Demand:
+def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget, y: int) -> Demand:
+    """`y` is the output's bytes."""
     windows, conv, threads = blocking.windows, blocking.windows.conv, target.threads
     rows, columns = blocking.row_blocks, blocking.column_blocks
     height = windows.pixels / blocking.tiles.parts
@@ -70,7 +71,7 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget) -> Demand:
         + height * vectors * activation_cost(conv.epilogue) / 2
     )
 
-    x, y = conv.inputs[0].nbytes, 4 * windows.pixels * conv.out_channels
+    x = conv.inputs[0].nbytes
     weights = 4 * blocking.depth * blocking.width * columns.total
     block = 4 * blocking.block_depth * blocking.width
     left = 4 * blocking.block_depth * height

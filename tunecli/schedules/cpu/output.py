@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.epilogue import Epilogue
@@ -16,6 +17,15 @@ _CHEAP_ACTIVATIONS = ("none", "relu", "clip", "leaky_relu")
 def activation_cost(epilogue: Epilogue) -> int:
     """Roughly the vector instructions for each vector of output."""
     return 1 if epilogue.activation in _CHEAP_ACTIVATIONS else 16
+
+
+class TileOutput(Protocol):
+    """Where a register tile's sums start from, and where they go."""
+
+    def at(self, row: Index, column: Index) -> Self: ...
+    def prefetch(self, rows: int, columns: int) -> None: ...
+    def start(self, tile: Tile, columns: int, first: Value | bool = True) -> None: ...
+    def finish(self, tile: Tile, columns: int, last: Value | bool = True) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,14 @@ from tunecli.schedules.cpu.attention import DecodingAttention, FusedAttention
 from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
 from tunecli.schedules.cpu.depthwise import Depthwise
 from tunecli.schedules.cpu.direct import Direct
+from tunecli.schedules.cpu.narrow import NarrowDirect
 from tunecli.schedules.cpu.separable import FusedSeparable
 from tunecli.schedules.cpu.winograd import CompactWinograd, Winograd
 from tunecli.schedules.template import Template
 
 TEMPLATES: tuple[Template[Any, Any], ...] = (
     Direct(),
+    NarrowDirect(),
     Winograd(),
     CompactWinograd(),
     Depthwise(),

@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from tunecli.ir.types import FLOAT32
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
-from tunecli.schedules.cpu.blocks import Split, copy, fill, unravel, within, zeros
+from tunecli.schedules.cpu.blocks import Split, copy, unravel, vector_steps, within
 from tunecli.schedules.indexing import dot
 from tunecli.sizes import Size, symbols_in, typical
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -125,15 +126,29 @@ def windows_of(task: Conv | Matmul) -> Windows:
     return Windows(task)
 
 
+@dataclass(frozen=True)
+class Padding:
+    """What a tap outside the input reads, where that is not just zero."""
+
+    word: Value
+    counts: Value
+    """Whether it adds anything to the sums."""
+
+
 class WindowReader:
     """Emits the addresses of windows. Make it outside any parallel loop."""
 
-    def __init__(self, k: CpuKernel, windows: Windows, x: Pointer) -> None:
+    def __init__(
+        self, k: CpuKernel, windows: Windows, x: Pointer, padding: Padding | None = None
+    ) -> None:
         self.k, self.windows = k, windows
-        self._x = _padded_copy(k, windows, x) if windows.copied else x
+        self._counts = padding.counts if padding else False
+        word = k.broadcast(padding.word if padding else k.constant(0, FLOAT32), k.target.lanes)
+        self._x = _padded_copy(k, windows, x, word) if windows.copied else x
         self._offsets = _table(k, windows.offsets)
         if windows.checked:
-            self._zeros = zeros(k, windows.run)
+            self._zeros = k.thread_scratch(windows.run)
+            _fill(k, self._zeros, windows.run, word)
 
     def corners(
         self, first: Index, rows: int, *, in_one_line: bool, group: Index = 0
@@ -176,7 +191,7 @@ class WindowReader:
             yield runs
             return
         tap = unravel(number, conv.kernel)
-        needed: Value | bool = False
+        needed: Value | bool = self._counts
         for row, corner in enumerate(corners):
             inside: Value | bool = True
             for axis, start, at in zip(conv.axes, corner.starts, tap, strict=True):
@@ -216,7 +231,12 @@ def _table(k: CpuKernel, sizes: list[Size]) -> Pointer:
     return table
 
 
-def _padded_copy(k: CpuKernel, windows: Windows, x: Pointer) -> Pointer:
+def _fill(k: CpuKernel, destination: Pointer, count: Size, word: Value) -> None:
+    for start, mask in vector_steps(k, count):
+        k.store(destination + start, word, mask)
+
+
+def _padded_copy(k: CpuKernel, windows: Windows, x: Pointer, word: Value) -> Pointer:
     given, padded = windows.given, windows.conv
     images = given.batch * (given.in_channels if given.planar_input else 1)
     pixel = 1 if given.planar_input else given.in_channels
@@ -237,9 +257,9 @@ def _padded_copy(k: CpuKernel, windows: Windows, x: Pointer) -> Pointer:
         destination = result + number * line
         with k.when(inside):
             before, size = last.pad_before * pixel, last.size * pixel
-            fill(k, destination, before)
+            _fill(k, destination, before, word)
             copy(k, destination + before, x + dot([image, *source], pitches), size)
-            fill(k, destination + (before + size), line - before - size)
+            _fill(k, destination + (before + size), line - before - size, word)
         with k.when(~inside):
-            fill(k, destination, line)
+            _fill(k, destination, line, word)
     return result

@@ -1,0 +1,237 @@
+"""Matmuls and convolutions that multiply in fewer bits than float32 has."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from tunecli.ops.conv import Conv
+from tunecli.ops.epilogue import Epilogue
+from tunecli.ops.matmul import Matmul
+from tunecli.ops.quantisation import (
+    COLUMN_NORM,
+    TOPS,
+    by_rows,
+    by_tensor,
+    steps_from_zero,
+    to_float_format,
+)
+from tunecli.ops.task import Array, Operand, Task
+
+MOST_DEPTH = 1 << 16
+"""Of an integer product, so that its int32 sums cannot overflow."""
+SHORT_WEIGHT = 64
+
+
+@dataclass(frozen=True)
+class Formats:
+    """The format of a task's products, and the dtypes in which its activations lie in memory."""
+
+    precision: Literal["bfloat16", "float16", "tf32", "int16", "int8"] = "bfloat16"
+    scaling: Literal["fixed", "rows", "tensor"] = "fixed"
+    """Where an integer input's scale comes from: constants, each row, or the whole input."""
+    levels: Literal["uint8", "uint16"] = "uint8"
+    """The integers that an input is rounded to. Rows in int16 have 16 bits whatever this says."""
+    x: str = "float32"
+    residual: str = "float32"
+    y: str = "float32"
+    rounded_sum: bool = False
+    """The biased sum goes through uint8 before the residual is added, as in a QDQ model."""
+    short_weights: bool = False
+    """Its int8 weights lie within SHORT_WEIGHT of zero, which x86 without VNNI does faster."""
+
+    @property
+    def integer(self) -> bool:
+        return self.precision.startswith("int")
+
+    @property
+    def weight(self) -> str:
+        return "float32" if self.precision == "tf32" else self.precision
+
+    @property
+    def name(self) -> str:
+        stored = {"from": self.x, "plus": self.residual, "to": self.y}
+        parts = [
+            self.precision,
+            self.scaling * (self.scaling != "fixed"),
+            "12bit" * (self.levels == "uint16"),
+            "short" * self.short_weights,
+            "rounded" * self.rounded_sum,
+            *(f"{role}_{dtype}" for role, dtype in stored.items() if dtype != "float32"),
+        ]
+        return "_".join(filter(None, parts))
+
+
+class Narrow(Task):
+    """A product of rounded operands, with its epilogue in float32.
+
+    An integer tensor stands for `(stored - zero) * scale`, and a float is stored as
+    `round(value * gain) + zero`. These constants follow the float task's operands, where needed:
+
+    scale, weight_sums               each output channel's factor, and the sum of its weights
+    x_mean, x_gain, x_zero           `x` is rounded from `(x - x_mean) * x_gain`
+    sum_gain, sum_zero               of a rounded sum
+    residual_scale, residual_zero    of an integer residual
+    y_gain, y_zero                   of an integer output
+
+    `scale` includes a fixed scale of `x`. Whoever makes the weights keeps the sums within int32.
+    """
+
+    formats: Formats
+    epilogue: Epilogue
+
+    @cached_property
+    def wide(self) -> Conv | Matmul:
+        """The float32 task of the same sizes."""
+        kind = Conv if isinstance(self, Conv) else Matmul
+        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """Of the input and of the output."""
+        wide = self.wide
+        return (wide.in_channels, wide.out_channels) if isinstance(wide, Conv) else (wide.k, wide.n)
+
+    @property
+    def precision(self) -> str:
+        return self.formats.precision
+
+    @property
+    def rounded_outputs(self) -> tuple[str, ...]:
+        return ("y",) * (self.formats.y in TOPS)
+
+    @property
+    def name(self) -> str:
+        return f"{self.wide.name}_{self.formats.name}"
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        formats, (inputs, outputs) = self.formats, self.channels
+        dtypes = {"x": formats.x, "weight": formats.weight, "residual": formats.residual}
+        scaling = formats.scaling if formats.integer else ""
+        constants = (
+            ("scale", outputs, formats.integer),
+            ("weight_sums", outputs, formats.integer),
+            ("x_mean", inputs, scaling == "rows"),
+            ("x_gain", inputs, scaling in ("fixed", "rows") and formats.x == "float32"),
+            ("x_zero", 1, scaling == "fixed"),
+            ("sum_gain", 1, formats.rounded_sum),
+            ("sum_zero", 1, formats.rounded_sum),
+            ("residual_scale", outputs, formats.residual in TOPS),
+            ("residual_zero", 1, formats.residual in TOPS),
+            ("y_gain", outputs, formats.y in TOPS),
+            ("y_zero", 1, formats.y in TOPS),
+        )
+        return (
+            *(replace(one, dtype=dtypes.get(one.name, one.dtype)) for one in self.wide.inputs),
+            *(
+                Operand(
+                    name, (size,), "int32" if name.endswith(("zero", "sums")) else "float32", True
+                )
+                for name, size, wanted in constants
+                if wanted
+            ),
+        )
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (replace(self.wide.outputs[0], dtype=self.formats.y),)
+
+    def weight_sums(self, weight: Array) -> Array:
+        axes = tuple(range(1, weight.ndim)) if isinstance(self, Conv) else (0,)
+        return weight.sum(axes, np.int32)
+
+    def sample_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
+        formats, samples = self.formats, self.wide.sample_inputs(rng)
+        depth = samples["weight"].size // self.channels[1]
+        tops = {"x": TOPS[formats.levels], "sum": 255}
+        tops |= {role: TOPS.get(getattr(formats, role), 0) for role in ("residual", "y")}
+        for operand in self.inputs:
+            role, _, kind = operand.name.partition("_")
+            if operand.dtype in TOPS:
+                values = rng.integers(tops[role] + 1, size=operand.shape)
+            elif kind == "zero":
+                values = rng.integers(tops[role] // 4, tops[role] * 3 // 4, operand.shape)
+            elif kind in ("gain", "scale"):
+                # A few values saturate, and one step of a rounded sum is at most one of `y`.
+                gain = rng.uniform(0.8, 1.0, operand.shape) * tops[role] / 4
+                values = 1 / gain if kind == "scale" else gain * (1.5 if role == "sum" else 1)
+            else:
+                values = samples.get(operand.name, rng.uniform(-1, 1, operand.shape))
+            samples[operand.name] = np.asarray(values).astype(operand.dtype)
+        if not formats.integer:
+            return samples | {"weight": to_float_format(samples["weight"], formats.precision)}
+        largest = min(_largest_weight(formats, depth), np.iinfo(formats.weight).max)
+        weight = rng.integers(-largest, largest + 1, samples["weight"].shape, formats.weight)
+        spread = 1 if formats.scaling == "tensor" else tops["x"] / 3
+        scale = rng.uniform(0.5, 1.5, self.channels[1]) / (math.sqrt(depth / 3) * largest * spread)
+        return samples | {
+            "weight": weight,
+            "weight_sums": self.weight_sums(weight),
+            "scale": scale.astype(np.float32),
+        }
+
+    def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        formats, values = self.formats, dict(inputs)
+        product = replace(self.wide, epilogue=Epilogue())
+        total = product.reference({"x": self._rounded(inputs), "weight": inputs["weight"]})["y"]
+        total = total * inputs.get("scale", 1) + inputs.get("bias", 0)
+        if formats.rounded_sum:
+            gain = inputs["sum_gain"]
+            total = steps_from_zero(total * gain, inputs["sum_zero"], "uint8") / gain
+        if "residual" in inputs:
+            centred = inputs["residual"].astype(np.float64) - inputs.get("residual_zero", 0)
+            values["residual"] = centred * inputs.get("residual_scale", 1)
+        y = replace(self.epilogue, bias=False).reference(total, values)
+        if formats.y in TOPS:
+            zero = inputs["y_zero"]
+            y = (steps_from_zero(y * inputs["y_gain"], zero, formats.y) + zero).astype(formats.y)
+        return {"y": y}
+
+    def _rounded(self, inputs: Mapping[str, Array]) -> Array:
+        """The left operand of the product, so that zero is what padding holds."""
+        formats, x = self.formats, inputs["x"]
+        if not formats.integer:
+            return to_float_format(x, formats.precision)
+        if formats.x in TOPS:
+            return x.astype(np.float64) - inputs["x_zero"]
+        if formats.scaling == "tensor":
+            return by_tensor(x, formats.levels)
+        if formats.scaling == "rows":
+            return by_rows((x - inputs["x_mean"]) * inputs["x_gain"], formats.precision)
+        planar = isinstance(self, Conv) and self.planar_input
+        gain = inputs["x_gain"].reshape(-1, *(1,) * (x.ndim - 2) * planar)
+        return steps_from_zero(x * gain, inputs["x_zero"], formats.levels)
+
+
+@dataclass(frozen=True)
+class NarrowMatmul(Narrow, Matmul):
+    kind: ClassVar[str] = "narrow_matmul"
+    formats: Formats = Formats()
+
+
+@dataclass(frozen=True)
+class NarrowConv(Narrow, Conv):
+    """Its scaling is never by rows."""
+
+    kind: ClassVar[str] = "narrow_conv"
+    formats: Formats = Formats()
+
+
+def narrowed(task: Conv | Matmul, formats: Formats) -> NarrowConv | NarrowMatmul:
+    kind = NarrowConv if isinstance(task, Conv) else NarrowMatmul
+    return kind(
+        **{field.name: getattr(task, field.name) for field in fields(task)} | {"formats": formats}
+    )
+
+
+def _largest_weight(formats: Formats, depth: int) -> int:
+    """With which no sum overflows, even if every weight is as large."""
+    if formats.precision == "int8":
+        return SHORT_WEIGHT if formats.short_weights else 127
+    if formats.scaling == "rows":
+        return int(COLUMN_NORM / math.sqrt(depth))
+    return (2**31 - 1) // (TOPS[formats.levels] * depth)
