@@ -33,7 +33,7 @@ class Separable(Task):
         first = self.expand or self.depthwise
         return join_name(
             "conv2d",
-            f"n{first.batch}" * (first.batch != 1),
+            f"n{dimensions((first.batch,))}" * (first.batch != 1),
             dimensions((*first.sizes, first.in_channels)),
             f"to{self.expand.out_channels}" if self.expand else "",
             "depthwise",

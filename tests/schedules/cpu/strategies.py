@@ -4,14 +4,17 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from tunecli.ops.attention import Attention
+from tunecli.ops.attention import Attention, Cache
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.separable import Separable
 from tunecli.ops.strided import dense_strides
+from tunecli.sizes import Symbol, symbols_in
 
 sizes = st.sampled_from([17, 1, 2, 3, 5, 8, 13, 16, 31, 48, 64, 67, 131])
+EDGES = [*range(20), 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 67, 97, 127, 128, 129]
+"""Nothing, one, primes, and the neighbours of tiles, vectors and blocks."""
 ACTIVATIONS = {
     "none": (),
     "relu": (),
@@ -28,6 +31,31 @@ ACTIVATIONS = {
 
 
 @st.composite
+def extents(draw, name, fixed, opened, least=0, most=129):
+    """A fixed size or, mostly where the task is to be open, a symbol of that typical size."""
+    size = draw(fixed)
+    if opened and draw(st.sampled_from([True, True, True, False])):
+        return Symbol(name, least, max(most, size), size).size
+    return size
+
+
+def calls(task):
+    """Values for a task's symbols."""
+    return st.fixed_dictionaries(
+        {
+            one.name: st.sampled_from(
+                [one.least + size for size in EDGES if one.least + size <= one.most]
+            )
+            for one in symbols_in(task)
+        }
+    )
+
+
+def batches(opened):
+    return extents("batch", st.integers(1, 2), opened, most=3)
+
+
+@st.composite
 def epilogues(draw):
     activation = draw(st.sampled_from(["none", "relu", *ACTIVATIONS]))
     residual = draw(st.sampled_from(["none", "before", "after"]))
@@ -35,19 +63,21 @@ def epilogues(draw):
 
 
 @st.composite
-def axes(draw, largest=17, kernels=(3, 1, 2, 5, 7), strides=(1, 1, 2, 3)):
+def axes(draw, largest=17, kernels=(3, 1, 2, 5, 7), strides=(1, 1, 2, 3), name=None):
+    """With a name, its size may be open."""
     kernel, dilation = draw(st.sampled_from(kernels)), draw(st.sampled_from([1, 1, 2, 3]))
     before, after = (draw(st.sampled_from([1, 0, 0, 2, 5])) for _ in range(2))
     smallest = max((kernel - 1) * dilation + 1 - before - after, 1)
-    size = draw(st.integers(smallest, smallest + largest))
+    fixed = st.integers(smallest, smallest + largest)
+    size = draw(extents(name, fixed, name, smallest - 1, smallest + 2 * largest))
     return Axis(size, kernel, draw(st.sampled_from(strides)), before, after, dilation)
 
 
 @st.composite
-def windows(draw):
+def windows(draw, opened=False):
     rank = draw(st.sampled_from([2, 2, 1, 3]))
-    choices = {1: axes(70, (3, 1, 10, 19)), 2: axes(), 3: axes(3, (3, 1, 2))}
-    return tuple(draw(choices[rank]) for _ in range(rank))
+    choice = {1: (70, (3, 1, 10, 19)), 2: (), 3: (3, (3, 1, 2))}[rank]
+    return tuple(draw(axes(*choice, name=opened and name)) for name in "whd"[:rank])
 
 
 def matmuls():
@@ -66,29 +96,32 @@ def convs(draw):
 
 
 @st.composite
-def winograd_convs(draw):
+def winograd_convs(draw, opened=False):
     kernel = draw(st.sampled_from([(3, 3), (3, 3), (3, 3), (3,), (1, 3)]))
-    window = tuple(draw(axes(kernels=[taps], strides=[1])) for taps in kernel)
+    window = tuple(
+        draw(axes(kernels=[taps], strides=[1], name=opened and name))
+        for taps, name in zip(kernel, "hw", strict=False)
+    )
     inputs, outputs = (draw(sizes.filter(lambda size: size >= 8)) for _ in range(2))
-    return Conv(draw(st.integers(1, 2)), window, inputs, outputs, 1, draw(epilogues()))
+    return Conv(draw(batches(opened)), window, inputs, outputs, 1, draw(epilogues()))
 
 
 @st.composite
-def depthwise_convs(draw, lanes):
+def depthwise_convs(draw, lanes, opened=False):
     groups = draw(sizes.filter(lambda size: 1 < size < 70))
     width = draw(st.sampled_from([width for width in (1, 1, 2, 4, 8) if width < lanes]))
     channels = groups * width
     return Conv(
-        draw(st.integers(1, 2)), draw(windows()), channels, channels, groups, draw(epilogues())
+        draw(batches(opened)), draw(windows(opened)), channels, channels, groups, draw(epilogues())
     )
 
 
 @st.composite
-def separables(draw):
-    batch, channels = draw(st.integers(1, 2)), draw(sizes.filter(lambda size: size > 1))
+def separables(draw, opened=False):
+    batch, channels = draw(batches(opened)), draw(sizes.filter(lambda size: size > 1))
     expands, projects = draw(st.sampled_from([(True, True), (True, False), (False, True)]))
     inner = epilogues().map(lambda epilogue: replace(epilogue, residual="none"))
-    window, expand, project = (draw(axes()), draw(axes())), None, None
+    window, expand, project = tuple(draw(axes(name=opened and name)) for name in "hw"), None, None
     if expands:
         kernel, inputs = draw(st.sampled_from([1, 1, 3])), draw(sizes)
         same = tuple(Axis(axis.size, kernel, 1, kernel // 2, kernel // 2) for axis in window)
@@ -110,9 +143,9 @@ def strides_of(draw, shape, keep_last=False):
 
 
 @st.composite
-def batch_matmuls(draw):
-    batch = tuple(draw(st.lists(st.integers(1, 3), max_size=2)))
-    m, k, n = (draw(sizes) for _ in range(3))
+def batch_matmuls(draw, opened=False):
+    batch = tuple(draw(st.lists(extents("batch", st.integers(1, 3), opened, most=3), max_size=2)))
+    m, k, n = (draw(extents(name, sizes, opened)) for name in "mkn")
     a, b = draw(strides_of((*batch, m, k))), draw(strides_of((*batch, k, n)))
     if batch and draw(st.booleans()):
         b = (0, *b[1:])
@@ -120,23 +153,31 @@ def batch_matmuls(draw):
 
 
 @st.composite
-def attentions(draw):
-    batch, shared, sharing = (draw(st.integers(1, 2)) for _ in range(3))
-    queries, keys, key_depth, value_depth = (draw(sizes) for _ in range(4))
-    heads = shared * sharing
+def attentions(draw, opened=False, few=False):
+    batch, shared, sharing = draw(batches(opened)), *(draw(st.integers(1, n)) for n in (2, 7))
+    queries = draw(
+        extents("queries", st.integers(1, 4) if few else sizes, opened, most=4 if few else 129)
+    )
+    others, key_depth, value_depth = draw(extents("keys", sizes, opened)), draw(sizes), draw(sizes)
+    form = draw(st.sampled_from(["cache", "rotary", "self", "longer", "cross"]))
+    keys = {"self": queries, "cross": others}.get(form, queries + others)
+    new, heads = queries if form in ("cache", "rotary") else keys, shared * sharing
+    key_depth += key_depth % 2 * (form == "rotary")
+
+    def strides(*shape):
+        return draw(strides_of((batch, *shape), keep_last=True))
+
+    cache = Cache(others, strides(shared, others, key_depth), strides(shared, others, value_depth))
+    rotary = replace(cache, rotary_strides=strides(queries, key_depth))
     masks = [None, (keys, 0, 0, 1), (0, 0, keys, 1), (0, queries * keys, keys, 1), (0, 0, 1, 0)]
     return Attention(
-        batch,
-        heads,
-        queries,
-        keys,
-        key_depth,
-        value_depth,
-        0.3,
-        draw(strides_of((batch, heads, queries, key_depth), keep_last=True)),
-        draw(strides_of((batch, shared, keys, key_depth), keep_last=True)),
-        draw(strides_of((batch, shared, keys, value_depth), keep_last=True)),
+        *(batch, heads, queries, keys, key_depth, value_depth, 0.3),
+        strides(heads, queries, key_depth),
+        strides(shared, new, key_depth),
+        strides(shared, new, value_depth),
         draw(st.sampled_from(masks)),
-        causal=keys >= queries and draw(st.booleans()),
+        causal=form != "cross" and draw(st.booleans()),
         heads_per_key=sharing,
+        mask_drops=draw(st.booleans()),
+        cache={"cache": cache, "rotary": rotary}.get(form),
     )

@@ -15,15 +15,25 @@ from tunecli.schedules.registry import space_for
 
 # Raise it for a long search after changing a template.
 EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "12"))
-CASES = {
-    "matmul": ("direct", lambda lanes: strategies.matmuls()),
-    "conv": ("direct", lambda lanes: strategies.convs()),
-    "winograd": ("winograd", lambda lanes: strategies.winograd_convs()),
-    "compact_winograd": ("compact_winograd", lambda lanes: strategies.winograd_convs()),
+OPEN_CASES = {
+    "winograd": ("winograd", lambda lanes, opened: strategies.winograd_convs(opened)),
+    "compact_winograd": (
+        "compact_winograd",
+        lambda lanes, opened: strategies.winograd_convs(opened),
+    ),
     "depthwise": ("depthwise", strategies.depthwise_convs),
-    "separable": ("separable", lambda lanes: strategies.separables()),
-    "batch_matmul": ("batch_matmul", lambda lanes: strategies.batch_matmuls()),
-    "attention": ("attention", lambda lanes: strategies.attentions()),
+    "separable": ("separable", lambda lanes, opened: strategies.separables(opened)),
+    "batch_matmul": ("batch_matmul", lambda lanes, opened: strategies.batch_matmuls(opened)),
+    "attention": ("attention", lambda lanes, opened: strategies.attentions(opened)),
+    "decoding": (
+        "decoding_attention",
+        lambda lanes, opened: strategies.attentions(opened, few=True),
+    ),
+}
+CASES = {
+    "matmul": ("direct", lambda lanes, opened: strategies.matmuls()),
+    "conv": ("direct", lambda lanes, opened: strategies.convs()),
+    **OPEN_CASES,
 }
 on_every_width = pytest.mark.parametrize(
     "target", host_targets(), ids=lambda one: f"{one.lanes}lanes"
@@ -36,11 +46,24 @@ on_every_width = pytest.mark.parametrize(
 @given(data=st.data())
 def test_random_configs_match_the_reference(case, target, data):
     template, tasks = CASES[case]
-    task = data.draw(tasks(target.lanes))
+    task = data.draw(tasks(target.lanes, False))
     target = replace(target, threads=data.draw(st.sampled_from([2, 1, 3])))
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     assert space_for(task, target).features(config).estimate_s > 0
     assert_matches_reference(task, config, target)
+
+
+@pytest.mark.parametrize("case", OPEN_CASES)
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])
+@given(data=st.data())
+def test_one_kernel_is_right_at_every_size(case, data):
+    template, tasks = CASES[case]
+    target = data.draw(st.sampled_from(host_targets()))
+    task = data.draw(tasks(target.lanes, True))
+    config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
+    ends = [{one.name: getattr(one, end) for one in task.symbols} for end in ("least", "typical")]
+    for at in ends + [data.draw(strategies.calls(task)) for _ in range(4)]:
+        assert_matches_reference(task, config, target, at=at)
 
 
 @on_every_width
@@ -48,7 +71,7 @@ def test_random_configs_match_the_reference(case, target, data):
 @settings(max_examples=4)
 @given(data=st.data())
 def test_every_task_has_a_default_inside_its_space(case, target, data):
-    space = space_for(data.draw(CASES[case][1](target.lanes)), target)
+    space = space_for(data.draw(CASES[case][1](target.lanes, False)), target)
     assert len(space.defaults) == len(space.families)
     assert all(space.current(config) == config for config in space.defaults)
 

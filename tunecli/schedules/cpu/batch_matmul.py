@@ -1,7 +1,9 @@
 """Products of two activations. The right one is packed at run time, a panel at a time."""
 
 import math
+from collections.abc import Iterator
 
+from tunecli.ir.values import Index, Pointer
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import Remembered, Split, doublings, unravel
@@ -12,6 +14,7 @@ from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.sizes import Size, Symbolic
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -20,6 +23,7 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
     """A parallel item is `tiles` register tiles of one panel of one matrix."""
 
     name = "batch_matmul"
+    open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return isinstance(task, BatchMatmul) and task.dtype == "float32"
@@ -38,29 +42,39 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         *b_batch, b_step, b_column = task.b_strides
         packed, scratch = k.thread_scratch(panel_rows(k, task.k) * width), Remembered(k)
         output = Output.of(k, task.epilogue, task.n)
+
+        def multiply(tile: Tile, left: Pointer, right: Pointer) -> None:
+            tile.multiply(
+                [left + row * a_row for row in range(tile.rows)],
+                right,
+                k.size(task.k),
+                left_step=a_step,
+                right_step=width,
+                unroll=1 if isinstance(task.k, Symbolic) else config["unroll"],
+            )
+
         with k.parallel(matrices * panels * row_blocks.parts) as item:
             matrix, panel, row_block = unravel(item, (matrices, panels, row_blocks.parts))
             position = unravel(k.unify(matrix)[0], task.batch)
             a = k.operands["a"] + dot(position, a_batch)
             b = k.operands["b"] + (dot(position, b_batch) + panel * (width * b_column))
-            for columns in panel_cases(k, panel, task.n, width):
+            for columns in _columns(k, panel, task.n, width):
                 with scratch.unless_holding(matrix * panels + panel):
                     pack_panel(k, packed, width, b, (task.k, columns), (b_step, b_column))
                 with row_blocks.loop(k, row_block) as number:
                     first = tiles.begin(k, number)
                     corner = output.at(matrix * task.m + first, panel * width)
                     for rows in k.cases(tiles.size(k, number), tiles.sizes):
-                        tile = Tile(k, rows, ceil_div(columns, target.lanes))
-                        corner.start(tile, columns)
-                        tile.multiply(
-                            [a + (first + row) * a_row for row in range(rows)],
-                            packed,
-                            task.k,
-                            left_step=a_step,
-                            right_step=width,
-                            unroll=config["unroll"],
-                        )
-                        corner.finish(tile, columns)
+                        if isinstance(columns, int):
+                            tile = Tile(k, rows, ceil_div(columns, target.lanes))
+                            corner.start(tile, columns)
+                            multiply(tile, a + first * a_row, packed)
+                            corner.finish(tile, columns)
+                            continue
+                        with k.loop(0, columns, target.lanes) as column:
+                            tile = Tile(k, rows, 1)
+                            multiply(tile, a + first * a_row, packed + column)
+                            _finish_vector(k, tile, corner.at(0, column), columns - column)
 
     def features(self, task: BatchMatmul, config: Config, target: CpuTarget) -> Features:
         tiles, row_blocks, width = _blocks(task, config, target)
@@ -85,6 +99,24 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
             inner_steps=task.k,
         )
         return demand.features(task.flops, target, tile_shape(config["tile"]), config["unroll"], 0)
+
+
+def _columns(k: CpuKernel, panel: Index, total: Size, width: int) -> Iterator[Index]:
+    """Specialises a `for` body to a panel's columns. The last of an open total has a value."""
+    if not isinstance(total, Symbolic):
+        yield from panel_cases(k, panel, total, width)
+        return
+    columns = k.minimum(total - panel * width, width)
+    yield from (known or columns for known in k.cases(columns, (width, 0)))
+
+
+def _finish_vector(k: CpuKernel, tile: Tile, corner: Output, columns: Index) -> None:
+    """Write a tile one vector wide, of which only the call tells how many columns exist."""
+    sums, mask = k.local("float32", tile.rows * tile.lanes), k.lane_mask(columns, tile.lanes)
+    tile.store(sums, tile.lanes)
+    with k.loop(tile.rows) as row:
+        biased = k.load(sums + row * tile.lanes, tile.lanes) + corner.bias_vector(mask)
+        corner.write(row * corner.pitch, biased, mask)
 
 
 def _blocks(task: BatchMatmul, config: Config, target: CpuTarget) -> tuple[Split, Split, int]:

@@ -1,6 +1,6 @@
 """A depthwise convolution fused with its neighbours through a few lines in the cache."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
@@ -9,13 +9,15 @@ from tunecli.ops.separable import Separable
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import Split, unravel, within
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
-from tunecli.schedules.cpu.depthwise import LineWriter, VectorWeights, line_cycles, pixel_choices
+from tunecli.schedules.cpu.depthwise import VectorWeights, line_cycles, pixel_choices
+from tunecli.schedules.cpu.depthwise_line import LineWriter
 from tunecli.schedules.cpu.output import Output, activation_cost
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
 from tunecli.schedules.cpu.tile import Lookahead, Tile, TileShape, tile_choices, tile_shape
 from tunecli.schedules.cpu.windows import WindowReader, Windows, windows_of
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.sizes import Size, typical
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -28,6 +30,7 @@ class FusedSeparable(Template[Separable, CpuTarget]):
     """
 
     name = "separable"
+    open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return isinstance(task, Separable)
@@ -58,7 +61,7 @@ class FusedSeparable(Template[Separable, CpuTarget]):
     def emit(self, k: CpuKernel, task: Separable, config: Config, target: CpuTarget) -> None:
         nest, blocks = _Nest(k, task, config), _line_blocks(task, config)
         with k.parallel(blocks.parts) as block, blocks.loop(k, block) as line:
-            nest.expand(line)
+            nest.find_lines(line)
             nest.depthwise(line)
             nest.project(line)
 
@@ -123,50 +126,40 @@ class _Nest:
         bias, residual = given.get(f"{stage}.bias"), given.get(f"{stage}.residual")
         return Output(self.k, epilogue, pitch, y, bias, residual)
 
-    def _input_line(self, line: Value, tap: Value) -> Iterator[Value]:
-        """Emits a `for` body with the number of a tap's input line, unless that is padding."""
-        image, row = unravel(line, (self.task.depthwise.batch, self.rows.output))
-        source = tap * self.rows.dilation + row * self.rows.stride - self.rows.pad_before
-        with self.k.when(within(self.k, source, self.rows.size)):
-            yield source + image * self.rows.size
+    def find_lines(self, line: Value) -> None:
+        """Give the depthwise stage the input lines of an output line, expanding any new ones."""
+        k, rows, floats = self.k, self.rows, self.columns.size * self.pitch
+        image, row = unravel(line, (self.task.depthwise.batch, rows.output))
+        self.writer.forget_lines()
+        with k.loop(rows.kernel) as tap:
+            source = tap * rows.dilation + row * rows.stride - rows.pad_before
+            with k.when(within(k, source, rows.size)):
+                source += image * rows.size
+                if self.task.expand:
+                    stored = self.ring + source % rows.reach * floats
+                    self._expand(self.task.expand, source, stored)
+                else:
+                    stored = k.operands["x"] + source * floats
+                self.writer.add_line(tap, stored)
 
-    def _stored(self, source: Value) -> Pointer:
-        floats = self.columns.size * self.pitch
-        if self.task.expand is None:
-            return self.k.operands["x"] + source * floats
-        return self.ring + source % self.rows.reach * floats
-
-    def expand(self, line: Value) -> None:
-        k, conv = self.k, self.task.expand
-        if conv is None:
-            return
-        with k.loop(self.rows.kernel) as tap:
-            for source in self._input_line(line, tap):
-                held = self.held + source % self.rows.reach
-                with k.when(k.load(held).ne(source)):
-                    k.store(held, source)
-                    output = self._output("expand", self._stored(source), self.pitch)
-                    floats = conv.inputs[0].size // (conv.batch * self.rows.size)
-                    coming = None if conv.planar_input else k.operands["x"] + (source + 1) * floats
-                    self._multiply("expand", self.reader, source, output, coming, floats)
+    def _expand(self, conv: Conv, source: Value, stored: Pointer) -> None:
+        k, held = self.k, self.held + source % self.rows.reach
+        with k.when(k.load(held).ne(source)):
+            k.store(held, source)
+            output = self._output("expand", stored, self.pitch)
+            floats = conv.axes[0].stride * conv.sizes[1] * conv.in_channels
+            coming = None if conv.planar_input else k.operands["x"] + (source + 1) * floats
+            self._multiply("expand", self.reader, source, output, coming, floats)
 
     def depthwise(self, line: Value) -> None:
-        k, lanes, writer = self.k, self.k.target.lanes, self.writer
+        k = self.k
         if self.task.project:
             output = self._output("depthwise", self.filtered, self.channels)
         else:
             output = self._output("depthwise", k.operands["y"], self.channels)
             output = output.at(line * self.columns.output, 0)
-        with k.loop(writer.tiles.parts) as tile:
-            for strip in writer.strips(tile):
-                with k.loop(0, self.channels, lanes) as channel:
-
-                    def lines(tap: Value, channel: Value = channel) -> Iterator[Pointer]:
-                        return (self._stored(one) + channel for one in self._input_line(line, tap))
-
-                    weights = k.operands["depthwise.weight"] + channel * self.task.depthwise.depth
-                    for present in panel_cases(k, channel // lanes, self.channels, lanes):
-                        writer.write(tile, strip, lines, weights, output.at(0, channel), present)
+        vectors = ceil_div(self.channels, k.target.lanes)
+        self.writer.write(k.operands["depthwise.weight"], output, 0, vectors)
 
     def project(self, line: Value) -> None:
         k, conv, pixels = self.k, self.task.project, self.columns.output
@@ -185,7 +178,7 @@ class _Nest:
         line: Index,
         output: Output,
         coming: Pointer | None,
-        coming_floats: int,
+        coming_floats: Size,
     ) -> None:
         """One line of a dense stage, while the memory that the next line needs is prefetched."""
         k, windows, lanes = self.k, reader.windows, self.k.target.lanes
@@ -196,9 +189,8 @@ class _Nest:
         with k.loop(panels) as panel, k.loop(tiles.parts) as number:
             first, ahead = tiles.begin(k, number), None
             if coming is not None and self.config["prefetch"]:
-                ahead = Lookahead(
-                    coming, ceil_div(coming_floats, panels * tiles.parts * conv.depth)
-                )
+                steps = panels * max(typical(tiles.parts), 1) * conv.depth
+                ahead = Lookahead(coming, ceil_div(typical(coming_floats), steps))
                 ahead = ahead.moved((panel * tiles.parts + number) * conv.depth)
             corner = output.at(first, panel * width)
             weights = k.operands[f"{stage}.weight"] + panel * (conv.depth * width)

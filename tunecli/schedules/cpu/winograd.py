@@ -21,6 +21,7 @@ class Winograd(Template[Conv, CpuTarget]):
     """
 
     name = "winograd"
+    open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return (

@@ -103,7 +103,7 @@ class WinogradNest:
 
     @property
     def _tiles_high(self) -> int:
-        return Split.at_most(min(self.plan.blocks.sizes), self.plan.shape.rows).parts
+        return Split.at_most(min(self.plan.typical_blocks.sizes), self.plan.shape.rows).parts
 
     def _resume(self, tile: Tile, products: Pointer, pitch: int, depth: Value) -> None:
         if self.plan.depths.parts > 1:

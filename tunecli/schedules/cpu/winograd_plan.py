@@ -15,6 +15,7 @@ from tunecli.schedules.cpu.tile import LINE_FLOATS, TileShape, tile_shape
 from tunecli.schedules.cpu.winograd_algebra import Transform
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config
+from tunecli.sizes import Size, minimum, typical
 from tunecli.targets.target import CpuTarget
 
 
@@ -30,9 +31,11 @@ class PatchAxis:
         return self.axis.dilation if self.axis.kernel > 1 else 1
 
     @property
-    def patches(self) -> int:
+    def patches(self) -> Size:
+        if self.spacing == 1:
+            return ceil_div(self.axis.output, self.transform.outputs)
         whole, rest = divmod(self.axis.output, self.transform.outputs * self.spacing)
-        return whole * self.spacing + min(rest, self.spacing)
+        return whole * self.spacing + minimum(rest, self.spacing)
 
 
 def patch_axes(conv: Conv, outputs: int) -> tuple[PatchAxis, PatchAxis]:
@@ -66,7 +69,10 @@ class Plan:
         self.blocks = Split.at_most(self.patches, config["tiles"] * self.shape.rows)
         self.depths = Split.at_most(conv.in_channels, config["depth"])
         self.shared: bool = config["input"] == "shared"
-        self.rows_first: bool = config["order"] == "rows"
+        self.typical_blocks = Split.at_most(typical(self.patches), self.blocks.largest)
+        # The order of one block says nothing, and a larger call must not transform its many again.
+        outgrows = self.typical_blocks.parts == 1 != self.blocks.parts
+        self.rows_first: bool = config["order"] == "rows" or outgrows
         self.prefetch: bool = config["prefetch"]
         self.unroll: int = config["unroll"]
         self.input_pitch = _odd_lines(conv.in_channels)
