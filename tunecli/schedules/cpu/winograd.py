@@ -31,6 +31,7 @@ class Winograd(Template[Conv, CpuTarget]):
             and all(axis.stride == 1 for axis in task.axes)
             and task.groups == 1
             and not task.planar_input
+            and not task.exact
             and min(task.in_channels, task.out_channels) >= 8
         )
 
