@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from tunecli.ops.attention import Attention
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import BatchMatmul, Matmul
@@ -16,6 +17,7 @@ from tunecli.ops.task import Task
 _CLASSES: tuple[type[Task], ...] = (
     Attention,
     BatchMatmul,
+    BlockwiseMatmul,
     Conv,
     Generic,
     Matmul,

@@ -5,6 +5,7 @@ from typing import Any
 from tunecli.schedules.cpu import generic
 from tunecli.schedules.cpu.attention import DecodingAttention, FusedAttention
 from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
+from tunecli.schedules.cpu.blockwise import Blockwise
 from tunecli.schedules.cpu.depthwise import Depthwise
 from tunecli.schedules.cpu.direct import Direct
 from tunecli.schedules.cpu.narrow import NarrowDirect
@@ -19,6 +20,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     CompactWinograd(),
     Depthwise(),
     FusedSeparable(),
+    Blockwise(),
     PackedBatchMatmul(),
     FusedAttention(),
     DecodingAttention(),
