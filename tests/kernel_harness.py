@@ -77,6 +77,7 @@ def run_kernel(task, config, target, inputs, at=None):
 
 
 def assert_matches_reference(task, config, target, inputs=None, tolerance=3e-5, at=None):
+    tolerance = max(tolerance, task.rounding_error)
     inputs = inputs or task.at(at).sample_inputs(np.random.default_rng(0))
     outputs = run_kernel(task, config, target, inputs, at)
     for name, expected in task.at(at).reference(inputs).items():

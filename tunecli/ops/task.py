@@ -76,6 +76,11 @@ class Task(ABC):
         return "float32"
 
     @property
+    def rounding_error(self) -> float:
+        """The share of the largest output by which near ties in its own rounding may move it."""
+        return 0.0
+
+    @property
     def rounded_outputs(self) -> tuple[str, ...]:
         """Integer outputs that come from rounding a float, so that a near tie may go either way."""
         return ()

@@ -10,7 +10,7 @@ import numpy as np
 
 from tunecli.errors import UnsupportedError
 from tunecli.ops.task import Task
-from tunecli.schedules.template import Config, Features, Knobs, KnobValue, Template
+from tunecli.schedules.template import Config, Features, Knobs, KnobValue, Template, can_compute
 from tunecli.targets.target import Target
 
 _DEFAULT_STARTS = 4
@@ -45,14 +45,7 @@ class Space:
     def __init__(self, task: Task, target: Target, templates: Sequence[Template[Any, Any]]) -> None:
         self.task = task
         self.target = target
-        able = [
-            template
-            for template in templates
-            if template.target_kind == target.kind
-            and (template.open_sizes or not task.symbols)
-            and task.precision in template.precisions
-            and template.supports(task, target)
-        ]
+        able = [template for template in templates if can_compute(template, task, target)]
         self.families = {
             template.name: Family(template, template.knobs(task.typical, target))
             for template in [one for one in able if one.exclusive] or able

@@ -95,3 +95,12 @@ class Template(ABC, Generic[TaskType, TargetType]):
     def migrate(self, config: Config) -> Config | None:
         """An older version's config in today's knobs, or None where it is stale."""
         return None
+
+
+def can_compute(template: Template[Any, Any], task: Task, target: Target) -> bool:
+    return (
+        template.target_kind == target.kind
+        and (template.open_sizes or not task.symbols)
+        and task.precision in template.precisions
+        and template.supports(task, target)
+    )

@@ -40,9 +40,11 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
     open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
-        return isinstance(task, Narrow) and not (
-            isinstance(task, Conv) and fits_in_a_vector(task, target)
-        )
+        if isinstance(task, Conv) and task.groups > 1:
+            whole_words = task.in_channels // task.groups % GROUPS[task.precision] == 0
+            if fits_in_a_vector(task, target) or not whole_words:
+                return False
+        return isinstance(task, Narrow)
 
     def knobs(self, task: Narrow, target: CpuTarget) -> Knobs:
         dots = dots_for(task.precision, target, task.formats.short_weights)
@@ -83,7 +85,6 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
 
 @cache
 def in_words(task: Narrow) -> Conv | Matmul:
-    """A grouped convolution's groups must each be whole words."""
     wide, words = task.wide, ceil_div(task.channels[0], GROUPS[task.precision])
     if isinstance(wide, Matmul):
         return replace(wide, k=words)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunecli.ir.values import Index, Pointer, Value
+from tunecli.ir.values import Index
 from tunecli.ops.task import Array
-from tunecli.schedules.cpu.blocks import edge_mask
 from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.cpu.kernel import CpuKernel
 
@@ -46,49 +45,3 @@ def panel_cases(k: CpuKernel, panel: Index, total: int, width: int) -> Iterator[
         yield last
     else:
         yield from k.cases(k.select(k.compare("==", panel, panels - 1), last, width), (width, last))
-
-
-def pack_panel(
-    k: CpuKernel,
-    panel: Pointer,
-    width: int,
-    source: Pointer,
-    shape: tuple[int, int],
-    strides: tuple[int, int],
-    scale: float = 1.0,
-) -> None:
-    """Copy a strided `shape` into rows of `width`, at run time. Its last vector ends in zeros."""
-    lanes, (depth, columns), (depth_stride, column_stride) = k.target.lanes, shape, strides
-
-    def scaled(value: Value) -> Value:
-        return value if scale == 1 else value * scale
-
-    if depth_stride != 1 or column_stride == 1:
-        with k.loop(depth) as row:
-            for first in range(0, columns, lanes):
-                at = source + (row * depth_stride + first * column_stride)
-                mask = edge_mask(k, columns - first)
-                if column_stride == 1:
-                    value = k.load(at, lanes, mask)
-                else:
-                    value = k.gather(at, k.vector(range(lanes), "int64") * column_stride, mask)
-                k.store(panel + (row * width + first), scaled(value))
-        return
-    # A transpose, in square blocks. Edges repeat the last column, so one block serves for all.
-    zero = k.vector([0.0] * lanes, "float32")
-    with k.loop(0, columns, lanes) as column:
-        sources = [
-            source + k.minimum(column + lane, columns - 1) * column_stride
-            if columns % lanes
-            else source + (column + lane) * column_stride
-            for lane in range(lanes)
-        ]
-        present = k.lane_mask(columns - column, lanes)
-        with k.loop(0, depth, lanes) as row:
-            for count in panel_cases(k, row // lanes, depth, lanes):
-                block = k.transpose(
-                    [k.load(one + row, lanes, edge_mask(k, count)) for one in sources]
-                )
-                for line, value in enumerate(block[:count]):
-                    kept = k.select(present, value, zero) if columns % lanes else value
-                    k.store(panel + ((row + line) * width + column), scaled(kept))

@@ -46,7 +46,7 @@ def tile_choices(target: CpuTarget, rows: int, columns: int, spare: int = 0) -> 
     for vectors in range(1, min(needed, 8) + 1):
         most = min((target.registers - 1 - spare) // vectors - 1, _MOST_ROWS)
         tallest = min(most, rows)
-        too_narrow = vectors < min(needed, 2 if rows > 4 else 3)
+        too_narrow = vectors < min(needed, 2 if rows > 4 or spare else 3)
         too_wide = tallest < min(rows, 4 if target.registers > 16 else 3) and vectors > 2
         if too_narrow or too_wide:
             continue

@@ -1,0 +1,107 @@
+"""What the samples show of each layer's input, and the integer scales that follow from that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tunecli.ops.quantisation import TOPS
+from tunecli.ops.task import Array
+
+_HEADROOM = {"uint8": 1.0, "uint16": 1.5}
+"""For inputs beyond the samples' range. With eight bits, clipping them errs less."""
+_LEAST_SHARE = 1e-3
+"""A channel that the samples hardly moved may still move, so none counts as quieter than this."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of each channel of a tensor, as little-endian float32. Logs store it."""
+
+    low: bytes
+    high: bytes
+    mean: bytes
+
+    def arrays(self) -> tuple[Array, Array, Array]:
+        low, high, mean = (np.frombuffer(one, "<f4") for one in (self.low, self.high, self.mean))
+        return low, high, mean
+
+
+Calibration: TypeAlias = Mapping[str, Statistics]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Where a tensor is to be found among a run's inputs and outputs."""
+
+    array: str
+    channels: int
+    planar: bool
+
+
+class Observer:
+    """Gathers statistics over the samples."""
+
+    def __init__(self, probes: Mapping[str, Probe]) -> None:
+        self._probes = probes
+        self._seen: dict[str, list[tuple[Array, Array, Array, int]]] = {name: [] for name in probes}
+
+    def add(self, outputs: Mapping[str, Array], feed: Mapping[str, Any]) -> None:
+        arrays = {**feed, **outputs}
+        for name, probe in self._probes.items():
+            x = np.asarray(arrays[probe.array])
+            x = (np.moveaxis(x, 1, -1) if probe.planar else x).reshape(-1, probe.channels)
+            if len(x):
+                self._seen[name].append((x.min(0), x.max(0), x.sum(0), len(x)))
+
+    def calibration(self) -> dict[str, Statistics]:
+        """A tensor that was ever NaN or infinite is left out."""
+        found = {}
+        for name, seen in self._seen.items():
+            if seen:
+                lows, highs, sums, counts = zip(*seen, strict=True)
+                arrays = np.min(lows, 0), np.max(highs, 0), np.sum(sums, 0) / sum(counts)
+                if np.isfinite(arrays).all():
+                    found[name] = Statistics(*(one.astype("<f4").tobytes() for one in arrays))
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """A tensor is stored as `round(value * gain) + zero`, with a gain for each channel."""
+
+    dtype: str
+    gain: Array
+    zero: int
+
+
+def fixed_encoding(statistics: Statistics, dtype: str) -> Encoding:
+    """A quiet channel gets half of the extra gain that it could take, on a logarithmic scale.
+
+    The weights that read it shrink by as much, so this shares the error between the two.
+    """
+    low, high, _ = statistics.arrays()
+    low, high = np.minimum(low, 0).astype(float), np.maximum(high, 0).astype(float)
+    share = np.sqrt(_shares(high - low))
+    least, spread = (low / share).min(), (high / share).max() - (low / share).min()
+    step = max(spread * _HEADROOM[dtype] / TOPS[dtype], 1e-30) if spread else 1.0
+    zero = round(-least / spread * TOPS[dtype]) if spread else 0
+    return Encoding(dtype, (1 / (step * share)).astype(np.float32), zero)
+
+
+def smoothing(statistics: Statistics | None, weight: Array) -> tuple[Array, Array]:
+    """The mean and gain that even out the channels of a matmul's rows, given its `[k, n]` weight.
+
+    A transformer's largest channels are mostly a constant, which the bias can carry exactly.
+    """
+    if statistics is None:
+        return np.zeros(len(weight), np.float32), np.ones(len(weight), np.float32)
+    low, high, mean = statistics.arrays()
+    norms = np.sqrt(np.einsum("kn,kn->k", weight, weight))
+    gain = np.sqrt(_shares(norms) / _shares(high - low))
+    return mean.astype(np.float32), gain.astype(np.float32)
+
+
+def _shares(sizes: Array) -> Array:
+    return np.maximum(sizes / (sizes.max() or 1), _LEAST_SHARE)

@@ -1,0 +1,60 @@
+"""The formats that a layer can have on a target, and its task in each."""
+
+from dataclasses import replace
+from typing import Any
+
+from tunecli.ops.conv import Conv
+from tunecli.ops.matmul import Matmul
+from tunecli.ops.narrow import MOST_DEPTH, Formats, narrowed
+from tunecli.ops.task import Task
+from tunecli.schedules.registry import templates
+from tunecli.schedules.template import can_compute
+from tunecli.targets.cpu.dots import dots_for
+from tunecli.targets.target import CpuTarget, Target
+
+FORMATS = ("tf32", "float16", "bfloat16", "int16", "int8", "int4")
+
+
+def paying_formats(target: Target) -> tuple[str, ...]:
+    """Those that the target can multiply faster than float32, or that have less to read."""
+    if not isinstance(target, CpuTarget):
+        return ("tf32", "float16", "bfloat16", "int8")
+    fast = (
+        precision
+        for precision in ("bfloat16", "int16", "int8")
+        if any(dot.rate > 1 for dot in dots_for(precision, target, short_weights=True))
+    )
+    return (*fast, "int4")
+
+
+def wants_short_weights(target: Target) -> bool:
+    """Whether giving up one bit of an int8 weight makes its product faster."""
+    return isinstance(target, CpuTarget) and dots_for("int8", target, True)[0].short_weights
+
+
+def has_template(task: Task, target: Target) -> bool:
+    return any(can_compute(template, task, target) for template in templates())
+
+
+def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool) -> Task | None:
+    """A float32 task in another format, with float32 on either side. None if it has no such form.
+
+    A matmul's rows each find their own scale, which holds on any input. A convolution's window
+    spans many pixels, so they share a scale, and a fixed one lets the layer before apply it.
+    """
+    if task.precision != "float32" or task.dtype != "float32" or precision == "int4":
+        return None
+    if not isinstance(task, Conv | Matmul):
+        return None
+    formats = Formats(precision)
+    if not formats.integer:
+        return narrowed(task, formats)
+    if (task.depth if isinstance(task, Conv) else task.k) > MOST_DEPTH:
+        return None
+    formats = replace(formats, short_weights=precision == "int8" and wants_short_weights(target))
+    if isinstance(task, Matmul):
+        formats = replace(formats, scaling="rows")
+    else:
+        formats = replace(formats, scaling="fixed" if calibrated else "tensor")
+        formats = replace(formats, levels="uint16" if precision == "int16" else "uint8")
+    return narrowed(replace(task, epilogue=replace(task.epilogue, bias=True)), formats)

@@ -1,0 +1,171 @@
+"""A float32 program's layers, and the programs in which some of them have other formats."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from tunecli.graph.precision.calibration import Calibration, Observer, Probe, Statistics
+from tunecli.graph.precision.formats import FORMATS, has_template, narrow_task
+from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
+from tunecli.graph.precision.storage import keep_narrow
+from tunecli.graph.precision.weights import narrow_constants
+from tunecli.graph.program import KernelStep, Program, Slot, Step
+from tunecli.ops.conv import Conv
+from tunecli.ops.matmul import Matmul
+from tunecli.ops.narrow import NarrowConv, NarrowMatmul
+from tunecli.targets.target import Target
+
+_UNCALIBRATED: Calibration = MappingProxyType({})
+
+
+class Layers:
+    """A layer is a matmul, convolution, separable block or attention outside any branch or loop.
+
+    It is named after its node. Weights are rounded once, however many programs use them.
+    """
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self._program, self._target = program, target
+        self._constants = Constants(program.constants)
+        self._buffers = dict(program.buffers)
+        self._stages: dict[str, list[KernelStep]] = {}
+        self._narrowed: dict[tuple[str, int, str, Statistics | None], KernelStep] = {}
+        self.steps: dict[str, int] = {}
+        """Each layer's position among the program's steps."""
+        self.formats: dict[str, tuple[str, ...]] = {}
+        """Those that the target has kernels for, whether or not they are faster."""
+        labels: Counter[str] = Counter()
+        for position, step in enumerate(program.steps):
+            if not isinstance(step, KernelStep):
+                continue
+            stages, buffers = stages_of(step)
+            formats = tuple(one for one in FORMATS if all(self._takes(at, one) for at in stages))
+            if formats:
+                labels[step.label] += 1
+                name = step.label + f"#{labels[step.label]}" * (labels[step.label] > 1)
+                self.steps[name], self.formats[name], self._stages[name] = position, formats, stages
+                self._buffers |= {buffer.name: buffer for buffer in buffers}
+
+    def program(
+        self, chosen: Mapping[str, str], calibration: Calibration = _UNCALIBRATED
+    ) -> Program:
+        """With these layers in these formats. Without statistics, scales are found at run time."""
+        replaced = {
+            self.steps[name]: self._layer(name, precision, calibration)
+            for name, precision in chosen.items()
+            if precision != "float32"
+        }
+        program = keep_narrow(self._with_steps(replaced), self._constants)
+        return self._constants.given_to(program, list(program.steps))
+
+    def origins(self, chosen: Mapping[str, str]) -> list[str | None]:
+        """For each step of `program(chosen)`, its layer if it has one."""
+        names: list[list[str | None]] = [[None] for _ in self._program.steps]
+        for name, position in self.steps.items():
+            whole = chosen.get(name, "float32") == "float32"
+            names[position] = [name] * (1 if whole else len(self._stages[name]))
+        return [name for group in names for name in group]
+
+    def side_by_side(
+        self, calibration: Calibration, formats: tuple[str, ...] = FORMATS
+    ) -> tuple[Program, dict[tuple[str, str], tuple[KernelStep, ...]]]:
+        """Steps that can stand in for each layer's, and the float32 program with their buffers."""
+        options = {
+            (name, precision): self._layer(name, precision, calibration)
+            for name, own in self.formats.items()
+            for precision in own
+            if precision in formats
+        }
+        steps = [*self._program.steps, *(step for group in options.values() for step in group)]
+        program = replace(self._program, buffers=self._buffers)
+        return self._constants.given_to(program, steps), options
+
+    def observed(self) -> Program:
+        """The float32 program with the layers' inputs among its outputs."""
+        program = self._with_steps(
+            {self.steps[name]: tuple(one) for name, one in self._stages.items()}
+        )
+        probed = {probe.array for probe in self._probes.values()}
+        added = sorted(probed - {*program.inputs, *program.outputs})
+        buffers = {**program.buffers}
+        buffers |= {name: replace(buffers[name], kind="output") for name in added}
+        return replace(
+            program, buffers=buffers, outputs={**program.outputs, **{name: name for name in added}}
+        )
+
+    def observer(self) -> Observer:
+        """To be given each sample's outputs of `observed`."""
+        return Observer(self._probes)
+
+    @cached_property
+    def _tensors(self) -> dict[tuple[str, int], str]:
+        """The name of each stage's input in a calibration: that of the first stage to read it."""
+        names: dict[tuple[Slot, Probe], str] = {}
+        return {
+            (name, number): names.setdefault((stage.inputs[0], probe), f"{name}/{number}")
+            for name, stages in self._stages.items()
+            for number, stage in enumerate(stages)
+            if (probe := self._probe(stage))
+        }
+
+    @cached_property
+    def _probes(self) -> dict[str, Probe]:
+        stages = {
+            tensor: self._stages[name][number] for (name, number), tensor in self._tensors.items()
+        }
+        return {tensor: probe for tensor, stage in stages.items() if (probe := self._probe(stage))}
+
+    def _probe(self, stage: KernelStep) -> Probe | None:
+        task, buffer = stage.task, self._buffers[stage.inputs[0].buffer]
+        if not isinstance(task, Conv | Matmul) or buffer.kind == "constant":
+            return None
+        x, planar = task.inputs[0], isinstance(task, Conv) and task.planar_input
+        if math.prod(buffer.shape or ()) != x.size or (planar and buffer.shape != x.shape):
+            return None
+        outputs = {own: name for name, own in self._program.outputs.items()}
+        return Probe(outputs.get(buffer.name, buffer.name), x.shape[1 if planar else -1], planar)
+
+    def _takes(self, stage: KernelStep, precision: str) -> bool:
+        task = narrow_task(stage.task, precision, self._target, calibrated=True)
+        return task is not None and has_template(task, self._target) and self._is_finite(stage)
+
+    def _is_finite(self, stage: KernelStep) -> bool:
+        weight = operands_of(stage).get("weight")
+        return weight is None or bool(np.isfinite(self._constants.arrays[weight.buffer].sum()))
+
+    def _with_steps(self, replaced: Mapping[int, tuple[KernelStep, ...]]) -> Program:
+        steps: list[Step] = []
+        for position, step in enumerate(self._program.steps):
+            steps += replaced.get(position, (step,))
+        used = {*self._program.buffers, *(name for step in steps for name in step.writes)}
+        buffers = {name: buffer for name, buffer in self._buffers.items() if name in used}
+        return replace(self._program, steps=tuple(steps), buffers=buffers)
+
+    def _layer(self, name: str, precision: str, calibration: Calibration) -> tuple[KernelStep, ...]:
+        steps = []
+        for number, stage in enumerate(self._stages[name]):
+            seen = calibration.get(self._tensors.get((name, number), ""))
+            key = name, number, precision, seen
+            if key not in self._narrowed:
+                self._narrowed[key] = self._narrow(stage, precision, seen)
+            steps.append(self._narrowed[key])
+        return tuple(steps)
+
+    def _narrow(self, stage: KernelStep, precision: str, seen: Statistics | None) -> KernelStep:
+        task = narrow_task(stage.task, precision, self._target, calibrated=seen is not None)
+        assert task is not None
+        arrays: dict[str, Any] = {}
+        if isinstance(task, NarrowConv | NarrowMatmul):
+            slots, given = operands_of(stage), self._constants.arrays
+            weight = given[slots["weight"].buffer].reshape(task.inputs[1].shape)
+            bias = given[slots["bias"].buffer] if "bias" in slots else None
+            arrays = narrow_constants(task, weight, bias, seen)
+        prefix = f"{precision}.{len(self._narrowed)}"
+        added = {name: self._constants.add(f"{prefix}.{name}", one) for name, one in arrays.items()}
+        return with_task(stage, task, added)

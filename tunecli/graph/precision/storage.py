@@ -1,0 +1,95 @@
+"""Keeps an activation narrow where a narrow task writes it and only narrow tasks read it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tunecli.graph.precision.steps import Constants, operands_of, with_task
+from tunecli.graph.program import KernelStep, Program, Slot, Step
+from tunecli.ops.conv import Conv
+from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
+from tunecli.ops.task import Array
+
+
+def keep_narrow(program: Program, constants: Constants) -> Program:
+    """The writer's epilogue then converts for its readers, in place of their doing it."""
+    steps, buffers = list(program.steps), dict(program.buffers)
+    readers, writers = defaultdict(list), defaultdict(list)
+    for position, step in enumerate(steps):
+        for name in dict.fromkeys(step.reads):
+            readers[name].append(position)
+        for name in step.writes:
+            writers[name].append(position)
+    for name, (writer, *others) in writers.items():
+        users = [steps[position] for position in (writer, *readers[name])]
+        if others or buffers[name].kind != "temporary" or not _can_share(name, users):
+            continue
+        if (found := _encoding(name, users, constants)) is None:
+            continue
+        dtype, encoding = found
+        buffers[name] = replace(buffers[name], dtype=dtype)
+        for position in (writer, *readers[name]):
+            steps[position] = _stored_as(steps[position], name, dtype, encoding, constants)
+    return replace(program, steps=tuple(steps), buffers=buffers)
+
+
+def _roles(step: KernelStep, buffer: str) -> list[str]:
+    return [role for role, slot in operands_of(step).items() if slot.buffer == buffer]
+
+
+def _can_share(buffer: str, users: list[Step]) -> bool:
+    """Whether all are narrow tasks that see the buffer as rows of the same channels."""
+    widths = set()
+    for step in users:
+        if not isinstance(step, KernelStep) or not isinstance(task := step.task, Narrow):
+            return False
+        for role in _roles(step, buffer):
+            planar = role == "x" and isinstance(task, Conv) and task.planar_input
+            stored = getattr(task.formats, role)
+            if operands_of(step)[role].offset != 0 or planar or stored != "float32":
+                return False
+            widths.add(task.channels[role != "x"])
+    return len(users) > 1 and len(widths) == 1
+
+
+def _encoding(
+    buffer: str, users: list[Step], constants: Constants
+) -> tuple[str, Mapping[str, Array]] | None:
+    """The dtype that every reader would round it to, with the gain and zero point if it has any."""
+    wanted: dict[tuple[str, bytes], dict[str, Array]] = {}
+    coarse = True
+    for step in users:
+        assert isinstance(step, KernelStep) and isinstance(step.task, Narrow)
+        formats, slots = step.task.formats, operands_of(step)
+        coarse &= formats.precision in ("int8", "bfloat16")
+        if slots["x"].buffer != buffer:
+            continue
+        if formats.precision == "tf32" or (formats.integer and formats.scaling != "fixed"):
+            return None
+        names = ("gain", "zero") if formats.integer else ()
+        encoding = {name: constants.arrays[slots[f"x_{name}"].buffer] for name in names}
+        dtype = formats.levels if formats.integer else formats.precision
+        wanted[dtype, b"".join(one.tobytes() for one in encoding.values())] = encoding
+    if not wanted:
+        # Only residuals read it.
+        return ("bfloat16", {}) if coarse else None
+    ((dtype, _), encoding), *conflicting = wanted.items()
+    return None if conflicting else (dtype, encoding)
+
+
+def _stored_as(
+    step: Step, buffer: str, dtype: str, encoding: Mapping[str, Array], constants: Constants
+) -> KernelStep:
+    assert isinstance(step, KernelStep) and isinstance(step.task, NarrowConv | NarrowMatmul)
+    roles = _roles(step, buffer)
+    changes: dict[str, Any] = dict.fromkeys(roles, dtype)
+    task = replace(step.task, formats=replace(step.task.formats, **changes))
+    added: dict[str, Slot] = {}
+    if encoding:
+        arrays = {**encoding, "scale": np.reciprocal(encoding["gain"])}
+        slots = {name: constants.add(f"{buffer}.{name}", array) for name, array in arrays.items()}
+        added = {f"{role}_{name}": slots[name] for role in roles for name in slots}
+    return with_task(step, task, added)
