@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from tunecli.graph.exactness import exact_values
 from tunecli.graph.limits import check_memory, check_task_fits
 from tunecli.graph.lowering import lower
 from tunecli.graph.lowering.separable import join_separable_convolutions
 from tunecli.graph.nodes import Graph
 from tunecli.graph.passes.activations import recognise_activations
 from tunecli.graph.passes.attention import fuse_attention
+from tunecli.graph.passes.cache import fuse_caches
 from tunecli.graph.passes.duplicates import merge_duplicates
 from tunecli.graph.passes.epilogues import fuse_epilogues
 from tunecli.graph.passes.norms import recognise_norms
@@ -19,6 +21,7 @@ from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
 from tunecli.graph.program import Program
+from tunecli.sizes import typical
 from tunecli.targets.target import CpuTarget, Target
 
 
@@ -40,26 +43,35 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         *([widen_tasks] if isinstance(target, CpuTarget) else []),
         simplify,
         merge_duplicates,
+        *([fuse_caches] if isinstance(target, CpuTarget) else []),
     )
 
 
 def optimise(graph: Graph, target: Target) -> Graph:
     """The graph with its heavy operators as fused nodes. The one given is left as it is."""
     graph = graph.copy()
+    _run_passes(graph, target)
+    return graph
+
+
+def _run_passes(graph: Graph, target: Target) -> None:
     for run_pass in passes(target):
         run_pass(graph)
-    return graph
+    exact = exact_values(graph)
+    for node in graph.nodes:
+        if node.task:
+            check_task_fits(node.task.typical)
+        for body in node.bodies:
+            if not exact.isdisjoint(node.outputs):
+                body.exact_outputs = frozenset(body.outputs)
+            _run_passes(body, target)
 
 
 def prepare(graph: Graph, target: Target) -> Program:
     """The kernels that compute the graph. Raises ModelError if one cannot fit in memory."""
-    graph = optimise(graph, target)
-    for node in graph.nodes:
-        if node.task:
-            check_task_fits(node.task)
-    program = lower(graph, target)
+    program = lower(optimise(graph, target), target)
     if isinstance(target, CpuTarget):
         program = join_separable_convolutions(program)
     for step in program.kernels():
-        check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
+        check_memory(typical(step.task.nbytes), f"The kernel for node {step.label!r}")
     return program

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from tunecli.graph.nodes import Description
 from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Array, Shape, Task
 from tunecli.sizes import Size, Symbol
@@ -197,6 +198,7 @@ class Program:
     """Each of the model's output names, in order, with its own output buffer."""
     conditions: tuple[Condition, ...] = ()
     """Over the inputs' symbols, to be checked before a run."""
+    description: Description = field(default_factory=Description)
 
     def all_steps(self) -> Iterator[Step]:
         return flattened(self.steps)

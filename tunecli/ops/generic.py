@@ -11,6 +11,7 @@ from tunecli.ops.digest import digest
 from tunecli.ops.interpreter import run_nest
 from tunecli.ops.nest import Checked, Nest
 from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
+from tunecli.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Generic(Task):
     title: str
     """The main operator, in lower case."""
     sources: tuple[Operand, ...]
-    size: int
+    size: Size
     nests: tuple[Nest, ...]
     dtype: str = "float32"
     heavy: bool = False

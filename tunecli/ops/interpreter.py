@@ -59,6 +59,8 @@ def identity(function: Reducer, dtype: str) -> float | int:
 
 def run_nest(nest: Nest, operands: Sequence[Array], output: Array) -> bool:
     """Stores a nest's values in `output`. Returns whether an index was out of range."""
+    if 0 in nest.extents[: nest.rank]:
+        return False
     grid = dict(enumerate(np.indices(nest.extents, np.int64, sparse=True)))
     fault = False
     with np.errstate(all="ignore"):
@@ -93,7 +95,9 @@ class _Step:
                 return node.offset + strides + sum(values[term] * by for term, by in node.terms)
             case Load():
                 guard = True if node.guard is None else values[node.guard]
-                return self.operands[node.operand][np.where(guard, values[node.index], 0)]
+                source, index = self.operands[node.operand], np.where(guard, values[node.index], 0)
+                # Only a guarded load can be from an empty operand.
+                return source[index] if source.size else np.zeros_like(index)
             case Checked():
                 guard = True if node.guard is None else values[node.guard]
                 inside = (values[node.index] >= 0) & (values[node.index] < node.limit)

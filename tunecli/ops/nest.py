@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from tunecli.ops.task import Shape
+from tunecli.sizes import Size
 
 OUTPUT = -1
 """The operand of a load that reads back what the task has stored."""
@@ -25,7 +26,7 @@ Function: TypeAlias = Literal[
     "floor", "ceil", "round", "round_half", "fma",
     # Integers and bool. A shift by the width or more shifts everything out.
     "and", "or", "xor", "not", "shift_left", "shift_right",
-    # Index arithmetic, by a positive constant, rounding down.
+    # Index arithmetic, by a positive size, rounding down.
     "floor_div", "floor_mod",
     "less", "less_equal", "equal", "select", "cast", "bitcast",
 ]
@@ -54,10 +55,10 @@ class Constant(_Node, frozen=True):
 class Index(_Node, frozen=True):
     """The int64 sum of an offset, multiples of axes, and multiples of other int64 nodes."""
 
-    offset: int
-    strides: tuple[tuple[int, int], ...]
+    offset: Size
+    strides: tuple[tuple[int, Size], ...]
     """(axis, multiple) pairs."""
-    terms: tuple[tuple[int, int], ...]
+    terms: tuple[tuple[int, Size], ...]
     """(node, multiple) pairs."""
 
     @property
@@ -84,7 +85,7 @@ class Load(_Guarded, frozen=True):
 class Checked(_Guarded, frozen=True):
     """An int64 from the data. Outside [0, limit) it becomes 0 and sets the task's fault flag."""
 
-    limit: int
+    limit: Size
 
 
 class Apply(_Node, frozen=True):

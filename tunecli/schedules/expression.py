@@ -94,7 +94,7 @@ class Scope:
     def index(self, node: Index, axes: Mapping[int, Value]) -> Value:
         parts = [axes[axis] * stride for axis, stride in node.strides]
         parts += [self.value(term) * multiple for term, multiple in node.terms]
-        return sum(parts[1:], parts[0]) + node.offset if parts else self.k.constant(node.offset)
+        return sum(parts[1:], parts[0]) + node.offset if parts else self.k.unify(node.offset)[0]
 
     def guard(self, node: Load | Checked) -> Value | None:
         return None if node.guard is None else self.value(node.guard)
@@ -141,6 +141,9 @@ class Scope:
         match node.function:
             case "cast":
                 return functions.convert(self.k, operands[0], node.dtype)
+            case "floor_div" | "floor_mod" if isinstance(self.nest.nodes[node.operands[1]], Index):
+                # An open size is zero only where the result is not used, but x86 would trap.
+                operands[1] = self.k.maximum(operands[1], 1)
             case "bitcast":
                 return self.k.bitcast(operands[0], node.dtype)
             case "round_half":

@@ -82,6 +82,19 @@ def test_a_malformed_node_is_named(inputs, node):
         generated(proto, sample(proto))
 
 
+def test_a_fault_in_a_rule_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setitem(RULES, "Relu", replace(RULES["Relu"], lower=lambda call: {}["missing"]))
+    with pytest.raises(KeyError, match=r"fault in tunecli.*culprit"):
+        program_of(model("float[4] x", "[culprit] y = Relu(x)"))
+
+
+def test_one_gathered_element_beside_a_vector():
+    body = "g = Gather(t, i) c = Concat<axis=1>(g, x) y = Relu(c)"
+    proto = model("float[7,1] t, int64[3] i, float[3,15] x", body)
+    feed = sample(proto)
+    assert_same(generated(proto, feed), run_peer(proto, feed))
+
+
 def test_padding_does_not_look_up_indices_that_it_has_not_got():
     proto = model(
         "float[4] x, int64[19] i, int64 one = {1}, int64[2] p = {21,21}",

@@ -1,19 +1,25 @@
 """Walking the graph: each node becomes a lazy tensor, a kernel or a fallback step."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tunecli.errors import ModelError
-from tunecli.graph.lowering.expression import constant, walk
+from tunecli.errors import ModelError, TunecliError
+from tunecli.graph.exactness import exact_values
+from tunecli.graph.lowering.expression import constant, rounded_to_half, walk
 from tunecli.graph.lowering.fused import lower_fused
 from tunecli.graph.lowering.naming import VIEWS
 from tunecli.graph.lowering.program_builder import ProgramBuilder
 from tunecli.graph.lowering.rules import DTYPES, RULES, Call, DeclinedError
 from tunecli.graph.lowering.sharing import shared_values
-from tunecli.graph.lowering.tensor import Tensor, strided
-from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.lowering.tensor import Tensor, natural_order, row_major, strided
+from tunecli.graph.nodes import FUSED_DOMAIN, Graph, Node
 from tunecli.graph.program import Buffer, FallbackStep, Program
 from tunecli.graph.semantics.evaluate import standalone_model
+from tunecli.sizes import UndecidedError
 from tunecli.targets.target import Target
+
+_log = logging.getLogger(__name__)
 
 _LARGEST_EXPRESSION = 96
 """Fusion stops here, so that no kernel takes LLVM long."""
@@ -26,42 +32,56 @@ _IDENTITY_OPSET = 21
 
 def lower(graph: Graph, target: Target) -> Program:
     """The steps that compute a graph. The graph is left as it was."""
-    return _Lowering(graph, target).run()
+    kinds = {name: graph.types[name] for name in graph.inputs}
+    builder = ProgramBuilder(
+        (Buffer(name, "input", kind.shape, kind.dtype) for name, kind in kinds.items()),
+        _GPU_ALIGNMENT if target.kind == "cuda" else 1,
+    )
+    lowering = _Lowering(graph, builder)
+    lowering.buffers = {name: name for name in graph.inputs}
+    lowering.run()
+    outputs = {name: lowering.output(name, value) for name, value in graph.outputs.items()}
+    return replace(builder.finish(outputs), description=graph.description)
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, target: Target) -> None:
+    """Of one graph: the model's own, or the body of a branch or a loop."""
+
+    def __init__(self, graph: Graph, builder: ProgramBuilder) -> None:
         self.graph = graph
-        kinds = {name: graph.types[name] for name in graph.inputs}
-        self.builder = ProgramBuilder(
-            (Buffer(name, "input", kind.shape, kind.dtype) for name, kind in kinds.items()),
-            _GPU_ALIGNMENT if target.kind == "cuda" else 1,
-        )
+        self.builder = builder
         self.shared = shared_values(graph)
+        self.exact = exact_values(graph)
         self.tensors: dict[str, Tensor] = {}
-        self.buffers = {name: name for name in graph.inputs}
+        self.buffers: dict[str, str] = {}
         """The values that arrive whole: inputs, and the results of fallback steps."""
 
-    def run(self) -> Program:
+    def run(self) -> None:
+        self.builder.steps.assume(self.graph.conditions, self.builder.node.name)
         for node in self.graph.nodes:
             self.builder.node = node
             try:
                 self._generate(node)
-            except DeclinedError:
+            except (DeclinedError, UndecidedError) as error:
+                _log.debug("%s falls back: %r", node.name, error)
                 self._fall_back(node)
-            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                # Shape inference lets through nodes whose ranks, types or attributes do not fit.
-                raise self._malformed(node, error) from error
-        outputs = {name: self._output(name, value) for name, value in self.graph.outputs.items()}
-        return self.builder.finish(outputs)
+            except TunecliError:
+                raise
+            except Exception as error:
+                error.add_note(
+                    f"This is a fault in tunecli, not in the model: it was lowering {node.op_type} "
+                    f"(node {node.name!r}). Please report it."
+                )
+                raise
+            if node.binds:
+                self.builder.steps.bind(node.binds, node.name)
 
-    def _malformed(self, node: Node, error: Exception) -> ModelError:
-        kinds = (self.graph.types[name] for name in node.inputs if name)
-        inputs = ", ".join(f"{kind.dtype}{list(kind.shape or ())}" for kind in kinds)
-        return ModelError(
-            f"{node.op_type} (node {node.name!r}) cannot be applied to {inputs} with its "
-            f"attributes ({error}); check the input shapes, or export the model again"
-        )
+    def _body(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        node, body = self.builder.node, _Lowering(graph, self.builder)
+        body.tensors = dict(zip(graph.inputs, inputs, strict=True))
+        body.run()
+        self.builder.node = node
+        return [body._tensor(value) for value in graph.outputs.values()]
 
     def _is_tensor(self, name: str) -> bool:
         kind = self.graph.types[name]
@@ -71,21 +91,29 @@ class _Lowering:
         if name not in self.tensors:
             if name in self.graph.constants:
                 self.tensors[name] = self.builder.constant(self.graph.constants[name])
+            elif name in self.graph.sizes:
+                dtype = self.graph.types[name].dtype
+                self.tensors[name] = self.builder.sizes(self.graph.sizes[name], dtype)
             else:
                 self.tensors[name] = self.builder.whole(self.buffers[name])
         return self.tensors[name]
 
     def _generate(self, node: Node) -> None:
-        call = Call(node, self.graph, self.builder, self._tensor)
+        exact = not self.exact.isdisjoint(node.outputs)
+        call = Call(node, self.graph, self.builder, self._tensor, self._body, exact)
         if node.task is not None:
-            self.tensors[node.output] = lower_fused(call)
+            self.tensors.update(zip(node.outputs, lower_fused(call), strict=True))
+            return
+        if (node.domain, node.op_type) == (FUSED_DOMAIN, "ReadSize"):
+            (source,) = [call.lazy(0)] if call.known(0) is None else call.static(0) or []
+            self.builder.set_size(node.binds[0], source)
             return
         rule = None if node.domain else RULES.get(node.op_type)
         outputs = [name for name in node.outputs if name]
         if rule is None:
             raise DeclinedError
         call.require(all(map(self._is_tensor, (*node.reads, *outputs))))
-        if not any(map(self.graph.size, outputs)):
+        if not node.binds and not any(map(self.graph.size, outputs)):
             self.tensors.update({name: self._empty(name) for name in outputs})
             return
         results = rule.apply(call)
@@ -107,6 +135,8 @@ class _Lowering:
                 f"its output {name} is {kind.dtype}{list(kind.shape or ())}; export the model again"
             )
         tensor = Tensor(result.shape, result.dtype, result, result.pieces, nodes, result.shared)
+        if kind.dtype == "float16" and name in self.exact:
+            tensor.compute = lambda at: rounded_to_half(result(at))
         if (view := tensor.view) is not None:
             # A view needs none of its history, however long a chain of reshapes led to it.
             tensor.compute = strided(view, tensor.shape, tensor.dtype).compute
@@ -115,6 +145,10 @@ class _Lowering:
             size = len(walk(tensor.probe()[1]))
             too_long = len(nodes) > _LONGEST_CHAIN or size > _LARGEST_EXPRESSION
             tensor.shared |= too_long or (name in self.shared and not tensor.cheap)
+        is_output = tensor.pieces and name in self.graph.outputs.values()
+        if is_output and natural_order(tensor)[-1] == tensor.rank - 1:
+            # A decoder's cache: joined once, where the caller gets it and attention reads it.
+            self.builder.dense(tensor, row_major(tensor.rank))
         return tensor
 
     def _fall_back(self, node: Node) -> None:
@@ -131,7 +165,7 @@ class _Lowering:
             return self.buffers[name]
         return self.builder.own_buffer(self._tensor(name))
 
-    def _output(self, name: str, value: str) -> str:
+    def output(self, name: str, value: str) -> str:
         copy = Node("Identity", (value,), (), name=name, opset=_IDENTITY_OPSET)
         self.builder.node = copy
         if self._is_tensor(value):

@@ -10,6 +10,7 @@ import numpy as np
 
 from tunecli.ops.interpreter import identity
 from tunecli.ops.nest import Function, Reducer
+from tunecli.sizes import Symbolic
 
 Kind: TypeAlias = Literal["axis", "constant", "index", "load", "checked", "apply", "reduce"]
 Operand: TypeAlias = "Expr | float"
@@ -112,7 +113,10 @@ def working_dtype(dtype: str) -> str:
 
 
 def constant(number: Any, dtype: str) -> Expr:
+    """A number, or an open size."""
     dtype = working_dtype(dtype)
+    if isinstance(number, Symbolic):
+        return cast(make("index", "int64", (), (number, ())), dtype)
     with np.errstate(over="ignore"):
         exact = np.array(number).astype(dtype).item()
     return make("constant", dtype, (), repr(exact if isinstance(exact, float) else int(exact)))
@@ -159,6 +163,12 @@ def cast(value: Expr, dtype: str) -> Expr:
     if value.number is not None and (not value.is_float or dtype.startswith("float")):
         return constant(value.number, dtype)
     return make("apply", dtype, (value,), "cast")
+
+
+def rounded_to_half(value: Expr) -> Expr:
+    """An element of a float16 tensor as it would have been stored."""
+    is_rounded = value.kind == "load" or (value.kind, value.detail) == ("apply", "round_half")
+    return value if is_rounded else apply("round_half", value)
 
 
 def reduce(function: Reducer, body: Expr, axes: Sequence[Expr]) -> Expr:

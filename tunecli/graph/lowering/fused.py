@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from tunecli.graph.lowering.masks import mask_kind
 from tunecli.graph.lowering.rules import Call
 from tunecli.graph.lowering.tensor import Order, Tensor, View, channels_last, row_major, strided
 from tunecli.graph.program import KernelStep, Slot
-from tunecli.ops.attention import Attention
+from tunecli.ops.attention import Attention, Cache
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import BatchMatmul
-from tunecli.ops.task import Shape, Task
+from tunecli.ops.task import Operand, Shape, Task
 
 _MOST_PLANAR_CHANNELS = 4
 
 
-def lower_fused(call: Call) -> Tensor:
+def lower_fused(call: Call) -> list[Tensor]:
     task, shape = call.node.task, call.output_shape
     assert task is not None
+    values = dict(zip((operand.name for operand in task.inputs), call.node.inputs, strict=True))
     order = row_major(len(shape))
     views: dict[str, View] = {}
     if isinstance(task, Conv):
@@ -26,21 +28,28 @@ def lower_fused(call: Call) -> Tensor:
         task, views = _batch_matmul(call, task)
     elif isinstance(task, Attention):
         order = (0, 2, 1, 3)
-        task, views = _attention(call, task)
-    slots = tuple(_slot(call, task, position, order, views) for position in range(len(task.inputs)))
-    output = call.builder.allocate(shape, call.output_dtype, order)
-    step = KernelStep(task, slots, (Slot(output.buffer),), call.node.name, call.node.op_types)
+        task, views = _attention(call, task, list(values))
+    inputs = tuple(_slot(call, task, one, values[one.name], order, views) for one in task.inputs)
+    results = []
+    outputs: list[Slot] = []
+    for name in call.node.outputs:
+        shape, dtype = call.graph.shape(name), call.graph.types[name].dtype
+        view = call.builder.allocate(shape, dtype, row_major(len(shape)) if outputs else order)
+        results.append(strided(view, shape, dtype))
+        outputs.append(Slot(view.buffer))
+    step = KernelStep(task, inputs, tuple(outputs), call.node.name, call.node.op_types)
     call.builder.steps.append(step)
-    return strided(output, shape, call.output_dtype)
+    return results
 
 
-def _slot(call: Call, task: Task, position: int, order: Order, views: dict[str, View]) -> Slot:
-    operand, name = task.inputs[position], call.node.inputs[position]
+def _slot(
+    call: Call, task: Task, operand: Operand, value: str, order: Order, views: dict[str, View]
+) -> Slot:
     if operand.constant:
-        return Slot(call.builder.weight(name, call.graph.constants[name].reshape(operand.shape)))
+        return Slot(call.builder.weight(call.graph.constants[value], operand.shape))
     view = views.get(operand.name)
     if view is None:
-        tensor = call.tensors(name)
+        tensor = call.tensors(value)
         like_output = operand.name == "residual" or isinstance(task, Conv)
         view = call.builder.dense(tensor, order if like_output else row_major(tensor.rank))
     return Slot(view.buffer, view.offset)
@@ -92,11 +101,35 @@ def _batch_matmul(call: Call, task: BatchMatmul) -> tuple[BatchMatmul, dict[str,
     return replace(task, a_strides=a_strides, b_strides=b_strides), {"a": a, "b": b}
 
 
-def _attention(call: Call, task: Attention) -> tuple[Attention, dict[str, View]]:
-    views = {name: _strided(call, at, _contiguous_rows) for at, name in enumerate("qkv")}
+def _attention(call: Call, task: Attention, names: list[str]) -> tuple[Attention, dict[str, View]]:
+    views = {
+        name: _strided(call, at, _contiguous_rows)
+        for at, name in enumerate(names)
+        if name not in ("mask", "sin")
+    }
     q, k, v = (views[name].strides[:3] for name in "qkv")
     task = replace(task, q_strides=q, k_strides=k, v_strides=v)
-    if task.mask_strides is not None:
-        views["mask"] = _strided(call, 3, lambda _, strides: strides[-1] <= 1)
-        task = replace(task, mask_strides=views["mask"].strides)
-    return task, views
+    if task.cache:
+        k, v = (views[name].strides[:3] for name in ("past_k", "past_v"))
+        rotary = _rotary_strides(call, names, views) if "cos" in views else None
+        task = replace(task, cache=Cache(task.cache.past, k, v, rotary))
+    if "mask" not in names:
+        return task, views
+    at = names.index("mask")
+    kind = mask_kind(call, call.tensors(call.node.inputs[at]), task) if task.symbols else "other"
+    if kind != "other":
+        plain = replace(task, mask_strides=None, zero_masked_rows=False, mask_drops=False)
+        return replace(plain, causal=kind == "causal"), views
+    views["mask"] = _strided(call, at, lambda _, strides: strides[-1] in (0, 1))
+    return replace(task, mask_strides=views["mask"].strides), views
+
+
+def _rotary_strides(call: Call, names: list[str], views: dict[str, View]) -> Shape:
+    """The batch and position strides that the cosines and the sines share."""
+    views["sin"] = _strided(call, names.index("sin"), _contiguous_rows)
+    if views["sin"].strides != views["cos"].strides:
+        for name in ("cos", "sin"):
+            tensor = call.tensors(call.node.inputs[names.index(name)])
+            views[name] = call.builder.dense(tensor, row_major(tensor.rank))
+    batch, _, position, _ = views["cos"].strides
+    return batch, position

@@ -7,23 +7,27 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tunecli.graph.lowering.expression import FALSE, TRUE, Expr, apply, constant, make
+from tunecli.graph.lowering.factors import common_factor, divided, exact_quotient, rough
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
+from tunecli.sizes import Size, Symbolic, at_most, maximum, minimum
+
+Bounds: TypeAlias = tuple[Size, Size]
 
 
 @dataclass(frozen=True)
 class Index:
     """An offset plus multiples of terms, which are axes or other int64 expressions."""
 
-    offset: int = 0
-    terms: tuple[tuple[Expr, int], ...] = ()
+    offset: Size = 0
+    terms: tuple[tuple[Expr, Size], ...] = ()
 
     @staticmethod
-    def of(value: "Expr | Index | int") -> "Index":
+    def of(value: "Expr | Index | Size") -> "Index":
         if isinstance(value, Index):
             return value
         if not isinstance(value, Expr):
-            return Index(int(value))
+            return Index(_plain(value))
         if value.number is not None:
             return Index(int(value.number))
         if value.kind == "index":
@@ -37,10 +41,22 @@ class Index:
         return make("index", "int64", [term for term, _ in self.terms], detail)
 
     @cached_property
-    def bounds(self) -> tuple[float, float]:
-        """The least and the greatest value."""
-        ends = [sorted(end * by for end in _bounds(term)) for term, by in self.terms]
-        return self.offset + sum(e[0] for e in ends), self.offset + sum(e[1] for e in ends)
+    def bounds(self) -> Bounds | None:
+        """The least and the greatest value. They mean nothing where an axis is empty."""
+        low = high = self.offset
+        for term, by in self.terms:
+            if (ends := _bounds(term)) is None:
+                return None
+            first, last = ends if rough(by) > 0 else ends[::-1]
+            low, high = low + first * by, high + last * by
+        return low, high
+
+    def at_least(self, least: Size) -> bool:
+        """Whether that is sure to hold."""
+        return self.bounds is not None and at_most(least, self.bounds[0])
+
+    def at_most(self, most: Size) -> bool:
+        return self.bounds is not None and at_most(self.bounds[1], most)
 
     def __add__(self, other: "Index | int") -> "Index":
         other = Index.of(other)
@@ -56,14 +72,14 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, factor: int) -> "Index":
-        factor = int(factor)
+        factor = _plain(factor)
         terms = tuple((term, multiple * factor) for term, multiple in self.terms if factor)
         return Index(self.offset * factor, terms)
 
     def __floordiv__(self, divisor: int) -> "Index":
         whole, rest = self._split(divisor)
-        if rest._quotient(divisor) is not None:
-            return whole + int(rest.bounds[0] // divisor)
+        if (quotient := rest._quotient(divisor)) is not None:
+            return whole + quotient
         for factor in rest._factors(divisor):
             coarse, fine = rest._split(factor)
             if fine._quotient(factor) == 0:
@@ -73,8 +89,8 @@ class Index:
             if by:
                 return whole + (inner + rest.offset * by) // (by * divisor)
             inner, by = division(rest.terms[0][0], "floor_mod")
-            if by and by % divisor == 0 and not rest.offset:
-                return whole + inner // divisor % (by // divisor)
+            if by and not rest.offset and (count := exact_quotient(by, divisor)):
+                return whole + inner // divisor % count
         return whole + Index.of(apply("floor_div", rest.expr, divisor))
 
     def __mod__(self, divisor: int) -> "Index":
@@ -87,49 +103,52 @@ class Index:
                 return coarse % (divisor // factor) * factor + fine
         for term, multiple in rest.terms:
             inner, by = division(term, "floor_mod")
-            if by and by % divisor == 0:
+            if by and exact_quotient(by, divisor):
                 return (rest + (inner - Index.of(term)) * multiple) % divisor
         return Index.of(apply("floor_mod", rest.expr, divisor))
 
     def _split(self, divisor: int) -> tuple["Index", "Index"]:
         """`whole` and `rest` with `whole * divisor + rest == self`."""
-        whole = tuple((term, by // divisor) for term, by in self.terms if by % divisor == 0)
-        rest = tuple((term, by) for term, by in self.terms if by % divisor)
-        return Index(self.offset // divisor, whole), Index(self.offset % divisor, rest)
+        parts = [(term, by, exact_quotient(by, divisor)) for term, by in self.terms]
+        whole = tuple((term, quotient) for term, _, quotient in parts if quotient is not None)
+        rest = tuple((term, by) for term, by, quotient in parts if quotient is None)
+        quotient, remainder = divided(self.offset, divisor)
+        return Index(quotient, whole), Index(remainder, rest)
 
-    def _quotient(self, divisor: int) -> int | None:
+    def _quotient(self, divisor: Size) -> Size | None:
         """The quotient, if it is the same for all values."""
-        low, high = self.bounds
-        same = math.isfinite(high - low) and low // divisor == high // divisor
-        return int(low // divisor) if same else None
+        if self.bounds is None:
+            return None
+        if self.at_least(0) and self.at_most(divisor - 1):
+            return 0
+        low, high = (end // divisor for end in self.bounds)
+        return low if low == high else None
 
-    def _factors(self, divisor: int) -> list[int]:
-        return sorted({math.gcd(by, divisor) for _, by in self.terms} - {1}, reverse=True)
+    def _factors(self, divisor: Size) -> list[Size]:
+        common = dict.fromkeys(common_factor(by, divisor) for _, by in self.terms)
+        return sorted((one for one in common if one not in (1, divisor)), key=rough, reverse=True)
 
-    def below(self, limit: "Index | int") -> Expr:
+    def below(self, limit: "Index | Size") -> Expr:
         excess = self - limit
-        low, high = excess.bounds
-        return TRUE if high < 0 else FALSE if low >= 0 else excess.expr < 0
+        return TRUE if excess.at_most(-1) else FALSE if excess.at_least(0) else excess.expr < 0
 
-    def inside(self, size: int) -> Expr:
+    def inside(self, size: Size) -> Expr:
         """Whether it is an index of an axis of this size."""
         return Index(-1).below(self) & self.below(size)
 
-    def equals(self, other: "Index | int") -> Expr:
+    def equals(self, other: "Index | Size") -> Expr:
         difference = self - other
-        low, high = difference.bounds
-        if low > 0 or high < 0:
+        if difference.at_least(1) or difference.at_most(-1):
             return FALSE
-        return TRUE if low == high else difference.expr.equals(0)
+        return TRUE if difference.bounds == (0, 0) else difference.expr.equals(0)
 
-    def clamped(self, least: int, most: int) -> "Index":
+    def clamped(self, least: Size, most: Size) -> "Index":
         if least == most:
             return Index(least)
-        low, high = self.bounds
         if not self.terms:
-            return Index(min(max(self.offset, least), most))
-        value = apply("max", self.expr, least) if low < least else self.expr
-        return Index.of(apply("min", value, most) if high > most else value)
+            return Index(minimum(maximum(self.offset, least), most))
+        value = self.expr if self.at_least(least) else apply("max", self.expr, least)
+        return Index.of(value if self.at_most(most) else apply("min", value, most))
 
     def checked(self, size: int) -> "Index":
         """An index that is safe to use. A value out of range is a fault."""
@@ -166,24 +185,32 @@ def division(term: Expr, function: str) -> tuple[Index, int]:
     """The dividend and divisor of a `floor_div` or `floor_mod`. Other terms have divisor 0."""
     if term.kind != "apply" or term.detail != function:
         return Index(), 0
-    return Index.of(term.arguments[0]), int(term.arguments[1].detail)
+    return Index.of(term.arguments[0]), Index.of(term.arguments[1]).offset
 
 
-def _bounds(term: Expr) -> tuple[float, float]:
+def _bounds(term: Expr) -> Bounds | None:
     if term.kind in ("axis", "checked"):
-        return 0, max(term.detail - 1, 0)
+        return 0, (term.detail or 1) - 1
     if divisor := division(term, "floor_mod")[1]:
         return 0, divisor - 1
     inner, divisor = division(term, "floor_div")
-    if divisor and all(map(math.isfinite, inner.bounds)):
-        return inner.bounds[0] // divisor, inner.bounds[1] // divisor
-    return -math.inf, math.inf
+    if not divisor or inner.bounds is None:
+        return None
+    low, high = inner.bounds
+    count = exact_quotient(high + 1, divisor)
+    return low // divisor, high // divisor if count is None else count - 1
+
+
+def _plain(size: Size) -> Size:
+    """NumPy's integers as Python's, which are spelt in a task's name as they always were."""
+    return size if isinstance(size, Symbolic) else int(size)
 
 
 def new_axes(shape: Iterable[int]) -> Indices:
     """A fresh loop variable for each size. That of a size of 1 is just 0."""
     return tuple(
-        Index() if size == 1 else Index.of(Expr("axis", "int64", (), int(size))) for size in shape
+        Index() if size == 1 else Index.of(Expr("axis", "int64", (), _plain(size)))
+        for size in shape
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tunecli.graph.nodes import Node
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Apply, Constant, Nest
+from tunecli.sizes import typical
 
 VIEWS = frozenset(("Reshape", "Transpose", "Slice", "Split", "Expand"))
 # fmt: off
@@ -28,9 +29,9 @@ def describe(nodes: Sequence[Node]) -> tuple[Node, tuple[str, ...]]:
 def is_heavy(task: Generic, nodes: Sequence[Node]) -> bool:
     op_types = {node.op_type for node in nodes}
     return (
-        task.nbytes >= _HEAVY_BYTES
-        and bool(op_types & _TUNED)
+        bool(op_types & _TUNED)
         and op_types <= _TAME
+        and typical(task.nbytes) >= _HEAVY_BYTES
         and all(operand.dtype == "float32" for operand in task.inputs + task.outputs)
         and not any(map(_has_large_constant, task.nests))
     )

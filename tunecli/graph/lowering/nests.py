@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tunecli.graph.lowering.expression import TRUE, Expr, apply, make, rewrite, select, walk
+from tunecli.graph.lowering.factors import exact_quotient, rough
 from tunecli.graph.lowering.indices import Index, division, linear, new_axes, variables
 from tunecli.ops import nest
 
@@ -75,9 +76,9 @@ def _substitute(statement: Statement, change: Mapping[Expr, Index]) -> Statement
 def _reapply(expr: Expr, arguments: list[Expr]) -> Expr:
     match expr.detail:
         case "floor_div":
-            return (Index.of(arguments[0]) // int(arguments[1].detail)).expr
+            return (Index.of(arguments[0]) // Index.of(arguments[1]).offset).expr
         case "floor_mod":
-            return (Index.of(arguments[0]) % int(arguments[1].detail)).expr
+            return (Index.of(arguments[0]) % Index.of(arguments[1]).offset).expr
         case "select":
             return select(*arguments)
         case "and":
@@ -91,11 +92,11 @@ def _split(statement: Statement) -> dict[Expr, Index]:
         for function in ("floor_div", "floor_mod"):
             dividend, divisor = division(expr, function)
             for term, multiple in dividend.terms:
-                inner, remainder = divmod(divisor, abs(multiple))
-                if term.kind != "axis" or remainder or not 1 < inner < term.detail:
+                inner = exact_quotient(divisor, multiple if rough(multiple) > 0 else -multiple)
+                if term.kind != "axis" or not inner or inner in (1, term.detail):
                     continue
-                if term.detail % inner == 0:
-                    return {term: linear(new_axes((term.detail // inner, inner)), (inner, 1))}
+                if outer := exact_quotient(term.detail, inner):
+                    return {term: linear(new_axes((outer, inner)), (inner, 1))}
     return {}
 
 
@@ -106,7 +107,7 @@ def _sort_axes(statement: Statement) -> Statement:
         strides = [dict(Index.of(load.arguments[0]).terms) for load in loads]
         # The load that most axes move through is the data, and the others are its parameters.
         main = max(strides, key=lambda terms: sum(axis in terms for axis in axes), default={})
-        return tuple(sorted(axes, key=lambda axis: -abs(main.get(axis, float("inf")))))
+        return tuple(sorted(axes, key=lambda axis: (axis in main, -abs(rough(main.get(axis, 0))))))
 
     def rule(expr: Expr, arguments: list[Expr]) -> Expr:
         if expr.kind == "reduce":

@@ -8,10 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from tunecli.graph.lowering.expression import constant, walk
-from tunecli.graph.lowering.indices import Index, new_axes, variables
+from tunecli.graph.lowering.expression import Expr, constant, select, walk
+from tunecli.graph.lowering.factors import rough
+from tunecli.graph.lowering.indices import Bounds, Index, Indices, flatten, new_axes, variables
 from tunecli.graph.lowering.naming import describe, is_heavy
 from tunecli.graph.lowering.nests import Statement, rebased, to_nest
+from tunecli.graph.lowering.steps import StepList, live_steps
 from tunecli.graph.lowering.tensor import (
     Order,
     Tensor,
@@ -22,11 +24,12 @@ from tunecli.graph.lowering.tensor import (
     strides_in,
 )
 from tunecli.graph.nodes import Node
-from tunecli.graph.program import Buffer, FallbackStep, KernelStep, Program, Slot
+from tunecli.graph.program import Buffer, FallbackStep, KernelStep, Program, SizeStep, Slot
 from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT
 from tunecli.ops.task import Array, Operand, Shape
+from tunecli.sizes import Size, Symbol, symbols_in
 
 
 class ProgramBuilder:
@@ -36,8 +39,8 @@ class ProgramBuilder:
         self.alignment = alignment
         """In bytes, of where an operand starts."""
         self.constants: dict[str, Array] = {}
-        self._weights: dict[tuple[str, Shape], str] = {}
-        self.steps: list[KernelStep | FallbackStep] = []
+        self._weights: dict[tuple[int, Shape], tuple[Array, str]] = {}
+        self.steps = StepList(symbols_in([buffer.shape for buffer in self.buffers.values()]))
         self.node = Node("Identity", (), (), name="output")
         """The node being lowered, which is named for copies that no other node accounts for."""
 
@@ -50,11 +53,11 @@ class ProgramBuilder:
         self.buffers[name] = Buffer(name, kind, shape, dtype)
         return name
 
-    def weight(self, value: str, array: Array) -> str:
+    def weight(self, array: Array, shape: Shape) -> str:
         """The one buffer of a constant that templates pack, however many steps read it."""
-        if (value, array.shape) not in self._weights:
-            self._weights[value, array.shape] = self._constant_buffer(array)
-        return self._weights[value, array.shape]
+        if (id(array), shape) not in self._weights:
+            self._weights[id(array), shape] = array, self._constant_buffer(array.reshape(shape))
+        return self._weights[id(array), shape][1]
 
     def _constant_buffer(self, array: Array) -> str:
         name = self.new_buffer("constant", array.shape, array.dtype.name)
@@ -68,6 +71,17 @@ class ProgramBuilder:
             number = compact.item() if compact.size else 0
             return Tensor(shape, dtype, lambda _: constant(number, dtype))
         return self.whole(self._constant_buffer(np.ascontiguousarray(compact))).expanded(shape)
+
+    def sizes(self, array: Array, dtype: str) -> Tensor:
+        """A table of sizes. It is short, and its readers mostly want one element."""
+
+        def element(at: Indices) -> Expr:
+            place, value = flatten(at, array.shape), constant(array.flat[0], dtype)
+            for position in range(1, array.size):
+                value = select(place.equals(position), constant(array.flat[position], dtype), value)
+            return value
+
+        return Tensor(array.shape, dtype, element)
 
     def whole(self, buffer: str) -> Tensor:
         shape, dtype = self.buffers[buffer].shape, self.buffers[buffer].dtype
@@ -84,7 +98,7 @@ class ProgramBuilder:
         if view is None or self.buffers[view.buffer].dtype != tensor.dtype:
             return None
         aligned = view.offset * np.dtype(tensor.dtype).itemsize % self.alignment == 0
-        return view if aligned and min(view.strides, default=0) >= 0 else None
+        return view if aligned and all(rough(stride) >= 0 for stride in view.strides) else None
 
     def dense(self, tensor: Tensor, order: Order) -> View:
         """A tensor in memory in this order. It is computed or copied only if it is not yet."""
@@ -93,14 +107,28 @@ class ProgramBuilder:
                 return view
         return self.copy(tensor, order)
 
-    def copy(self, tensor: Tensor, order: Order) -> View:
+    def slot(self, tensor: Tensor) -> Slot:
+        view = self.dense(tensor, row_major(tensor.rank))
+        return Slot(view.buffer, view.offset)
+
+    def set_size(self, symbol: Symbol, source: Tensor | Size) -> None:
+        """Sets a symbol from one int64, or from other sizes."""
+        found = self.slot(source) if isinstance(source, Tensor) else source
+        self.steps.append(SizeStep(symbol, found, self.node.name, self.node.op_types))
+        self.steps.bind([symbol], self.node.name)
+
+    def fill(self, destination: Slot | None, tensor: Tensor, order: Order) -> View:
+        """Computes a tensor into a buffer that it does not read, by default a new one."""
+
         def everything(output: Tensor) -> list[Statement]:
             axes = new_axes(tensor.shape)
             return [Statement(tuple(variables(axes)), output(axes), tensor(axes))]
 
-        view = self.run(
-            tensor.shape, tensor.dtype, order, tensor.pieces or everything, tensor.nodes
-        )
+        statements = tensor.pieces or everything
+        return self.run(tensor.shape, tensor.dtype, order, statements, tensor.nodes, destination)
+
+    def copy(self, tensor: Tensor, order: Order) -> View:
+        view = self.fill(None, tensor, order)
         tensor.copies[order] = view
         if self.view(tensor) is None:
             _settle(tensor, view)
@@ -129,8 +157,9 @@ class ProgramBuilder:
         order: Order,
         statements: Callable[[Tensor], list[Statement]],
         nodes: tuple[Node, ...],
+        destination: Slot | None = None,
     ) -> View:
-        """Adds the kernel that fills a new buffer."""
+        """Adds the kernel that fills a new buffer, or else the destination."""
         view, size = self.allocate(shape, dtype, order), math.prod(shape)
         if not size:
             return view
@@ -138,41 +167,44 @@ class ProgramBuilder:
         wanted = [statement for statement in wanted if all(axis.detail for axis in statement.axes)]
         spans = self._spans(wanted, view.buffer)
         numbers = {name: at for at, name in enumerate(spans)} | {view.buffer: OUTPUT}
-        starts = {name: span.start for name, span in spans.items()}
+        starts = {name: start for name, (start, _) in spans.items()}
         nests = tuple(to_nest(rebased(one, starts), numbers) for one in wanted)
         operands = tuple(
-            Operand(f"x{numbers[name]}", (len(span),), self.buffers[name].dtype)
-            for name, span in spans.items()
+            Operand(f"x{numbers[name]}", (end - start,), self.buffers[name].dtype)
+            for name, (start, end) in spans.items()
         )
         main, op_types = describe(nodes or (self.node,))
         title = main.op_type.lower() if nodes else "copy"
         task = Generic(title, operands, size, nests, dtype)
         task = replace(task, heavy=is_heavy(task, nodes))
-        outputs = [view.buffer]
+        outputs = [destination or Slot(view.buffer)]
         if task.checks_indices:
-            outputs.append(self.new_buffer("fault", (1,), "int32"))
+            outputs.append(Slot(self.new_buffer("fault", (1,), "int32")))
         inputs = tuple(Slot(name, start) for name, start in starts.items())
-        self.steps.append(KernelStep(task, inputs, tuple(map(Slot, outputs)), main.name, op_types))
+        self.steps.append(KernelStep(task, inputs, tuple(outputs), main.name, op_types))
         return view
 
-    def _spans(self, statements: Sequence[Statement], output: str) -> dict[str, range]:
+    def _spans(self, statements: Sequence[Statement], output: str) -> dict[str, Bounds]:
         """The part of each buffer that is read.
 
         An operand is just that part, so the steps of an unrolled loop, which each read the next
-        slice, are one task.
+        slice, are one task. Where sizes are open it is the whole buffer.
         """
-        ends: dict[str, list[float]] = defaultdict(list)
+        reached: dict[str, list[Bounds | None]] = defaultdict(list)
         for statement in statements:
             for expr in statement.expressions:
                 if expr.kind == "load" and expr.detail != output:
-                    ends[expr.detail] += Index.of(expr.arguments[0]).bounds
+                    reached[expr.detail].append(Index.of(expr.arguments[0]).bounds)
         spans = {}
-        for name, reached in ends.items():
+        for name, ranges in reached.items():
             buffer = self.buffers[name]
-            last = math.prod(buffer.shape or ()) - 1
-            low, high = (int(min(max(end, 0), last)) for end in (min(reached), max(reached)))
+            size, ends = math.prod(buffer.shape or ()), [end for one in ranges for end in one or ()]
+            if None in ranges or not all(isinstance(end, int) for end in (size, *ends)):
+                spans[name] = 0, size
+                continue
+            low, high = (min(max(end, 0), size - 1) for end in (min(ends), max(ends)))
             aligned = max(self.alignment // np.dtype(buffer.dtype).itemsize, 1)
-            spans[name] = range(low - low % aligned, high + 1)
+            spans[name] = low - low % aligned, high + 1
         return spans
 
     def own_buffer(self, tensor: Tensor) -> str:
@@ -189,7 +221,7 @@ class ProgramBuilder:
         buffer = self.buffers[self.dense(tensor, order).buffer]
         fixed = buffer.shape != tensor.shape and any(
             buffer.name in (*step.inputs, *step.outputs)
-            for step in self.steps
+            for step in self.steps.steps
             if isinstance(step, FallbackStep)
         )
         if buffer.kind != "temporary" or math.prod(buffer.shape or ()) != tensor.size or fixed:
@@ -199,18 +231,12 @@ class ProgramBuilder:
 
     def finish(self, outputs: Mapping[str, str]) -> Program:
         """The program, without what no output needs."""
-        needed, steps = {*self.inputs, *outputs.values()}, []
-        for step in reversed(self.steps):
-            reads, writes = (
-                {slot if isinstance(slot, str) else slot.buffer for slot in slots}
-                for slots in (step.inputs, step.outputs)
-            )
-            if writes & needed:
-                needed |= reads | writes
-                steps.append(step)
+        needed = {*self.inputs, *outputs.values()}
+        steps = live_steps(self.steps.steps, needed)
         buffers = {name: buffer for name, buffer in self.buffers.items() if name in needed}
         constants = {name: array for name, array in self.constants.items() if name in needed}
-        return Program(buffers, constants, tuple(reversed(steps)), self.inputs, outputs)
+        conditions = tuple(self.steps.conditions)
+        return Program(buffers, constants, steps, self.inputs, outputs, conditions)
 
 
 def _settle(tensor: Tensor, view: View) -> None:

@@ -1,19 +1,22 @@
 """The table of operators, and what an operator's rule is given."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tunecli.errors import ModelError
 from tunecli.graph.lowering.expression import Expr, cast
 from tunecli.graph.lowering.indices import Indices
 from tunecli.graph.lowering.nests import Statement
 from tunecli.graph.lowering.program_builder import ProgramBuilder
 from tunecli.graph.lowering.tensor import Order, Tensor, strided
 from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.graph.semantics.validation import broadcasts_to
+from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Array, Shape
+from tunecli.sizes import Size, at_most, minimum
 
 # fmt: off
 DTYPES = (
@@ -35,6 +38,10 @@ class Call:
     graph: Graph
     builder: ProgramBuilder
     tensors: Callable[[str], Tensor]
+    lower_body: Callable[[Graph, Sequence[Tensor]], list[Tensor]]
+    """Adds the steps of a branch or a loop, and gives its outputs."""
+    exact: bool = False
+    """Its result reaches a comparison or a rounding, so a quotient may not become a product."""
 
     def has(self, position: int) -> bool:
         return bool(self.node.input(position))
@@ -80,16 +87,12 @@ class Call:
     def check_broadcast(self, position: int, shape: Shape) -> None:
         """Shape inference does not look at an input that cannot change the output's shape."""
         own = self.shape(position)
-        if not broadcasts_to(own, shape):
-            raise ModelError(
-                f"input {self.node.inputs[position]!r} of node {self.node.name!r} "
-                f"({self.node.op_type}) has the shape {list(own)}, which does not broadcast to "
-                f"{list(shape)}; check the input shapes, or export the model again"
-            )
+        problem = f"{self.node.inputs[position]!r} does not broadcast to {list(shape)}"
+        self.check(broadcasts_to(own, shape), problem)
 
     def known(self, position: int) -> Array | None:
-        """An input's value if it is a constant."""
-        return self.graph.constants.get(self.node.input(position))
+        """An input's value if it is a constant, or a table of sizes."""
+        return self.graph.known(self.node.input(position))
 
     def static(self, position: int) -> list[Any] | None:
         """The numbers in an input that must be a constant, or None where it was left out."""
@@ -109,6 +112,23 @@ class Call:
     def require(self, condition: object) -> None:
         if not condition:
             raise DeclinedError
+
+    def assume(self, left: Size, right: Size, reason: str) -> None:
+        """Requires `left <= right`. Where open sizes decide that, each run checks it."""
+        self.require(not at_most(right + 1, left))
+        if not at_most(left, right):
+            condition = Condition(left, "<=", right, f"in node {self.node.name!r}, {reason}")
+            self.builder.steps.assume([condition], self.node.name)
+
+    def assume_elements(self, size: Size) -> None:
+        """Requires an axis not to be empty, unless the output is."""
+        reason = "an axis that is read from may not be empty"
+        self.assume(minimum(math.prod(self.output_shape), 1), size, reason)
+
+    def check(self, condition: object, problem: str) -> None:
+        """For a fault in the model that shape inference lets through."""
+        if not condition:
+            raise misfit(self.node, self.graph, problem)
 
     def result(self, compute: Callable[[Indices], Expr], position: int = 0) -> Tensor:
         """An output, from the expression for one of its elements."""

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from tunecli.graph.program import FallbackStep, KernelStep, Program
+from tunecli.graph.program import IfStep, KernelStep, LoopStep, Program, Step
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.separable import Separable
+from tunecli.sizes import typical
 
 # A smaller map stays in a core's cache anyway. These are the same for every machine, so that a
 # model has the same tasks wherever it is compiled.
@@ -15,14 +16,17 @@ _MOST_WEIGHT_BYTES = 128 << 10
 
 
 def join_separable_convolutions(program: Program) -> Program:
-    readers = Counter(
-        name
-        for step in program.steps
-        for name in (
-            step.inputs if isinstance(step, FallbackStep) else (slot.buffer for slot in step.inputs)
-        )
-    )
+    readers = Counter(name for step in program.steps for name in step.reads)
+    steps = _joined_steps(program, program.steps, readers)
+    used = {*program.inputs, *program.outputs.values()}
+    used.update(name for step in steps for name in (*step.reads, *step.writes))
+    buffers = {name: buffer for name, buffer in program.buffers.items() if name in used}
+    return replace(program, steps=steps, buffers=buffers)
 
+
+def _joined_steps(
+    program: Program, given: tuple[Step, ...], readers: Counter[str]
+) -> tuple[Step, ...]:
     def feeds(first: KernelStep, second: KernelStep) -> bool:
         """Whether a large map goes from one convolution to the other, and nowhere else."""
         (written,), (slot,) = first.task.outputs, first.outputs
@@ -31,15 +35,21 @@ def join_separable_convolutions(program: Program) -> Program:
             and second.task.inputs[0].shape == written.shape
             and program.buffers[slot.buffer].kind == "temporary"
             and readers[slot.buffer] == 1
-            and written.nbytes >= _LEAST_MAP_BYTES
+            and typical(written.nbytes) >= _LEAST_MAP_BYTES
             and all(operand.name != "residual" for operand in first.task.inputs)
         )
 
-    steps: list[KernelStep | FallbackStep] = []
-    waiting = list(reversed(program.steps))
-    gone = set()
+    steps: list[Step] = []
+    waiting = list(reversed(given))
     while waiting:
         step = waiting.pop()
+        if isinstance(step, IfStep):
+            then, otherwise = (
+                _joined_steps(program, one, readers) for one in (step.then, step.otherwise)
+            )
+            step = replace(step, then=then, otherwise=otherwise)
+        elif isinstance(step, LoopStep):
+            step = replace(step, body=_joined_steps(program, step.body, readers))
         depthwise = _conv(step)
         if not isinstance(step, KernelStep) or depthwise is None or not depthwise.depthwise:
             steps.append(step)
@@ -56,17 +66,17 @@ def join_separable_convolutions(program: Program) -> Program:
         ):
             members, project = [*members, after], conv
             waiting.pop()
-        gone |= {member.outputs[0].buffer for member in members[:-1]}
         steps.append(
             _joined(Separable(expand, depthwise, project), members) if members[1:] else step
         )
-    buffers = {name: buffer for name, buffer in program.buffers.items() if name not in gone}
-    return replace(program, steps=tuple(steps), buffers=buffers)
+    return tuple(steps)
 
 
-def _conv(step: KernelStep | FallbackStep) -> Conv | None:
+def _conv(step: Step) -> Conv | None:
     task = step.task if isinstance(step, KernelStep) else None
-    return task if isinstance(task, Conv) and len(task.axes) == 2 else None
+    if isinstance(task, Conv) and len(task.axes) == 2 and task.precision == "float32":
+        return task
+    return None
 
 
 def _light(conv: Conv | None) -> bool:

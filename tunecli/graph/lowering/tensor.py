@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tunecli.graph.lowering.expression import Expr, constant, make, walk, working_dtype
+from tunecli.graph.lowering.factors import rough
 from tunecli.graph.lowering.indices import (
     Index,
     Indices,
@@ -19,6 +20,7 @@ from tunecli.graph.lowering.nests import Statement
 from tunecli.graph.nodes import Node
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
+from tunecli.sizes import Size
 
 Order: TypeAlias = tuple[int, ...]
 """The logical axes as they lie in memory, outermost first."""
@@ -30,7 +32,7 @@ _MOST_CHEAP_FUNCTIONS = 2
 @dataclass(frozen=True)
 class View:
     buffer: str
-    offset: int
+    offset: Size
     strides: Shape
     """In elements. 0 along an axis that is broadcast or has one element."""
 
@@ -147,14 +149,14 @@ def channels_last(rank: int) -> Order:
 def natural_order(tensor: Tensor) -> Order:
     """The order in which to store a tensor so that its largest source is read in sequence."""
     axes, value = tensor.probe()
-    expressions = walk(value)
+    expressions, sizes = walk(value), [rough(size) for size in tensor.shape]
     slopes: dict[Expr, dict[Expr, float]] = {}
     for expr in expressions:
         slopes[expr] = _slopes(expr, slopes)
 
     def order_of(load: Expr) -> tuple[int, Order]:
         steps = [slopes[load].get(axis.terms[0][0], 0) if axis.terms else 0 for axis in axes]
-        covered = math.prod(size for size, step in zip(tensor.shape, steps, strict=True) if step)
+        covered = math.prod(size for size, step in zip(sizes, steps, strict=True) if step)
         moving = [axis for axis, step in enumerate(steps) if step]
         ranked = iter(sorted(moving, key=lambda axis: -steps[axis]))
         return covered, tuple(next(ranked) if step else axis for axis, step in enumerate(steps))
@@ -170,9 +172,9 @@ def _slopes(expr: Expr, known: dict[Expr, dict[Expr, float]]) -> dict[Expr, floa
         return {expr: 1}
     arguments, factors = expr.arguments, [1.0] * len(expr.arguments)
     if expr.kind == "index":
-        factors = [abs(multiple) for multiple in expr.detail[1]]
+        factors = [abs(rough(multiple)) for multiple in expr.detail[1]]
     elif divisor := division(expr, "floor_div")[1]:
-        factors[0] = 1 / divisor
+        factors[0] = 1 / max(rough(divisor), 1)
     elif expr.kind in ("load", "checked"):
         arguments = arguments[:1]
     slopes: dict[Expr, float] = {}

@@ -22,7 +22,7 @@ def recognise_activations(graph: Graph) -> None:
 
 def _activation(editor: Editor, node: Node) -> str | None:
     kind = editor.graph.types[node.output]
-    if not node.is_a("Mul", "Div") or kind.dtype not in TASK_DTYPES:
+    if not node.is_a("Mul", "Div") or kind.dtype not in TASK_DTYPES or editor.exact:
         return None
     coefficient, values = factors(editor, node)
     if len(values) == 1 and (clipped := _shifted_clip(editor, values[0], coefficient)):

@@ -19,6 +19,7 @@ from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.attention import Attention
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
+from tunecli.sizes import symbols_in
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -34,6 +35,8 @@ def _fused(editor: Editor, node: Node) -> str | None:
     result = editor.shape(node.output)
     # With two weights it is a pair of layers, whose kernels pack them.
     if {k, v} <= editor.graph.constants.keys() or math.prod(result[:-2]) != math.prod(stack):
+        return None
+    if symbols_in((editor.shape(q)[-1], result[-1])):
         return None
     (q, q_scale), (k, k_scale) = _unscaled(editor, q), _unscaled(editor, k)
     lead = _batch_and_heads(editor, match, q)
@@ -59,9 +62,12 @@ def _fused(editor: Editor, node: Node) -> str | None:
     if len(inputs) == 4:
         shape = editor.shape(mask)
         strides = tuple(
-            stride * (size > 1) for size, stride in zip(shape, dense_strides(shape), strict=True)
+            stride * (size != 1) for size, stride in zip(shape, dense_strides(shape), strict=True)
         )
-        task = replace(task, mask_strides=strides, zero_masked_rows=match.guards_nan)
+        drops = any(step.node.is_a("Where") for step in match.steps)
+        task = replace(
+            task, mask_strides=strides, zero_masked_rows=match.guards_nan, mask_drops=drops
+        )
     origins = (*match.product.op_types, *(("Softmax",) * (not node.origins)), *node.op_types)
     y = editor.emit_task(task, inputs, (*lead, *result[-2:]), node.name, origins)
     if guard := match.zeroed_rows:
@@ -91,8 +97,12 @@ def _batch_and_heads(editor: Editor, match: Match, q: str) -> Shape:
     ]
     for shape in (*shapes, editor.shape(source)):
         if len(shape) >= 4 and math.prod(shape[:-2]) == count:
-            return shape[0], count // shape[0]
-    return (1, count) if editor.producer(source, "Transpose") else (count, 1)
+            if not symbols_in(shape[1:-2]):
+                return shape[0], math.prod(shape[1:-2])
+            if not symbols_in(shape[-3]):
+                return math.prod(shape[:-3]), shape[-3]
+    is_heads = editor.producer(source, "Transpose") and not symbols_in(count)
+    return (1, count) if is_heads else (count, 1)
 
 
 def _transposed(editor: Editor, value: str) -> str:
@@ -121,7 +131,7 @@ def _shared(editor: Editor, value: str) -> tuple[str, int]:
     if (
         len(after) < 3
         or before != (*after[:-3], 1, *matrix)
-        or heads % after[-3]
+        or heads % after[-3] != 0
         or list(after[-2:]) != matrix
     ):
         return value, 1

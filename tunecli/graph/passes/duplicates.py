@@ -13,11 +13,14 @@ def merge_duplicates(graph: Graph) -> None:
     for name, array in graph.constants.items():
         if (signature := constant_signature(array)) is not None:
             names[name] = constants.setdefault(signature, name)
+    for name, array in graph.sizes.items():
+        signature = graph.types[name], tuple(array.flat)
+        names[name] = constants.setdefault(signature, name)
 
     seen: dict[Hashable, Node] = {}
     for position, node in enumerate(graph.nodes):
         node = graph.nodes[position] = renamed(node, names)
-        if (signature := node_signature(node)) is not None:
+        if not node.binds and (signature := node_signature(node)) is not None:
             names.update(zip(node.outputs, seen.setdefault(signature, node).outputs, strict=True))
     graph.outputs = {name: names.get(value, value) for name, value in graph.outputs.items()}
     remove_dead_code(graph)

@@ -1,17 +1,20 @@
 """Rewriting a graph by rules that look back from one node at what produced its inputs."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tunecli.graph.exactness import exact_values
 from tunecli.graph.nodes import FUSED_DOMAIN, Graph, Node, TensorType
 from tunecli.graph.semantics.folding import fold, permutation
 from tunecli.graph.semantics.protos import NEWEST_OPSET, with_defaults
 from tunecli.graph.semantics.tensors import element_type, stored
 from tunecli.ops.task import Array, Shape, Task
+from tunecli.sizes import Size
 
 Rule: TypeAlias = Callable[["Editor", Node], str | None]
 """Gives the value that replaces a node's only output, or None to keep the node."""
@@ -27,12 +30,19 @@ def remove_dead_code(graph: Graph) -> None:
     live = {*graph.inputs, *graph.outputs.values()}
     kept = []
     for node in reversed(graph.nodes):
-        if not live.isdisjoint(filter(None, node.outputs)):
+        if node.binds or not live.isdisjoint(filter(None, node.outputs)):
             kept.append(node)
             live.update(node.reads, node.outputs)
     graph.nodes = kept[::-1]
     graph.types = {name: kind for name, kind in graph.types.items() if name in live}
     graph.constants = {name: array for name, array in graph.constants.items() if name in live}
+    graph.sizes = {name: array for name, array in graph.sizes.items() if name in live}
+
+
+def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
+    """Of shapes that are known to broadcast. An open axis is never 1 for this purpose."""
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
 
 
 def renamed(node: Node, names: dict[str, str]) -> Node:
@@ -55,6 +65,7 @@ class Editor:
         self._uses = Counter(name for node in graph.nodes for name in node.reads)
         self._uses.update(graph.outputs.values())
         self._current = Node("", (), ())
+        self._exact = exact_values(graph)
 
     def apply(self, rule: Rule) -> None:
         graph = self.graph
@@ -72,6 +83,11 @@ class Editor:
                 self._uses[value] += self._uses.pop(node.output, 0)
             self._release([*added, node])
         graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
+
+    @property
+    def exact(self) -> bool:
+        """Whether the node on offer must be rounded as the model wrote it."""
+        return self._current.output in self._exact
 
     def shape(self, value: str) -> Shape:
         return self.graph.shape(value)
@@ -108,6 +124,9 @@ class Editor:
         with np.errstate(over="ignore"):
             return self.graph.new_constant("constant", np.asarray(value, dtype))
 
+    def sizes(self, sizes: Shape) -> str:
+        return self.graph.new_sizes("sizes", sizes)
+
     def emit(
         self, op_type: str, inputs: tuple[str, ...], kind: TensorType, **attributes: Any
     ) -> str:
@@ -142,7 +161,7 @@ class Editor:
     def emit_task(
         self, task: Task, inputs: tuple[str, ...], shape: Shape, name: str, origins: tuple[str, ...]
     ) -> str:
-        output = self.graph.new_value(name, TensorType(shape, task.dtype))
+        output = self.graph.new_value(name, TensorType(shape, task.outputs[0].dtype))
         op_type = type(task).__name__
         origins = tuple(dict.fromkeys(origins))
         return self.add(
@@ -162,7 +181,7 @@ class Editor:
 
     def elementwise(self, op_type: str, *inputs: str) -> str:
         """An operator that broadcasts, and has the type of its last input."""
-        shape = np.broadcast_shapes(*map(self.shape, inputs))
+        shape = broadcast_shape(*map(self.shape, inputs))
         return self.emit(op_type, inputs, TensorType(shape, self.dtype(inputs[-1])))
 
     def reshape(self, value: str, shape: Shape) -> str:
@@ -171,7 +190,7 @@ class Editor:
         if self.shape(value) == shape:
             return value
         kind = TensorType(shape, self.dtype(value))
-        return self.emit("Reshape", (value, self.constant(shape)), kind, allowzero=1)
+        return self.emit("Reshape", (value, self.sizes(shape)), kind, allowzero=1)
 
     def transpose(self, value: str, order: Shape) -> str:
         if inner := self.producer(value, "Transpose"):
@@ -189,14 +208,13 @@ class Editor:
     def expand(self, value: str, shape: Shape) -> str:
         if self.shape(value) == shape:
             return value
-        return self.emit(
-            "Expand", (value, self.constant(shape)), TensorType(shape, self.dtype(value))
-        )
+        return self.emit("Expand", (value, self.sizes(shape)), TensorType(shape, self.dtype(value)))
 
     def crop(self, value: str, starts: Shape, shape: Shape) -> str:
         if self.shape(value) == shape:
             return value
-        bounds = self.constant(starts), self.constant(np.add(starts, shape))
+        ends = tuple(start + size for start, size in zip(starts, shape, strict=True))
+        bounds = self.sizes(starts), self.sizes(ends)
         return self.emit("Slice", (value, *bounds), TensorType(shape, self.dtype(value)))
 
     def cast(self, value: str, dtype: str) -> str:
@@ -208,7 +226,9 @@ class Editor:
 
     def _is_ordinary(self, node: Node) -> bool:
         graph = self.graph
-        if not node.output or any(node.outputs[1:]) or not graph.is_static(node):
+        if node.binds or node.bodies or not node.output or any(node.outputs[1:]):
+            return False
+        if not graph.is_static(node):
             return False
         return all(graph.size(name) for name in (*node.reads[:1], node.output))
 
@@ -221,7 +241,7 @@ class Editor:
         while nodes:
             node = nodes.pop()
             outputs = [name for name in node.outputs if name in self._producers]
-            if outputs and not any(self._uses[name] for name in outputs):
+            if outputs and not node.binds and not any(self._uses[name] for name in outputs):
                 for name in outputs:
                     del self._producers[name]
                 self._uses.subtract(node.reads)

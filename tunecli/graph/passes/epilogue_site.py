@@ -1,19 +1,21 @@
 """A convolution or matmul that an operator after it may be fused into, through views."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tunecli.graph.nodes import Node
+from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.editor import Editor
-from tunecli.graph.semantics.folding import permutation, slices
+from tunecli.graph.semantics.folding import permutation
 from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, Shape
+from tunecli.sizes import symbols_in
 
-# Following channels through views takes an index for each element.
+# Following a constant back through a reshape may spell it out for every element.
 _MOST_FOLLOWED = 1 << 26
 
 
@@ -30,8 +32,6 @@ class Site:
     def behind(cls, editor: Editor, value: str) -> "Site | None":
         views: list[Node] = []
         while view := editor.sole_producer(value, "Reshape", "Transpose", "Slice"):
-            if view.is_a("Slice") and slices(view, editor.graph) is None:
-                return None
             views.insert(0, view)
             value = view.inputs[0]
         node = editor.source(value)
@@ -49,21 +49,16 @@ class Site:
         """A constant that meets the viewed value, as one float64 for each channel of the task."""
         shape = self.editor.shape(self.node.output)
         axis = 1 if isinstance(self.task, Conv) else len(shape) - 1
-        array = stored(array)
-        if array.size == 1:
-            return np.full(shape[axis], array.item(), np.float64)
-        if self.views and self.editor.graph.size(self.node.output) > _MOST_FOLLOWED:
+        if not isinstance(shape[axis], int):
             return None
-        channels = np.arange(shape[axis], dtype=np.int32).reshape(
-            -1, *(1,) * (len(shape) - 1 - axis)
-        )
-        channels = stored(self._viewed(np.broadcast_to(channels, shape)))
-        if np.broadcast(channels, array).size > max(channels.size, _MOST_FOLLOWED):
+        found: Array | None = stored(array)
+        for view in reversed(self.views):
+            found = None if found is None else _before_view(self.editor.graph, view, found)
+        if found is None:
             return None
-        channels, array = np.broadcast_arrays(channels, array)
-        result = np.zeros(shape[axis], np.float64)
-        result[channels] = array
-        return result if np.array_equal(result[channels], array) else None
+        rows = np.moveaxis(_with_rank(found, len(shape)), axis, 0)
+        rows = rows.reshape(len(rows), -1).astype(np.float64)
+        return np.broadcast_to(rows[:, 0], shape[axis]) if (rows == rows[:, :1]).all() else None
 
     def before_views(self, value: str) -> str | None:
         """A value like the viewed one, in the arrangement of the task's own output."""
@@ -89,13 +84,57 @@ class Site:
             value = self.editor.repeat(view, (value, *view.inputs[1:]))
         return value
 
-    def _viewed(self, array: Array) -> Array:
-        graph = self.editor.graph
-        for view in self.views:
-            if view.is_a("Reshape"):
-                array = array.reshape(graph.shape(view.output))
-            elif view.is_a("Transpose"):
-                array = array.transpose(permutation(view, graph))
-            else:
-                array = array[slices(view, graph) or ()]
-        return array
+
+def _with_rank(array: Array, rank: int) -> Array:
+    return array[(np.newaxis,) * (rank - array.ndim)]
+
+
+def _before_view(graph: Graph, view: Node, array: Array) -> Array | None:
+    """What broadcasts against a view's input as the array does against its output."""
+    before, after = graph.shape(view.inputs[0]), graph.shape(view.output)
+    if array.size == 1:
+        return array.reshape(())
+    array = _with_rank(array, len(after))
+    if view.is_a("Transpose"):
+        return array.transpose(np.argsort(permutation(view, graph)))
+    if view.is_a("Reshape"):
+        return _before_reshape(array, before, after)
+    starts, axes, steps = (graph.known(view.input(at)) for at in (1, 3, 4))
+    if starts is None or (steps is not None and (steps != 1).any()):
+        return None
+    pads = [(0, 0)] * array.ndim
+    for at, start in enumerate(starts.tolist()):
+        axis = at if axes is None else axes[at]
+        if array.shape[axis] > 1:
+            if symbols_in((start, before[axis])):
+                return None
+            first = slice(start, None).indices(before[axis])[0]
+            pads[axis] = first, before[axis] - first - after[axis]
+    return np.pad(array, pads)
+
+
+def _before_reshape(array: Array, before: Shape, after: Shape) -> Array | None:
+    """Each run of axes with one product on both sides is taken on its own, since some are open."""
+    ends = {math.prod(before[:end]): end for end in range(len(before) + 1)}
+    shape: list[int] = []
+    start = 0
+    for stop in range(len(after) + 1):
+        if (end := ends.get(math.prod(after[:stop]))) is None:
+            continue
+        run, done = before[len(shape) : end], len(shape)
+        varying = next(
+            (at for at in range(start, stop) if array.shape[done + at - start] > 1), stop
+        )
+        period = math.prod(after[varying:stop])
+        # The last axes of the run over which the array repeats a whole number of times.
+        tails = (run[at:] for at in range(len(run), -1, -1) if not symbols_in((period, run[at:])))
+        tail = next((tail for tail in tails if math.prod(tail) % period == 0), None)
+        rest = array.shape[done + stop - start :]
+        if tail is None or math.prod((*shape, *tail, *rest)) > _MOST_FOLLOWED:
+            return None
+        array = array.reshape((*shape, *array.shape[done + varying - start :]))
+        whole = (*shape, math.prod(tail) // period, *after[varying:stop], *rest)
+        array = np.broadcast_to(np.expand_dims(array, done), whole)
+        shape += (1,) * (len(run) - len(tail)) + tail
+        array, start = array.reshape((*shape, *rest)), stop
+    return array

@@ -29,6 +29,8 @@ def fuse_epilogues(graph: Graph) -> None:
 
 
 def _fused(editor: Editor, node: Node) -> str | None:
+    if editor.exact and not _rounds_alike(editor, node):
+        return None
     if node.is_a("Add", "Sub", "Mul", "Div"):
         for value, other in either_order(node):
             site = _site(editor, node, value)
@@ -45,6 +47,13 @@ def _fused(editor: Editor, node: Node) -> str | None:
                 node, replace(site.task.epilogue, activation=kind, parameters=parameters)
             )
     return None
+
+
+def _rounds_alike(editor: Editor, node: Node) -> bool:
+    """Whether an epilogue gives the very bits that the node would."""
+    is_residual = node.is_a("Add") and editor.graph.constants.keys().isdisjoint(node.inputs)
+    in_steps = is_residual or node.is_a("Relu", "Clip", "LeakyRelu")
+    return in_steps and editor.dtype(node.output) == "float32"
 
 
 def _site(editor: Editor, node: Node, value: str) -> Site | None:

@@ -8,6 +8,7 @@ from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.semantics.folding import permutation
 from tunecli.graph.semantics.validation import broadcasts_to
 from tunecli.ops.task import Shape
+from tunecli.sizes import symbols_in
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
 
@@ -18,6 +19,8 @@ def recognise_norms(graph: Graph) -> None:
 
 def _rewritten(editor: Editor, node: Node) -> str | None:
     if not node.is_a("Mul", "Div", "Add") or editor.dtype(node.output) not in TASK_DTYPES:
+        return None
+    if editor.exact:
         return None
     for value, other in either_order(node):
         if editor.shape(value) != editor.shape(node.output):
@@ -61,6 +64,8 @@ def _norm(editor: Editor, value: str, variance: str) -> str | None:
     centring = editor.producer(value, "Sub")
     if centring and _mean(editor, centring.inputs[1]) == (centring.inputs[0], axes):
         op_type, x = "LayerNormalization", centring.inputs[0]
+    if symbols_in([editor.shape(x)[axis] for axis in axes]):
+        return None
     # The operators normalise the last axes. A channels-first norm gets there through views.
     order = (*(axis for axis in range(len(editor.shape(x))) if axis not in axes), *axes)
     x = editor.transpose(x, order)
@@ -92,6 +97,8 @@ def _absorbed(editor: Editor, node: Node, value: str, constant: str) -> str | No
     if node.is_a("Add") and norm.is_a("RMSNormalization"):
         return None
     normalised, dtype = editor.shape(value)[norm.attributes["axis"] :], editor.dtype(value)
+    if symbols_in(normalised):
+        return None
     array = editor.graph.constants[constant]
     array = array[(np.newaxis,) * (len(order) - array.ndim)].transpose(np.argsort(order))
     leading = len(order) - len(normalised)

@@ -21,7 +21,8 @@ def widen_tasks(graph: Graph) -> None:
             replace(task, dtype="float32"), inputs, shape, node.name, node.op_types
         )
         narrow = editor.cast(y, "float16")
-        wide[narrow] = y
+        if not editor.exact:
+            wide[narrow] = y
         return narrow
 
     rewrite(graph, widened)

@@ -5,7 +5,7 @@ import numpy as np
 from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import Editor, rewrite
-from tunecli.graph.semantics.folding import permutation, slices
+from tunecli.graph.semantics.folding import permutation
 from tunecli.graph.semantics.tensors import stored
 
 
@@ -29,8 +29,8 @@ def _simplified(editor: Editor, node: Node) -> str | None:
             return x
         case "Concat" | "Sum" | "Split" if unchanged and len(node.inputs) == 1:
             return x
-        case "Slice" if unchanged and (cuts := slices(node, editor.graph)) is not None:
-            return x if all(cut.step in (None, 1) for cut in cuts) else None
+        case "Slice" if unchanged:
+            return x if not node.input(4) or _is_uniformly(editor, node.inputs[4], 1) else None
         case "Pad" if _is_uniformly(editor, node.inputs[1], 0):
             return x
         case "Tile" if all(

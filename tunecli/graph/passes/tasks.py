@@ -1,15 +1,15 @@
 """Turn convolutions and matrix products into fused nodes, which stand for tasks."""
 
 import math
-
-import numpy as np
+from dataclasses import replace
 
 from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
-from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.passes.editor import Editor, broadcast_shape, rewrite
 from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.sizes import at_most
 
 
 def make_tasks(graph: Graph) -> None:
@@ -24,16 +24,21 @@ def _as_task(editor: Editor, node: Node) -> str | None:
 
 def _convolution(editor: Editor, node: Node) -> str | None:
     (x, weight), bias = node.inputs[:2], node.input(2)
+    if weight not in editor.graph.constants:
+        return None
     batch, channels, *sizes = editor.shape(x)
     axes = window_axes(node, tuple(sizes), editor.shape(weight)[2:])
-    negative = any(min(axis.pad_before, axis.pad_after) < 0 for axis in axes)
-    if weight not in editor.graph.constants or len(axes) > 3 or negative:
+    pads = (pad for axis in axes for pad in (axis.pad_before, axis.pad_after))
+    if len(axes) > 3 or not all(at_most(0, pad) for pad in pads):
         return None
-    shape, fused = editor.shape(node.output), bias in editor.graph.constants
-    groups = node.attributes["group"]
+    # A kernel starts its sums from the bias, so they would be rounded at every step.
+    fused = bias in editor.graph.constants and not editor.exact
+    shape, groups = editor.shape(node.output), node.attributes["group"]
     task = Conv(
         batch, axes, channels, shape[1], groups, Epilogue(bias=fused), dtype=editor.dtype(x)
     )
+    if editor.exact and math.prod(task.kernel) > 1:
+        task = replace(task, exact=True)
     y = editor.emit_task(
         task, (x, weight, bias) if fused else (x, weight), shape, node.name, node.op_types
     )
@@ -57,7 +62,7 @@ def _product(editor: Editor, node: Node) -> str:
         weight = editor.swap_last_axes(editor.reshape(a, (m, k)))
         y = _with_weight(editor, node, editor.reshape(b, (math.prod(b_stack), k)), weight)
     else:
-        stack = np.broadcast_shapes(a_stack, b_stack)
+        stack = broadcast_shape(a_stack, b_stack)
         task = BatchMatmul.dense(stack, m, k, n, editor.dtype(a))
         y = editor.emit_task(task, (a, b), (*stack, m, n), node.name, node.op_types)
     return editor.reshape(y, editor.shape(node.output))

@@ -13,6 +13,7 @@ from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.semantics.windows import leading_pad
 from tunecli.ops.conv import Axis
 from tunecli.ops.task import Array
+from tunecli.sizes import maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -83,16 +84,21 @@ def _phases(editor: Editor, node: Node, at: int) -> _Phases:
     skipped = setting("pads", 0)
     if "output_shape" in node.attributes or mode.startswith("SAME"):
         whole = stride * (size - 1) + setting("output_padding", 0) + reach
-        skipped = leading_pad(max(whole - output, 0), mode)
+        skipped = leading_pad(maximum(whole - output, 0), mode)
 
     # With one phase, the dilation can stay a dilation and need not become zeros.
     window = (
         Axis(size, kernel, dilation=dilation) if stride == 1 else Axis(size, -(-reach // stride))
     )
-    first = min(skipped // stride, window.reach - 1)
+    first = minimum(skipped // stride, window.reach - 1)
     last = (skipped + output - 1) // stride
     padded = Axis(
-        size, window.kernel, 1, window.reach - 1 - first, max(last - size + 1, 0), window.dilation
+        size,
+        window.kernel,
+        1,
+        window.reach - 1 - first,
+        maximum(last - size + 1, 0),
+        window.dilation,
     )
     return _Phases(padded, stride, dilation // window.dilation, skipped - first * stride)
 

@@ -12,6 +12,7 @@ from tunecli.graph.lowering.expression import (
     constant,
     make,
     reduce,
+    rounded_to_half,
     select,
     walk,
 )
@@ -35,9 +36,9 @@ def pointwise(call: Call, formula: Callable[..., Expr]) -> Tensor:
             inputs.append(None)
             continue
         tensor = call.lazy(position)
-        if tensor.size > 1:
+        if tensor.size not in (0, 1):
             call.check_broadcast(position, shape)
-        if tensor.size < math.prod(shape):
+        if tensor.size != math.prod(shape):
             call.reusable(tensor)
         else:
             # One kernel's loops suit one reduction. Another would be redone for every element.
@@ -200,7 +201,7 @@ def convert(call: Call, *, to: int, saturate: int = 1, round_mode: str = "up") -
 def _rounded(call: Call, x: Expr) -> Expr:
     """A float16 input as it would have been stored, since a cast shows the difference."""
     is_half = call.graph.types[call.node.inputs[0]].dtype == "float16"
-    return apply("round_half", x) if is_half and x.kind != "load" else x
+    return rounded_to_half(x) if is_half else x
 
 
 @lowers("BitCast", elementwise=True, limits="float16 and bool")

@@ -21,6 +21,7 @@ from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order, row_major
 from tunecli.ops.nest import Function
 from tunecli.ops.task import Array, Shape
+from tunecli.sizes import Symbolic, maximum, minimum, symbols_in
 
 Places = Callable[[Sequence[Index]], Index]
 _COMBINED: dict[str, Function] = {"add": "add", "mul": "mul", "max": "max", "min": "min"}
@@ -49,9 +50,17 @@ def _places(call: Call, position: int, size: int, column: int | None = None) -> 
     known = call.known(position)
     if known is not None and known.size:
         known = known if column is None else known[..., column]
-        if -size <= known.min() and known.max() < size:
+        if known.size == 1 and symbols_in((index := known.item(), size)):
+            # One slice, such as a loop's own, is a view.
+            for limit in (index + 1, -index):
+                call.assume(limit, size, "an index must be within its axis")
+            return lambda _: Index(index + size * minimum(maximum(-index, 0), 1))
+        is_fixed = known.dtype != object and not isinstance(size, Symbolic)
+        if is_fixed and -size <= known.min() and known.max() < size:
             return table(call, np.asarray(known.astype(np.int64) % size))
     indices = call.stored(position)
+    # A bad index reads the first element while it is reported.
+    call.assume(minimum(indices.size, 1), size, "there are indices into an empty axis")
 
     def place(at: Sequence[Index]) -> Index:
         index = cast(indices(at if column is None else (*at, Index(column))), "int64")
@@ -67,17 +76,18 @@ def gather(call: Call, *, axis: int = 0) -> Tensor:
     return call.result(lambda at: x((*at[:axis], place(at[axis:end]), *at[end:])))
 
 
-def _fits(call: Call, axis: int) -> bool:
-    """Whether the indices reach no further than the data along the other axes."""
-    sizes = enumerate(zip(call.shape(1), call.shape(0), strict=False))
-    same_rank = len(call.shape(0)) == len(call.shape(1))
-    return same_rank and all(ours <= theirs for at, (ours, theirs) in sizes if at != axis)
+def _assume_fit(call: Call, axis: int) -> None:
+    """The indices must reach no further than the data along the other axes."""
+    call.require(len(call.shape(0)) == len(call.shape(1)))
+    for at, (ours, theirs) in enumerate(zip(call.shape(1), call.shape(0), strict=True)):
+        if at != axis:
+            call.assume(ours, theirs, "the indices may not have more rows than the data")
 
 
 @lowers("GatherElements")
 def gather_elements(call: Call, *, axis: int = 0) -> Tensor:
     x, axis = call.input(0), call.axis(axis)
-    call.require(_fits(call, axis))
+    _assume_fit(call, axis)
     place = _places(call, 1, x.shape[axis])
     return call.result(lambda at: x(replaced(at, axis, place(at))))
 
@@ -92,6 +102,7 @@ def _tuples(call: Call, sizes: Shape) -> tuple[list[Places], int]:
 @lowers("GatherND")
 def gather_tuples(call: Call, *, batch_dims: int = 0) -> Tensor:
     x = call.input(0)
+    call.check(0 <= batch_dims < len(call.shape(1)), "batch_dims is out of range")
     call.require(x.shape[:batch_dims] == call.shape(1)[:batch_dims])
     columns, outer = _tuples(call, x.shape[batch_dims:])
     return call.result(
@@ -141,7 +152,8 @@ def _scatter(
 @lowers("ScatterElements", limits="the mean")
 def scatter_elements(call: Call, *, axis: int = 0, reduction: str = "none") -> Tensor:
     data, updates, axis = call.lazy(0), call.input(2), call.axis(axis)
-    call.require(_fits(call, axis) and updates.shape == call.shape(1))
+    _assume_fit(call, axis)
+    call.require(updates.shape == call.shape(1))
     place = _places(call, 1, data.shape[axis])
     return _scatter(
         call, data, updates, lambda at: replaced(at, axis, place(at)), [axis], reduction
@@ -167,6 +179,7 @@ def update_cache(call: Call, *, axis: int = -2, mode: str = "linear") -> Tensor:
     call.require(mode in ("linear", "circular") and axis > 0)
     call.require(all(updates.shape[a] == size for a, size in enumerate(cache.shape) if a != axis))
     call.require(starts is None or starts.shape == cache.shape[:1])
+    call.assume(minimum(updates.size, 1), length, "an empty cache cannot be updated")
 
     def target(at: Indices) -> Indices:
         place = at[axis] + (0 if starts is None else Index.of(starts(at[:1])))

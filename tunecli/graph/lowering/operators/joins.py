@@ -19,6 +19,7 @@ from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
 from tunecli.ops.task import Array
+from tunecli.sizes import Symbolic, maximum, minimum
 
 _MOST_PIECES = 16
 """In one kernel. Each is a loop nest for LLVM to build."""
@@ -69,8 +70,11 @@ def reflected(index: Index, size: int) -> Index:
     """Mirrored in the first and last elements until it is in range."""
     if size == 1:
         return Index()
-    folded = index % (2 * size - 2)
-    return Index.of(apply("min", as_value(folded), as_value(2 * size - 2 - folded)))
+    return _folded(index % maximum(2 * size - 2, 1), size)
+
+
+def _folded(index: Index, size: int) -> Index:
+    return Index.of(apply("min", as_value(index), as_value(2 * size - 2 - index)))
 
 
 @lowers("Pad", static=(1, 3))
@@ -81,20 +85,28 @@ def pad(call: Call, *, mode: str = "constant") -> Tensor:
     fill = call.stored(2) if call.has(2) and call.graph.size(call.node.inputs[2]) else None
     # Negative pads crop, and they come first.
     sides = list(zip(axes, pads, pads[len(axes) :], strict=False))
-    kept = {axis: x.shape[axis] + min(before, 0) + min(after, 0) for axis, before, after in sides}
-    call.require(mode == "constant" or min(kept.values(), default=1) > 0)
+    kept = {at: x.shape[at] + minimum(before, 0) + minimum(after, 0) for at, before, after in sides}
+    for axis, before, after in sides if mode != "constant" else ():
+        call.assume_elements(kept[axis])
+        if mode == "reflect" and isinstance(kept[axis], Symbolic) and (before or after):
+            call.assume(maximum(before, after) + 1, kept[axis], "a pad must be less than its axis")
 
     def element(at: Indices) -> Expr:
         places, inside = list(at), TRUE
         for axis, before, _ in sides:
-            place, size = at[axis] - max(before, 0), kept[axis]
+            place, size = at[axis] - maximum(before, 0), kept[axis]
             if mode == "constant":
                 inside &= place.inside(size)
             elif mode == "edge":
                 place = place.clamped(0, size - 1)
-            elif place.inside(size) is not TRUE:
+            elif place.inside(size) is TRUE:
+                pass
+            elif mode == "reflect" and isinstance(size, Symbolic):
+                # One reflection is enough here, and needs no division.
+                place = _folded(Index.of(apply("abs", as_value(place))), size)
+            else:
                 place = place % size if mode == "wrap" else reflected(place, size)
-            places[axis] = place - min(before, 0)
+            places[axis] = place - minimum(before, 0)
         return within(inside, x(places), 0 if fill is None else scalar(fill))
 
     return call.result(element)
@@ -103,6 +115,7 @@ def pad(call: Call, *, mode: str = "constant") -> Tensor:
 @lowers("Trilu")
 def triangle(call: Call, *, upper: int = 1) -> Tensor:
     x, diagonal = call.input(0), call.stored(1) if call.has(1) else None
+    call.check(x.rank > 1, "it needs two axes")
 
     def element(at: Indices) -> Expr:
         above, first = as_value(at[-1] - at[-2]), 0 if diagonal is None else scalar(diagonal)

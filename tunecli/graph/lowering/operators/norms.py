@@ -35,8 +35,12 @@ def softmax(call: Call, *, axis: int = -1) -> Tensor:
 
 
 def _moments(row: Row) -> tuple[Expr, Expr]:
-    """The mean and the variance. Two passes, since the mean may dwarf the spread."""
-    mean = row.mean()
+    """The mean and the variance. Two passes, since the mean may dwarf the spread.
+
+    The mean is counted from the first element, so that a flat row's is exact.
+    """
+    first = row.first
+    mean = first + row.mean(lambda value: value - first)
     return mean, row.mean(lambda value: (value - mean) * (value - mean))
 
 
@@ -66,7 +70,7 @@ def layer_norm(
 
     return call.results(
         element,
-        lambda at: Row(x, at, axes).mean(),
+        lambda at: _moments(Row(x, at, axes))[0],
         lambda at: _inverse_root(_moments(Row(x, at, axes))[1], epsilon),
     )
 
@@ -100,7 +104,9 @@ def _before_grouping(call: Call) -> Tensor | None:
     reshapes = (node for node in call.graph.nodes if node.is_a("Reshape") and node.output == name)
     source = next((node.inputs[0] for node in reshapes), None)
     shape = None if source is None else call.graph.types[source].shape
-    if source is None or shape is None or len(shape) < 3 or shape[0] != batch or shape[1] % groups:
+    if source is None or shape is None or len(shape) < 3 or shape[0] != batch:
+        return None
+    if shape[1] % groups != 0:
         return None
     return call.reusable(call.tensors(source))
 
@@ -147,7 +153,8 @@ def _channel_statistics(call: Call, slabs: Slabs, width: int, epsilon: float) ->
 
     def slab_moments(at: Indices) -> Expr:
         *place, which = at
-        mean = slabs.total(place) / slabs.count(place, dtype)
+        first = Row(x, place, slabs.axes).first
+        mean = first + slabs.total(place, lambda v: v - first) / slabs.count(place, dtype)
         return select(which.equals(0), mean, slabs.total(place, lambda v: (v - mean) * (v - mean)))
 
     moments = Tensor((*slabs.shape, 2), dtype, slab_moments, nodes=call.nodes)
@@ -161,7 +168,8 @@ def _channel_statistics(call: Call, slabs: Slabs, width: int, epsilon: float) ->
             total = reduce("add", term(*parts), variables((member, *slab)))
             return total / (x.size // (batch * channels) * width)
 
-        mean = average(lambda count, own, _: count * own)
+        first = moments((at[0], at[2] // width * width, *[Index()] * (len(sizes) + 1)))
+        mean = first + average(lambda count, own, _: count * (own - first))
         variance = average(lambda count, own, spread: spread + count * (own - mean) * (own - mean))
         return select(at[1].equals(0), mean, _inverse_root(variance, epsilon))
 
@@ -213,6 +221,7 @@ def normalise(call: Call, *, axis: int = -1, p: int = 2) -> Tensor:
 @lowers("LRN")
 def local_response(call: Call, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
     x = call.stored(0)
+    call.check(x.rank > 1, "it needs an axis of channels")
 
     def element(at: Indices) -> Expr:
         (tap,) = new_axes([size])

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunecli.graph.lowering.expression import Expr, reduce, select, within
+from tunecli.graph.lowering.expression import (
+    Expr,
+    apply,
+    cast,
+    reduce,
+    select,
+    within,
+    working_dtype,
+)
 from tunecli.graph.lowering.indices import (
     Index,
     Indices,
@@ -17,6 +25,7 @@ from tunecli.graph.lowering.indices import (
     unflatten,
     variables,
 )
+from tunecli.graph.lowering.operators.elementwise import fold
 from tunecli.graph.lowering.operators.rows import raised, root
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order
@@ -24,6 +33,7 @@ from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.conv import Axis
 from tunecli.ops.interpreter import identity
 from tunecli.ops.task import Array, Shape
+from tunecli.sizes import Size, at_most, maximum, symbols_in
 
 WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 """The attributes that `window_axes` reads."""
@@ -53,6 +63,8 @@ class Window:
 
 def _useful_taps(axis: Axis) -> range:
     """The taps that some window has inside the input. A window may be far larger than the input."""
+    if symbols_in(axis):
+        return range(axis.kernel)
     last_window = -(-(axis.size + axis.pad_before + axis.pad_after - axis.reach) // axis.stride)
     first = -((max(last_window, 0) * axis.stride - axis.pad_before) // axis.dilation)
     end = min((axis.size - 1 + axis.pad_before) // axis.dilation + 1, axis.kernel)
@@ -62,7 +74,7 @@ def _useful_taps(axis: Axis) -> range:
 def _pooled(call: Call) -> tuple[Tensor, tuple[Axis, ...]]:
     shape, kernel = call.shape(), call.node.attributes["kernel_shape"]
     axes = window_axes(call.node, shape[2:], kernel)
-    overlaps = any(axis.reach > axis.stride and axis.output > 1 for axis in axes)
+    overlaps = any(axis.reach > axis.stride and axis.output != 1 for axis in axes)
     return call.stored(0) if overlaps else call.input(0), axes
 
 
@@ -73,8 +85,11 @@ def max_pool(call: Call, *, storage_order: int = 0) -> list[Tensor | None]:
     # A tap outside the input may read the edge instead, which its window holds anyway. That needs
     # no select, but is only contiguous along the channels.
     clamps = natural_order(x)[-1] == 1 and all(
-        axis.dilation == 1 and max(axis.pad_before, axis.pad_after) < axis.kernel for axis in axes
+        axis.dilation == 1 and at_most(maximum(axis.pad_before, axis.pad_after) + 1, axis.kernel)
+        for axis in axes
     )
+    if clamps:
+        call.assume_elements(math.prod(sizes))
 
     def largest(at: Indices) -> Expr:
         window = Window.at(at[2:], axes)
@@ -108,17 +123,32 @@ def average_pool(call: Call, *, count_include_pad: int = 0) -> Tensor:
         # ONNX's tests count the taps beyond the pads, and ONNX Runtime and PyTorch do not. Models
         # come from PyTorch, but it has no dilation, so there nothing settles which is meant.
         sizes = zip(axes, outputs, strict=True)
-        call.require(all(axis.dilation == 1 or size <= axis.output for axis, size in sizes))
-    counts = _counts(axes, outputs, bool(count_include_pad))
-    dtype = "float64" if x.dtype == "float64" else "float32"
-    shares = call.builder.constant((1 / np.maximum(counts, 1)).astype(dtype))
+        call.require(all(axis.dilation == 1 or at_most(size, axis.output) for axis, size in sizes))
+    dtype, with_pads = working_dtype(x.dtype), bool(count_include_pad)
+    table = None
+    if not symbols_in(axes):
+        counts = np.maximum(_counts(axes, outputs, with_pads), 1)
+        table = call.builder.constant((counts if call.exact else 1 / counts).astype(dtype))
 
     def element(at: Indices) -> Expr:
         window = Window.at(at[2:], axes)
         value = within(window.inside, x((*at[:2], *window.places)), 0)
-        return reduce("add", value, variables(window.taps)) * shares.broadcast(at[2:])
+        total = reduce("add", value, variables(window.taps))
+        if table is not None:
+            factor = table.broadcast(at[2:])
+        else:
+            along = (_count(*pair, with_pads) for pair in zip(at[2:], axes, strict=True))
+            count = cast(apply("max", fold("mul", *along), 1), dtype)
+            factor = count if call.exact else 1 / count
+        return total / factor if call.exact else total * factor
 
     return call.result(element)
+
+
+def _counted(axis: Axis, with_pads: bool) -> tuple[Size, Size]:
+    """The start and the end of the padded positions that count."""
+    end = axis.pad_before + axis.size + axis.pad_after * with_pads
+    return 0 if with_pads else axis.pad_before, end
 
 
 def _counts(axes: Sequence[Axis], outputs: Shape, with_pads: bool) -> Array:
@@ -126,11 +156,23 @@ def _counts(axes: Sequence[Axis], outputs: Shape, with_pads: bool) -> Array:
     counts = np.ones((), np.int64)
     for axis, size in zip(axes, outputs, strict=True):
         places = np.add.outer(np.arange(size) * axis.stride, np.arange(axis.kernel) * axis.dilation)
-        start = 0 if with_pads else axis.pad_before
-        end = axis.pad_before + axis.size + axis.pad_after * with_pads
+        start, end = _counted(axis, with_pads)
         along = ((places >= start) & (places < end)).sum(axis=1)
         counts = np.multiply.outer(counts, along if np.ptp(along) else along[:1])
     return counts
+
+
+def _count(output: Index, axis: Axis, with_pads: bool) -> Expr:
+    """The same for one window along one axis, where open sizes rule out a table."""
+
+    def taps_before(place: Size) -> Index:
+        taps = (place - output * axis.stride + (axis.dilation - 1)) // axis.dilation
+        if taps.at_least(axis.kernel) or taps.at_most(0):
+            return Index(0 if taps.at_most(0) else axis.kernel)
+        return taps.clamped(0, axis.kernel)
+
+    start, end = _counted(axis, with_pads)
+    return as_value(taps_before(end) - taps_before(start))
 
 
 @lowers("LpPool", attributes=_POOL)

@@ -13,6 +13,7 @@ from tunecli.graph.lowering.tensor import Tensor
 from tunecli.graph.semantics.einsum import einsum_labels
 from tunecli.graph.semantics.windows import leading_pad, window_axes
 from tunecli.ops.conv import Axis
+from tunecli.sizes import maximum
 
 CONVOLUTION = (*WINDOW, "group")
 Element = Callable[[Indices], Expr]
@@ -135,7 +136,7 @@ def conv_transpose(
     if output_shape or mode.startswith("SAME"):
         for at, axis in enumerate(axes):
             full = axis.covered(axis.size) + (output_padding[at] if output_padding else 0)
-            excess = max(full - call.output_shape[2 + at], 0)
+            excess = maximum(full - call.output_shape[2 + at], 0)
             axes[at] = replace(axis, pad_before=leading_pad(excess, mode))
     depth = x.shape[1] // groups
 

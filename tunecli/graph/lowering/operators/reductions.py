@@ -84,7 +84,7 @@ def global_norm(call: Call, *, p: int = 2) -> Tensor:
 @lowers("ArgMax", "ArgMin")
 def position(call: Call, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
     x, axis, last = call.stored(0), call.axis(axis), bool(select_last_index)
-    call.require(x.shape[axis])
+    call.assume_elements(x.shape[axis])
     function: Reducer = "max" if call.node.op_type == "ArgMax" else "min"
     return reduced(call, x, [axis], lambda row: row.position_of(function, last))
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tunecli.graph.lowering.expression import Expr, apply, cast, guarded, reduce, select, walk
+from tunecli.graph.lowering.factors import exact_quotient, rough
 from tunecli.graph.lowering.indices import Index, as_value, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import as_float, log_sum_exp
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.tensor import Tensor, natural_order
 from tunecli.ops.nest import Reducer
 from tunecli.ops.task import Shape
+from tunecli.sizes import typical
 
 _SHORTEST_CUT_ROW = 512
 _SMALLEST_CUT_TENSOR = 1 << 16
@@ -31,6 +33,11 @@ class Row:
     @property
     def count(self) -> int:
         return math.prod(self.tensor.shape[axis] for axis in self.axes)
+
+    @property
+    def first(self) -> Expr:
+        places = [Index() if axis in self.axes else index for axis, index in enumerate(self.at)]
+        return guarded(self.tensor(places), Index().below(self.count))
 
     def walk(self) -> tuple[Expr, list[Expr]]:
         """An element, and the fresh axes that take it along the row."""
@@ -94,17 +101,18 @@ class Slabs:
         if any(expr.kind == "apply" and expr.detail == "floor_div" for expr in walk(x.probe()[1])):
             # Only a whole axis can be split to get rid of the division.
             return None
-        order = [axis for axis in natural_order(x) if x.shape[axis] > 1]
-        count = math.prod(x.shape[axis] for axis in axes)
-        if count < _SHORTEST_CUT_ROW or x.size < _SMALLEST_CUT_TENSOR:
+        order = [axis for axis in natural_order(x) if x.shape[axis] != 1]
+        count = math.prod(rough(x.shape[axis]) for axis in axes)
+        size = count * math.prod(typical(n) for at, n in enumerate(x.shape) if at not in axes)
+        if count < _SHORTEST_CUT_ROW or size < _SMALLEST_CUT_TENSOR:
             return None
         contiguous = order[-1] in axes
-        if contiguous and x.size >= count * _ENOUGH_ROWS and count <= _LONGEST_WHOLE_ROW:
+        if contiguous and size >= count * _ENOUGH_ROWS and count <= _LONGEST_WHOLE_ROW:
             return None
         axis = next(axis for axis in order if axis in axes)
-        length, terms = x.shape[axis], _SLAB_TERMS * (_SLAB_TERMS if contiguous else 1)
+        length, terms = rough(x.shape[axis]), _SLAB_TERMS * (_SLAB_TERMS if contiguous else 1)
         most = max(min(terms * length // count, length // 2), 1)
-        even = (size for size in range(most, most // 3, -1) if length % size == 0)
+        even = (one for one in range(most, most // 3, -1) if exact_quotient(x.shape[axis], one))
         return cls(x, axes, axis, next(even, most))
 
     @property

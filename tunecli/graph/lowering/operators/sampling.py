@@ -1,5 +1,7 @@
 """Sampling an image at positions that come from the data."""
 
+import math
+
 from tunecli.graph.lowering.expression import TRUE, Expr, apply, cast, reduce, select, within
 from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import clip
@@ -21,6 +23,7 @@ def grid_sample(
     sizes = x.shape[2:]
     call.require(mode in _TAPS and padding_mode in ("zeros", "border", "reflection"))
     call.require(x.size and x.dtype.startswith("float"))
+    call.assume_elements(math.prod(sizes))
     call.require((grid.shape[0], grid.shape[-1]) == (x.shape[0], len(sizes)))
 
     def element(at: Indices) -> Expr:

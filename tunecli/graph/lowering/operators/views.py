@@ -2,14 +2,16 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
+from operator import mul
 
 from tunecli.graph.lowering.expression import Expr
+from tunecli.graph.lowering.factors import exact_quotient, rough
 from tunecli.graph.lowering.indices import Index, Indices
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
 from tunecli.ops.task import Shape
+from tunecli.sizes import symbols_in
 
 
 def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
@@ -21,16 +23,17 @@ def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
 def reshape(call: Call, *, allowzero: int = 0, axis: int = 1) -> Tensor:
     # Shape inference has already applied the attributes.
     shape = call.output_shape
-    call.require(math.prod(shape) == math.prod(call.shape()))
+    call.assume(math.prod(shape), math.prod(call.shape()), "a reshape keeps the element count")
     # A reduction's rows stay whole only if axes are just split and merged.
     return (call.lazy(0) if _nested(call.shape(), shape) else call.input(0)).reshaped(shape)
 
 
 def _nested(first: Shape, second: Shape) -> bool:
     cuts = sorted(
-        {*itertools.accumulate(first, operator.mul), *itertools.accumulate(second, operator.mul)}
+        dict.fromkeys(cut for one in (first, second) for cut in itertools.accumulate(one, mul)),
+        key=rough,
     )
-    return all(larger % smaller == 0 for smaller, larger in itertools.pairwise(cuts))
+    return all(exact_quotient(larger, smaller) for smaller, larger in itertools.pairwise(cuts))
 
 
 @lowers("Transpose")
@@ -59,10 +62,12 @@ def cut(call: Call) -> Tensor:
     steps = call.static(4) or [1] * len(starts)
     first, stride = [0] * x.rank, [1] * x.rank
     for axis, start, step in zip(map(call.axis, axes), starts, steps, strict=True):
-        size = x.shape[axis]
-        first[axis] = min(max(start + size if start < 0 else start, 0), size - 1)
-        stride[axis] = step
-        call.require(0 <= first[axis] + (call.output_shape[axis] - 1) * step < size)
+        size, count = x.shape[axis], call.output_shape[axis]
+        first[axis], stride[axis] = start, step
+        # On an open axis the importer has already brought the start into range.
+        if not symbols_in((start, size, count)):
+            first[axis] = min(max(start + size if start < 0 else start, 0), size - 1)
+            call.require(0 <= first[axis] + (count - 1) * step < size)
     return call.result(lambda at: x([i * s + f for i, s, f in zip(at, stride, first, strict=True)]))
 
 
@@ -74,7 +79,8 @@ def split(call: Call, *, axis: int = 0, num_outputs: int = 0) -> list[Tensor | N
     def part(position: int) -> Tensor:
         start = sum(sizes[:position])
         result = call.result(lambda at: x(replaced(at, axis, at[axis] + start)), position)
-        call.require(not result.size or start + result.shape[axis] <= x.shape[axis])
+        if result.size:
+            call.assume(start + result.shape[axis], x.shape[axis], "the parts must fit the axis")
         return result
 
     return [part(position) if call.wants(position) else None for position in range(count)]

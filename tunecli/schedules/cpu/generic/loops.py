@@ -1,12 +1,15 @@
 """The loops of one work item of a nest."""
 
+import math
 from contextlib import ExitStack
 
-from tunecli.ir.values import Value
+from tunecli.ir.types import INDEX
+from tunecli.ir.values import Index, Value
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT, Apply, Load, Nest, Reduce
 from tunecli.schedules.cpu.generic.plan import Loop, Plan, power_of_two_up_to
 from tunecli.schedules.cpu.generic.vectors import VectorScope
+from tunecli.sizes import typical
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _LONGEST_KEPT_ROW = 1 << 18
@@ -16,7 +19,7 @@ _VECTORS_AHEAD = 4
 
 def keepable_bodies(nest: Nest, plan: Plan) -> list[int]:
     """The exponentials that are summed along a row and then wanted again, as in a softmax."""
-    if plan.vector is None or nest.extents[plan.vector] > _LONGEST_KEPT_ROW:
+    if plan.vector is None or typical(nest.extents[plan.vector]) > _LONGEST_KEPT_ROW:
         return []
     reductions = [nest.nodes[at] for at in nest.outer_reductions]
     return [
@@ -30,12 +33,25 @@ def keepable_bodies(nest: Nest, plan: Plan) -> list[int]:
     ]
 
 
-def emit_item(k: CpuKernel, task: Generic, nest: Nest, plan: Plan, keep: bool, item: Value) -> None:
+def emit_share(
+    k: CpuKernel, task: Generic, nest: Nest, plan: Plan, keep: bool, item: Value, items: Value
+) -> None:
+    """One of so many even parts of a nest that is not empty, whatever its extents turn out."""
+    *outer, last = [loop.steps for loop in plan.loops[: plan.shared]] or [1]
+    rows = k.coerce(math.prod(outer), INDEX)
+    chunks = k.minimum((items + rows - 1) // rows, last)
+    with k.loop(*((item + end) * rows * chunks // items for end in (0, 1))) as part:
+        emit_item(k, task, nest, plan, keep, part, chunks)
+
+
+def emit_item(
+    k: CpuKernel, task: Generic, nest: Nest, plan: Plan, keep: bool, item: Value, chunks: Index
+) -> None:
     scope = VectorScope(k, task, nest, plan)
     if keep and plan.vector is not None:
         length, bodies = nest.extents[plan.vector], keepable_bodies(nest, plan)
         scope.kept = {at: k.thread_scratch(length, nest.nodes[at].dtype) for at in bodies}
-    chunk, rest = item % plan.chunks, item // plan.chunks
+    chunk, rest = item % chunks, item // chunks
     fixed = {}
     for loop in reversed(plan.loops[: max(plan.shared - 1, 0)]):
         fixed[loop.axis], rest = rest % loop.steps, rest // loop.steps
@@ -46,8 +62,8 @@ def emit_item(k: CpuKernel, task: Generic, nest: Nest, plan: Plan, keep: bool, i
             scope.hoist(nest.value, nest.index)
             if loop.axis in fixed:
                 step = fixed[loop.axis]
-            elif depth == plan.shared and plan.chunks > 1:
-                low, high = ((chunk + end) * loop.steps // plan.chunks for end in (0, 1))
+            elif depth == plan.shared and chunks != 1:
+                low, high = ((chunk + end) * loop.steps // chunks for end in (0, 1))
                 step = loops.enter_context(k.loop(low, high))
             else:
                 step = loops.enter_context(k.loop(loop.steps))
@@ -104,5 +120,5 @@ def _streams(nest: Nest, along: int, across: int) -> list[Load]:
         for at in sorted(nest.reachable(nest.value))
         if isinstance(node := nest.nodes[at], Load)
         and nest.stride(node.index, along) == 1
-        and abs(nest.stride(node.index, across) or 0) >= _FAR_APART
+        and abs(typical(nest.stride(node.index, across) or 0)) >= _FAR_APART
     ]

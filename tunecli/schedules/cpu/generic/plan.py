@@ -1,15 +1,21 @@
 """How a nest's axes become loops, vectors and pieces of parallel work."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Apply, Index, Load, Nest, Reduce
 from tunecli.schedules.indexing import ceil_div
+from tunecli.sizes import Size, Symbolic, at_most, bounds, typical
 from tunecli.targets.target import CpuTarget
 
 LARGEST_SHUFFLED_STRIDE = 4
-_LEAST_WORK_FOR_AN_ITEM = 16_384
+LEAST_WORK_FOR_AN_ITEM = 16_384
+_LEAST_OPEN_EXTENT = 32
+"""An open axis is planned as at least this long, since its typical size may well be 1."""
+_OPEN_STRIDE = 1 << 20
 _TILED_RUN = 64
 """Neighbouring outputs that are written together where the sources lie the other way."""
 
@@ -22,12 +28,17 @@ class Loop:
     """
 
     axis: int
-    extent: int
+    extent: Size
     width: int = 1
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Size:
         return ceil_div(self.extent, self.width)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the axis, unless it is empty, is sure to be as long as one step."""
+        return self.extent % self.width == 0 or at_most(self.width, self.extent)
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Plan:
     shared: int
     """How many of the loops are spread over the work items: whole ones, and chunks of the last."""
     chunks: int
+    """Where an extent is open, the kernel works this out for each call instead."""
     cost: float
     """Instructions, roughly."""
 
@@ -55,10 +67,19 @@ def power_of_two_up_to(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
-def plan_nest(nest: Nest, target: CpuTarget, unroll: int, wanted: int) -> Plan:
-    """The loops of a nest, in about as many work items as are wanted."""
+def is_open(nest: Nest) -> bool:
+    """Whether its loops' lengths wait for the sizes of a call."""
+    return any(isinstance(extent, Symbolic) for extent in nest.extents)
+
+
+def plan_nest(nest: Nest, target: CpuTarget, unroll: int, wanted: int, short: bool = False) -> Plan:
+    """The loops of a nest, in about as many work items as are wanted.
+
+    A `short` plan is for the calls in which an open axis is shorter than the usual plan's vectors.
+    """
     wide = any(node.dtype == "float64" for node in nest.nodes)
     lanes = target.lanes // 2 if wide else target.lanes
+    extents, nest = nest.extents, _with_fixed_sizes(nest, short)
     candidates = [axis for axis in reversed(range(nest.rank)) if axis not in nest.ordered]
     costs = {axis: _cost(nest, axis, lanes) for axis in (*candidates, None)}
     vector = min(costs, key=costs.__getitem__)
@@ -66,21 +87,57 @@ def plan_nest(nest: Nest, target: CpuTarget, unroll: int, wanted: int) -> Plan:
     widths, across = {}, _tiled_axis(nest, vector)
     if vector is not None and across is not None:
         run = _TILED_RUN if nest.extents[across] > 2 * _TILED_RUN else nest.extents[across]
+        run = min(run, lanes) if run == nest.extents[across] != extents[across] else run
         widths = {vector: power_of_two_up_to(min(nest.extents[vector], lanes)), across: run}
         order = [*(axis for axis in order if axis not in widths), across, vector]
     elif vector is not None:
         others = nest.points(tuple(axis for axis in order[:independent] if axis != vector))
         steps = ceil_div(min(wanted, target.threads), others)
         widths = {vector: _width(nest, vector, lanes, unroll, steps)}
-    loops = tuple(Loop(axis, nest.extents[axis], widths.get(axis, 1)) for axis in order)
-    shared, chunks = _share(loops[:independent], wanted)
+        # An update that reads the output must not be made twice.
+        while (nest.ordered or nest.overwrites) and extents[vector] % widths[vector] != 0:
+            widths[vector] //= 2
+    loops = tuple(Loop(axis, extents[axis], widths.get(axis, 1)) for axis in order)
+    if any(isinstance(loop.extent, Symbolic) for loop in loops[:independent]):
+        shared, chunks = _open_share(nest, loops[:independent]), 1
+    else:
+        shared, chunks = _share(loops[:independent], wanted)
     return Plan(loops, vector, lanes, unroll, across, shared, chunks, costs[vector])
 
 
+def most_items(target: CpuTarget, pieces: int) -> int:
+    return target.threads * pieces if target.threads > 1 else 1
+
+
 def plan_task(task: Generic, target: CpuTarget, unroll: int, pieces: int) -> list[Plan]:
-    worth = max(task.flops // _LEAST_WORK_FOR_AN_ITEM, 1)
-    wanted = min(target.threads * pieces, worth) if target.threads > 1 else 1
+    wanted = most_items(target, pieces)
+    if not isinstance(task.flops, Symbolic):
+        wanted = min(wanted, max(task.flops // LEAST_WORK_FOR_AN_ITEM, 1))
     return [plan_nest(nest, target, unroll, wanted) for nest in task.nests]
+
+
+def _with_fixed_sizes(nest: Nest, short: bool) -> Nest:
+    """A nest to plan on. An open stride is far, and an open axis is long or as short as can be."""
+
+    def length(axis: int, extent: Size) -> int:
+        if not isinstance(extent, Symbolic):
+            return max(extent, 1)
+        if short and axis < nest.rank:
+            factor = math.gcd(*(multiple for multiple, _ in extent.terms))
+            return factor & -factor
+        return max(min(max(typical(extent), _LEAST_OPEN_EXTENT), bounds(extent)[1]), 1)
+
+    def far(node: Index) -> Index:
+        strides = (
+            (axis, _OPEN_STRIDE if isinstance(by, Symbolic) else by) for axis, by in node.strides
+        )
+        return msgspec.structs.replace(node, strides=tuple(strides))
+
+    return replace(
+        nest,
+        extents=tuple(length(*pair) for pair in enumerate(nest.extents)),
+        nodes=tuple(far(node) if isinstance(node, Index) else node for node in nest.nodes),
+    )
 
 
 def _loop_order(nest: Nest, vector: int | None) -> tuple[list[int], int]:
@@ -96,8 +153,7 @@ def _width(nest: Nest, axis: int, lanes: int, unroll: int, least_steps: int) -> 
     extent = nest.extents[axis]
     width = power_of_two_up_to(min(extent, lanes * (unroll if _contiguous(nest, axis) else 1)))
     if nest.ordered or nest.overwrites:
-        # An update that reads the output must not be made twice.
-        return math.gcd(width, extent)
+        return width
     while width > lanes and (-extent % width > extent // 8 or extent < width * least_steps):
         width //= 2
     return width
@@ -115,10 +171,22 @@ def _share(loops: tuple[Loop, ...], wanted: int) -> tuple[int, int]:
     items = 1
     for depth, loop in enumerate(loops, 1):
         # Whole steps of an outer loop do for items unless they are too few to come out even.
-        if items * loop.steps >= wanted or depth == len(loops):
-            return depth, min(loop.steps, ceil_div(wanted, items))
-        items *= loop.steps
+        steps = max(loop.steps, 1)
+        if items * steps >= wanted or depth == len(loops):
+            return depth, min(steps, ceil_div(wanted, items))
+        items *= steps
     return 0, 1
+
+
+def _open_share(nest: Nest, loops: tuple[Loop, ...]) -> int:
+    """Every open loop, since any may have one step, and those under them that are worth sharing."""
+    depth = max(at for at, loop in enumerate(loops, 1) if isinstance(loop.extent, Symbolic))
+    while depth < len(loops):
+        work = nest.work // nest.points(tuple(loop.axis for loop in loops[:depth]))
+        if work < 2 * LEAST_WORK_FOR_AN_ITEM:
+            break
+        depth += 1
+    return depth
 
 
 def _cost(nest: Nest, vector: int | None, lanes: int) -> float:

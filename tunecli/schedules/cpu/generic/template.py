@@ -1,10 +1,21 @@
 """Generic tasks on the CPU: fused, vectorised and threaded."""
 
+import functools
+import operator
+
+from tunecli.ir.types import INDEX
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import Apply
+from tunecli.ops.nest import Apply, Nest
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.generic.loops import emit_item, keepable_bodies
-from tunecli.schedules.cpu.generic.plan import plan_nest, plan_task
+from tunecli.schedules.cpu.generic.loops import emit_item, emit_share, keepable_bodies
+from tunecli.schedules.cpu.generic.plan import (
+    LEAST_WORK_FOR_AN_ITEM,
+    Plan,
+    is_open,
+    most_items,
+    plan_nest,
+    plan_task,
+)
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -27,6 +38,7 @@ class GenericTemplate(Template[Generic, CpuTarget]):
     """
 
     name = "generic"
+    open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return isinstance(task, Generic)
@@ -43,7 +55,7 @@ class GenericTemplate(Template[Generic, CpuTarget]):
 
     def features(self, task: Generic, config: Config, target: CpuTarget) -> Features:
         plans = plan_task(task, target, config["unroll"], config["pieces"])
-        items = max(plan.items for plan in plans)
+        items = max(1, *(plan.items for plan in plans))
         rounds = ceil_div(items, target.threads)
         balance = items / (rounds * target.threads)
         unroll, usual = config["unroll"], _usual_unroll(task)
@@ -65,13 +77,42 @@ class GenericTemplate(Template[Generic, CpuTarget]):
         plans = iter(plan_task(task, target, config["unroll"], config["pieces"]))
         for nests in task.stages:
             stage = [(nest, next(plans)) for nest in nests]
+            if any(map(is_open, nests)):
+                _emit_open_stage(k, task, stage, config)
+                continue
             # An item takes the same part of every nest, so a thread writes whole rows of a
             # concatenation, and reads the rows that it has just made.
             items = max(plan.items for _, plan in stage)
             with k.parallel(items) as item:
                 for nest, plan in stage:
                     with k.when(plan.items == items or item < plan.items):
-                        emit_item(k, task, nest, plan, config["keep"], item)
+                        emit_item(k, task, nest, plan, config["keep"], item, plan.chunks)
+
+
+def _emit_open_stage(
+    k: CpuKernel, task: Generic, stage: list[tuple[Nest, Plan]], config: Config
+) -> None:
+    """As many items as the call's sizes are worth. Axes too short for vectors get another plan."""
+    most, keep = most_items(k.target, config["pieces"]), config["keep"]
+    worth = k.coerce(sum(nest.work for nest, _ in stage), INDEX) // LEAST_WORK_FOR_AN_ITEM
+    items = k.maximum(k.minimum(worth, most), 1)
+    with k.parallel(items) as item:
+        for nest, plan in stage:
+            with k.when(k.coerce(nest.points(tuple(range(nest.rank))), INDEX) > 0):
+                if all(loop.fits for loop in plan.loops):
+                    emit_share(k, task, nest, plan, keep, item, items)
+                    continue
+                tests = (
+                    k.coerce(loop.extent, INDEX) >= loop.width
+                    for loop in plan.loops
+                    if not loop.fits
+                )
+                fits = functools.reduce(operator.and_, tests)
+                with k.when(fits):
+                    emit_share(k, task, nest, plan, keep, item, items)
+                with k.when(~fits):
+                    short = plan_nest(nest, k.target, 1, most, short=True)
+                    emit_share(k, task, nest, short, keep, item, items)
 
 
 def _usual_unroll(task: Generic) -> int:

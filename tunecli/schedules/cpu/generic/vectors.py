@@ -8,7 +8,7 @@ from typing import Self
 
 from tunecli.ir import half
 from tunecli.ir.builder import Variable
-from tunecli.ir.types import Type
+from tunecli.ir.types import INDEX, Type
 from tunecli.ir.values import Index as Position
 from tunecli.ir.values import Pointer, Value
 from tunecli.ops.generic import Generic
@@ -16,6 +16,7 @@ from tunecli.ops.nest import OUTPUT, Apply, Constant, Index, Load, Nest, Reduce
 from tunecli.schedules import functions
 from tunecli.schedules.cpu.generic.plan import LARGEST_SHUFFLED_STRIDE, Plan, power_of_two_up_to
 from tunecli.schedules.expression import Scope
+from tunecli.sizes import Size, Symbolic, at_most, bounds, maximum
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _LARGEST_UNROLLED_WINDOW = 9
@@ -64,7 +65,7 @@ class VectorScope(Scope):
     def to_half(self, value: Value) -> Value:
         return super().to_half(value) if self.native_half else half.to_half_bits(self.k, value)
 
-    def _stride(self, index: int) -> int | None:
+    def _stride(self, index: int) -> Size | None:
         return 0 if self.vector is None else self.nest.stride(index, self.vector)
 
     def evaluate(self, at: int) -> Value:
@@ -73,7 +74,7 @@ class VectorScope(Scope):
             index, zero = (self.nest.nodes[operand] for operand in node.operands)
             if isinstance(index, Index) and isinstance(zero, Constant) and not zero.number:
                 stride = self._stride(node.operands[0])
-                if stride and abs(stride) * self.width < _FAR:
+                if isinstance(stride, int) and 0 < abs(stride) * self.width < _FAR:
                     # An edge test in 32 bits takes one comparison for a whole vector of floats.
                     first = self.first_lane(node.operands[0])
                     near = self.k.cast(self.k.minimum(self.k.maximum(first, -_FAR), _FAR), "int32")
@@ -84,15 +85,19 @@ class VectorScope(Scope):
         k, width, pointer = self.k, self.width, self.memory(node.operand)
         stride, guard = self._stride(node.index), self.guard(node)
         if stride is None:
-            return k.gather(pointer, self.value(node.index), guard)
+            return k.gather(pointer, k.broadcast(self.value(node.index), width), guard)
         first, reach = self.first_lane(node.index), stride * (width - 1)
+        if isinstance(stride, Symbolic):
+            return k.gather(pointer + first, k.vector(range(width), "int64") * stride, guard)
         size = self.task.size if node.operand == OUTPUT else self.task.sources[node.operand].size
-        if guard is None or abs(reach) >= size:
+        if guard is None or at_most(size, abs(reach)):
             return self._load_strided(pointer + first, stride, guard)
         # What a guard rules out may still be read if it lies within the operand.
-        within = k.cast(first + min(reach, 0), "uint64") < size - abs(reach)
-        if guard.type.lanes == 1 or stride == 0:
+        within = k.cast(first + min(reach, 0), "uint64") < maximum(size - abs(reach), 0)
+        if (guard.type.lanes == 1 or stride == 0) and at_most(abs(reach) + 1, size):
             return self._load_strided(pointer + k.select(within, first, max(-reach, 0)), stride)
+        if stride == 0:
+            return k.load(pointer + first, mask=within)
         if stride == 1 and self.masks:
             return self._load_strided(pointer + first, stride, guard)
         loaded = k.variable(0, Type(pointer.dtype, width))
@@ -170,7 +175,8 @@ class VectorScope(Scope):
             self._add(node, total, scope.value(node.body))
 
         points, code = self.nest.points(node.axes), len(self.nest.reachable(node.body))
-        if points <= _LARGEST_UNROLLED_WINDOW and points * code <= _LARGEST_UNROLLED_CODE:
+        most = min(_LARGEST_UNROLLED_WINDOW, _LARGEST_UNROLLED_CODE // code)
+        if isinstance(points, int) and points <= most:
             for point in itertools.product(*(range(self.nest.extents[a]) for a in node.axes)):
                 step(self.bind(dict(zip(node.axes, point, strict=True))))
         else:
@@ -181,8 +187,9 @@ class VectorScope(Scope):
         """Several vectors of independent totals, then single vectors, then their lanes."""
         k, axis = self.k, node.axes[-1]
         extent = self.nest.extents[axis]
-        narrow = power_of_two_up_to(min(extent, self.plan.lanes))
-        wide = power_of_two_up_to(min(extent, narrow * self.plan.unroll))
+        longest = max(bounds(extent)[1], 1)
+        narrow = power_of_two_up_to(min(longest, self.plan.lanes))
+        wide = power_of_two_up_to(min(longest, narrow * self.plan.unroll))
         whole = extent // wide * wide
         totals, rest = k.variable(self.start(node, wide)), k.variable(self.start(node, narrow))
 
@@ -197,12 +204,17 @@ class VectorScope(Scope):
                 self._add(node, totals, terms(scope, first, wide))
             if whole == extent:
                 return
-            with k.loop(whole, extent, narrow) as wanted:
+            fits = at_most(narrow, extent) or k.coerce(extent, INDEX) >= narrow
+            with k.when(fits), k.loop(whole, extent, narrow) as wanted:
                 first = k.minimum(wanted, extent - narrow)
                 repeated = k.lane_mask(wanted - first, narrow)
                 self._add(
                     node, rest, k.select(repeated, self.start(node), terms(scope, first, narrow))
                 )
+            if isinstance(fits, Value):
+                with k.when(~fits), k.loop(extent) as first:
+                    term = k.insert(self.start(node, narrow), 0, terms(scope, first, 1))
+                    self._add(node, rest, term)
 
         self._each_point(node, node.axes[:-1], row)
         combine = functools.partial(functions.combine, k, node.function)
