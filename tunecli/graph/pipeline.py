@@ -1,6 +1,7 @@
 """The passes, in their order, from an imported graph to a program of tasks."""
 
 from collections.abc import Callable
+from functools import partial
 
 from tunecli.graph.exactness import exact_values
 from tunecli.graph.limits import check_memory, check_task_fits
@@ -20,6 +21,7 @@ from tunecli.graph.passes.siblings import merge_sibling_matmuls
 from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
+from tunecli.graph.precision.blockwise import make_blockwise_tasks
 from tunecli.graph.program import Program
 from tunecli.sizes import typical
 from tunecli.targets.target import CpuTarget, Target
@@ -29,6 +31,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
     return (
         # One spelling for each thing, so that the patterns need know only that one.
         unify_products,
+        partial(make_blockwise_tasks, target=target),
         rewrite_transposed_convolutions,
         simplify,
         merge_duplicates,

@@ -9,6 +9,7 @@ from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.editor import Editor
 from tunecli.graph.semantics.folding import permutation
 from tunecli.graph.semantics.tensors import stored
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
@@ -18,6 +19,8 @@ from tunecli.sizes import symbols_in
 # Following a constant back through a reshape may spell it out for every element.
 _MOST_FOLLOWED = 1 << 26
 
+Product = Conv | Matmul | BatchMatmul | BlockwiseMatmul
+
 
 @dataclass(frozen=True)
 class Site:
@@ -25,7 +28,7 @@ class Site:
 
     editor: Editor
     node: Node
-    task: Conv | Matmul | BatchMatmul
+    task: Product
     views: tuple[Node, ...]
 
     @classmethod
@@ -35,7 +38,7 @@ class Site:
             views.insert(0, view)
             value = view.inputs[0]
         node = editor.source(value)
-        if node and editor.uses(value) == 1 and isinstance(node.task, Conv | Matmul | BatchMatmul):
+        if node and editor.uses(value) == 1 and isinstance(node.task, Product):
             return cls(editor, node, node.task, tuple(views))
         return None
 

@@ -10,6 +10,7 @@ from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.epilogue_site import Site
 from tunecli.graph.semantics.tensors import stored
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Activation
 from tunecli.ops.matmul import BatchMatmul
@@ -114,11 +115,12 @@ def _affine(site: Site, node: Node, scale: Array | None, shift: Array | None) ->
             if (factor := site.per_channel(scale)) is None:
                 return None
             arrays = {name: bias * factor for name, bias in arrays.items()}
-            weight = editor.graph.constants[operands["weight"]]
+            scaled = "scales" if isinstance(task, BlockwiseMatmul) else "weight"
+            weight = editor.graph.constants[operands[scaled]]
             along = (-1, *(1,) * (weight.ndim - 1)) if isinstance(task, Conv) else (-1,)
-            arrays["weight"] = weight * factor.reshape(along).astype(np.float32)
+            arrays[scaled] = weight * factor.reshape(along).astype(np.float32)
             # Subnormal weights have few digits, though their products with large inputs have all.
-            if 0 < np.abs(arrays["weight"]).max() < np.finfo(task.dtype).tiny:
+            if 0 < np.abs(arrays[scaled]).max() < np.finfo(task.dtype).tiny:
                 return None
         if shift is not None:
             if (term := site.per_channel(shift)) is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.matmul import Matmul
 
 
@@ -17,11 +18,12 @@ def merge_sibling_matmuls(graph: Graph) -> None:
     for node in graph.nodes:
         # A slice of a wider result would have to be copied into a model's output.
         if (
-            isinstance(node.task, Matmul)
+            isinstance(node.task, Matmul | BlockwiseMatmul)
             and node.task.epilogue.residual == "none"
             and node.output not in results
         ):
-            families[node.inputs[0], replace(node.task.epilogue, bias=False)].append(node)
+            unbiased = replace(node.task.epilogue, bias=False)
+            families[node.inputs[0], replace(node.task, n=0, epilogue=unbiased)].append(node)
     family_of = {
         node.output: family for family in families.values() if len(family) > 1 for node in family
     }
@@ -43,19 +45,19 @@ def merge_sibling_matmuls(graph: Graph) -> None:
 
 
 def _merged(editor: Editor, first: Node, family: list[Node]) -> str:
-    task, constants = first.task, editor.graph.constants
-    assert isinstance(task, Matmul)
-    arrays = [np.concatenate([constants[node.inputs[1]] for node in family], axis=1)]
-    biased = any(node.input(2) for node in family)
-    if biased:
-        widths = (editor.shape(node.output)[-1] for node in family)
-        biases = [
-            constants.get(node.input(2), np.zeros(width))
+    task = first.task
+    assert isinstance(task, Matmul | BlockwiseMatmul)
+    widths = [editor.shape(node.output)[-1] for node in family]
+    biased = task.epilogue.bias or any(len(node.inputs) > len(first.inputs) for node in family)
+    task = replace(task, n=sum(widths), epilogue=replace(task.epilogue, bias=biased))
+    inputs = first.inputs[:1]
+    # Every constant has the columns last, and only the bias can be missing.
+    for position, operand in enumerate(task.inputs[1:], 1):
+        parts = [
+            editor.graph.constants.get(node.input(position), np.zeros(width))
             for node, width in zip(family, widths, strict=True)
         ]
-        arrays.append(np.concatenate(biases))
-    task = replace(task, n=arrays[0].shape[1], epilogue=replace(task.epilogue, bias=biased))
-    inputs = (first.inputs[0], *(editor.constant(array, task.dtype) for array in arrays))
+        inputs += (editor.constant(np.concatenate(parts, axis=-1), operand.dtype),)
     origins = tuple(op_type for node in family for op_type in node.op_types)
     return editor.emit_task(
         task, inputs, (*editor.shape(first.output)[:-1], task.n), first.name, origins
