@@ -167,7 +167,7 @@ def compile(
     knowledge = Knowledge(parsed, _paths(records), None if folder is None else Library(folder))
     source, shapes = workload_text(workload), _shapes_text(input_shapes)
     if not shapes and not dims:
-        shapes, dims = knowledge.tuned_shapes(source)
+        shapes, dims = knowledge.tuned_shapes(knowledge.runs_of(source))
     program = load_program(source, shapes, dims or {}, parsed)
     model = compile_program(program, parsed, knowledge.choices(program.tasks()), fallback=fallback)
     if strict:

@@ -125,11 +125,11 @@ def test_events_and_fields_of_a_later_release_are_passed_over(read):
 @pytest.mark.parametrize("before", [b"", LOG, LOG[:-9]], ids=["first", "second", "glued"])
 @pytest.mark.parametrize(
     "newer",
-    [b'{"type":"run","format_version":2,"options":7}\n', encoded([header(format_version=2)])],
+    [b'{"type":"run","format_version":3,"options":7}\n', encoded([header(format_version=3)])],
     ids=["changed", "alike"],
 )
 def test_a_newer_format_asks_for_an_upgrade(read, before, newer):
-    with pytest.raises(LogError, match=r"version 2.*upgrade tunecli"):
+    with pytest.raises(LogError, match=r"version 3.*upgrade tunecli"):
         read(before + newer)
 
 

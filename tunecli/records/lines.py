@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tunecli.errors import LogError
 
@@ -92,7 +92,7 @@ def _too_deep(text: bytes) -> bool:
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[IO[str]]:
+def _opened(source: Source) -> Iterator[io.TextIOWrapper]:
     """Bytes that do not decode are handed on as they are, so that they cost only their line."""
     with ExitStack() as stack:
         if os.fspath(source) != "-":

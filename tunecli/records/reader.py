@@ -19,7 +19,7 @@ from tunecli.records.tvm import (
     parse_measurement,
     tvm_records,
 )
-from tunecli.records.types import FORMAT_VERSION, Options, Record, Run
+from tunecli.records.types import FORMAT_VERSION, Options, Record, Run, TaskList
 
 _LOGGER = logging.getLogger(__name__)
 _DECODER = msgspec.json.Decoder(Record)
@@ -151,6 +151,7 @@ def _decode(name: str, text: bytes) -> Record:
     record = _DECODER.decode(text)
     if isinstance(record, Run):
         _require_known_version(name, record.format_version)
+    if isinstance(record, Run | TaskList):
         for task in record.tasks:
             if not (0 <= task.weight < _LARGEST_COUNT and 0 <= task.flops < _LARGEST_COUNT):
                 raise ValueError("a task's weight or FLOPs are out of range")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tunecli.records.effort import Effort
 from tunecli.records.library_entry import Entry
 from tunecli.records.limits import Limits
+from tunecli.records.precision import PrecisionState
 from tunecli.records.task_state import TaskState, TaskStates
 from tunecli.records.types import (
     End,
@@ -16,6 +17,7 @@ from tunecli.records.types import (
     Reused,
     Run,
     StoredConfig,
+    TaskList,
     Trial,
 )
 
@@ -41,6 +43,9 @@ class RunState:
         self.model_due = True
         """Whether anything was tried since the whole model's last timing."""
         self.reused: dict[str, Reused] = {}
+        self.precision = PrecisionState()
+        self.has_tasks = run.options.max_error is None
+        """False until a run that chooses its precision has listed them."""
         self._budget = Effort()
 
     @property
@@ -49,6 +54,7 @@ class RunState:
 
     def add(self, event: Event) -> None:
         self.task_states.add(event)
+        self.precision.add(event)
         self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
         self.complete = isinstance(event, End) and event.status == "complete"
         if isinstance(event, Resume):
@@ -57,6 +63,9 @@ class RunState:
             self.options = event.options
         elif isinstance(event, Trial | ModelTiming):
             self.model_due = isinstance(event, Trial)
+        elif isinstance(event, TaskList):
+            self.run, self.has_tasks = event.applied_to(self.run), True
+            self.budget_start_s = event.elapsed_s
         elif isinstance(event, Reused):
             self.reused[event.task] = event
         elif isinstance(event, End) and self.complete:

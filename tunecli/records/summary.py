@@ -12,6 +12,7 @@ import msgspec
 
 from tunecli.errors import UsageError
 from tunecli.records.lines import Source, source_name
+from tunecli.records.precision import LayerList, PrecisionState, PrecisionSummary, Probe, Variant
 from tunecli.records.reader import read_records
 from tunecli.records.task_state import TaskState, TaskStates
 from tunecli.records.trials import TrialList
@@ -29,6 +30,7 @@ from tunecli.records.types import (
     StoredConfig,
     TaskEnd,
     TaskInfo,
+    TaskList,
     Trial,
     faults_of,
 )
@@ -115,6 +117,8 @@ class TuningSummary:
     """Failures in the search, in a finalist's second timing or in the whole model's."""
     run: Run = field(repr=False)
     """The log's first line: options, tasks and environment."""
+    precision: PrecisionSummary | None = None
+    """None without `--max-error`."""
 
     @property
     def target(self) -> str | None:
@@ -170,6 +174,7 @@ class TuningSummary:
             "estimated_default_s": self.estimated_default_s,
             "estimated_tasks": len(self.timed_tasks),
             "model": model,
+            "precision": self.precision,
             "untuned_ops": self.run.untuned_ops,
             "profile_s": self.profile_s,
         }
@@ -222,6 +227,7 @@ class _Tally:
         self._rejections: dict[str, dict[str, int]] = {}
         self._profile_s = {"import": run.import_s, "search": 0.0, "build": 0.0, "run": 0.0}
         self._model: ModelTiming | None = None
+        self._precision = PrecisionState()
         self._last: Event | None = None
         self._elapsed_s = run.import_s
 
@@ -234,11 +240,16 @@ class _Tally:
             self._add_trial(event)
             return
         self._other_errors += faults_of(event)
+        self._precision.add(event)
         if isinstance(event, Final):
             self._profile_s["run"] += event.run_s
         elif isinstance(event, ModelTiming):
             self._model = event
             self._profile_s["model"] = self._profile_s.get("model", 0.0) + event.run_s
+        elif isinstance(event, LayerList | Probe | Variant):
+            self._profile_s["precision"] = self._profile_s.get("precision", 0.0) + event.run_s
+        elif isinstance(event, TaskList):
+            self._run = event.applied_to(self._run)
         elif isinstance(event, TaskEnd):
             self._rejections[event.task] = event.rejections
         elif isinstance(event, Resume):
@@ -262,7 +273,7 @@ class _Tally:
         end = self._last if isinstance(self._last, End) else None
         infos = {task.name: task for task in self._run.tasks}
         clocked = not isinstance(self._run, TvmRun)
-        statuses = self._statuses
+        statuses, max_error = self._statuses, self._run.options.max_error
         return TuningSummary(
             log=log,
             status=end.status if end else "interrupted",
@@ -282,6 +293,7 @@ class _Tally:
             errors=self._errors,
             other_errors=tuple(self._other_errors),
             run=self._run,
+            precision=None if max_error is None else self._precision.summary(max_error),
         )
 
     def _task(self, name: str, info: TaskInfo | None, state: TaskState) -> TaskSummary:

@@ -18,6 +18,7 @@ from tunecli.records.types import (
     Run,
     StoredConfig,
     TaskEnd,
+    TaskList,
     Trial,
 )
 
@@ -152,6 +153,8 @@ class TaskStates:
             self._state(event.task).add_final(event)
         elif isinstance(event, Reused):
             self._state(event.task).add_reused(event)
+        elif isinstance(event, TaskList):
+            self.tasks |= {task.name: TaskState(task.default) for task in event.tasks}
         elif isinstance(event, TaskEnd):
             self._state(event.task).ending = event.ending
         elif isinstance(event, ModelTiming):

@@ -7,10 +7,13 @@ carries on from the last line.
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from tunecli.records.effort import Effort
+from tunecli.records.precision import PrecisionEvent
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that can be read."""
 
 StoredConfig: TypeAlias = dict[str, Any]
 """A value for each knob, plus `template` and `version`."""
@@ -52,7 +55,7 @@ class Options(Struct, frozen=True, kw_only=True):
     tuner: str = "xgb"
     tasks: str | None = None
     input_shapes: str | None = None
-    dims: dict[str, int] = field(default_factory=dict)
+    dims: dict[str, int | str] = field(default_factory=dict)
     build_timeout_s: float | None = None
     run_timeout_s: float | None = None
     measure: bool = True
@@ -62,6 +65,18 @@ class Options(Struct, frozen=True, kw_only=True):
     records: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
     cluster: str | None = None
+    samples: str | None = None
+    """None also where they came from Python's memory."""
+    max_error: float | None = None
+    precision: tuple[str, ...] | None = None
+    metric: bool = False
+    """Whether a function from Python takes the error's place."""
+
+
+def format_version(options: Options) -> int:
+    """The oldest version whose readers take a run for what it is."""
+    open_sizes = any(isinstance(size, str) for size in options.dims.values())
+    return 2 if open_sizes or options.max_error is not None else 1
 
 
 class TaskInfo(Struct, frozen=True, kw_only=True):
@@ -111,6 +126,22 @@ class Run(Struct, frozen=True, kw_only=True, tag="run"):
     peak_flops: float | None = None
     """What the target's threads reach on multiply-adds alone, where that was measured."""
     import_s: float = 0.0
+
+
+class TaskList(Struct, frozen=True, kw_only=True, tag="tasks"):
+    """The fields of the first line that a run knows only once it has chosen its precision."""
+
+    tasks: tuple[TaskInfo, ...]
+    untuned_ops: dict[str, int]
+    weight_bytes: int
+    fixed_kernels: int
+    load_s: float
+    elapsed_s: float = 0.0
+
+    def applied_to(self, run: Run) -> Run:
+        fields = asdict(self)
+        del fields["elapsed_s"]
+        return replace(run, **fields)
 
 
 class Trial(Struct, frozen=True, kw_only=True, tag="trial", omit_defaults=True, gc=False):
@@ -221,7 +252,8 @@ class End(Struct, frozen=True, kw_only=True, tag="end"):
     elapsed_s: float = 0.0
 
 
-Event: TypeAlias = Trial | Final | Reused | TaskEnd | Fault | ModelTiming | Resume | End
+_SearchEvent: TypeAlias = Trial | Final | Reused | TaskEnd | Fault | ModelTiming
+Event: TypeAlias = PrecisionEvent | TaskList | _SearchEvent | Resume | End
 Record: TypeAlias = Run | Event
 
 

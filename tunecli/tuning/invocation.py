@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.recorder import Recorder
 from tunecli.tuning.signals import Interrupted, Stop
 from tunecli.tuning.spaces import Spaces
+from tunecli.tuning.task_list import list_tasks
 from tunecli.tuning.warm_start import warm_start
 from tunecli.tuning.whole_model import ModelStage
 from tunecli.tuning.workload import ProgramLoader
@@ -39,6 +40,8 @@ class Invocation:
     stop: Stop
     loader: ProgramLoader | None
     """None where there is no whole model to time."""
+    choose_precision: Callable[[Recorder, Stop], ProgramLoader | None] | None = None
+    """Gives the model in its chosen formats, or None where the run must end without a choice."""
 
     def run(self, earlier: Iterable[Event] = ()) -> None:
         """Go on from the log's earlier lines to the run's end. Raises Interrupted on a signal."""
@@ -59,13 +62,22 @@ class Invocation:
 
     def _tune(self, earlier: Iterable[Event]) -> str:
         recorder, run_state = self.recorder, self.recorder.run_state
-        options = run_state.options
+        options, loader = run_state.options, self.loader
+        if self.choose_precision:
+            if (chosen := self.choose_precision(recorder, self.stop)) is None:
+                return "time"
+            if not run_state.has_tasks:
+                listed, reused = list_tasks(options, chosen, self.measurer.target, self.spaces)
+                recorder.record(listed)
+                for record in reused:
+                    recorder.record(record)
+            loader = chosen if loader else None
         # Without times there is nothing to model, and random configs are the best smoke test.
         tuner = "random" if options.tuner == "xgb" and not options.measure else options.tuner
         searcher = Searcher(STRATEGIES[tuner](options.seed, recorder.faults), recorder.faults)
         tasks = self._restore(searcher, earlier)
         timeable = options.measure and isinstance(self.measurer.target, CpuTarget)
-        stage = ModelStage(self.loader, run_state.run, tasks) if self.loader and timeable else None
+        stage = ModelStage(loader, run_state.run, tasks) if loader and timeable else None
         budget = Budget(recorder, tasks, stage)
         loop = TrialLoop(tasks, searcher, self.measurer, recorder, self.stop)
         reason = loop.run(budget.trials_deadline)

@@ -42,13 +42,16 @@ class Knowledge:
         self._recorded = _by_task(offer.entry for run in self._own_runs for offer in run.offers())
         self._stored = _by_task(library.entries(target) if library else ())
 
-    def tuned_shapes(self, workload: str) -> tuple[str | None, dict[str, int]]:
-        """The `--input-shapes` and `--dim` that the logs' runs of this very file all had."""
-        runs = [one.run for one in self._runs if one.run.model_sha256]
-        if not any(run.options.input_shapes or run.options.dims for run in runs):
-            return None, {}
-        digest = file_hash(workload)
-        bound = [(r.options.input_shapes, r.options.dims) for r in runs if r.model_sha256 == digest]
+    def runs_of(self, workload: str) -> list[RunState]:
+        """The logs' runs of this very file, built-in network or operator."""
+        if self._runs and (digest := file_hash(workload)):
+            return [one for one in self._runs if one.run.model_sha256 == digest]
+        named = (one for one in self._runs if not one.run.model_sha256)
+        return [one for one in named if one.options.workload.lower() == workload.lower()]
+
+    def tuned_shapes(self, runs: Sequence[RunState]) -> tuple[str | None, dict[str, int | str]]:
+        """The `--input-shapes` and `--dim` that these runs all had."""
+        bound = [(one.options.input_shapes, one.options.dims) for one in runs]
         return bound[0] if bound and all(one == bound[0] for one in bound) else (None, {})
 
     def choices(self, tasks: Iterable[Task]) -> dict[Task, Choice]:

@@ -11,7 +11,7 @@ from tunecli.ops.task import Task
 from tunecli.records.reader import read_records
 from tunecli.records.target_keys import is_for
 from tunecli.records.task_state import trial_time_s
-from tunecli.records.types import Run, TaskInfo, Trial
+from tunecli.records.types import Run, TaskInfo, TaskList, Trial
 from tunecli.schedules.space import Space
 from tunecli.search.history import History
 from tunecli.search.searcher import Searcher
@@ -43,9 +43,12 @@ def warm_start(
 def _timed_trials(logs: Sequence[Path], target: Target) -> list[tuple[TaskInfo, list[Trial]]]:
     runs: list[dict[str, TaskInfo]] = []
     newest: deque[tuple[int, Trial]] = deque(maxlen=_NEWEST)
+    usable = False
     for log in logs:
         for record in read_records(log, "--records", warn=_logger.debug):
-            if isinstance(record, Run):
+            if isinstance(record, TaskList) and usable:
+                runs[-1] = {task.name: task for task in record.tasks}
+            elif isinstance(record, Run):
                 usable = is_for(record, target)
                 runs.append({task.name: task for task in record.tasks} if usable else {})
                 if not usable:

@@ -1,0 +1,224 @@
+"""The lines in which a run chooses its layers' precision, and what follows from them."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct
+
+from tunecli.records.noise import beats
+
+FLOAT32 = "float32"
+
+Formats: TypeAlias = dict[str, str]
+"""The format of each layer that is not left in float32."""
+_Error: TypeAlias = Annotated[float, Meta(ge=0, le=1e30)]
+_Times: TypeAlias = tuple[Annotated[float, Meta(gt=1e-15, lt=1e9)], ...]
+
+
+class LayerList(Struct, frozen=True, kw_only=True, tag="layers"):
+    formats: dict[str, tuple[str, ...]]
+    """Each layer in running order, with the formats that it may be given."""
+    calibration: dict[str, Any]
+    """The ranges of the tensors on the samples, so that `compile` needs no samples."""
+    samples: int
+    held_out: int
+    """How many samples the choice is made on, and how many more it is checked on."""
+    samples_digest: str
+    run_s: float = 0.0
+    elapsed_s: float = 0.0
+
+
+class Probe(Struct, frozen=True, kw_only=True, tag="probe"):
+    """The model's error with one layer, or for want of time a few, in a format."""
+
+    layers: tuple[str, ...]
+    format: str
+    error: _Error | None
+    """None where it is not finite."""
+    run_s: float = 0.0
+    elapsed_s: float = 0.0
+
+
+class Variant(Struct, frozen=True, kw_only=True, tag="variant"):
+    """The whole model with a format for each layer, measured."""
+
+    formats: Formats
+    error: _Error | None = None
+    """On the samples that the choice is made on. None where it failed or is not finite."""
+    uncertainty: _Error = 0.0
+    """The standard error of `error`."""
+    held_out_error: _Error | None = None
+    times_s: _Times = ()
+    float32_times_s: _Times = ()
+    """Samples at equal positions were timed next to each other."""
+    savings_s: dict[str, Annotated[float, Meta(gt=-1e9, lt=1e9)]] = {}
+    """For a variant of one format: each layer's gain over float32, conversions included."""
+    run_s: float = 0.0
+    elapsed_s: float = 0.0
+
+    @property
+    def bound(self) -> float:
+        """The least `--max-error` that it meets."""
+        if self.error is None or self.held_out_error is None:
+            return math.inf
+        return max(self.error + self.uncertainty, self.held_out_error)
+
+    @property
+    def speedup(self) -> float | None:
+        pairs = list(zip(self.float32_times_s, self.times_s, strict=False))
+        return median(old / new for old, new in pairs) if pairs else None
+
+
+class PrecisionChoice(Struct, frozen=True, kw_only=True, tag="precision"):
+    formats: Formats
+    elapsed_s: float = 0.0
+
+
+PrecisionEvent: TypeAlias = LayerList | Probe | Variant | PrecisionChoice
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    format: str
+    error: float | None
+    """The model's, with only this layer in its format."""
+    saving_s: float | None
+
+
+@dataclass(frozen=True)
+class VariantSummary:
+    error: float
+    """On the samples that were kept aside."""
+    latency_s: float
+    speedup: float
+    layers: Mapping[str, int]
+    chosen: bool
+
+
+@dataclass(frozen=True)
+class PrecisionSummary:
+    max_error: float
+    error: float
+    """On the samples that were kept aside."""
+    speedup: float
+    """Of the whole model over float32, both with default kernels."""
+    layers: Mapping[str, int]
+    """How many have each format."""
+    finished: bool
+    reason: str | None
+    """Why the model stays in float32."""
+    float32_s: float | None
+    by_layer: tuple[LayerSummary, ...] = field(repr=False)
+    variants: tuple[VariantSummary, ...] = field(repr=False)
+
+
+class PrecisionState:
+    """Follows one run's lines."""
+
+    def __init__(self) -> None:
+        self.layers: LayerList | None = None
+        self.probes: list[Probe] = []
+        self.variants: list[Variant] = []
+        self.choice: PrecisionChoice | None = None
+
+    def add(self, event: object) -> None:
+        if isinstance(event, LayerList):
+            self.layers = event
+        elif isinstance(event, Probe):
+            self.probes.append(event)
+        elif isinstance(event, Variant):
+            self.variants.append(event)
+        elif isinstance(event, PrecisionChoice):
+            self.choice = event
+
+    def variant(self, formats: Formats) -> Variant | None:
+        return next((one for one in self.variants if one.formats == formats), None)
+
+    def fastest_within(self, max_error: float) -> Formats:
+        """Float32, unless a variant is within the error and faster by more than the noise."""
+        good = (
+            one
+            for one in self.variants
+            if one.bound <= max_error and beats(one.times_s, one.float32_times_s)
+        )
+        best = max(good, key=lambda one: one.speedup or 0.0, default=None)
+        return best.formats if best else {}
+
+    def chosen(self, max_error: float) -> Formats:
+        """For a run that was stopped before it chose, the best so far."""
+        return self.choice.formats if self.choice else self.fastest_within(max_error)
+
+    def layer_errors(self) -> dict[tuple[str, str], float]:
+        """By layer and format. Squared errors add up, so a group's is shared out in that way."""
+        return {
+            (layer, probe.format): (
+                math.inf if probe.error is None else probe.error / math.sqrt(len(probe.layers))
+            )
+            for probe in self.probes
+            for layer in probe.layers
+        }
+
+    def layer_savings_s(self) -> dict[tuple[str, str], float]:
+        """By layer and format."""
+        return {
+            (layer, variant.formats.get(layer, FLOAT32)): saving_s
+            for variant in self.variants
+            for layer, saving_s in variant.savings_s.items()
+        }
+
+    def summary(self, max_error: float) -> PrecisionSummary:
+        formats, errors, savings_s = (
+            self.chosen(max_error),
+            self.layer_errors(),
+            self.layer_savings_s(),
+        )
+        layers = self._every_layer(formats)
+        times_s = [time_s for one in self.variants for time_s in one.float32_times_s]
+        float32_s = median(times_s) if times_s else None
+        chosen = self.variant(formats)
+        return PrecisionSummary(
+            max_error=max_error,
+            error=(chosen and chosen.held_out_error) or 0.0,
+            speedup=(chosen and chosen.speedup) or 1.0,
+            layers=_counted(layers),
+            finished=self.choice is not None,
+            reason=None if formats else self._why_float32(max_error),
+            float32_s=float32_s,
+            by_layer=tuple(
+                LayerSummary(*pair, errors.get(pair), savings_s.get(pair))
+                for pair in layers.items()
+            ),
+            variants=tuple(
+                # Each was timed beside float32, through which the machine's drift cancels.
+                VariantSummary(
+                    one.held_out_error,
+                    float32_s / one.speedup,
+                    one.speedup,
+                    _counted(self._every_layer(one.formats)),
+                    one is chosen,
+                )
+                for one in self.variants
+                if one.held_out_error is not None and one.speedup and float32_s
+            ),
+        )
+
+    def _every_layer(self, formats: Formats) -> Formats:
+        return dict.fromkeys(self.layers.formats if self.layers else (), FLOAT32) | formats
+
+    def _why_float32(self, max_error: float) -> str:
+        if self.choice is None:
+            return "the run ended before it had chosen"
+        if not self.variants:
+            return "no layer has a faster format on this target"
+        if any(one.bound <= max_error for one in self.variants):
+            return "no choice within the error is faster"
+        return "no choice is within the error"
+
+
+def _counted(formats: Formats) -> dict[str, int]:
+    return dict(Counter(formats.values()).most_common())
