@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,6 +14,23 @@ from tunecli.sizes import Size
 
 DROPPING = -1e20
 """With `mask_drops`, a mask value at or below this takes the score's place."""
+LEAST_RANGE = 1e-30
+"""Smaller operands are scaled as if they reached this, so that no factor is infinite."""
+SUMMED_KEYS = 128
+"""The keys whose weighted values an int32 can sum."""
+_LARGEST_SUM = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The integer that the largest magnitude of each operand becomes."""
+
+    scores: int
+    """Of a query, and of a key."""
+    values: int
+    """Of one channel of a head's values."""
+    weights: int
+    """Of a query's softmax."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,8 @@ class Attention(Task):
     mask_drops: bool = False
     """The mask comes from a `Where`: a score that it drops has no effect, even if not finite."""
     cache: Cache | None = None
+    precision: str = "float32"
+    """The format to which both products' operands are rounded. A narrow one allows no cache."""
 
     @property
     def name(self) -> str:
@@ -71,6 +91,7 @@ class Attention(Task):
             "mask" * (self.mask_strides is not None),
             "causal" * self.causal,
             "cache" * (self.cache is not None),
+            self.precision * (self.precision != "float32"),
             digest(self),
             dtype=self.dtype,
         )
@@ -83,6 +104,19 @@ class Attention(Task):
     @property
     def key_heads(self) -> int:
         return self.heads // self.heads_per_key
+
+    @property
+    def levels(self) -> Levels | None:
+        """None where the precision is a float format."""
+        if self.precision == "int8":
+            return Levels(127, 127, 255)
+        if self.precision == "int16":
+            return Levels(min(math.isqrt(_LARGEST_SUM // self.key_depth), 32767), 4095, 4095)
+        return None
+
+    @property
+    def rounding_error(self) -> float:
+        return {"int8": 1e-2, "bfloat16": 1e-2, "int16": 1e-3}.get(self.precision, 0.0)
 
     def _views(self) -> dict[str, tuple[Shape, Shape]]:
         cache, shared = self.cache, (self.batch, self.key_heads)
@@ -133,6 +167,12 @@ class Attention(Task):
             for name in "kv":
                 joined = np.concatenate((seen[f"past_{name}"], seen[name]), axis=2)
                 present[f"present_{name}"] = seen[name] = joined
+        levels = self.levels
+        if levels:
+            seen["q"], seen["k"] = (_on_levels(seen[name], levels.scores, -1) for name in "qk")
+            seen["v"] = _on_levels(seen["v"], levels.values, -2)
+        elif self.precision != "float32":
+            seen |= {name: seen[name].astype(self.precision).astype(np.float64) for name in "qkv"}
         visible = np.tri(self.queries, self.keys, self.keys - self.queries, dtype=bool)
         y = np.empty(self.outputs[0].shape)
         for batch, head in np.ndindex(self.batch, self.heads):
@@ -146,8 +186,19 @@ class Attention(Task):
             top = scores.max(axis=1, keepdims=True, initial=-np.inf)
             with np.errstate(invalid="ignore"):
                 weights = np.exp(scores - top)
+            if levels:
+                weights = np.rint(weights * levels.weights)
+            elif self.precision != "float32":
+                weights = weights.astype(self.precision).astype(np.float64)
             weights /= weights.sum(axis=1, keepdims=True)
             if self.zero_masked_rows:
                 weights[np.isneginf(top[:, 0])] = 0
             y[batch, :, head] = weights @ seen["v"][shared]
         return {"y": y, **present}
+
+
+def _on_levels(x: Array, level: int, axis: int) -> Array:
+    """Rounded to whole steps, of which the largest magnitude along an axis has `level`."""
+    single = x.astype(np.float32)
+    reach = np.abs(single).max(axis, keepdims=True, initial=np.float32(LEAST_RANGE))
+    return np.rint(single * (np.float32(level) / reach)) * (reach.astype(np.float64) / level)

@@ -181,3 +181,9 @@ def attentions(draw, opened=False, few=False):
         mask_drops=draw(st.booleans()),
         cache={"cache": cache, "rotary": rotary}.get(form),
     )
+
+
+@st.composite
+def narrow_attentions(draw, opened=False):
+    task = draw(attentions(opened).filter(lambda task: task.cache is None))
+    return replace(task, precision=draw(st.sampled_from(["int8", "int16", "bfloat16"])))

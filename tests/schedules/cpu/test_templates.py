@@ -25,6 +25,7 @@ OPEN_CASES = {
     "separable": ("separable", lambda lanes, opened: strategies.separables(opened)),
     "batch_matmul": ("batch_matmul", lambda lanes, opened: strategies.batch_matmuls(opened)),
     "attention": ("attention", lambda lanes, opened: strategies.attentions(opened)),
+    "narrow_attention": ("attention", lambda lanes, opened: strategies.narrow_attentions(opened)),
     "decoding": (
         "decoding_attention",
         lambda lanes, opened: strategies.attentions(opened, few=True),
@@ -40,6 +41,10 @@ on_every_width = pytest.mark.parametrize(
 )
 
 
+def tolerance(task):
+    return max(3e-5, getattr(task, "rounding_error", 0))
+
+
 @on_every_width
 @pytest.mark.parametrize("case", CASES)
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
@@ -50,7 +55,7 @@ def test_random_configs_match_the_reference(case, target, data):
     target = replace(target, threads=data.draw(st.sampled_from([2, 1, 3])))
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     assert space_for(task, target).features(config).estimate_s > 0
-    assert_matches_reference(task, config, target)
+    assert_matches_reference(task, config, target, tolerance=tolerance(task))
 
 
 @pytest.mark.parametrize("case", OPEN_CASES)
@@ -63,7 +68,7 @@ def test_one_kernel_is_right_at_every_size(case, data):
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     ends = [{one.name: getattr(one, end) for one in task.symbols} for end in ("least", "typical")]
     for at in ends + [data.draw(strategies.calls(task)) for _ in range(4)]:
-        assert_matches_reference(task, config, target, at=at)
+        assert_matches_reference(task, config, target, tolerance=tolerance(task), at=at)
 
 
 @on_every_width

@@ -2,51 +2,65 @@
 
 from dataclasses import replace
 
+from tunecli.ir.values import Value
 from tunecli.ops.attention import Attention
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.attention_cache import KeyRows
 from tunecli.schedules.cpu.attention_decoding import FEW_QUERIES, USUAL_CHUNK, Decoding
-from tunecli.schedules.cpu.attention_nest import AttentionNest, Blocking
+from tunecli.schedules.cpu.attention_float import FloatNest
+from tunecli.schedules.cpu.attention_narrow import NarrowNest
+from tunecli.schedules.cpu.attention_nest import Blocking
 from tunecli.schedules.cpu.blocks import doublings
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.tile import TileShape, tile_choices
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.sizes import Symbolic, at_most
+from tunecli.targets.cpu.dots import dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
 
 class FusedAttention(Template[Attention, CpuTarget]):
-    """`tile` is keys by queries, `value_tile` queries by channels, `key_tiles` a key block.
+    """`tile` is keys by queries, `value_tile` queries by channels, `key_tiles` a float32 key block.
 
     Where the number of queries is open, a call with few of them goes the way of decoding.
     """
 
     name = "attention"
     open_sizes = True
+    precisions = ("float32", "bfloat16", "int16", "int8")
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
-        return isinstance(task, Attention) and task.dtype == "float32"
+        return (
+            isinstance(task, Attention)
+            and task.dtype == "float32"
+            and (task.cache is None or task.precision == "float32")
+        )
 
     def knobs(self, task: Attention, target: CpuTarget) -> Knobs:
         queries, keys = max(task.queries, 1), max(task.keys, 1)
+        spare, blocks = dots_for(task.precision, target)[0].spare, min(ceil_div(keys, 6), 128)
         return {
-            "tile": tile_choices(target, keys, queries),
-            "value_tile": tile_choices(target, min(queries, 48), task.value_depth),
-            "key_tiles": doublings(min(ceil_div(keys, 6), 128), 4),
+            "tile": tile_choices(target, keys, queries, spare),
+            "value_tile": tile_choices(target, min(queries, 48), task.value_depth, spare),
+            **({"key_tiles": doublings(blocks, 4)} if task.precision == "float32" else {}),
             "unroll": (1, 2, 4),
         }
 
     def emit(self, k: CpuKernel, task: Attention, config: Config, target: CpuTarget) -> None:
-        rows, many = KeyRows(k, task), k.compare(">", task.queries, FEW_QUERIES)
-        decodes = isinstance(task.queries, Symbolic) and task.keys != task.queries
-        if decodes:
+        rows, blocking = KeyRows(k, task), Blocking(task, config, target)
+        if task.precision != "float32":
+            NarrowNest(k, task, rows, blocking).emit()
+            return
+        many: Value | bool = True
+        if isinstance(task.queries, Symbolic) and task.keys != task.queries:
+            many = k.compare(">", task.queries, FEW_QUERIES)
             with k.when(~many):
                 Decoding(k, task, rows, USUAL_CHUNK).emit()
-        with k.when(many if decodes else True):
+        with k.when(many):
             rows.extend_cache()
-            AttentionNest(k, task, rows, Blocking(task, config, target)).emit()
+            FloatNest(k, task, rows, blocking).emit()
 
     def features(self, task: Attention, config: Config, target: CpuTarget) -> Features:
         task = _not_empty(task)
@@ -59,14 +73,17 @@ class FusedAttention(Template[Attention, CpuTarget]):
         key_blocks = max(share * ceil_div(blocking.keys, blocking.key_block), 1)
         high = ceil_div(min(blocking.width, task.queries), values.rows) * vectors / blocks.largest
         value_tiles = high * blocking.value_pitch / blocking.value_width
-        per_value_tile = share * task.keys * step_cycles(values.rows, values.vectors, 2)
+        rate = blocking.dot.rate
+        per_value_tile = share * task.keys * step_cycles(values.rows, values.vectors, 2) / rate
         cycles = (
-            score_tiles * (task.key_depth * step_cycles(scores.rows, vectors, unroll) + 30)
+            score_tiles * (task.key_depth * step_cycles(scores.rows, vectors, unroll) / rate + 30)
             + score_tiles * scores.rows * vectors * 9
             + value_tiles * (per_value_tile + key_blocks * 60)
             + vectors * (task.key_depth * 5 + key_blocks * 20)
         )
-        head_bytes = 4 * blocking.keys * (task.key_depth + blocking.value_pitch)
+        head_bytes = (
+            4 // blocking.dot.group * blocking.keys * (task.key_depth + blocking.value_pitch)
+        )
         block_bytes = 4 * blocking.key_block * (blocking.width + blocking.value_width)
         rereads = value_tiles * share * head_bytes / 2 * spilled(block_bytes, target.l1_bytes)
         demand = Demand(

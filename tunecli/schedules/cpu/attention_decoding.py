@@ -11,7 +11,7 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.attention import Attention
 from tunecli.schedules.cpu.attention_cache import KeyRows
 from tunecli.schedules.cpu.attention_softmax import LOWEST, masked, share, weight
-from tunecli.schedules.cpu.blocks import Split, edge_mask, unravel, vector_steps
+from tunecli.schedules.cpu.blocks import Split, edge_mask, fold_each, unravel, vector_steps
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.sizes import minimum
@@ -82,7 +82,7 @@ class Decoding:
                 part = k.load(self.query + column, lanes, mask)
                 for row, (total,) in zip(rows, tile.sums, strict=True):
                     total.set(k.fma(k.load(row + column, lanes, mask), part, total.get()))
-            score = _lane_sums(k, [total.get() for (total,) in tile.sums]) * task.scale
+            score = fold_each(k, [total.get() for (total,) in tile.sums], add) * task.scale
             present = k.lane_mask(seen - start, lanes)
             if (strides := task.mask_strides) is not None:
                 at = k.operands["mask"] + dot([*position, first + start], strides)
@@ -148,14 +148,3 @@ class Decoding:
                 sums.set(k.fma(k.load(partial + start, lanes), rescale, sums.get()))
             y = k.operands["y"] + (row * task.value_depth + start)
             k.store(y, sums.get() * share(k, task, total.get()), mask)
-
-
-def _lane_sums(k: CpuKernel, vectors: list[Value]) -> Value:
-    """As many vectors as lanes become one, whose every lane is the sum of one of them."""
-    lanes = len(vectors)
-    while len(vectors) > 1:
-        vectors = [
-            k.shuffle(a, b, range(0, 2 * lanes, 2)) + k.shuffle(a, b, range(1, 2 * lanes, 2))
-            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
-        ]
-    return vectors[0]

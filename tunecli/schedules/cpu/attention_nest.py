@@ -1,23 +1,26 @@
 """Attention for many queries, in register tiles.
 
 A block of queries lies across the lanes and the keys run down the rows, so the softmax needs no
-sum across lanes and only the queries are transposed. Keys are taken a block at a time, and what
-has been summed so far is rescaled whenever a block raises a query's largest score.
+sum across lanes and only the queries are transposed.
 """
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from tunecli.ir.math import any_lane
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.ops.attention import DROPPING, Attention
+from tunecli.ops.attention import DROPPING, SUMMED_KEYS, Attention
 from tunecli.schedules.cpu.attention_cache import KeyRows
-from tunecli.schedules.cpu.attention_softmax import LOWEST, masked, share, weight
-from tunecli.schedules.cpu.blocks import Remembered, Split, copy, fill, unravel, vector_steps
+from tunecli.schedules.cpu.attention_softmax import LOWEST, masked, share
+from tunecli.schedules.cpu.blocks import Remembered, Split, fill, unravel, vector_steps
 from tunecli.schedules.cpu.packing import pack_panel, panel_rows
 from tunecli.schedules.cpu.tile import Tile, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config
-from tunecli.sizes import at_most, maximum
+from tunecli.sizes import Size, maximum
+from tunecli.targets.cpu.dots import dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -25,44 +28,61 @@ _COUNTING = -1e10
 """Beside a key whose mask is above this, one at or below `DROPPING` gets no weight."""
 
 
+class Keys(NamedTuple):
+    first: Index
+    count: Value
+
+
 class Blocking:
     def __init__(self, task: Attention, config: Config, target: CpuTarget) -> None:
         self.scores, self.values = tile_shape(config["tile"]), tile_shape(config["value_tile"])
-        self.query_vectors = Split.at_most(
-            ceil_div(task.queries, target.lanes), self.scores.vectors
-        )
+        self.dot = dots_for(task.precision, target)[0]
+        vectors = ceil_div(task.queries, target.lanes)
+        self.query_vectors = Split.at_most(vectors, self.scores.vectors)
         self.width = self.query_vectors.largest * target.lanes
-        self.keys = round_up(task.keys, self.scores.rows)
-        key_tiles = Split.at_most(self.keys // self.scores.rows, config["key_tiles"])
-        self.key_block = max(key_tiles.largest, 1) * self.scores.rows
+        self.keys = round_up(round_up(task.keys, self.dot.group), self.scores.rows)
+        self.key_block = SUMMED_KEYS
+        if "key_tiles" in config:
+            key_tiles = Split.at_most(self.keys // self.scores.rows, config["key_tiles"])
+            self.key_block = max(key_tiles.largest, 1) * self.scores.rows
         self.value_width = self.values.vectors * target.lanes
         self.value_pitch = round_up(task.value_depth, self.value_width)
         self.unroll: int = config["unroll"]
 
 
-class AttentionNest:
-    """A thread's scratch, and the steps that work on it."""
+class AttentionNest(ABC):
+    """A thread's scratch and the steps that work on it, but for those that a precision decides."""
 
     def __init__(self, k: CpuKernel, task: Attention, rows: KeyRows, blocking: Blocking) -> None:
         self.k, self.task, self.rows, self.blocking = k, task, rows, blocking
         self.lanes, width = k.target.lanes, blocking.width
-        # The last value tile may hang over the block's queries. What it sums there is not used.
-        overhung = width + blocking.values.rows
-        self.keys = k.thread_scratch(blocking.keys * task.key_depth)
+        self.overhung = width + blocking.values.rows
+        """The last value tile may hang over the block's queries. What it sums there is not used."""
         self.key_bias = k.thread_scratch(blocking.keys)
-        self.values = k.thread_scratch(task.keys * blocking.value_pitch)
         self.queries = k.thread_scratch(panel_rows(k, task.key_depth) * width)
-        self.scores = k.thread_scratch(blocking.key_block * width + overhung)
-        self.sums = k.thread_scratch(overhung * blocking.value_pitch)
-        self.largest, self.block_largest, self.total, self.rescale = (
-            k.thread_scratch(overhung) for _ in range(4)
-        )
+        self.sums = k.thread_scratch(self.overhung * blocking.value_pitch)
+        self.largest, self.total = k.thread_scratch(width), k.thread_scratch(width)
         strides = task.mask_strides
         self.mask_by_key = strides is not None and (strides[2] == 0 or task.queries == 1)
         self.mask: Pointer | None = None
         if strides is not None and not self.mask_by_key:
             self.mask = k.thread_scratch(maximum(blocking.keys, panel_rows(k, task.keys)) * width)
         self.biased = self.mask_by_key or blocking.keys != task.keys
+
+    @abstractmethod
+    def pack_head(self, image: Index, key_head: Index) -> None:
+        """Gather a head's keys and values, which lie a whole model width apart."""
+
+    @abstractmethod
+    def pack_queries(self, source: Pointer, pitch: Size, queries: Value) -> None: ...
+
+    @abstractmethod
+    def products(self, key: Value, vectors: int) -> list[list[Value]]:
+        """The scaled products of a tile of keys with the block's queries."""
+
+    @abstractmethod
+    def attend(self, first_query: Index, queries: Value, keys: Value) -> None:
+        """Leave the block's weighted values in `sums`, and its total weights in `total`."""
 
     def emit(self) -> None:
         k, task, blocking = self.k, self.task, self.blocking
@@ -75,31 +95,14 @@ class AttentionNest:
                 self.pack_head(image, key_head)
             with biased.unless_holding(dot([image, head], (task.mask_strides or (0, 0))[:2])):
                 visible.set(self._pack_key_bias(image, head))
-            first, vectors = blocks.begin(k, block) * self.lanes, blocks.size(k, block)
-            queries = k.minimum(task.queries - first, vectors * self.lanes)
+            first = blocks.begin(k, block) * self.lanes
+            queries = k.minimum(task.queries - first, blocks.size(k, block) * self.lanes)
             self._begin_queries([image, head, first], queries)
             stop = k.minimum(visible.get(), self._pack_mask([image, head, first], queries))
             if task.causal:
                 stop = k.minimum(stop, first + queries + (task.keys - task.queries))
-            with k.loop(0, stop, blocking.key_block) as key:
-                count = k.minimum(stop - key, blocking.key_block)
-                for present in k.cases(vectors, blocks.sizes):
-                    self._score(first, present, key, count)
-                self._exponentiate(queries, count)
-                self._add_values(queries, key, count)
+            self.attend(first, queries, stop)
             self._write(image * task.queries + first, head, queries)
-
-    def pack_head(self, image: Index, key_head: Index) -> None:
-        """Gather a head's keys and values, which lie a whole model width apart."""
-        k, task, pitch = self.k, self.task, self.blocking.value_pitch
-        with k.loop(task.keys) as key:
-            source = self.rows.at("k", image, key_head, key)
-            copy(k, self.keys + key * task.key_depth, source, task.key_depth)
-            row = self.values + key * pitch
-            copy(k, row, self.rows.at("v", image, key_head, key), task.value_depth)
-            fill(k, row + task.value_depth, pitch - task.value_depth)
-        with k.loop(task.keys, self.blocking.keys) as key:
-            fill(k, self.keys + key * task.key_depth, task.key_depth)
 
     def _pack_key_bias(self, image: Index, head: Index) -> Index:
         """What is added to all scores of each key. Returns how many keys can have weight."""
@@ -147,31 +150,23 @@ class AttentionNest:
             source, pitch = embedded, task.key_depth
         self.pack_queries(source, pitch, queries)
         fill(k, self.largest, width, LOWEST)
-        fill(k, self.block_largest, width, LOWEST)
         fill(k, self.total, width)
         with k.when(k.compare("==", task.keys, 0)):
             fill(k, self.sums, width * self.blocking.value_pitch)
 
-    def pack_queries(self, source: Pointer, pitch: int, queries: Value) -> None:
-        shape, width = (self.task.key_depth, queries), self.blocking.width
-        pack_panel(self.k, self.queries, width, source, shape, (1, pitch), self.task.scale)
+    def score(self, scores: Pointer, first_query: Index, queries: Value, keys: Keys) -> None:
+        """Store some keys' scores, and each query's largest so far."""
+        vectors = (queries + (self.lanes - 1)) // self.lanes
+        for present in self.k.cases(vectors, self.blocking.query_vectors.sizes):
+            self._score(scores, first_query, present, keys)
 
-    def products(self, key: Value, vectors: int) -> list[list[Value]]:
-        """The scaled products of a tile of keys with the block's queries."""
-        depth, blocking = self.task.key_depth, self.blocking
-        tile = Tile(self.k, blocking.scores.rows, vectors)
-        keys = [self.keys + (key + row) * depth for row in range(tile.rows)]
-        tile.multiply(keys, self.queries, depth, right_step=blocking.width, unroll=blocking.unroll)
-        return [[total.get() for total in row] for row in tile.sums]
-
-    def _score(self, first_query: Index, vectors: int, first_key: Value, count: Value) -> None:
-        """A key block's scores, and each query's largest so far."""
+    def _score(self, scores: Pointer, first_query: Index, vectors: int, keys: Keys) -> None:
         k, task, lanes, width = self.k, self.task, self.lanes, self.blocking.width
-        with k.loop(0, count, self.blocking.scores.rows) as start:
-            key = first_key + start
+        with k.loop(0, keys.count, self.blocking.scores.rows) as start:
+            key = start + keys.first
             products = self.products(key, vectors)
             for vector, column in enumerate(range(0, vectors * lanes, lanes)):
-                largest = k.load(self.block_largest + column, lanes)
+                largest = k.load(self.largest + column, lanes)
                 for row, score in enumerate(one[vector] for one in products):
                     if self.biased:
                         score = masked(k, task, score, k.load(self.key_bias + (key + row)))
@@ -183,49 +178,16 @@ class AttentionNest:
                         query = k.vector(range(column - row, column - row + lanes), "int32")
                         score = k.select(query >= lead, score, -math.inf)
                     largest = k.maximum(largest, score)
-                    k.store(self.scores + ((start + row) * width + column), score)
-                k.store(self.block_largest + column, largest)
+                    k.store(scores + ((start + row) * width + column), score)
+                k.store(self.largest + column, largest)
 
-    def _exponentiate(self, queries: Value, count: Value) -> None:
-        k, lanes = self.k, self.lanes
-        with k.loop(0, queries, lanes) as column:
-            largest = k.load(self.block_largest + column, lanes)
-            total = self.weigh(self.scores + column, largest, count)
-            rescale = weight(k, k.load(self.largest + column, lanes), largest)
-            k.store(self.rescale + column, rescale)
-            k.store(self.largest + column, largest)
-            k.store(self.total + column, k.fma(k.load(self.total + column, lanes), rescale, total))
-
-    def weigh(self, scores: Pointer, largest: Value, count: Value) -> Value:
-        """Turn the scores of a vector of queries into weights, and return their totals."""
-        k, rows = self.k, self.blocking.scores.rows
-        total = k.variable(k.vector([0.0] * self.lanes, "float32"))
-        with k.loop(0, count, rows) as key:
-            for row in range(rows):
-                at = scores + (key + row) * self.blocking.width
-                weights = weight(k, k.load(at, self.lanes), largest)
-                k.store(at, weights)
-                total.set(total.get() + weights)
-        return total.get()
-
-    def _add_values(self, queries: Value, first_key: Value, count: Value) -> None:
-        k, blocking = self.k, self.blocking
-        rows, pitch = blocking.values.rows, blocking.value_pitch
-        lower = ceil_div(rows, 2)
+    def value_tiles(self, queries: Value) -> Iterator[tuple[Value, Value, Tile]]:
+        """Emits a `for` body for each tile of the sums, with its first query and channel."""
+        k, blocking, rows = self.k, self.blocking, self.blocking.values.rows
+        lower, pitch = ceil_div(rows, 2), blocking.value_pitch
         with k.loop(0, pitch, blocking.value_width) as column, k.loop(0, queries, rows) as query:
-            sums = self.sums + (query * pitch + column)
             for height in k.cases(k.select(queries - query > lower, rows, lower), (rows, lower)):
-                tile = Tile(k, height, blocking.values.vectors)
-                if not at_most(self.task.keys, blocking.key_block):
-                    with k.when(first_key > 0):
-                        tile.load(sums, pitch)
-                        for row, vector in tile.cells():
-                            total = tile.sums[row][vector]
-                            total.set(total.get() * k.load(self.rescale + (query + row)))
-                weights = [self.scores + (query + row) for row in range(height)]
-                values = self.values + (first_key * pitch + column)
-                tile.multiply(weights, values, count, left_step=blocking.width, right_step=pitch)
-                tile.store(sums, pitch)
+                yield query, column, Tile(k, height, blocking.values.vectors, blocking.dot)
 
     def _write(self, first_row: Index, head: Index, queries: Value) -> None:
         k, task = self.k, self.task

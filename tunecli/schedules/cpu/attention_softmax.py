@@ -13,6 +13,8 @@ LOWEST = float(np.finfo(np.float32).min)
 
 _POWER_OF_TWO = (1.0, 0.693146977, 0.240222420, 0.0555073384, 0.00967152139, 0.00132647161)
 """A polynomial for 2 ** x on [-0.5, 0.5], from the constant term up."""
+_ROUGH_POWER_OF_TWO = (1.0, 0.693282970, 0.242211375, 0.0550089590)
+"""The same within 1e-4, for weights that are about to be rounded to 12 bits or fewer."""
 _BIAS, _FRACTION_BITS = 127, 23
 
 
@@ -20,16 +22,19 @@ def masked(k: CpuKernel, task: Attention, score: Value, mask: Value) -> Value:
     return k.select(mask <= DROPPING, mask, score + mask) if task.mask_drops else score + mask
 
 
-def weight(k: CpuKernel, score: Value, largest: Value) -> Value:
-    """`exp(score - largest)`. It cannot overflow, which makes it shorter than `math.exp`."""
+def weight(
+    k: CpuKernel, score: Value, largest: Value, rough: bool = False, times: int = 1
+) -> Value:
+    """`times * exp(score - largest)`. It cannot overflow, which makes it shorter than `math.exp`."""
     x = k.maximum(score - largest, -_BIAS * math.log(2))
     # Adding this rounds to an integer n, and leaves the exponent field of 2 ** n in the low bits.
     shifter = 1.5 * 2**_FRACTION_BITS + _BIAS
     shifted = k.fma(x, math.log2(math.e), shifter)
     rest = k.fma(x, math.log2(math.e), shifter - shifted)
-    total = k.constant(_POWER_OF_TWO[-1], x.type)
-    for coefficient in reversed(_POWER_OF_TWO[:-1]):
-        total = k.fma(total, rest, coefficient)
+    *lower, highest = _ROUGH_POWER_OF_TWO if rough else _POWER_OF_TWO
+    total = k.constant(highest * times, x.type)
+    for coefficient in reversed(lower):
+        total = k.fma(total, rest, coefficient * times)
     return total * k.bitcast(k.bitcast(shifted, "int32") << _FRACTION_BITS, "float32")
 
 

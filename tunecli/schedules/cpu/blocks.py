@@ -1,6 +1,6 @@
 """Cutting ranges into blocks and vectors, with their edges."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -119,6 +119,17 @@ def zeros(k: CpuKernel, count: Size) -> Pointer:
     scratch = k.thread_scratch(count)
     fill(k, scratch, count)
     return scratch
+
+
+def fold_each(
+    k: CpuKernel, vectors: list[Value], combine: Callable[[Value, Value], Value]
+) -> Value:
+    """As many vectors as lanes become one, whose every lane combines the lanes of one of them."""
+    evens, odds = (range(first, 2 * len(vectors), 2) for first in (0, 1))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(k.shuffle(a, b, evens), k.shuffle(a, b, odds)) for a, b in pairs]
+    return vectors[0]
 
 
 class Remembered:
