@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class Attention(Task):
     mask_drops: bool = False
     """The mask comes from a `Where`: a score that it drops has no effect, even if not finite."""
     cache: Cache | None = None
-    precision: str = "float32"
+    rounding: Literal["float32", "bfloat16", "int16", "int8"] = "float32"
     """The format to which both products' operands are rounded. A narrow one allows no cache."""
 
     @property
@@ -104,6 +104,10 @@ class Attention(Task):
     @property
     def key_heads(self) -> int:
         return self.heads // self.heads_per_key
+
+    @property
+    def precision(self) -> str:
+        return self.rounding
 
     @property
     def levels(self) -> Levels | None:

@@ -8,6 +8,7 @@ from tunecli.ops.attention import Attention, Cache
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.narrow import Formats, narrowed
 from tunecli.ops.separable import Separable
 from tunecli.ops.strided import dense_strides
 from tunecli.sizes import Symbol, symbols_in
@@ -117,6 +118,17 @@ def depthwise_convs(draw, lanes, opened=False):
 
 
 @st.composite
+def narrow_depthwise_convs(draw, lanes, opened=False):
+    conv = draw(depthwise_convs(lanes, opened))
+    precision = draw(st.sampled_from(["int8", "int8", "int16", "bfloat16"]))
+    levels = draw(st.sampled_from(["uint8", "uint16"][: 1 + (precision == "int16")]))
+    x = draw(st.sampled_from(["bfloat16" if precision == "bfloat16" else levels, "float32"]))
+    measured = x == "float32" and precision != "bfloat16" and draw(st.booleans())
+    y = draw(st.sampled_from(["float32", "uint8", "bfloat16"]))
+    return narrowed(conv, Formats(precision, "tensor" if measured else "fixed", levels, x, y=y))
+
+
+@st.composite
 def separables(draw, opened=False):
     batch, channels = draw(batches(opened)), draw(sizes.filter(lambda size: size > 1))
     expands, projects = draw(st.sampled_from([(True, True), (True, False), (False, True)]))
@@ -186,4 +198,4 @@ def attentions(draw, opened=False, few=False):
 @st.composite
 def narrow_attentions(draw, opened=False):
     task = draw(attentions(opened).filter(lambda task: task.cache is None))
-    return replace(task, precision=draw(st.sampled_from(["int8", "int16", "bfloat16"])))
+    return replace(task, rounding=draw(st.sampled_from(["int8", "int16", "bfloat16"])))

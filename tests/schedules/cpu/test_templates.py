@@ -22,6 +22,7 @@ OPEN_CASES = {
         lambda lanes, opened: strategies.winograd_convs(opened),
     ),
     "depthwise": ("depthwise", strategies.depthwise_convs),
+    "narrow_depthwise": ("depthwise", strategies.narrow_depthwise_convs),
     "separable": ("separable", lambda lanes, opened: strategies.separables(opened)),
     "batch_matmul": ("batch_matmul", lambda lanes, opened: strategies.batch_matmuls(opened)),
     "attention": ("attention", lambda lanes, opened: strategies.attentions(opened)),

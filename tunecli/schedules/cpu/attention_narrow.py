@@ -14,14 +14,13 @@ from tunecli.schedules.cpu.attention_cache import KeyRows
 from tunecli.schedules.cpu.attention_nest import AttentionNest, Blocking, Keys
 from tunecli.schedules.cpu.attention_softmax import weight
 from tunecli.schedules.cpu.blocks import edge_mask, fill, fold_each, vector_steps
+from tunecli.schedules.cpu.narrow_input import ROUNDER
 from tunecli.schedules.cpu.packing import pack_panel
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.sizes import Size
 from tunecli.targets.cpu.kernel import CpuKernel
 
-_ROUNDER = 1.5 * 2**23
-"""Added to a small float, it leaves the nearest integer in the low bits."""
 _UNSIGNED = 128
 """Added to int8 keys, since the left operand is unsigned."""
 _ONES = {"bfloat16": 0x3F803F80, "int16": 0x00010001, "int8": 0x01010101}
@@ -58,7 +57,7 @@ class NarrowNest(AttentionNest):
         k = self.k
         if factor is None:
             return k.to_bfloat16(x)
-        return k.cast(k.bitcast(x * factor + (_ROUNDER + offset), "int32"), f"uint{self.bits}")
+        return k.cast(k.bitcast(x * factor + (ROUNDER + offset), "int32"), f"uint{self.bits}")
 
     def _word(self, members: list[Value]) -> Value:
         """Each lane's word from the low bits of its members."""
@@ -213,7 +212,7 @@ class NarrowNest(AttentionNest):
             ]
             unrounded.set(unrounded.get() + reduce(Value.__add__, weights))
             if self.levels:
-                packed = self._word([k.bitcast(one + _ROUNDER, "int32") for one in weights])
+                packed = self._word([k.bitcast(one + ROUNDER, "int32") for one in weights])
             else:
                 packed = self._word([(k.bitcast(one, "uint32") + 0x8000) >> 16 for one in weights])
             k.store(self.weights + (word * width + column), packed)

@@ -25,7 +25,7 @@ def masked(k: CpuKernel, task: Attention, score: Value, mask: Value) -> Value:
 def weight(
     k: CpuKernel, score: Value, largest: Value, rough: bool = False, times: int = 1
 ) -> Value:
-    """`times * exp(score - largest)`. It cannot overflow, which makes it shorter than `math.exp`."""
+    """`times * exp(score - largest)`. It cannot overflow, so it is shorter than `math.exp`."""
     x = k.maximum(score - largest, -_BIAS * math.log(2))
     # Adding this rounds to an integer n, and leaves the exponent field of 2 ** n in the low bits.
     shifter = 1.5 * 2**_FRACTION_BITS + _BIAS

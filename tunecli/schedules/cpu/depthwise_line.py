@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tunecli.ir.half import from_bfloat16_bits
+from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Axis, Conv
 from tunecli.schedules.cpu.blocks import Split, edge_mask, within
-from tunecli.schedules.cpu.output import Output
+from tunecli.schedules.cpu.output import TileOutput
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Tile
-from tunecli.schedules.indexing import ceil_div
+from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.sizes import Size, bounds, symbols_in
+from tunecli.targets.cpu.dots import FMA, Dot
 from tunecli.targets.cpu.kernel import CpuKernel
 
 TAPS_HELD = 8
@@ -66,37 +69,76 @@ def _open_strips(k: CpuKernel, axis: Axis, pixels: int) -> Iterator[tuple[Index,
             yield k.minimum(first, axis.output - length), Strip.anywhere(axis, length)
 
 
-class LineWriter:
-    """Emits the depthwise sums of one output line, from input lines that may lie anywhere."""
+def tap_words(kernel: int, group: int) -> list[int]:
+    """The last tap of each word of `group` neighbouring taps. The last word may overlap."""
+    return [*range(group - 1, kernel - 1, group), kernel - 1]
 
-    def __init__(self, k: CpuKernel, conv: Conv, pixels: int, pitch: Size) -> None:
-        """`pixels` outputs are summed at once. Input pixels lie `pitch` floats apart."""
-        self.k, self.conv, self.pixels, self.pitch = k, conv, pixels, pitch
+
+@dataclass(frozen=True)
+class Inputs:
+    """How a line's inputs are stored and multiplied."""
+
+    pitch: Size
+    """From one pixel to the next."""
+    dtype: str = "float32"
+    """Bfloat16 is uint16, and differs from integers in having no `zero`."""
+    dot: Dot = FMA
+    zero: Value | None = None
+
+
+class LineWriter:
+    """Emits the depthwise sums of one output line, from input lines that may lie anywhere.
+
+    A dot instruction takes neighbouring taps together: each input is shifted into a word that
+    holds the ones before it.
+    """
+
+    def __init__(self, k: CpuKernel, conv: Conv, pixels: int, inputs: Inputs) -> None:
+        """`pixels` outputs are summed at once."""
+        self.k, self.conv, self.pixels, self.inputs = k, conv, pixels, inputs
         self.axis, self.width = conv.axes[-1], conv.in_channels // conv.groups
-        self._lines, self._taps = (k.local("int64", math.prod(conv.kernel[:-1])) for _ in range(2))
+        self.words, lanes = tap_words(self.axis.kernel, inputs.dot.group), k.target.lanes
+        self.outer_taps = math.prod(conv.kernel[:-1])
+        self._lines, self._taps = (k.local("int64", self.outer_taps) for _ in range(2))
         self._count = k.variable(0)
-        self._zeros = k.table([0] * k.target.lanes, "float32")
+        size: Size = lanes
+        self._zero = k.constant(0, Type(inputs.dtype, lanes))
+        if inputs.zero is not None:
+            self._zero = k.broadcast(k.cast(inputs.zero, inputs.dtype), lanes)
+            size += self.axis.size * inputs.pitch * (len(conv.axes) > 1)
+        self._padding = k.thread_scratch(round_up(size, lanes), inputs.dtype)
+        with k.loop(0, size, lanes) as start:
+            k.store(self._padding + start, self._zero)
 
     def forget_lines(self) -> None:
         self._count.set(0)
 
     def add_line(self, outer_tap: Value, line: Pointer) -> None:
-        """Name the input line of a tap of the other axes. A tap in the padding has none."""
+        """Name the input line of a tap of the other axes."""
         k, count = self.k, self._count.get()
         k.store_pointer(self._lines + count, line)
         k.store(self._taps + count, outer_tap)
         self._count.set(count + 1)
 
-    def write(self, weights: Pointer, output: Output, first_vector: Index, vectors: Index) -> None:
+    def add_padding(self, outer_tap: Value) -> None:
+        """A tap in the padding reads zero points, unless those add nothing."""
+        if self.inputs.zero is not None:
+            with self.k.when(self.inputs.zero.ne(self.inputs.dot.left_offset)):
+                self.add_line(outer_tap, self._padding)
+
+    def write(
+        self, weights: Pointer, output: TileOutput, first_vector: Index, vectors: Index
+    ) -> None:
         """Some channel vectors of the line. `output` is at its first pixel and channel."""
         k, conv, lanes = self.k, self.conv, self.k.target.lanes
         strips = _open_strips if symbols_in(self.axis) else _fixed_strips
+        vector_words = self.outer_taps * self.width * len(self.words) * lanes
         for first, strip in strips(k, self.axis, self.pixels):
             with k.loop(first_vector, first_vector + vectors) as vector:
-                own = weights + vector * (conv.depth * lanes)
+                own = weights.as_dtype("float32") + vector * vector_words
                 corner = output.at(first, vector * lanes)
                 for channels in panel_cases(k, vector, conv.out_channels, lanes):
-                    sums = Tile(k, strip.outputs, 1)
+                    sums = Tile(k, strip.outputs, 1, self.inputs.dot)
                     corner.start(sums, channels)
                     self._sum(sums, strip, first, vector * lanes, own, edge_mask(k, channels))
                     corner.finish(sums, channels)
@@ -111,27 +153,52 @@ class LineWriter:
         mask: Value | None,
     ) -> None:
         """Load each input once, and add it to every output that it reaches."""
-        k, axis, lanes = self.k, self.axis, sums.lanes
-        start = first * axis.stride - axis.pad_before
+        k, axis, lanes, inputs = self.k, self.axis, sums.lanes, self.inputs
+        start, group = first * axis.stride - axis.pad_before, inputs.dot.group
         with k.loop(self._count.get()) as number, k.loop(self.width) as member:
-            line = k.load_pointer(self._lines + number, "float32") + (start * self.pitch + channel)
-            row = k.load(self._taps + number) * self.width + member
-            for lowest in range(0, axis.kernel, TAPS_HELD):
-                taps = range(lowest, min(lowest + TAPS_HELD, axis.kernel))
+            line = k.load_pointer(self._lines + number, inputs.dtype)
+            line += start * inputs.pitch + channel
+            row = weights + (k.load(self._taps + number) * self.width + member) * (
+                len(self.words) * lanes
+            )
+            for lowest in range(0, len(self.words), TAPS_HELD):
+                ends = self.words[lowest : lowest + TAPS_HELD]
                 held = {
-                    tap: k.load(weights + (row * axis.kernel + tap) * lanes, lanes) for tap in taps
+                    tap: k.load(row + (lowest + at) * lanes, lanes) for at, tap in enumerate(ends)
                 }
+                taps = range(max(ends[0] - group + 1, 0), ends[-1] + 1)
+                words: dict[int, Value] = {}
                 for position, uses in _uses(axis, strip.outputs, taps):
-                    source = line + position * self.pitch
-                    if position not in strip.present:
-                        if not strip.checked:
-                            continue
+                    source = line + position * inputs.pitch
+                    if position in strip.present:
+                        stored = k.load(source, lanes, mask)
+                    elif strip.checked:
                         inside = within(k, start + position, axis.size)
-                        source = k.select(inside, source, self._zeros)
-                    value = self._of_group(k.load(source, lanes, mask), member)
+                        stored = k.load(k.select(inside, source, self._padding), lanes, mask)
+                    elif group == 1 and inputs.zero is None:
+                        continue
+                    else:
+                        stored = self._zero
+                    word = self._word(stored, member, words.get(position - axis.dilation))
+                    words[position] = word
                     for pixel, tap in uses:
-                        total = sums.sums[pixel][0]
-                        total.set(k.fma(value, held[tap], total.get()))
+                        if tap in held:
+                            total = sums.sums[pixel][0]
+                            total.set(inputs.dot.add(k, total.get(), word, held[tap]))
+
+    def _word(self, stored: Value, member: Value, before: Value | None) -> Value:
+        """The left operand of the tap that ends at an input, given that of the input before."""
+        k, inputs = self.k, self.inputs
+        if inputs.dtype == "float32":
+            return self._of_group(stored, member)
+        if inputs.dot.group == 1:
+            if inputs.zero is None:
+                return self._of_group(from_bfloat16_bits(k, stored), member)
+            return self._of_group(k.cast(k.cast(stored, "int32"), "float32"), member)
+        value = self._of_group(k.bitcast(k.cast(stored, "int32"), "float32"), member)
+        earlier = 0 if before is None else k.bitcast(before, "int32")
+        shifted = k.intrinsic("fshr", k.bitcast(value, "int32"), earlier, 32 // inputs.dot.group)
+        return k.bitcast(shifted, "float32")
 
     def _of_group(self, value: Value, member: Value) -> Value:
         """In each lane, the input number `member` of that lane's group."""

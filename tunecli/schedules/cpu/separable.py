@@ -10,7 +10,7 @@ from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import Split, unravel, within
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.depthwise import VectorWeights, line_cycles, pixel_choices
-from tunecli.schedules.cpu.depthwise_line import LineWriter
+from tunecli.schedules.cpu.depthwise_line import Inputs, LineWriter
 from tunecli.schedules.cpu.output import Output, activation_cost
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
 from tunecli.schedules.cpu.tile import Lookahead, Tile, TileShape, tile_choices, tile_shape
@@ -110,7 +110,7 @@ class _Nest:
         self.rows, self.columns = middle.axes
         self.channels = middle.in_channels
         self.pitch = round_up(self.channels, k.target.lanes) if task.expand else self.channels
-        self.writer = LineWriter(k, middle, config["pixels"], self.pitch)
+        self.writer = LineWriter(k, middle, config["pixels"], Inputs(self.pitch))
         if task.expand:
             self.reader = WindowReader(k, Windows(task.expand), k.operands["x"])
             self.ring = k.thread_scratch(self.rows.reach * self.columns.size * self.pitch)
