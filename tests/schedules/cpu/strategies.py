@@ -157,7 +157,7 @@ def strides_of(draw, shape, keep_last=False):
 @st.composite
 def batch_matmuls(draw, opened=False):
     batch = tuple(draw(st.lists(extents("batch", st.integers(1, 3), opened, most=3), max_size=2)))
-    m, k, n = (draw(extents(name, sizes, opened, int(name == "k"))) for name in "mkn")
+    m, k, n = (draw(extents(name, sizes, opened)) for name in "mkn")
     a, b = draw(strides_of((*batch, m, k))), draw(strides_of((*batch, k, n)))
     if batch and draw(st.booleans()):
         b = (0, *b[1:])

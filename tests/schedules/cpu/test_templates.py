@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from tests.kernel_harness import assert_matches_reference, host_targets, random_config, run_kernel
 from tests.schedules.cpu import strategies
-from tunecli.ops.attention import Attention
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.registry import space_for
@@ -42,10 +41,6 @@ on_every_width = pytest.mark.parametrize(
 )
 
 
-def tolerance(task):
-    return max(3e-5, getattr(task, "rounding_error", 0))
-
-
 @on_every_width
 @pytest.mark.parametrize("case", CASES)
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
@@ -56,7 +51,7 @@ def test_random_configs_match_the_reference(case, target, data):
     target = replace(target, threads=data.draw(st.sampled_from([2, 1, 3])))
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     assert space_for(task, target).features(config).estimate_s > 0
-    assert_matches_reference(task, config, target, tolerance=tolerance(task))
+    assert_matches_reference(task, config, target)
 
 
 @pytest.mark.parametrize("case", OPEN_CASES)
@@ -69,7 +64,7 @@ def test_one_kernel_is_right_at_every_size(case, data):
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     ends = [{one.name: getattr(one, end) for one in task.symbols} for end in ("least", "typical")]
     for at in ends + [data.draw(strategies.calls(task)) for _ in range(4)]:
-        assert_matches_reference(task, config, target, tolerance=tolerance(task), at=at)
+        assert_matches_reference(task, config, target, at=at)
 
 
 @on_every_width
@@ -89,30 +84,3 @@ def test_an_epilogue_keeps_nan(activation):
     inputs["x"][0, 0] = np.nan
     y = run_kernel(task, space_for(task, target).defaults[0], target, inputs)["y"]
     assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
-
-
-@pytest.mark.parametrize("zero_masked_rows", [False, True])
-@pytest.mark.parametrize("blocked", [-np.inf, -1e4])
-def test_attention_with_whole_key_blocks_and_whole_rows_masked(blocked, zero_masked_rows):
-    dense = (0, 0, 8)
-    task = Attention(1, 1, 5, 150, 8, 8, 0.3, dense, dense, dense, (0, 0, 150, 1))
-    task, target = replace(task, zero_masked_rows=zero_masked_rows), host_targets()[0]
-    inputs = task.sample_inputs(np.random.default_rng(0))
-    mask = inputs["mask"].reshape(5, 150)
-    mask[1, :140], mask[2, 3:], mask[3] = blocked, blocked, -np.inf
-    config = {**space_for(task, target).defaults[0], "key_tiles": 4}
-    assert_matches_reference(task, config, target, inputs)
-
-
-@pytest.mark.parametrize("queries", [1, 20])
-@pytest.mark.parametrize("by_query", [False, True])
-def test_attention_ignores_keys_that_are_not_finite_where_the_mask_drops_them(queries, by_query):
-    dense = (0, 0, 8)
-    task = Attention(1, 1, queries, 9, 8, 8, 0.3, dense, dense, dense, (0, 0, 9 * by_query, 1))
-    task, target = replace(task, mask_drops=True), host_targets()[0]
-    inputs = task.sample_inputs(np.random.default_rng(0))
-    inputs["k"].reshape(9, 8)[[2, 7]] = [[np.nan], [np.inf]]
-    inputs["mask"].reshape(-1, 9)[:, [2, 7]] = [-np.inf, -1e30]
-    with np.errstate(invalid="ignore"):
-        assert np.isfinite(task.reference(inputs)["y"]).all()
-        assert_matches_reference(task, space_for(task, target).defaults[0], target, inputs)

@@ -96,7 +96,10 @@ class NarrowNest(AttentionNest):
     def pack_head(self, image: Index, key_head: Index) -> None:
         k, task, pitch = self.k, self.task, self.blocking.value_pitch
         self._pack_keys(self.rows.at("k", image, key_head, 0))
-        values, level = self.rows.at("v", image, key_head, 0), self.levels and self.levels.values
+        values, level = (
+            self.rows.at("v", image, key_head, 0),
+            self.levels.values if self.levels else None,
+        )
         with k.loop(0, pitch, self.lanes) as column:
             shape = (
                 task.keys,
@@ -138,7 +141,10 @@ class NarrowNest(AttentionNest):
     def pack_queries(self, source: Pointer, pitch: Size, queries: Value) -> None:
         k, task, lanes, width = self.k, self.task, self.lanes, self.blocking.width
         pack_panel(k, self.queries, width, source, (task.key_depth, queries), (1, pitch))
-        depth, level = round_up(task.key_depth, self.group), self.levels and self.levels.scores
+        depth, level = (
+            round_up(task.key_depth, self.group),
+            self.levels.scores if self.levels else None,
+        )
         fill(k, self.queries + task.key_depth * width, (depth - task.key_depth) * width)
         with k.loop(0, queries, lanes) as column:
             words = self.query_words + column

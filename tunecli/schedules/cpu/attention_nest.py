@@ -7,7 +7,7 @@ sum across lanes and only the queries are transposed.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tunecli.ir.math import any_lane
 from tunecli.ir.values import Index, Pointer, Value
@@ -28,7 +28,8 @@ _COUNTING = -1e10
 """Beside a key whose mask is above this, one at or below `DROPPING` gets no weight."""
 
 
-class Keys(NamedTuple):
+@dataclass(frozen=True)
+class Keys:
     first: Index
     count: Value
 

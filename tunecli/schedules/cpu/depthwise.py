@@ -34,7 +34,7 @@ def fits_in_a_vector(conv: Conv, target: CpuTarget) -> bool:
 
 @dataclass(frozen=True)
 class VectorWeights:
-    """Packs a weight as `[vector, *outer taps, input of the group, word of a line's taps, lane]`."""
+    """Packs a weight as `[vector, *outer taps, input of the group, word of a line, lane]`."""
 
     lanes: int
     dot: Dot = FMA

@@ -51,9 +51,9 @@ def _fixed_strips(k: CpuKernel, axis: Axis, pixels: int) -> Iterator[tuple[Index
         strips = [Strip.anywhere(axis, strip.outputs) for strip in strips]
     kinds = list(dict.fromkeys(strips))
     kind_of_tile = k.table([kinds.index(strip) for strip in strips], "int8")
-    with k.loop(tiles.parts) as tile:
-        for kind in k.cases(k.load(kind_of_tile + tile), range(len(kinds))):
-            yield tiles.begin(k, tile), kinds[kind]
+    with k.loop(tiles.parts) as number:
+        for kind in k.cases(k.load(kind_of_tile + number), range(len(kinds))):
+            yield tiles.begin(k, number), kinds[kind]
 
 
 def _open_strips(k: CpuKernel, axis: Axis, pixels: int) -> Iterator[tuple[Index, Strip]]:

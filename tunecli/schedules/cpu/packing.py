@@ -46,7 +46,7 @@ def pack_panel(
             source + (at if whole else k.minimum(at, columns - 1)) * column_stride
             for at in (column + lane for lane in range(lanes))
         ]
-        for row, mask in vector_steps(k, depth):
-            block = k.transpose([k.load(one + row, lanes, mask) for one in sources])
+        for top, mask in vector_steps(k, depth):
+            block = k.transpose([k.load(one + top, lanes, mask) for one in sources])
             for line, value in enumerate(block):
-                k.store(panel + ((row + line) * width + column), scaled(value))
+                k.store(panel + ((top + line) * width + column), scaled(value))
