@@ -13,6 +13,7 @@ from rich.text import Text
 
 from tunecli.cli.output import note, stderr_console
 from tunecli.records.limits import Limits
+from tunecli.records.precision import Variant
 from tunecli.records.reader import read_records
 from tunecli.records.run_state import RunState, run_states
 from tunecli.records.summary import ratio
@@ -24,11 +25,13 @@ from tunecli.records.types import (
     Resume,
     Run,
     TaskInfo,
+    TaskList,
     Trial,
     faults_of,
 )
 from tunecli.reports.causes import Incident
 from tunecli.reports.failures import failure_view
+from tunecli.reports.precision import variant_text
 from tunecli.reports.text import printable
 from tunecli.reports.units import counted, format_duration, format_ratio, format_time
 
@@ -72,6 +75,9 @@ class ProgressView:
     def _begin(self, run_state: RunState, verb: str) -> None:
         self._run_state, run = run_state, run_state.run
         self._earlier = run_state.trials, run_state.elapsed_s
+        if not run_state.has_tasks:
+            note(f"Choosing the precision of {run.options.workload} for {run.target}")
+            return
         note(f"{verb} {run.options.workload} for {run.target}: {counted(len(run.tasks), 'task')}")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(
@@ -88,6 +94,10 @@ class ProgressView:
         self._failed += bool(trial and trial.status not in PASSED)
         for fault in faults_of(event) if self._verbose else ():
             self._console.print(failure_view(Incident.of(trial or fault)))
+        if isinstance(event, Variant):
+            note(f"[{format_duration(event.elapsed_s)}] {variant_text(event)}")
+        elif isinstance(event, TaskList):
+            self._begin(run_state, "Tuning")
         if isinstance(event, Final) and self._stage == "searching":
             self._stage, self._next_at = "timing the finalists again", 0.0
         if time.monotonic() < self._next_at or not isinstance(event, Trial | Final):

@@ -32,7 +32,7 @@ class LayerList(Struct, frozen=True, kw_only=True, tag="layers"):
     elapsed_s: float = 0.0
 
 
-class Probe(Struct, frozen=True, kw_only=True, tag="probe"):
+class Sensitivity(Struct, frozen=True, kw_only=True, tag="sensitivity"):
     """The model's error with one layer, or for want of time a few, in a format."""
 
     layers: tuple[str, ...]
@@ -78,7 +78,7 @@ class PrecisionChoice(Struct, frozen=True, kw_only=True, tag="precision"):
     elapsed_s: float = 0.0
 
 
-PrecisionEvent: TypeAlias = LayerList | Probe | Variant | PrecisionChoice
+PrecisionEvent: TypeAlias = LayerList | Sensitivity | Variant | PrecisionChoice
 
 
 @dataclass(frozen=True)
@@ -122,15 +122,15 @@ class PrecisionState:
 
     def __init__(self) -> None:
         self.layers: LayerList | None = None
-        self.probes: list[Probe] = []
+        self.sensitivities: list[Sensitivity] = []
         self.variants: list[Variant] = []
         self.choice: PrecisionChoice | None = None
 
     def add(self, event: object) -> None:
         if isinstance(event, LayerList):
             self.layers = event
-        elif isinstance(event, Probe):
-            self.probes.append(event)
+        elif isinstance(event, Sensitivity):
+            self.sensitivities.append(event)
         elif isinstance(event, Variant):
             self.variants.append(event)
         elif isinstance(event, PrecisionChoice):
@@ -156,11 +156,11 @@ class PrecisionState:
     def layer_errors(self) -> dict[tuple[str, str], float]:
         """By layer and format. Squared errors add up, so a group's is shared out in that way."""
         return {
-            (layer, probe.format): (
-                math.inf if probe.error is None else probe.error / math.sqrt(len(probe.layers))
+            (layer, one.format): (
+                math.inf if one.error is None else one.error / math.sqrt(len(one.layers))
             )
-            for probe in self.probes
-            for layer in probe.layers
+            for one in self.sensitivities
+            for layer in one.layers
         }
 
     def layer_savings_s(self) -> dict[tuple[str, str], float]:

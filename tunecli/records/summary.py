@@ -12,7 +12,13 @@ import msgspec
 
 from tunecli.errors import UsageError
 from tunecli.records.lines import Source, source_name
-from tunecli.records.precision import LayerList, PrecisionState, PrecisionSummary, Probe, Variant
+from tunecli.records.precision import (
+    LayerList,
+    PrecisionState,
+    PrecisionSummary,
+    Sensitivity,
+    Variant,
+)
 from tunecli.records.reader import read_records
 from tunecli.records.task_state import TaskState, TaskStates
 from tunecli.records.trials import TrialList
@@ -246,7 +252,7 @@ class _Tally:
         elif isinstance(event, ModelTiming):
             self._model = event
             self._profile_s["model"] = self._profile_s.get("model", 0.0) + event.run_s
-        elif isinstance(event, LayerList | Probe | Variant):
+        elif isinstance(event, LayerList | Sensitivity | Variant):
             self._profile_s["precision"] = self._profile_s.get("precision", 0.0) + event.run_s
         elif isinstance(event, TaskList):
             self._run = event.applied_to(self._run)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tunecli.records.summary import TaskSummary, TuningSummary, ratio
 from tunecli.reports.baseline import Change, Comparison
+from tunecli.reports.precision import precision_text
 from tunecli.reports.units import (
     ABSENT,
     counted,
@@ -99,6 +100,8 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
             yield "Whole model", f"not timed: {model.skipped or 'no samples'}"
         else:
             yield "Whole model", f"{_gain(model.default_s, model.tuned_s)}, measured"
+    if summary.precision:
+        yield "Precision", precision_text(summary.precision)
     if summary.run.untuned_ops:
         yield "Not tuned", _tally(summary.run.untuned_ops)
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from tunecli.records.precision import PrecisionSummary
 from tunecli.records.summary import TaskSummary, TuningSummary
 from tunecli.reports import phrases
 from tunecli.reports.baseline import Comparison
 from tunecli.reports.environment import Difference
 from tunecli.reports.failures import failures_view, find_trial, trial_view
 from tunecli.reports.listing import Listing, Row, labelled, line
+from tunecli.reports.precision import LAYER_HEADERS, VARIANT_HEADERS, layer_cells, variant_cells
 from tunecli.reports.side_by_side import run_labels, side_by_side
 
 _LONGEST_CONFIG = 400
@@ -48,9 +50,18 @@ def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
         for task, cells in phrases.task_cells(summary)
     ]
     table = Group(Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()) if rows else Group()
-    return Group(
-        line(phrases.title(summary), "bold"), Text(), table, labelled(phrases.totals(summary))
-    )
+    precision = _precision_view(summary.precision, configs) if summary.precision else Group()
+    title = line(phrases.title(summary), "bold")
+    return Group(title, Text(), precision, table, labelled(phrases.totals(summary)))
+
+
+def _precision_view(precision: PrecisionSummary, by_layer: bool) -> RenderableType:
+    layers = [Row(name, cells) for name, cells in layer_cells(precision) if by_layer]
+    variants = [
+        Row(name, cells, "bold" * bool(cells[-1])) for name, cells in variant_cells(precision)
+    ]
+    listings = Listing("layer", LAYER_HEADERS, layers), Listing("choice", VARIANT_HEADERS, variants)
+    return Group(*(Group(listing.filled(), Text()) for listing in listings if listing.rows))
 
 
 def _detail(task: TaskSummary, configs: bool) -> str:

@@ -83,6 +83,13 @@ def format_share(share: float | None) -> str:
     return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:.0%}"
 
 
+def format_error(error: float | None) -> str:
+    """A model's relative error, to two figures or more: `0.032%`, `1%`, `17%`."""
+    if error is None or not math.isfinite(error):
+        return ABSENT
+    return f"{100 * error:.{2 if error < 0.01 else 3}g}%"
+
+
 def format_bytes(count: float) -> str:
     """A size in binary units: `48 KiB`, `1.25 MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):

@@ -15,12 +15,14 @@ from tunecli.reports.causes import MOST_SHOWN, Cause, causes
 from tunecli.reports.environment import machine_facts, run_facts
 from tunecli.reports.html.charts import bar, legend, stacked_bar
 from tunecli.reports.html.markup import Content, definitions, row, section, table, tag
+from tunecli.reports.html.precision import precision_section
 from tunecli.reports.html.search import curves_section, ranking_section
 from tunecli.reports.progress import progress
 from tunecli.reports.side_by_side import run_labels, side_by_side
 from tunecli.reports.units import (
     counted,
     format_duration,
+    format_error,
     format_figure,
     format_ratio,
     format_share,
@@ -73,6 +75,8 @@ def _run_parts(
     yield tag("div", _cards(summary), class_="cards")
     yield tag("section", definitions(phrases.totals(summary)))
     yield map(_baseline_section, comparisons)
+    if summary.precision:
+        yield precision_section(summary.precision)
     heaviest_first = sorted(summary.tasks, key=lambda task: -task.weight * (task.best_s or 0))
     yield _tasks_section(summary, heaviest_first)
     searched = progress(summary)
@@ -97,6 +101,9 @@ def _cards(summary: TuningSummary) -> Iterator[Markup]:
     if (model := summary.model) and model.tuned_s:
         note = gain(model.default_s, model.tuned_s)
         yield card("Whole model, measured", format_time(model.tuned_s), note)
+    if precision := summary.precision:
+        note = f"over float32, at an error of {format_error(precision.error)}"
+        yield card("Precision", format_ratio(precision.speedup), note)
     if estimated_s := summary.estimated_s:
         note = gain(summary.estimated_default_s, estimated_s)
         yield card("Sum of tasks, an estimate", format_time(estimated_s), note)
