@@ -10,6 +10,7 @@ from tunecli.graph.lowering.separable import join_separable_convolutions
 from tunecli.graph.nodes import Graph
 from tunecli.graph.passes.activations import recognise_activations
 from tunecli.graph.passes.attention import fuse_attention
+from tunecli.graph.passes.blockwise import make_blockwise_tasks
 from tunecli.graph.passes.cache import fuse_caches
 from tunecli.graph.passes.duplicates import merge_duplicates
 from tunecli.graph.passes.epilogues import fuse_epilogues
@@ -21,7 +22,6 @@ from tunecli.graph.passes.siblings import merge_sibling_matmuls
 from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
-from tunecli.graph.precision.blockwise import make_blockwise_tasks
 from tunecli.graph.program import Program
 from tunecli.sizes import typical
 from tunecli.targets.target import CpuTarget, Target

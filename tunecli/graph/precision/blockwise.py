@@ -1,112 +1,32 @@
-"""Matrix products with block-wise weights: from a model's own, or by quantising float32 ones."""
+"""Rounding a float32 matmul's weight to 4 or 8 bits, in blocks."""
 
-import math
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
-from tunecli.graph.passes.editor import Editor, rewrite
-from tunecli.graph.semantics.folding import permutation
-from tunecli.ops.blockwise import Block, BlockWeight, BlockwiseMatmul
+from tunecli.ops.blockwise import Block, BlockwiseMatmul
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.task import Array
-from tunecli.targets.cpu.dots import dots_for
-from tunecli.targets.target import CpuTarget, Target
 
-_CODES = {"int4": (4, 8), "uint4": (4, 0), "int8": (8, 128), "uint8": (8, 0)}
-"""For each dtype of weights, its bits and what makes it unsigned."""
-_CHOSEN_BLOCK: Block = 32
-
-
-def make_blockwise_tasks(graph: Graph, target: Target) -> None:
-    """Take in products with a dequantised weight, and fit all such tasks to the target."""
-
-    def rule(editor: Editor, node: Node) -> str | None:
-        if not isinstance(target, CpuTarget):
-            return _in_float(editor, node)
-        task = node.task
-        if isinstance(task, BlockwiseMatmul) and task.rounds_input:
-            # A model only allows the rounding, so it is done where it saves time.
-            if rounding_pays(task.bits, target):
-                return None
-            return editor.repeat(node, node.inputs, task=replace(task, rounds_input=False))
-        return _from_dequantised(editor, node)
-
-    rewrite(graph, rule)
-
-
-def rounding_pays(bits: int, target: CpuTarget) -> bool:
-    """Whether int8 activations multiply faster than float32 ones on the target."""
-    return dots_for("int8", target, short_weights=bits == 4)[0].rate > 1
+_BLOCK: Block = 32
 
 
 def quantise_matmul(
     task: Matmul, weight: Array, bits: Literal[4, 8] = 4, rounds_input: bool = False
 ) -> tuple[BlockwiseMatmul, dict[str, Array]]:
     """The task with a finite weight rounded in blocks, and its new constant operands by name."""
-    padded = np.pad(weight, ((0, -task.k % _CHOSEN_BLOCK), (0, 0)))
-    blocks, top = padded.reshape(-1, _CHOSEN_BLOCK, task.n), (1 << bits) - 1
+    padded = np.pad(weight, ((0, -task.k % _BLOCK), (0, 0)))
+    blocks, top = padded.reshape(-1, _BLOCK, task.n), (1 << bits) - 1
     # Each block's range takes in zero, which then has a code of its own.
     low, high = blocks.min(axis=1, initial=0), blocks.max(axis=1, initial=0)
     scales = np.maximum(high / top - low / top, np.finfo(np.float32).tiny)
     zeros = np.rint(-low / scales)
     codes = np.clip(np.rint(blocks / scales[:, None]) + zeros[:, None], 0, top).astype(np.uint8)
     narrow = BlockwiseMatmul(
-        task.m, task.k, task.n, bits, _CHOSEN_BLOCK, "uint8", rounds_input, task.epilogue
+        task.m, task.k, task.n, bits, _BLOCK, "uint8", rounds_input, task.epilogue
     )
     return narrow, {
         "weight": codes.reshape(-1, task.n)[: task.k],
         "scales": scales,
         "zero_points": zeros.astype(np.uint8),
     }
-
-
-def _in_float(editor: Editor, node: Node) -> str | None:
-    task = node.task
-    if not isinstance(task, BlockwiseMatmul):
-        return None
-    named = zip(task.inputs[1:], node.inputs[1:], strict=True)
-    weight = task.weight_of({one.name: editor.graph.constants[value] for one, value in named})
-    inputs = node.inputs[0], editor.constant(weight.values("float32"), "float32")
-    return editor.emit("MatMul", inputs, editor.graph.types[node.output])
-
-
-def _from_dequantised(editor: Editor, node: Node) -> str | None:
-    if not node.is_a("MatMul") or editor.dtype(node.output) not in TASK_DTYPES:
-        return None
-    x, weight = node.inputs[0], _block_weight(editor, node.inputs[1])
-    found = weight and weight.as_task(math.prod(editor.shape(x)[:-1]), rounds_input=False)
-    if not found:
-        return None
-    task, arrays = found
-    inputs = editor.cast(x, "float32"), *(editor.constant(one, one.dtype.name) for one in arrays)
-    origins = ("DequantizeLinear", *node.op_types)
-    y = editor.emit_task(task, inputs, editor.shape(node.output), node.name, origins)
-    return editor.cast(y, editor.dtype(node.output))
-
-
-def _block_weight(editor: Editor, value: str) -> BlockWeight | None:
-    """A constant matrix in blocks along its depth, or in 4 bits with a scale for each column."""
-    turn = editor.producer(value, "Transpose")
-    node = editor.producer(turn.inputs[0] if turn else value, "DequantizeLinear")
-    if not node or not all(name in editor.graph.constants for name in node.reads):
-        return None
-    codes, scales, *given = (editor.graph.constants[name] for name in node.reads)
-    if codes.ndim != 2 or not codes.size or codes.dtype.name not in _CODES:
-        return None
-    bits: Any
-    bits, offset = _CODES[codes.dtype.name]
-    zeros = given[0] if given else np.zeros_like(scales, np.uint8)
-    axis, block = node.attributes.get("axis", 1) % 2, node.attributes.get("block_size", 0)
-    if turn and permutation(turn, editor.graph)[0] == 1:
-        codes, scales, zeros, axis = codes.T, scales.T, zeros.T, 1 - axis
-    k, n = codes.shape
-    if not block and bits == 4 and (scales.size == 1 or (axis, scales.shape) == (1, (n,))):
-        scales, zeros = (np.broadcast_to(one.ravel(), (1, n)) for one in (scales, zeros))
-        axis, block = 0, k
-    if block < 1 or axis != 0 or not scales.shape == zeros.shape == (-(-k // block), n):
-        return None
-    codes, zeros = (one.astype(np.int16) + offset for one in (codes, zeros))
-    return BlockWeight(codes.astype(np.uint8), scales, zeros.astype(np.uint8), bits, block)
