@@ -1,5 +1,5 @@
 #!/bin/sh
-# A CI job: tune briefly, and fail if a kernel has become slower than the baseline's.
+# A CI job: tune briefly, and fail if the model has become slower than the baseline's.
 #
 #     examples/ci/smoke.sh model.onnx --dim batch_size=1 --time-budget 2m
 #

@@ -7,7 +7,7 @@ import pytest
 from tests.made_up_logs import TRACEBACK, encoded, failed, header, tunecli, whole_run, write_log
 from tunecli.cli.summary import show_summary
 from tunecli.records.summary import summarize
-from tunecli.records.types import Failure, Fault, TaskEnd
+from tunecli.records.types import Failure, Fault, ModelTiming, TaskEnd, TaskInModel
 
 
 @pytest.fixture
@@ -24,8 +24,28 @@ def test_the_table_gives_each_task_and_the_totals(log):
     assert "conv 4 3 1 2.00 ms 1.00 ms 2.00x 2.00 89% tiled v1: rows=4" in text
     assert "6 in 2 tasks: 3 ok, 3 failed (2 build_error, 1 run_timeout)" in text
     assert "import 1.0s, search 0.8s, build 1.5s, run 3.5s" in text
-    assert "Estimate 8.50 ms default, 4.50 ms tuned (1.89x)" in text
+    assert "Estimate" not in text
     assert "Whole model 10.0 ms default, 5.00 ms tuned (2.00x), measured" in text
+
+
+def test_only_an_operator_is_promised_a_gain_that_no_model_has_shown(log):
+    write_log(log, whole_run()[:-2])
+    assert "Estimate 8.50 ms default, 4.50 ms tuned (1.89x)" in words(tunecli("report", log))
+    write_log(log, whole_run(whole_model=True)[:-2])
+    assert "Estimate 4.50 ms for the tasks, each timed alone" in words(tunecli("report", log))
+
+
+def test_configs_that_made_the_model_slower_are_dropped_aloud(log):
+    slower = ModelTiming(default_times_s=(0.0096,), tuned_times_s=(0.01,))
+    text = words(tunecli("report", write_log(log, [*whole_run()[:-2], slower])))
+    assert "(0.96x), measured; no clear gain, so the defaults are kept" in text
+    assert "rows=1" in text and "rows=4" not in text
+
+
+def test_times_in_the_model_replace_those_alone(log):
+    times = TaskInModel(default_times_s=(2.2e-3,), tuned_times_s=(2e-3,))
+    write_log(log, [*whole_run()[:-2], ModelTiming(tasks={"conv": times})])
+    assert "conv 4 3 1 2.20 ms 2.00 ms 1.10x" in words(tunecli("report", log))
 
 
 def test_standard_input_gives_the_same_summary_and_warnings_stay_off_stdout(log):

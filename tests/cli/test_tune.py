@@ -30,7 +30,7 @@ def test_every_strategy_can_be_chosen():
 def test_json_is_alone_on_standard_output_and_progress_is_plain_lines(simulated):
     result = tunecli("tune", *simulated, "--trials", 60, "--json")
     assert json.loads(result.stdout)["trials"]["ok"] == 60
-    assert " of 60 trials, estimate " in result.stderr
+    assert " of 60 trials, " in result.stderr
     assert "\x1b" not in result.stderr
     more = tunecli("resume", "run.jsonl", "--trials", 40, "--json")
     assert json.loads(more.stdout)["trials"]["ok"] == 100

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.made_up_logs import config, failed, header, timed, tunecli, whole_run, write_log
-from tunecli.records.types import Reused
+from tunecli.records.types import Block, ModelTiming, Reused
 
 
 @pytest.fixture
@@ -39,6 +39,48 @@ def test_a_regression_must_pass_both_the_limit_and_the_noise(
     assert comparison["tasks"][0]["verdict"] == verdict
     assert comparison["tasks"][0]["slowdown"] == pytest.approx(scale - 1)
     assert comparison["regressions"] == ["conv"] * code
+
+
+def paced(tuned=1.0, default=None, machine=1.0, jitter=0.0):
+    """A run on a machine that is slower by a factor, and whose tasks alone are slower still."""
+    blocks = tuple(
+        Block(
+            default_s=2e-3 * (default or tuned) * machine,
+            tuned_s=1e-3 * tuned * machine * (1 + jitter * step),
+            yardstick_s=1e-4 * machine,
+        )
+        for step in (-2, -1, 0, 1, 2)
+    )
+    *lines, _, end = whole_run(scale=2 * machine - 1)
+    return [*lines, ModelTiming(default_times_s=(2.0,), tuned_times_s=(1.0,), blocks=blocks), end]
+
+
+@pytest.mark.parametrize(
+    ("now", "code", "said"),
+    [
+        (paced(), 0, "Passed"),
+        (paced(machine=1.2), 0, "Passed"),
+        (paced(8.0, machine=2.0), 1, "Failed: the whole model regressed"),
+        (paced(1.25), 1, "Failed: the whole model regressed"),
+        (paced(machine=2.0), 0, "Inconclusive"),
+        (paced(1.25, jitter=0.1), 0, "noise hides"),
+        (paced(1.25, default=1.0), 0, "the search found less"),
+    ],
+)
+def test_the_whole_model_is_judged_against_the_yardstick(gate, now, code, said):
+    result = gate(now, "--max-regression", "15", before=paced())
+    assert result.exit_code == code and said in " ".join(result.stdout.split())
+    document = json.loads(gate(now, "--max-regression", "15", "--json", before=paced()).stdout)
+    assert document["baseline"]["inconclusive"] == ("Inconclusive" in result.stdout)
+
+
+def test_more_equal_layers_regress_even_where_the_model_was_not_timed(gate):
+    before, now = (
+        [header([("dense", layers, 1)], whole_model=True), timed(1, "dense", 1e-4)]
+        for layers in (2, 16)
+    )
+    result = gate(now, "--max-regression", "15", before=before)
+    assert result.exit_code == 1 and "the sum of tasks regressed" in result.stdout
 
 
 def test_the_table_names_the_task_that_regressed(gate):

@@ -5,7 +5,7 @@ from tunecli.runtime.cpu import CpuExecutor
 from tunecli.schedules.registry import register, unregister
 from tunecli.schedules.template import Template
 from tunecli.targets.cpu.host import host_target
-from tunecli.tuning import whole_model_timing
+from tunecli.tuning import model_timer
 from tunecli.tuning.whole_model_timing import time_finalists
 
 TARGET = host_target(1)
@@ -31,17 +31,26 @@ def script_times(monkeypatch, times_of):
         return executor
 
     monkeypatch.setattr(CpuExecutor, "restaged", scripted)
-    monkeypatch.setattr(whole_model_timing, "_MOST_ROUNDS", 6)
+    monkeypatch.setattr(model_timer, "_MOST_ROUNDS", 6)
 
 
 def test_kernels_that_win_at_their_neighbours_cost_lose_to_the_defaults(monkeypatch):
     program = models.program_of(models.dense(), TARGET)
-    first, second = program.tasks()
+    first, _ = program.tasks()
     # Kernel 0 is the first task's finalist, which is quick but slows the second task down.
     script_times(monkeypatch, lambda kernels: [1.0, 9.0] if kernels[0] == 0 else [2.0, 4.0])
     result = time_finalists(program, TARGET, {first: other_configs(first, 1)}, seconds=600)
-    assert result.winners == {task.name: default_config(task, TARGET) for task in (first, second)}
-    assert (result.default_s, result.tuned_s) == (6.0, 6.0)
+    assert result.winners == {first.name: default_config(first, TARGET)}
+    assert result.default_times_s == result.tuned_times_s == (6.0,) * 6
+    assert result.rejected_times_s == (10.0,) * 6
+
+
+def test_a_tuned_model_that_only_ties_keeps_the_defaults(monkeypatch):
+    program = models.program_of(models.dense(), TARGET)
+    first, _ = program.tasks()
+    script_times(monkeypatch, lambda kernels: [1.99 if kernels[0] == 0 else 2.0, 4.0])
+    result = time_finalists(program, TARGET, {first: other_configs(first, 1)}, seconds=600)
+    assert result.winners == {first.name: default_config(first, TARGET)}
 
 
 def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
@@ -52,10 +61,10 @@ def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
     cost = [5.0, 7.0, 1.0, 4.0, 2.0]
     script_times(monkeypatch, lambda kernels: [cost[kernel] for kernel in kernels])
     result = time_finalists(program, TARGET, finalists, seconds=600)
-    assert [entry.time_s for entry in result.entries[first.name]] == [5.0, 2.0, 7.0]
-    assert result.winners == {first.name: finalists[first][1], second.name: finalists[second][0]}
-    assert (result.default_s, result.tuned_s, result.rounds) == (11.0, 3.0, 6)
-    assert result.agree and result.difference < 1e-5
+    assert result.winners == {first.name: finalists[first][1]} and not result.error
+    assert (result.default_times_s, result.tuned_times_s) == ((11.0,) * 6, (3.0,) * 6)
+    assert result.tasks[first.name].tuned_times_s == (2.0,) * 5
+    assert {(one.default_s, one.tuned_s) for one in result.blocks} == {(11.0, 3.0)}
 
 
 class Zeros(Template):
@@ -72,9 +81,9 @@ class Zeros(Template):
             k.store(k.operands["y"] + at, 0.0)
 
 
-def test_with_no_time_both_models_still_run_and_a_wrong_one_disagrees():
+def test_even_with_no_time_a_wrong_model_gives_way_to_the_defaults():
     program = models.program_of(models.dense(), TARGET)
-    first, second = program.tasks()
+    _, second = program.tasks()
     wrong = {"template": "zeros", "version": 1}
     register(Zeros())
     try:
@@ -82,8 +91,5 @@ def test_with_no_time_both_models_still_run_and_a_wrong_one_disagrees():
         result = time_finalists(program, TARGET, finalists, seconds=0)
     finally:
         unregister("zeros")
-    configs = [entry.config for entry in result.entries[second.name]]
-    assert configs == [wrong, default_config(second, TARGET)]
-    assert result.winners[first.name] == default_config(first, TARGET)
-    assert result.default_s > 0 and result.tuned_s > 0
-    assert (result.agree, result.difference) == (False, 1.0)
+    assert result.winners == {second.name: default_config(second, TARGET)}
+    assert "differs from the untuned one's by 1.0e+00" in result.error.message

@@ -124,19 +124,12 @@ class ProgressView:
 
     def _status(self, run_state: RunState) -> str:
         limit, left_s = run_state.options.trials, self._left_s(run_state)
-        choices = [
-            (task, run_state.task_states.tasks[task.name].choice) for task in run_state.run.tasks
-        ]
-        timed = [(task.weight, one) for task, one in choices if one and one.best_s]
-        best_s = sum(weight * (one.best_s or 0) for weight, one in timed)
-        default_s = sum(weight * (one.default_s or one.best_s or 0) for weight, one in timed)
         parts = (
             f"{run_state.trials:,} of {limit:,} trials"
             if limit
             else counted(run_state.trials, "trial"),
             self._failed and f"{self._failed:,} failed",
             run_state.reused and f"{counted(len(run_state.reused), 'task')} from the library",
-            timed and f"estimate {format_time(best_s)} ({format_ratio(default_s / best_s)})",
             left_s and f"{format_duration(left_s)} left",
         )
         facts = ", ".join(str(part) for part in parts if part)
@@ -151,11 +144,13 @@ class ProgressView:
         for task in tasks:
             state = run_state.task_states.tasks[task.name]
             choice = state.choice
+            # The best of many noisy trials is partly luck, which a second timing takes out.
+            sure = choice and (choice.retimed or choice.source == "library")
             table.add_row(
                 Text(printable(task.name)),
                 "library" if task.name in run_state.reused else str(state.trials),
                 format_time(choice.best_s) if choice else Text("failing", "red"),
-                format_ratio(ratio(choice.default_s, choice.best_s) if choice else None),
+                format_ratio(ratio(choice.default_s, choice.best_s) if choice and sure else None),
             )
         if hidden := len(run_state.run.tasks) - len(tasks):
             table.add_row(Text(f"and {counted(hidden, 'lighter task')}", "dim"))

@@ -43,12 +43,12 @@ def _percent(ctx: click.Context, param: click.Parameter, text: str | None) -> fl
 )
 @click.option("--html", type=FILE, metavar="FILE", help="Write one self-contained page.")
 @click.option("--csv", type=FILE, metavar="FILE", help="Write a row for each trial.")
-@click.option("--baseline", type=FILE, metavar="LOG", help="Compare each task with this log's.")
+@click.option("--baseline", type=FILE, metavar="LOG", help="Compare with this log's run.")
 @click.option(
     "--max-regression",
     callback=_percent,
     metavar="PERCENT",
-    help="Exit 1 if a task is slower than the baseline by more than this and the noise.",
+    help="Exit 1 if the model is slower than the baseline by more than this and the noise.",
 )
 @json_option
 def command(

@@ -107,7 +107,7 @@ class OperandStore:
         for output in task.outputs:
             name = output.name
             buffers[name] = GuardedBuffer(output.shape, output.dtype, writable=True)
-            rounded = name in getattr(task, "rounded_outputs", ())
+            rounded = name in task.rounded_outputs
             expectations[name] = Expectation(
                 name, reference[name], output.dtype, tolerance, rounded
             )

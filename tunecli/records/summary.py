@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import astuple
 
 from tunecli.errors import UsageError
 from tunecli.records.lines import Source, source_name
@@ -25,6 +26,7 @@ from tunecli.records.trials import TrialList
 from tunecli.records.tvm import TvmRun, TvmTrial
 from tunecli.records.types import (
     PASSED,
+    Block,
     End,
     Event,
     Fault,
@@ -95,6 +97,11 @@ class ModelSummary:
     tuned_s: float | None
     skipped: str | None
     """Why there are no times."""
+    defaults_kept: bool = False
+    """The search found other configs, but the model was not measured faster with them."""
+    rejected_s: float | None = None
+    """The model with those configs."""
+    blocks: tuple[Block, ...] = field(default=(), repr=False)
 
     @property
     def speedup(self) -> float | None:
@@ -321,12 +328,14 @@ class _Tally:
 
 
 def _model_summary(timing: ModelTiming) -> ModelSummary:
-    default_s, tuned_s = (
+    default_s, tuned_s, rejected_s = (
         plausible_time(median(times_s)) if times_s else None
-        for times_s in (timing.default_times_s, timing.tuned_times_s)
+        for times_s in (timing.default_times_s, timing.tuned_times_s, timing.rejected_times_s)
     )
     skipped = timing.skipped or (timing.error.message if timing.error else None)
-    return ModelSummary(default_s, tuned_s, skipped)
+    kept = bool(rejected_s or timing.tuned_was_slower or (timing.error and timing.winners))
+    blocks = (one for one in timing.blocks if all(map(plausible_time, astuple(one))))
+    return ModelSummary(default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks))
 
 
 def plausible_time(time_s: float | None) -> float | None:

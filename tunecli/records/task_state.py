@@ -4,7 +4,7 @@ The summary, the library, `compile` and the loop all ask here, so that they neve
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal
 
@@ -18,6 +18,7 @@ from tunecli.records.types import (
     Run,
     StoredConfig,
     TaskEnd,
+    TaskInModel,
     TaskList,
     Trial,
 )
@@ -130,6 +131,19 @@ class TaskState:
             self.settled = BestConfig(config, choice.source, choice.default_s, choice.default_s)
             self._settled_leader_s = self._leader_s
 
+    def keep_default(self) -> None:
+        if self._default and self._default.status == "ok":
+            self.overrule(self._default.config)
+
+    def add_times_in_model(self, times: TaskInModel) -> None:
+        """They replace the times alone, so that the tasks add up to the model."""
+        if (choice := self.choice) and times.default_times_s and times.tuned_times_s:
+            best_s, default_s = median(times.tuned_times_s), median(times.default_times_s)
+            self.settled = replace(
+                choice, best_s=best_s, default_s=default_s, times_s=times.tuned_times_s
+            )
+            self._settled_leader_s = self._leader_s
+
     def _settle(self, final: Final, winner: Finalist) -> None:
         if winner.times_s:
             defaults = (one.times_s for one in final.finalists if one.default and one.times_s)
@@ -160,6 +174,10 @@ class TaskStates:
         elif isinstance(event, ModelTiming):
             for task, config in event.winners.items():
                 self._state(task).overrule(config)
+            for state in self.tasks.values() if event.tuned_was_slower else ():
+                state.keep_default()
+            for task in event.tasks.keys() & self.tasks.keys():
+                self.tasks[task].add_times_in_model(event.tasks[task])
 
     def _state(self, task: str) -> TaskState:
         if task not in self.tasks:

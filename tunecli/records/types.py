@@ -4,6 +4,7 @@
 carries on from the last line.
 """
 
+from statistics import median
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
@@ -221,6 +222,24 @@ class Fault(Struct, frozen=True, kw_only=True, tag="fault"):
     elapsed_s: float = 0.0
 
 
+class Block(Struct, frozen=True, kw_only=True):
+    """Some consecutive rounds of the whole model's timing, without what other processes added.
+
+    Each figure is a sum over the kernels, of the lower quartile of that kernel's times.
+    """
+
+    default_s: float
+    tuned_s: float
+    yardstick_s: float
+
+
+class TaskInModel(Struct, frozen=True, kw_only=True):
+    """One call of a task between its neighbours: the median of each block."""
+
+    default_times_s: tuple[float, ...]
+    tuned_times_s: tuple[float, ...]
+
+
 class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     """The whole model, default against tuned, interleaved."""
 
@@ -228,11 +247,21 @@ class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     tuned_times_s: tuple[float, ...] = ()
     winners: dict[str, StoredConfig] = field(default_factory=dict)
     """By task, each finalist that beat the task's own winner inside the model."""
+    rejected_times_s: tuple[float, ...] = ()
+    """The model with the search's configs, where it was no faster and the defaults were kept."""
+    blocks: tuple[Block, ...] = ()
+    tasks: dict[str, TaskInModel] = field(default_factory=dict)
     skipped: str | None = None
     """Why there are no times."""
     error: Failure | None = None
     run_s: float = 0.0
     elapsed_s: float = 0.0
+
+    @property
+    def tuned_was_slower(self) -> bool:
+        """Only in a log of the first release, which kept configs that lost by less than noise."""
+        timed = self.default_times_s and self.tuned_times_s
+        return bool(timed) and median(self.tuned_times_s) > median(self.default_times_s)
 
 
 class Resume(Struct, frozen=True, kw_only=True, tag="resume"):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tunecli.records.summary import TaskSummary, TuningSummary, ratio
+from tunecli.records.summary import ModelSummary, TaskSummary, TuningSummary, ratio
 from tunecli.reports.baseline import Change, Comparison
 from tunecli.reports.precision import precision_text
 from tunecli.reports.units import (
@@ -93,13 +93,13 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
     yield "Status", status_text(summary)
     spent = (f"{stage} {format_duration(time_s)}" for stage, time_s in summary.profile_s.items())
     yield "Time spent", ", ".join(spent)
-    if summary.estimated_s is not None:
+    model = summary.model
+    if summary.estimated_s is not None and not (model and model.tuned_s):
         yield "Estimate", _estimate_text(summary)
-    if model := summary.model:
-        if model.tuned_s is None:
-            yield "Whole model", f"not timed: {model.skipped or 'no samples'}"
-        else:
-            yield "Whole model", f"{_gain(model.default_s, model.tuned_s)}, measured"
+    if model and model.tuned_s is None:
+        yield "Whole model", f"not timed: {model.skipped or 'no samples'}"
+    elif model:
+        yield "Whole model", _model_text(model)
     if summary.precision:
         yield "Precision", precision_text(summary.precision)
     if summary.run.untuned_ops:
@@ -109,8 +109,18 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
 def _estimate_text(summary: TuningSummary) -> str:
     timed, tasks = len(summary.timed_tasks), len(summary.tasks)
     scope = "the tasks" if timed == tasks else f"the {timed} of {tasks} tasks that have a time"
-    gain = _gain(summary.estimated_default_s, summary.estimated_s)
-    return f"{gain}, summed over {scope}"
+    if summary.run.whole_model:
+        # Gains that were measured alone shrink in the model, so none is promised.
+        return (
+            f"{format_time(summary.estimated_s)} for {scope}, each timed alone; "
+            "`tunecli run` times the model"
+        )
+    return f"{_gain(summary.estimated_default_s, summary.estimated_s)}, summed over {scope}"
+
+
+def _model_text(model: ModelSummary) -> str:
+    text = f"{_gain(model.default_s, model.rejected_s or model.tuned_s)}, measured"
+    return f"{text}; no clear gain, so the defaults are kept" if model.defaults_kept else text
 
 
 def _gain(default_s: float | None, tuned_s: float | None) -> str:
@@ -131,7 +141,7 @@ def change_cells(change: Change) -> tuple[str, ...]:
         format_time(change.best_s),
         ABSENT if change.slowdown is None else f"{change.slowdown:+.1%}",
         format_share(change.noise),
-        "REGRESSED" if change.regressed else change.verdict,
+        "REGRESSED" if change.regressed else "inconclusive" if change.doubt else change.verdict,
     )
 
 
@@ -140,9 +150,17 @@ def verdict_text(comparison: Comparison) -> str:
     if comparison.max_regression is None:
         return ""
     margin = f"by more than {comparison.max_regression:g}% and by more than the noise"
+    model = comparison.model
+    if model and model.regressed:
+        return f"Failed: the {model.task} regressed {margin}."
     if count := len(comparison.regressions):
         return f"Failed: {counted(count, 'task')} regressed {margin}."
-    return f"Passed: no task is slower {margin}."
+    if model and model.doubt:
+        return (
+            f"Inconclusive: the {model.task} changed by {model.slowdown:+.1%} against a limit of "
+            f"{comparison.max_regression:g}%, and {model.doubt}."
+        )
+    return f"Passed: {f'the {model.task} is not' if model else 'no task is'} slower {margin}."
 
 
 def _tally(counts: Mapping[str, int]) -> str:

@@ -98,7 +98,8 @@ def _baseline_view(comparison: Comparison) -> RenderableType:
         Listing("task", phrases.CHANGE_HEADERS, rows),
     ]
     if verdict := phrases.verdict_text(comparison):
-        parts += [Text(), line(verdict, "bold red" if comparison.regressions else "bold green")]
+        colour = "red" if comparison.regressions else "yellow" if comparison.doubt else "green"
+        parts += [Text(), line(verdict, f"bold {colour}")]
     return Group(*parts)
 
 

@@ -17,7 +17,6 @@ from tunecli.records.types import Failure, ModelTiming, Run
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
-from tunecli.tuning.loop import significant
 from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.workload import ProgramLoader
 
@@ -93,22 +92,7 @@ def time_model(
         task: [config for config in map(space_for(task, target).current, configs) if config]
         for task, configs in finalists.items()
     }
-    result = time_finalists(program, target, entered, seconds - (time.monotonic() - started), seed)
-    if not result.agree:
-        message = (
-            f"the tuned model's output differs from the untuned one's by {result.difference:.1e} "
-            "of its largest value; check it with `tunecli run --compare` before using it"
-        )
-        return ModelTiming(error=Failure("model", message))
-    return ModelTiming(
-        default_times_s=tuple(map(significant, result.default_times_s)),
-        tuned_times_s=tuple(map(significant, result.tuned_times_s)),
-        winners={
-            task.name: dict(result.winners[task.name])
-            for task, configs in entered.items()
-            if configs and result.winners[task.name] != configs[0]
-        },
-    )
+    return time_finalists(program, target, entered, seconds - (time.monotonic() - started), seed)
 
 
 def _contenders(state: TaskState) -> Sequence[Config]:
