@@ -26,7 +26,7 @@ def tolerance_for(task: Task) -> float:
     """That of the coarsest float among the operands."""
     dtypes = {operand.dtype for operand in task.inputs + task.outputs}
     stored = _BFLOAT16_TOLERANCE * any(output.dtype == "bfloat16" for output in task.outputs)
-    return max(stored, *(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes))
+    return max(stored, task.rounding_error, *(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes))
 
 
 class Expectation:
