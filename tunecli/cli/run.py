@@ -82,10 +82,10 @@ def command(
     """
     import numpy as np
 
-    from tunecli.cli.npz import read_arrays, write_arrays
     from tunecli.cli.output import print_json
     from tunecli.comparison.example_inputs import example_inputs
     from tunecli.comparison.latency import interleave
+    from tunecli.comparison.npz import read_arrays, write_arrays
     from tunecli.comparison.onnx_runtime import compare_with_onnxruntime
     from tunecli.files import require_writable
     from tunecli.runtime.model import load

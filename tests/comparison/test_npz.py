@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tunecli.artifact.plan import numpy_type
-from tunecli.cli.npz import read_arrays, write_arrays
+from tunecli.comparison.npz import read_arrays, write_arrays
 from tunecli.errors import InputError
 from tunecli.runtime.inputs import TensorInfo
 
