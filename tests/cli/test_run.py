@@ -42,7 +42,8 @@ def test_arrays_are_read_and_written(file):
 def test_the_profile_and_the_comparison_as_json():
     document = json.loads(run("model.tcm --profile --compare model.onnx --json").stdout)
     assert 0 < document["median_s"] <= document["p99_s"]
-    assert [step["label"] for step in document["profile"]] == ["first", "second"]
+    assert {step["label"] for step in document["profile"]} == {"first", "second"}
+    assert document["profile"][0]["time_s"] >= document["profile"][1]["time_s"]
     compared = document["compare"]
     assert compared["matches"] and compared["onnxruntime"]["median_s"] > 0
     assert [output["name"] for output in compared["outputs"]] == ["y", "hidden"]

@@ -38,7 +38,7 @@ _TIE = 0.02
     help="An array for each input, by name.  [default: seeded random ones]",
 )
 @click.option("--outputs", type=FILE, metavar="OUT.npz", help="Write the outputs, by name.")
-@click.option("--profile", is_flag=True, help="Show each kernel's time.")
+@click.option("--profile", is_flag=True, help="Show each kernel's time, the slowest first.")
 @click.option(
     "--compare",
     type=FILE,
@@ -50,7 +50,7 @@ _TIE = 0.02
     type=click.FloatRange(min=0),
     metavar="R",
     help="The difference that --compare allows, as a share of each output's largest value.  "
-    "[default: 1e-4; 1e-2 for float16; 0 for integers]",
+    "[default: 1e-4 in float32; in narrower arithmetic, what its rounding explains]",
 )
 @click.option(
     "--atol",
@@ -123,12 +123,13 @@ def command(
 
 
 def _profile(model: "Model", feed: Mapping[str, Any], timed_runs: int) -> list["StepTime"]:
-    """Each step's median time, over about half as many runs as were timed."""
+    """Each step's median time over about half as many runs as were timed, the slowest first."""
     runs = [model.profile(feed) for _ in range(max(3, min(timed_runs // 2, 200)))]
-    return [
+    steps = [
         replace(times[0], time_s=median(step.time_s for step in times))
         for times in zip(*runs, strict=True)
     ]
+    return sorted(steps, key=lambda step: -step.time_s)
 
 
 def _latency_fields(latency: "Latency") -> dict[str, Any]:
@@ -181,7 +182,7 @@ def _show(
     where = "the GPU" if model.threads is None else counted(model.threads, "thread")
     say(f"tunecli on {where}: {_latency_text(latency)}", style="bold")
     if model.fallback_ops:
-        say(f"In ONNX's reference evaluator: {', '.join(model.fallback_ops)}", style="yellow")
+        say(f"Fallbacks, outside generated code: {', '.join(model.fallback_ops)}", style="yellow")
     if comparison is None:
         return
     peer = f"ONNX Runtime {comparison.version} ({comparison.provider})"
@@ -237,7 +238,8 @@ def _explain_mismatch(comparison: "Comparison") -> None:
     for name, output in comparison.outputs.items():
         if not output.matches:
             gap = (
-                f"by {output.error:.3g}, where its largest value is {output.largest:.3g}"
+                f"by {output.error:.3g}, where its largest value is {output.largest:.3g}, "
+                "which is more than rounding explains"
                 if math.isfinite(output.error)
                 else "in shape or dtype, or in where it is not finite"
             )
