@@ -1,9 +1,11 @@
 """Checks and times a compiled model against ONNX Runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tunecli.comparison.latency import Latency, interleave
 from tunecli.comparison.outputs import Agreement, agreement
@@ -11,6 +13,8 @@ from tunecli.errors import ModelError, UsageError
 from tunecli.runtime.model import Model
 
 _FATAL_ONLY = 4
+_NUDGES = 3
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,21 @@ def compare_with_onnxruntime(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # Its errors arrive as exceptions too.
     options.intra_op_num_threads = model.threads or 0
+    options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.absolute().parent))
     gpu = ["CUDAExecutionProvider"] if model.target.kind == "cuda" else []
     available = onnxruntime.get_available_providers()
     providers = [name for name in (*gpu, "CPUExecutionProvider") if name in available]
     names = [output.name for output in model.get_outputs()]
     ours = model.run(names, inputs)
+
+    def run_changed(changed: bytes, feed: Mapping[str, Any]) -> Any:
+        return onnxruntime.InferenceSession(changed, options, providers=providers).run(names, feed)
+
     try:
         session = onnxruntime.InferenceSession(str(path), options, providers=providers)
         theirs = session.run(names, dict(inputs))
+        close = all(agreement(*pair, rtol, atol).matches for pair in zip(ours, theirs, strict=True))
+        rounded = [] if close or rtol is not None else _rounded(model, path, inputs, run_changed)
     except Exception as error:  # Its exceptions have no common base of their own.
         raise ModelError(
             f"ONNX Runtime cannot run {path} on these inputs ({str(error).strip()}); "
@@ -69,11 +80,30 @@ def compare_with_onnxruntime(
     )
     return Comparison(
         outputs={
-            name: agreement(got, expected, rtol, atol)
-            for name, got, expected in zip(names, ours, theirs, strict=True)
+            name: agreement(got, expected, rtol, atol, others)
+            for name, got, expected, *others in zip(names, ours, theirs, *rounded, strict=True)
         },
         ours=latencies["ours"],
         theirs=latencies["theirs"],
         provider=session.get_providers()[0],
         version=onnxruntime.__version__,
     )
+
+
+def _rounded(
+    model: Model,
+    path: Path,
+    inputs: Mapping[str, Any],
+    run: Callable[[bytes, Mapping[str, Any]], Any],
+) -> list[Any]:
+    """The outputs under other roundings, or none where all the arithmetic is float32."""
+    import onnx
+
+    from tunecli.comparison.rounding import nudged, rounding_error
+
+    written = onnx.load(path, format="protobuf", load_external_data=False)
+    kernels = model.artifact.plan.kernels
+    error = rounding_error(written, {getattr(kernel, "precision", "") for kernel in kernels})
+    rng = np.random.default_rng(0)
+    changed = (nudged(written, inputs, error, rng) for _ in range(_NUDGES if error else 0))
+    return [run(proto.SerializeToString(), feed) for proto, feed in changed]
