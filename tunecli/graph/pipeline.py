@@ -22,6 +22,8 @@ from tunecli.graph.passes.siblings import merge_sibling_matmuls
 from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
+from tunecli.graph.precision.integer_tasks import fuse_quantisation, make_integer_tasks
+from tunecli.graph.precision.spelling import respell_quantised
 from tunecli.graph.program import Program
 from tunecli.sizes import typical
 from tunecli.targets.target import CpuTarget, Target
@@ -32,6 +34,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         # One spelling for each thing, so that the patterns need know only that one.
         unify_products,
         partial(make_blockwise_tasks, target=target),
+        respell_quantised,
         rewrite_transposed_convolutions,
         simplify,
         merge_duplicates,
@@ -41,7 +44,9 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         fuse_attention,
         make_tasks,
         absorb_padding,
+        partial(make_integer_tasks, target=target),
         fuse_epilogues,
+        fuse_quantisation,
         merge_sibling_matmuls,
         *([widen_tasks] if isinstance(target, CpuTarget) else []),
         simplify,

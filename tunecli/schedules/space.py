@@ -118,7 +118,8 @@ class Space:
     def defaults(self) -> tuple[Config, ...]:
         """Each template's best config by its analytic estimate, the best of them first."""
         found = (self._descend(family) for family in self.families.values())
-        return tuple(sorted((config for config in found if config), key=self._estimate))
+        ranked = sorted((config for config in found if config), key=self._estimate)
+        return tuple(sorted(ranked, key=lambda config: not self.template(config).proven))
 
     def _estimate(self, config: Config) -> float:
         estimate = self.features(config).estimate_s

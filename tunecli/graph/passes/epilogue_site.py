@@ -39,14 +39,13 @@ class Site:
             value = view.inputs[0]
         node = editor.source(value)
         if node and editor.uses(value) == 1 and isinstance(node.task, Product):
-            return cls(editor, node, node.task, tuple(views))
+            floating = node.task.outputs[0].dtype == node.task.dtype
+            return cls(editor, node, node.task, tuple(views)) if floating else None
         return None
 
     @property
     def operands(self) -> dict[str, str]:
-        """The node's inputs by the names of the task's operands."""
-        names = (operand.name for operand in self.task.inputs)
-        return dict(zip(names, self.node.inputs, strict=True))
+        return operands_by_name(self.node)
 
     def per_channel(self, array: Array) -> Array | None:
         """A constant that meets the viewed value, as one float64 for each channel of the task."""
@@ -86,6 +85,12 @@ class Site:
         for view in self.views:
             value = self.editor.repeat(view, (value, *view.inputs[1:]))
         return value
+
+
+def operands_by_name(node: Node) -> dict[str, str]:
+    """A fused node's inputs by the names of its task's operands."""
+    assert node.task is not None
+    return dict(zip((operand.name for operand in node.task.inputs), node.inputs, strict=True))
 
 
 def _with_rank(array: Array, rank: int) -> Array:

@@ -10,7 +10,6 @@ from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.epilogue_site import Site
 from tunecli.graph.semantics.tensors import stored
-from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Activation
 from tunecli.ops.matmul import BatchMatmul
@@ -115,7 +114,7 @@ def _affine(site: Site, node: Node, scale: Array | None, shift: Array | None) ->
             if (factor := site.per_channel(scale)) is None:
                 return None
             arrays = {name: bias * factor for name, bias in arrays.items()}
-            scaled = "scales" if isinstance(task, BlockwiseMatmul) else "weight"
+            scaled = next(name for name in ("scale", "scales", "weight") if name in operands)
             weight = editor.graph.constants[operands[scaled]]
             along = (-1, *(1,) * (weight.ndim - 1)) if isinstance(task, Conv) else (-1,)
             arrays[scaled] = weight * factor.reshape(along).astype(np.float32)

@@ -8,8 +8,10 @@ import numpy as np
 
 from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.graph.passes.epilogue_site import operands_by_name
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.matmul import Matmul
+from tunecli.ops.narrow import Narrow
 
 
 def merge_sibling_matmuls(graph: Graph) -> None:
@@ -21,6 +23,8 @@ def merge_sibling_matmuls(graph: Graph) -> None:
             isinstance(node.task, Matmul | BlockwiseMatmul)
             and node.task.epilogue.residual == "none"
             and node.output not in results
+            and not (isinstance(node.task, Narrow) and node.task.formats.scaling != "tensor")
+            and node.task.outputs[0].dtype == node.task.dtype
         ):
             unbiased = replace(node.task.epilogue, bias=False)
             families[node.inputs[0], replace(node.task, n=0, epilogue=unbiased)].append(node)
@@ -52,9 +56,11 @@ def _merged(editor: Editor, first: Node, family: list[Node]) -> str:
     task = replace(task, n=sum(widths), epilogue=replace(task.epilogue, bias=biased))
     inputs = first.inputs[:1]
     # Every constant has the columns last, and only the bias can be missing.
-    for position, operand in enumerate(task.inputs[1:], 1):
+    for operand in task.inputs[1:]:
         parts = [
-            editor.graph.constants.get(node.input(position), np.zeros(width))
+            editor.graph.constants.get(
+                operands_by_name(node).get(operand.name, ""), np.zeros(width)
+            )
             for node, width in zip(family, widths, strict=True)
         ]
         inputs += (editor.constant(np.concatenate(parts, axis=-1), operand.dtype),)

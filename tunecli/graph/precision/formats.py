@@ -3,6 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from tunecli.graph.passes.blockwise import rounding_pays
+from tunecli.ops.attention import Attention
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import MOST_DEPTH, Formats, narrowed
@@ -42,10 +45,17 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
     A matmul's rows each find their own scale, which holds on any input. A convolution's window
     spans many pixels, so they share a scale, and a fixed one lets the layer before apply it.
     """
-    if task.precision != "float32" or task.dtype != "float32" or precision == "int4":
+    if task.precision != "float32" or task.dtype != "float32":
         return None
+    if isinstance(task, Attention):
+        return replace(task, rounding=precision)
     if not isinstance(task, Conv | Matmul):
         return None
+    if precision == "int4":
+        if not isinstance(task, Matmul) or not isinstance(target, CpuTarget):
+            return None
+        rounds_input = rounding_pays(4, target)
+        return BlockwiseMatmul(task.m, task.k, task.n, 4, 32, "uint8", rounds_input, task.epilogue)
     formats = Formats(precision)
     if not formats.integer:
         return narrowed(task, formats)

@@ -14,8 +14,9 @@ from tunecli.graph.precision.calibration import Calibration, Observer, Probe, St
 from tunecli.graph.precision.formats import FORMATS, has_template, narrow_task
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
 from tunecli.graph.precision.storage import keep_narrow
-from tunecli.graph.precision.weights import narrow_constants
+from tunecli.graph.precision.weights import blockwise_constants, narrow_constants
 from tunecli.graph.program import KernelStep, Program, Slot, Step
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
@@ -161,11 +162,14 @@ class Layers:
         task = narrow_task(stage.task, precision, self._target, calibrated=seen is not None)
         assert task is not None
         arrays: dict[str, Any] = {}
-        if isinstance(task, NarrowConv | NarrowMatmul):
+        if isinstance(task, NarrowConv | NarrowMatmul | BlockwiseMatmul):
             slots, given = operands_of(stage), self._constants.arrays
             weight = given[slots["weight"].buffer].reshape(task.inputs[1].shape)
             bias = given[slots["bias"].buffer] if "bias" in slots else None
-            arrays = narrow_constants(task, weight, bias, seen)
+            if isinstance(task, BlockwiseMatmul):
+                arrays = blockwise_constants(task, weight)
+            else:
+                arrays = narrow_constants(task, weight, bias, seen)
         prefix = f"{precision}.{len(self._narrowed)}"
         added = {name: self._constants.add(f"{prefix}.{name}", one) for name, one in arrays.items()}
         return with_task(stage, task, added)

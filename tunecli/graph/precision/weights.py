@@ -3,6 +3,7 @@
 import numpy as np
 
 from tunecli.graph.precision.calibration import Statistics, fixed_encoding, smoothing
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import SHORT_WEIGHT, Formats, NarrowConv, NarrowMatmul
 from tunecli.ops.quantisation import COLUMN_NORM, TOPS, to_float_format
@@ -47,6 +48,21 @@ def narrow_constants(
         "weight_sums": task.weight_sums(integers),
         "scale": scale,
         "bias": bias.astype(np.float32),
+    }
+
+
+def blockwise_constants(task: BlockwiseMatmul, weight: Array) -> dict[str, Array]:
+    padded = np.pad(weight, ((0, -task.k % task.block), (0, 0)))
+    blocks, top = padded.reshape(-1, task.block, task.n), (1 << task.bits) - 1
+    # Each block's range takes in zero, which then has a code of its own.
+    low, high = blocks.min(axis=1, initial=0), blocks.max(axis=1, initial=0)
+    scales = np.maximum(high / top - low / top, np.finfo(np.float32).tiny)
+    zeros = np.rint(-low / scales)
+    codes = np.clip(np.rint(blocks / scales[:, None]) + zeros[:, None], 0, top).astype(np.uint8)
+    return {
+        "weight": codes.reshape(-1, task.n)[: task.k],
+        "scales": scales,
+        "zero_points": zeros.astype(np.uint8),
     }
 
 

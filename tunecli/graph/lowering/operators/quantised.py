@@ -1,9 +1,9 @@
-"""Quantised operators. They are right, but they are not tuned and use no integer dot products."""
+"""Quantised operators. Those with constant weights become integer tasks before they get here."""
 
 import numpy as np
 
 from tunecli.graph.lowering.expression import Expr, apply, cast, constant
-from tunecli.graph.lowering.indices import Indices
+from tunecli.graph.lowering.indices import Index, Indices
 from tunecli.graph.lowering.operators.elementwise import clip
 from tunecli.graph.lowering.operators.products import (
     CONVOLUTION,
@@ -11,6 +11,7 @@ from tunecli.graph.lowering.operators.products import (
     convolution,
     matrix_product,
 )
+from tunecli.graph.lowering.operators.rows import Row
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
@@ -60,6 +61,22 @@ def quantise(
         return _quantise(ratio, zero(at), call.output_dtype)
 
     return call.result(element)
+
+
+@lowers("DynamicQuantizeLinear")
+def quantise_dynamically(call: Call) -> list[Tensor | None]:
+    x = call.stored(0)
+
+    def scalar(value: Expr) -> Expr:
+        return call.builder.store(Tensor((), "float32", lambda _: value, nodes=call.nodes))(())
+
+    everything = Row(x, (Index(),) * x.rank, range(x.rank))
+    low, high = (scalar(apply(end, everything.reduce(end), 0)) for end in ("min", "max"))
+    scale = scalar(apply("select", high.equals(low), constant(1, "float32"), (high - low) / 255))
+    zero = scalar(apply("round", clip(apply("neg", low) / scale, 0, 255)))
+    return call.results(
+        lambda at: _quantise(x(at) / scale, zero, "uint8"), lambda _: scale, lambda _: zero
+    )
 
 
 @lowers("DequantizeLinear")
