@@ -1,12 +1,11 @@
 """The largest models that are taken, all far above real use, and what fits this machine."""
 
 import math
-from pathlib import Path
-
-import psutil
 
 from tunecli.errors import ModelError
 from tunecli.ops.task import Shape, Task
+from tunecli.sizes import typical
+from tunecli.targets.cpu.cores import memory_bytes
 
 MAX_NODES = 1_000_000
 """Counted after functions are inlined."""
@@ -19,34 +18,23 @@ MAX_FILE_BYTES = (1 << 31) - 1
 
 # Checking a kernel holds its operands, and float64 copies of them for the reference.
 _COPIES_TO_CHECK = 4
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def check_shape(shape: Shape, what: str) -> None:
     if len(shape) > MAX_RANK:
         raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}.")
-    if any(size < 0 for size in shape):
+    if any(size < 0 for size in shape if isinstance(size, int)):
         raise ModelError(f"{what} would have the shape {list(shape)}. Check the input shapes.")
-    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+    if math.prod(size or 1 for size in shape if isinstance(size, int)) > MAX_ELEMENTS:
         raise ModelError(
             f"{what} has the shape {list(shape)}, which is too large for memory: "
             "the limit is 2^40 elements. Use smaller shapes."
         )
 
 
-def memory_bytes() -> int:
-    """The machine's memory, or the container's share of it."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        try:
-            limits.append(int(Path(path).read_text()))
-        except (OSError, ValueError):
-            continue
-    return min(limits)
-
-
 def check_memory(needed: int, what: str) -> None:
-    if needed > (present := memory_bytes()):
+    """An open size is judged at its typical value. A call checks its own."""
+    if (needed := typical(needed)) > (present := memory_bytes()):
         raise ModelError(
             f"{what} is too large for memory: it needs about {needed / 2**30:,.1f} GiB, and this "
             f"machine has {present / 2**30:,.1f} GiB. Use smaller shapes or a smaller batch."

@@ -23,6 +23,8 @@ class TensorType:
     """ONNX's logical shape, or None where not even the rank is known."""
     dtype: str
     """NumPy's name (ml_dtypes' for bfloat16 and the narrow types), or `OPAQUE`."""
+    proto: bytes = b""
+    """The serialised TypeProto of a sequence, optional or map."""
 
     @classmethod
     def of(cls, array: Array) -> "TensorType":
@@ -44,6 +46,7 @@ class Node:
       four axes and broadcasts to `[batch, head, query, key]`. Any of them may be a constant.
 
     Three nodes steer a run. Their bodies are graphs of their own, which share only the symbols.
+    An `If` or `Loop` without bodies is ONNX's own, for the fallback.
 
     - `ReadSize`, in `FUSED_DOMAIN`, has no outputs. It sets the one symbol that it `binds` from
       its input, which is one int64 and may be in `Graph.sizes` or `Graph.constants`.
@@ -79,6 +82,8 @@ class Node:
     Such a node is never dead, and no node after it may be moved ahead of it.
     """
     bodies: tuple["Graph", ...] = ()
+    opsets: Mapping[str, int] = field(default_factory=dict)
+    """The versions of the other domains in the subgraphs among its attributes."""
 
     @property
     def op_types(self) -> tuple[str, ...]:
@@ -92,6 +97,10 @@ class Node:
     @property
     def output(self) -> str:
         return self.outputs[0]
+
+    @property
+    def is_size_read(self) -> bool:
+        return self.domain == FUSED_DOMAIN and self.op_type == "ReadSize"
 
     def input(self, position: int) -> str:
         """The input at a position, or an empty name if it was left out."""

@@ -1,4 +1,4 @@
-"""Runs the nodes that have no generated code in ONNX's reference evaluator."""
+"""Runs the nodes that have no generated code."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,25 +10,25 @@ from tunecli.errors import InputError, UnsupportedError
 
 
 class FallbackRunner:
+    """Raises UnsupportedError if nothing that is installed can be trusted with the step."""
+
     def __init__(self, step: Fallback, buffers: Mapping[str, HostBuffer]) -> None:
         # Imported here so that a model without fallbacks loads without onnx.
-        import onnx
-        from onnx.reference import ReferenceEvaluator
+        from tunecli.runtime.fallback_engines import open_engine
 
         self.step = step
         self._buffers = buffers
-        self._evaluator = ReferenceEvaluator(onnx.load_from_string(step.model))
+        self._engine = open_engine(step.model)
 
     def run(self, arrays: dict[str, Any]) -> None:
         """Read the step's inputs from `arrays`, and add its outputs."""
         step = self.step
-        names = zip(self._evaluator.input_names, step.inputs, strict=True)
         try:
             with np.errstate(all="ignore"):
-                results = self._evaluator.run(None, {own: arrays[name] for own, name in names})
+                results = self._engine.run([arrays[name] for name in step.inputs])
         except Exception as error:
             raise InputError(
-                f"{self._node} failed in ONNX's reference evaluator "
+                f"{self._node} failed in {self._engine.name} "
                 f"({type(error).__name__}: {error}); check the model's inputs"
             ) from error
         for name, result in zip(step.outputs, results, strict=True):
@@ -41,11 +41,15 @@ class FallbackRunner:
     def _conform(self, result: Any, buffer: HostBuffer) -> Any:
         if buffer.dtype == OPAQUE:
             return result
-        # Always a copy: the evaluator may hand back a view of an input or of its own constants.
+        # Always a copy: an engine may hand back a view of an input or of its own constants.
         array = np.array(result, numpy_type(buffer.dtype), order="C")
-        if buffer.shape is not None and array.shape != buffer.shape:
+        promised = array.shape if buffer.shape is None else buffer.shape
+        fixed = (
+            pair for pair in zip(promised, array.shape, strict=True) if isinstance(pair[0], int)
+        )
+        if len(promised) != array.ndim or any(size != found for size, found in fixed):
             raise UnsupportedError(
                 f"{self._node} gave shape {list(array.shape)} where the model's types promise "
-                f"{list(buffer.shape)}; check the shapes that the model declares"
+                f"{list(promised)}; check the shapes that the model declares"
             )
         return array

@@ -1,40 +1,101 @@
 """What a workload's name stands for: a file, a built-in network or an operator."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
+from typing import TypeAlias
 
 from tunecli.errors import ModelError, UsageError
-from tunecli.graph.loading.input_shapes import parse_input_shapes
+from tunecli.graph.loading.axes import declared_axes, evaluate_name, is_one_step, named_axes
+from tunecli.graph.loading.input_shapes import Dims, dim_of_samples, parse_input_shapes
+from tunecli.graph.loading.interface import input_dtype, model_inputs
 from tunecli.graph.loading.load import load_graph
+from tunecli.graph.loading.onnx_file import Source, open_model
 from tunecli.graph.pipeline import prepare
 from tunecli.graph.program import Program
+from tunecli.ops.task import Shape
 from tunecli.suggestions import suggestion
 from tunecli.targets.target import Target
 from tunecli.workloads.builtin import BUILTIN_NAMES, builtin_network
-from tunecli.workloads.operator_spec import is_spec, spec_graph
+from tunecli.workloads.fallbacks import refuse_unrunnable
+from tunecli.workloads.operator_spec import Spec, is_spec, parse_spec, spec_graph, spec_network
+from tunecli.workloads.seeded_network import Network
+
+Workload: TypeAlias = Source
+"""A file, a model in memory, the name of a built-in network, or an operator's spec."""
 
 
 def load_program(
-    workload: str, input_shapes: str | None, dims: Mapping[str, int], target: Target
+    workload: Workload,
+    input_shapes: str | None,
+    dims: Dims,
+    target: Target,
+    *,
+    open_axes: bool = False,
+    typical: Mapping[str, int] = MappingProxyType({}),
+    fed: Collection[str] = (),
 ) -> Program:
-    """A file goes ahead of a built-in network or an operator of the same name."""
-    name = workload.strip().lower()
+    """The keywords are those of `load_graph`."""
     shapes = None if input_shapes is None else parse_input_shapes(input_shapes)
-    if not os.path.isfile(workload) and name in BUILTIN_NAMES:
-        graph = builtin_network(name).graph(shapes, dims)
-    elif not os.path.isfile(workload) and is_spec(workload):
+    source = _source(workload)
+    if isinstance(source, Spec):
         if shapes or dims:
-            raise UsageError(f"{workload} has its shapes in it; leave out --input-shapes and --dim")
-        graph = spec_graph(workload, target)
-    elif not os.path.exists(workload) and not os.path.dirname(workload):
+            raise UsageError(
+                f"{workload!s} has its shapes in it; leave out --input-shapes and --dim"
+            )
+        graph = spec_graph(str(workload), target)
+    elif isinstance(source, Network):
+        graph = source.graph(shapes, dims)
+    else:
+        graph = load_graph(source, shapes, dims, open_axes=open_axes, typical=typical, fed=fed)
+    program = prepare(graph, target)
+    refuse_unrunnable(program)
+    return program
+
+
+def declared_inputs(workload: Workload) -> dict[str, tuple[tuple[int | str, ...] | None, str]]:
+    """Each input's axes, the open ones under the names that `--dim` takes, and its dtype."""
+    source = _source(workload)
+    source = spec_network(source) if isinstance(source, Spec) else source
+    model = source.model() if isinstance(source, Network) else open_model(source)[0]
+    return {
+        value.name: (named_axes(value.name, declared_axes(value)), input_dtype(value))
+        for value in model_inputs(model)
+    }
+
+
+def sample_dims(workload: Workload, samples: Iterable[Mapping[str, Shape]]) -> dict[str, int | str]:
+    """The size of each open axis on which the samples' shapes agree, and the sizes of the rest."""
+    inputs = {name: axes or () for name, (axes, _) in declared_inputs(workload).items()}
+    seen: dict[str, list[int]] = {}
+    for shapes in samples:
+        sizes = {
+            axis: size
+            for name, axes in inputs.items()
+            for axis, size in zip(axes, shapes.get(name, ()), strict=False)
+            if isinstance(axis, str)
+        }
+        for axis, size in sizes.items():
+            if evaluate_name(axis, sizes) is None or is_one_step(axis):
+                seen.setdefault(axis, []).append(size)
+    return {axis: dim_of_samples(sizes) for axis, sizes in seen.items()}
+
+
+def _source(workload: Workload) -> Network | Spec | Source:
+    """A file goes ahead of a built-in network or an operator of the same name."""
+    if not isinstance(workload, str) or os.path.isfile(workload):
+        return workload
+    if workload.strip().lower() in BUILTIN_NAMES:
+        return builtin_network(workload)
+    if is_spec(workload):
+        return parse_spec(workload)
+    if not os.path.exists(workload) and not os.path.dirname(workload):
         raise ModelError(
             f"{workload} does not exist.{suggestion(workload, BUILTIN_NAMES)} Name an ONNX file, "
             f"a built-in network ({', '.join(BUILTIN_NAMES)}), or an operator such as "
             "matmul:m=128,k=384,n=1536."
         )
-    else:
-        graph = load_graph(workload, shapes, dims)
-    return prepare(graph, target)
+    return workload
 
 
 def workload_text(workload: str | os.PathLike[str]) -> str:

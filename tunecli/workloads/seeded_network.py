@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
+from tunecli.graph.loading.input_shapes import Dims
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.nodes import Graph
 from tunecli.ops.task import Array, Shape
@@ -53,7 +54,7 @@ class Network:
         return model
 
     def graph(
-        self, input_shapes: Mapping[str, Shape] | None = None, dims: Mapping[str, int] | None = None
+        self, input_shapes: Mapping[str, Shape] | None = None, dims: Dims | None = None
     ) -> Graph:
         return load_graph(self._model, input_shapes, dims, self._weights)
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunecli.errors import UsageError
-from tunecli.graph.loading.input_shapes import bind_shapes, parse_dims, parse_input_shapes
+from tunecli.graph.loading.binding import bind_shapes
+from tunecli.graph.loading.input_shapes import parse_dims, parse_input_shapes
 
 TOKENS = {"ids": ("batch", "length"), "mask": ("batch", "length")}
 

@@ -1,14 +1,12 @@
 import numpy as np
 import pytest
-from onnx import ModelProto, TensorProto, helper, parser
-from onnx.reference import ReferenceEvaluator
+from onnx import TensorProto, helper, parser
 
-from tests.graph.import_harness import CPU, Sketch, checked, interpret, run_peer, tasks, work
+from tests.graph.import_harness import CPU, Sketch, checked, work
 from tunecli.errors import ModelError, UnsupportedError
-from tunecli.graph.loading import functions, importer
+from tunecli.graph.loading import functions
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import prepare
-from tunecli.graph.semantics.evaluate import standalone_model
 from tunecli.graph.semantics.protos import NEWEST_OPSET
 
 X = {"x": np.linspace(-2, 2, 24, dtype=np.float32).reshape(2, 3, 4)}
@@ -84,13 +82,6 @@ def test_nodes_may_come_in_any_order():
     checked(parse("y = Add(a, b) b = Exp(a) a = Neg(x)"), X)
 
 
-def test_a_shape_that_depends_on_data_is_unknown_until_it_no_longer_does():
-    m = Sketch()
-    found = m.NonZero(m.Relu(m.input(3, 4)))
-    graph = m.check(found, m.Shape(found))
-    assert [graph.types[value].shape for value in graph.outputs.values()] == [None, (2,)]
-
-
 def test_known_sequences_become_tensors():
     m = Sketch()
     x = m.input(5, 3)
@@ -132,19 +123,6 @@ def test_if_on_a_constant_is_its_branch():
     assert work(checked(parse(condition + BRANCHES), X)) == {"Neg": 1, "Exp": 1}
 
 
-def test_a_subgraph_stands_alone_with_its_captures_and_its_old_meaning():
-    condition = "m = Neg(x) n = Identity(m) t = ReduceMax <keepdims = 0> (x) c = Cast <to = 9> (t)"
-    model = parse(condition + BRANCHES, opset=11)
-    graph = checked(model, X)
-    data, inputs, _ = standalone_model(graph.nodes[-1], graph)
-    assert inputs == ("c", "m")
-    evaluator = ReferenceEvaluator(ModelProto.FromString(data))
-    (y,) = evaluator.run(
-        None, dict(zip(evaluator.input_names, (np.array(True), -X["x"]), strict=True))
-    )
-    np.testing.assert_allclose(y, run_peer(model, X)[0], rtol=1e-5)
-
-
 ADD = function("add (a, b) => (c) { c = Add(a, b) }")
 
 
@@ -167,12 +145,11 @@ def test_a_loop_is_unrolled_if_its_rounds_are_known(rounds, condition, unrolled)
     model = parse(loop(rounds, condition), rest=ADD)
     graph = load_graph(model)
     assert work(graph)["Loop"] == (not unrolled)
-    expected = run_peer(model, X)[0]
-    np.testing.assert_allclose(interpret(graph, X)[0].reshape(expected.shape), expected, rtol=1e-5)
+    if unrolled:
+        checked(model, X)
 
 
-def test_a_very_long_loop_stays_one(monkeypatch):
-    monkeypatch.setattr(importer, "_MOST_UNROLLED_NODES", 50)
+def test_a_very_long_loop_stays_one():
     model = parse(loop("n = Constant <value_int = 99999999> ()", "d = Identity(c)"), rest=ADD)
     assert work(load_graph(model)) == {"Loop": 1}
 
@@ -186,14 +163,13 @@ def test_scan_is_unrolled():
     assert work(checked(parse(body), X))["Scan"] == 0
 
 
-def test_a_quantised_model_is_right_and_says_what_it_is(caplog):
+def test_a_quantised_weight_is_left_for_the_passes():
     m = Sketch()
     x = m.DequantizeLinear(m.QuantizeLinear(m.input(2, 4), 0.1, np.int8(0)), 0.1, np.int8(0))
     weight = np.arange(12, dtype=np.int8).reshape(4, 3)
     integers = m.MatMulInteger(m.feed(np.ones((2, 4), np.uint8)), weight)
-    graph = m.check(m.MatMul(x, m.DequantizeLinear(weight, 0.5)), integers)
-    assert [task.name for task in tasks(graph)] == ["matmul_2x4x3"]
-    assert "quantised model" in caplog.text
+    outputs = m.MatMul(x, m.DequantizeLinear(weight, 0.5)), integers
+    assert work(load_graph(m.model(*outputs)))["DequantizeLinear"] == 2
 
 
 @pytest.mark.parametrize(
@@ -205,7 +181,6 @@ def test_a_quantised_model_is_right_and_says_what_it_is(caplog):
             r"Magic \(node 'n1', domain 'com.vendor'",
         ),
         ("y = Magic(x)", UnsupportedError, "Magic.*'ai.onnx'"),
-        ("y = com.vendor.QLinearAdd(x)", UnsupportedError, "quantised model is refused"),
         ("y = LeakyRelu <alhpa = 0.5> (x)", UnsupportedError, "'alhpa'.*Did you mean 'alpha'"),
         ("y = Squeeze <axes = [0]> (x)", UnsupportedError, "'axes', which is unknown"),
         ('y = LeakyRelu <alpha = "a"> (x)', ModelError, "must be float"),

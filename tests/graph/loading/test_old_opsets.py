@@ -117,6 +117,12 @@ def test_broadcasting_before_opset_7_starts_at_an_axis():
 
 def test_an_old_meaning_with_no_equivalent_is_refused():
     m = Sketch(7)
-    y = m.BatchNormalization(m.input(1, 2), *norm_parameters(m, 2), spatial=0)
+    outputs = m.BatchNormalization(m.input(1, 2), *norm_parameters(m, 2), outputs=5)
     with pytest.raises(UnsupportedError, match="opset 7"):
-        load_graph(m.model(y))
+        load_graph(m.model(*outputs))
+
+
+def test_batch_norm_may_have_statistics_for_each_position():
+    m = Sketch(7)
+    parameters = [np.abs(m.random(3, 4, 2)) for _ in range(4)]
+    m.check(m.BatchNormalization(m.input(2, 3, 4, 2), *parameters, spatial=0))

@@ -3,10 +3,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from tests.graph.import_harness import Sketch, interpret, tasks, work
-from tunecli.errors import UnsupportedError
-from tunecli.graph.loading import recurrence
 from tunecli.graph.loading.load import load_graph
-from tunecli.graph.semantics.evaluate import standalone_model
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -60,11 +57,3 @@ def test_coupled_gates_and_activations_with_parameters():
         "activation_alpha": [0.3, 0.1],
     }
     m.check(*recurrent(m, "LSTM", True, input_forget=1, activation_beta=[0.4], **functions))
-
-
-def test_what_the_evaluator_would_ignore_is_refused(monkeypatch):
-    monkeypatch.setattr(recurrence, "_MOST_STEPS", 2)
-    m = Sketch()
-    graph = load_graph(m.model(*recurrent(m, "GRU", True, np.int32([4, 2]))))
-    with pytest.raises(UnsupportedError, match=r"GRU.*sequence_lens"):
-        standalone_model(graph.nodes[0], graph)

@@ -1,202 +1,131 @@
-"""Walking a model's nodes in order, inferring each one's shape and folding it as it goes.
+"""Adding nodes to a graph in order, inferring each one's shape and folding it as it comes.
 
 The two cannot be separate passes: a shape often depends on a constant that depends on a shape.
 """
 
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, NodeProto, TypeProto
 
-from tunecli.errors import ModelError
 from tunecli.graph.limits import check_shape
-from tunecli.graph.loading import functions
+from tunecli.graph.loading.constants import fold_constants
+from tunecli.graph.loading.emitter import Block
 from tunecli.graph.loading.old_opsets import upgrade
-from tunecli.graph.loading.ordering import captured_names, running_order
 from tunecli.graph.loading.recurrence import expand_recurrence
+from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH
 from tunecli.graph.loading.sequences import Sequences
-from tunecli.graph.loading.subgraphs import self_contained
-from tunecli.graph.loading.unrolling import unroll
+from tunecli.graph.loading.shape_arithmetic import fold_sizes
+from tunecli.graph.loading.shapes import apply_rule
+from tunecli.graph.loading.spectra import expand_spectrum
 from tunecli.graph.nodes import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.semantics import protos
 from tunecli.graph.semantics.equality import constant_signature, node_signature
-from tunecli.graph.semantics.folding import fold
-from tunecli.graph.semantics.shape_inference import infer, misfit, tensor_type, type_proto
-from tunecli.graph.semantics.tensors import TensorReader, element_type
+from tunecli.graph.semantics.evaluate import infer_foreign
+from tunecli.graph.semantics.shape_inference import Inferred, infer, misfit
+from tunecli.graph.semantics.tensors import element_type
 from tunecli.graph.semantics.validation import shape_fault
 from tunecli.ops.task import Array
+from tunecli.sizes import MOST_SIZE, Symbol, Symbolic, symbols_in
 
-_MOST_UNROLLED_NODES = 10_000
-_CONSTANT_DTYPES = {"float": "float32", "int": "int64", "string": OPAQUE}
+Inline: TypeAlias = Callable[[Node], Sequence[str] | None]
+"""Adds the nodes that ONNX defines an operator by, unless it is better kept whole."""
 
-
-@dataclass(frozen=True)
-class Scope:
-    """A graph or a function that is being read."""
-
-    values: MutableMapping[str, str]
-    """The value that each of its names stands for."""
-    opsets: Mapping[str, int]
-    prefix: str = ""
-    """What its nodes' names start with."""
-    operator: Node | None = None
-    """The standard operator that it defines, which its nodes are named after."""
+UNKNOWN = TensorType(None, OPAQUE)
+_TYPICAL_AMONG_SEVERAL = 4
 
 
 class Importer:
-    """Builds a graph. `keeps` says which operators are not replaced by their function bodies."""
+    """The `Emitter`. `ranges` are those that an earlier import found for symbols that are read."""
 
-    def __init__(
-        self,
-        reader: TensorReader,
-        local_functions: Iterable[FunctionProto],
-        keeps: Callable[[Node], bool],
-    ) -> None:
-        self.graph = Graph()
-        self._reader = reader
-        self._functions = functions.by_key(local_functions)
-        self._keeps = keeps
+    def __init__(self, inline: Inline, ranges: Mapping[str, Symbol]) -> None:
+        self.block = Block()
+        self.graph = Graph(self.block.nodes, conditions=self.block.assume.conditions)
+        self._inline, self._ranges = inline, ranges
         self._sequences = Sequences(self)
-        # Unlike the graph's types, these keep the rank and the fixed axes of a dynamic shape.
-        self._known: dict[str, TypeProto] = {}
-        self._seen: dict[Hashable, tuple[str, ...]] = {}
-        self._unrolled_nodes = 0
+        self._producers: dict[str, Node] = {}
+        self._symbols: Counter[str] = Counter()
 
     def add_input(self, name: str, kind: TensorType) -> None:
         self.graph.inputs += (name,)
         self.graph.types[name] = kind
-        self._known[name] = type_proto(kind)
+        self._symbols.update(symbol.name for symbol in symbols_in(kind.shape))
+        for size in kind.shape or ():
+            self.block.assume.note(0, size)
 
     def add_constant(self, hint: str, array: Array) -> str:
         signature = constant_signature(array)
-        if signature in self._seen:
-            return self._seen[signature][0]
+        if signature in self.block.seen:
+            return self.block.seen[signature]
         name = self.graph.new_constant(hint, array)
-        self._known[name] = type_proto(self.graph.types[name])
         if signature is not None:
-            self._seen[signature] = (name,)
+            self.block.seen[signature] = name
         return name
 
+    def add_fused(self, node: Node, kind: TensorType) -> str:
+        """Add a node of one output, whose type is given, with no inference or folding."""
+        output = self.graph.new_value(node.output, kind)
+        self.block.nodes.append(replace(node, outputs=(output,)))
+        return output
+
     def constant(self, value: Any, dtype: str = "int64") -> str:
-        with np.errstate(over="ignore"):
-            return self.add_constant("constant", np.asarray(value).astype(dtype))
+        array = np.asarray(value)
+        if array.dtype != object or not any(isinstance(size, Symbolic) for size in array.flat):
+            with np.errstate(over="ignore"):
+                return self.add_constant("constant", array.astype(dtype))
+        signature = ("sizes", dtype, array.shape, tuple(array.flat))
+        if signature not in self.block.seen:
+            self.block.seen[signature] = self.graph.new_sizes("sizes", array, dtype)
+        return self.block.seen[signature]
 
     def emit(self, like: Node, op_type: str, *inputs: str, **attributes: Any) -> str:
-        """Add a node of the newest opset that does a part of another's work."""
-        node = Node(
-            op_type,
-            inputs,
-            (f"{like.output}/{op_type}",),
-            attributes,
-            like.name,
-            protos.NEWEST_OPSET,
-        )
-        return self._add(replace(upgrade(node, self), origins=like.op_types))[0]
+        return self.emit_all(like, op_type, 1, *inputs, **attributes)[0]
 
-    def read_graph(self, proto: GraphProto, scope: Scope) -> list[str]:
-        """The values of a graph's outputs. Its inputs are already in the scope."""
-        own: dict[str, str] = {}
-        tensors = [
-            *((tensor.name, tensor) for tensor in proto.initializer),
-            *((tensor.values.name, tensor) for tensor in proto.sparse_initializer),
-        ]
-        for name, tensor in tensors:
-            own[name] = self.add_constant(name, self._reader.read(tensor))
-        inner = replace(scope, values=ChainMap(own, scope.values))
-        return self._read_body(proto.node, [value.name for value in proto.output], inner)
+    def emit_all(
+        self, like: Node, op_type: str, count: int, *inputs: str, **attributes: Any
+    ) -> Sequence[str]:
+        outputs = (f"{like.output or like.name}/{op_type}",) * count
+        node = Node(op_type, inputs, outputs, attributes, like.name, protos.NEWEST_OPSET)
+        return self.add(replace(upgrade(node, self), origins=like.op_types))
 
-    def _read_body(
-        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope
-    ) -> list[str]:
-        for proto in running_order(nodes, scope.values, outputs):
-            results = self._read_node(proto, scope)
-            if any(proto.output[len(results) :]):
-                raise ModelError(f"{protos.describe(proto)} has more outputs than its body gives.")
-            scope.values.update(
-                pair for pair in zip(proto.output, results, strict=False) if pair[0]
-            )
-        return [scope.values[name] if name else "" for name in outputs]
+    def producer(self, value: str) -> Node | None:
+        return self._producers.get(value)
 
-    def _read_node(self, proto: NodeProto, scope: Scope) -> Sequence[str]:
-        inputs = tuple(scope.values[name] if name else "" for name in proto.input)
-        name = scope.prefix + (proto.name or next(filter(None, proto.output)))
-        if function := self._functions.get(functions.key_of(proto)):
-            return self._call(function, proto, inputs, Scope({}, scope.opsets, f"{name}/"))
-        node = self._decode(proto, scope, inputs, name)
-        if node.is_a("Constant"):
-            return [self.add_constant(node.output, _constant_value(node))]
-        if node.is_a("If") and (condition := self.graph.constants.get(inputs[0])) is not None:
-            if condition.size != 1:
-                raise ModelError(f"The condition of {protos.describe(node)} is not one value.")
-            return self.read_graph(
-                node.attributes["then_branch" if condition.item() else "else_branch"], scope
-            )
-        if node.is_a("Scan") and node.opset < 9:
-            raise protos.unrunnable(node, " as opset 8 has it")
-        if node.is_a("Loop", "Scan") and (results := self._unrolled(node, scope)) is not None:
-            return results
-        if any(protos.subgraphs(proto)):
-            alone = self_contained(proto, scope.opsets, self._functions.values(), self._reader)
-            captures = {inner: scope.values[inner] for inner in captured_names(proto)}
-            return self._add(replace(self._decode(alone, scope, inputs, name), captures=captures))
-        return self._add(node if node.domain else upgrade(node, self))
+    def new_symbol(self, hint: str, least: int, most: int, typical: int) -> Symbol:
+        name = hint
+        while name in self._symbols:
+            self._symbols[hint] += 1
+            name = f"{hint}#{self._symbols[hint]}"
+        self._symbols[name] += 1
+        return self._ranges.get(name) or Symbol(name, least, most, min(max(typical, least), most))
 
-    def _unrolled(self, node: Node, scope: Scope) -> list[str] | None:
-        body = node.attributes["body"]
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        outer, self.block = self.block, block
+        try:
+            yield block
+        finally:
+            self.block = outer
 
-        def one_round(values: Sequence[str]) -> list[str] | None:
-            self._unrolled_nodes += len(body.node) + 1
-            if self._unrolled_nodes > _MOST_UNROLLED_NODES or len(values) != len(body.input):
-                return None
-            given = {formal.name: value for formal, value in zip(body.input, values, strict=True)}
-            return self.read_graph(body, replace(scope, values=ChainMap(given, scope.values)))
-
-        return unroll(node, self, one_round)
-
-    def _decode(self, proto: NodeProto, scope: Scope, inputs: tuple[str, ...], name: str) -> Node:
-        domain = protos.domain_of(proto.domain)
-        node = Node(
-            proto.op_type,
-            inputs,
-            tuple(proto.output),
-            name=scope.operator.name if scope.operator else name,
-            opset=scope.opsets.get(domain, 0),
-            domain=domain,
-            origins=scope.operator.op_types if scope.operator else (),
-        )
-        schema = protos.schema_of(node)
-        protos.check_arity(proto, schema)
-        return replace(node, attributes=protos.decode_attributes(proto, schema, self._reader))
-
-    def _call(
-        self, function: FunctionProto, call: NodeProto, inputs: Sequence[str], scope: Scope
-    ) -> list[str]:
-        given = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
-        opsets = {**scope.opsets, **functions.opsets_of(function.opset_import)}
-        wanted = [
-            name if used else "" for name, used in zip(function.output, call.output, strict=False)
-        ]
-        body = functions.instantiate(function, call)
-        return self._read_body(body, wanted, replace(scope, values=given, opsets=opsets))
-
-    def _add(self, node: Node) -> Sequence[str]:
+    def add(self, node: Node) -> Sequence[str]:
         """The values of a node's outputs, whose names are so far only suggestions."""
         if (value := self._shortcut(node)) is not None:
             return [value]
         signature = node_signature(node)
-        if signature in self._seen:
-            return self._seen[signature]
+        if signature in self.block.seen:
+            return self.block.seen[signature]
         node = self._typed(node)
-        results: Sequence[str] | None = self._folded(node) or self._inlined(node)
+        results = self._folded(node) or self._expanded(node)
         if results is None:
-            self.graph.nodes.append(node)
+            self.block.nodes.append(node)
+            self._producers.update(dict.fromkeys(filter(None, node.outputs), node))
             self._sequences.record(node)
             results = node.outputs
         if signature is not None:
-            self._seen[signature] = tuple(results)
+            self.block.seen[signature] = tuple(results)
         return results
 
     def _shortcut(self, node: Node) -> str | None:
@@ -223,15 +152,19 @@ class Importer:
     def _typed(self, node: Node) -> Node:
         """The node with its outputs declared under names of their own."""
         graph = self.graph
-        unknown = TensorType(None, OPAQUE)
-        node = replace(
-            node, outputs=tuple(name and graph.new_value(name, unknown) for name in node.outputs)
-        )
-        for name, proto in infer(node, graph, self._known).items():
-            self._known[name] = proto
-            graph.types[name] = tensor_type(proto)
-            check_shape(graph.types[name].shape or (), f"The output of {protos.describe(node)}")
-        if not graph.is_static(node):
+        outputs = tuple(name and graph.new_value(name, UNKNOWN) for name in node.outputs)
+        node, found = self._inferred(replace(node, outputs=outputs))
+        unknown = sum((kind.axes or ()).count(None) for kind in found.values())
+        usual = TYPICAL_LENGTH if unknown == 1 else _TYPICAL_AMONG_SEVERAL
+        fresh = [self.new_symbol(node.name, 0, MOST_SIZE, usual) for _ in range(unknown)]
+        node, sizes = replace(node, binds=(*node.binds, *fresh)), (one.size for one in fresh)
+        for name, kind in found.items():
+            shape = tuple(next(sizes) if size is None else size for size in kind.axes or ())
+            check_shape(shape, f"The output of {protos.describe(node)}")
+            graph.types[name] = TensorType(
+                None if kind.axes is None else shape, kind.dtype, kind.proto
+            )
+        if not graph.is_static(node) or fresh:
             return node
         if fault := shape_fault(node, graph):
             raise misfit(node, graph, fault)
@@ -245,35 +178,31 @@ class Importer:
             )
         return node
 
-    def _folded(self, node: Node) -> list[str] | None:
-        if node.is_a("Dropout") and self._is_inference(node) and self.graph.is_static(node):
-            kept = np.broadcast_to(True, self.graph.shape(node.inputs[0]))
-            return [node.inputs[0], self.add_constant("mask", kept)]
-        arrays = fold(node, self.graph)
-        if arrays is None:
-            return None
-        remaining = iter(arrays)
-        return [name and self.add_constant(name, next(remaining)) for name in node.outputs]
+    def _inferred(self, node: Node) -> tuple[Node, dict[str, Inferred]]:
+        if protos.find_schema(node.op_type, node.opset, node.domain) is None:
+            return node, infer_foreign(node, self.graph)
+        found = infer(node, self.graph)
+        ruled, shapes = apply_rule(node, self, all(kind.is_whole for kind in found.values()))
+        if shapes is None:
+            return ruled, found if ruled.inputs == node.inputs else infer(ruled, self.graph)
+        pairs = (pair for pair in zip(node.outputs, shapes, strict=False) if pair[0])
+        return ruled, {name: replace(found[name], axes=shape) for name, shape in pairs}
 
-    def _inlined(self, node: Node) -> list[str] | None:
-        if not self.graph.is_static(node):
-            return None
-        if results := expand_recurrence(node, self):
-            return results
-        if self._keeps(node):
-            return None
-        types = [self._known[name] if name else TypeProto() for name in node.inputs]
-        function = functions.standard_function(node, types)
-        if function is None:
-            return None
-        scope = Scope({}, {"": protos.NEWEST_OPSET}, operator=node)
-        return self._call(function, protos.encode_node(node), node.inputs, scope)
+    def _folded(self, node: Node) -> Sequence[str] | None:
+        graph = self.graph
+        if node.is_a("Dropout") and self._is_inference(node) and graph.is_static(node):
+            shape = self.constant(graph.shape(node.inputs[0]))
+            return [node.inputs[0], self.emit(node, "Expand", self.constant(True, "bool"), shape)]
+        if (arrays := fold_constants(node, graph)) is not None:
+            remaining = iter(arrays)
+            return [name and self.add_constant(name, next(remaining)) for name in node.outputs]
+        if node.output and (sizes := fold_sizes(node, self)) is not None:
+            return [self.constant(sizes, graph.types[node.output].dtype)]
+        return None
 
-
-def _constant_value(node: Node) -> Array:
-    if len(node.attributes) != 1:
-        raise ModelError(f"{protos.describe(node)} must have exactly one value.")
-    ((name, value),) = node.attributes.items()
-    if isinstance(value, np.ndarray):
-        return value
-    return np.array(value, _CONSTANT_DTYPES[name.removeprefix("value_").removesuffix("s")])
+    def _expanded(self, node: Node) -> Sequence[str] | None:
+        """The outputs of an operator that is better computed by others."""
+        kinds = (self.graph.types[name] for name in node.reads)
+        if any(kind.shape is None or kind.dtype == OPAQUE for kind in kinds):
+            return None
+        return expand_recurrence(node, self) or expand_spectrum(node, self) or self._inline(node)

@@ -1,72 +1,93 @@
-"""An ONNX model as a graph with static shapes."""
+"""An ONNX model as a graph."""
 
 import logging
-import os
-from collections.abc import Mapping
-from pathlib import Path
+import shlex
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 
 import onnx
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto
 
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.limits import check_shape
 from tunecli.graph.loading import functions
-from tunecli.graph.loading.importer import Importer, Scope
-from tunecli.graph.loading.input_shapes import Declared, bind_shapes
-from tunecli.graph.loading.onnx_file import read_model
-from tunecli.graph.lowering import DIRECT_OPERATORS
-from tunecli.graph.nodes import OPAQUE, Graph, Node, TensorType
+from tunecli.graph.loading.axes import declared_axes
+from tunecli.graph.loading.binding import bind_shapes, check_ranges, chosen_ranges
+from tunecli.graph.loading.input_shapes import Dims
+from tunecli.graph.loading.interface import describe_model, input_dtype, model_inputs
+from tunecli.graph.loading.narrowing import Narrowed, narrow
+from tunecli.graph.loading.onnx_file import Source, open_model
+from tunecli.graph.loading.reader import Reader, Scope
+from tunecli.graph.nodes import Graph, TensorType
 from tunecli.graph.passes.editor import remove_dead_code
-from tunecli.graph.semantics.folding import is_repeatable
-from tunecli.graph.semantics.protos import NEWEST_OPSET, is_quantised
-from tunecli.graph.semantics.tensors import TensorReader, dtype_name
+from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, refuse
+from tunecli.graph.semantics.tensors import TensorReader
 from tunecli.ops.task import Array, Shape
+from tunecli.sizes import symbols_in
 
 _log = logging.getLogger(__name__)
 
+_MOST_IMPORTS = 4
+
 
 def load_graph(
-    source: str | os.PathLike[str] | ModelProto,
+    source: Source,
     input_shapes: Mapping[str, Shape] | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
     constants: Mapping[str, Array] | None = None,
+    *,
+    open_axes: bool = False,
+    typical: Mapping[str, int] = MappingProxyType({}),
+    fed: Collection[str] = (),
 ) -> Graph:
-    """Import a model. `constants` gives values to inputs, which then are inputs no more."""
-    path = None if isinstance(source, ModelProto) else Path(source)
-    model = source if isinstance(source, ModelProto) else read_model(Path(source))
-    opsets = _checked_opsets(model)
+    """Import a model. `constants` gives values to inputs, which then are inputs no more.
+
+    `fed` names inputs that have a default and are to be inputs all the same. `open_axes` and
+    `typical` are as for `bind_shapes`.
+    """
+    model, path = open_model(source)
     functions.check_size(model.graph.node, functions.by_key(model.functions))
     if not model.graph.output:
         raise ModelError("The model has no outputs. Export it again.")
+    opsets, constants, tensors = _checked_opsets(model), constants or {}, TensorReader(path)
+    inputs = model_inputs(model, constants, fed)
+    declared = {value.name: declared_axes(value) for value in inputs}
+    chosen = chosen_ranges(declared, dims or {})
 
-    importer = Importer(TensorReader(path), model.functions, _is_kept_whole)
-    constants = constants or {}
-    inputs = _inputs(model, constants)
-    declared = {value.name: _declared_axes(value) for value in inputs}
-    shapes = bind_shapes(declared, input_shapes or {}, dims or {})
-    for value in inputs:
-        check_shape(shapes[value.name], f"The input {value.name!r}")
-        importer.add_input(value.name, TensorType(shapes[value.name], _input_dtype(value)))
-    values = {name: name for name in shapes}
-    values |= {name: importer.add_constant(name, array) for name, array in constants.items()}
+    def imported(sizes: Narrowed) -> Graph:
+        reader = Reader(tensors, model.functions, sizes.read)
+        for value in inputs:
+            shape = sizes.inputs[value.name]
+            check_shape(shape, f"The input {value.name!r}")
+            reader.importer.add_input(value.name, TensorType(shape, input_dtype(value)))
+        values = {value.name: value.name for value in inputs}
+        values |= {name: reader.importer.add_constant(name, one) for name, one in constants.items()}
+        return _read(reader, model, Scope(values, opsets), fed)
 
-    results = importer.read_graph(model.graph, Scope(values, opsets))
-    graph = importer.graph
-    graph.outputs = dict(zip((value.name for value in model.graph.output), results, strict=True))
-    if not all(results):
-        raise ModelError("An output of the model has no name. Export it again.")
-    remove_dead_code(graph)
-    if any(is_quantised(node.op_type) for node in model.graph.node):
-        _log.warning(
-            "This is a quantised model. Its integer operators are not tuned, and any task is a "
-            "float one between them, so the float32 model will be faster."
-        )
+    sizes = Narrowed(bind_shapes(declared, input_shapes or {}, dims or {}, open_axes, typical))
+    for _ in range(_MOST_IMPORTS):
+        graph = imported(sizes)
+        if sizes == (sizes := narrow(graph, sizes, chosen)):
+            break
+    check_ranges(chosen, map(graph.shape, graph.inputs))
+    _warn_of_open_ranks(graph)
+    graph.description = describe_model(model)
     return graph
 
 
-def _is_kept_whole(node: Node) -> bool:
-    """Whether an operator has better code than its function body would give."""
-    return node.is_a(*DIRECT_OPERATORS) or not is_repeatable(node)
+def _read(reader: Reader, model: ModelProto, scope: Scope, fed: Collection[str]) -> Graph:
+    try:
+        results = reader.read_graph(model.graph, scope, fed)
+    except ModelError:
+        if not reader.refusals:
+            raise
+    refuse(reader.refusals)
+    if not all(results):
+        raise ModelError("An output of the model has no name. Export it again.")
+    graph = reader.importer.graph
+    graph.outputs = dict(zip((value.name for value in model.graph.output), results, strict=True))
+    remove_dead_code(graph)
+    return graph
 
 
 def _checked_opsets(model: ModelProto) -> dict[str, int]:
@@ -79,40 +100,16 @@ def _checked_opsets(model: ModelProto) -> dict[str, int]:
     return opsets
 
 
-def _inputs(model: ModelProto, constants: Mapping[str, Array]) -> list[ValueInfoProto]:
-    """The true inputs. Older exporters list the weights among them."""
-    graph = model.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    weights |= {tensor.values.name for tensor in graph.sparse_initializer}
-    weights |= constants.keys()
-    inputs = [value for value in graph.input if value.name not in weights]
-    names = [value.name for value in inputs]
-    if not all(names) or len(set(names)) < len(names):
-        raise ModelError(
-            "The model's inputs do not each have a name of their own. Export it again."
-        )
-    for value in inputs:
-        _input_dtype(value)
-    return inputs
-
-
-def _input_dtype(value: ValueInfoProto) -> str:
-    dtype = dtype_name(value.type.tensor_type.elem_type)
-    if dtype == OPAQUE:
-        raise UnsupportedError(
-            f"The input {value.name!r} is not a tensor of numbers. Strings, sequences, maps and "
-            "optionals are not supported as inputs; export the model without that step."
-        )
-    return dtype
-
-
-def _declared_axes(value: ValueInfoProto) -> Declared:
-    tensor = value.type.tensor_type
-    if not tensor.HasField("shape"):
-        return None
-    return tuple(
-        axis.dim_value
-        if axis.HasField("dim_value") and axis.dim_value >= 0
-        else axis.dim_param or None
-        for axis in tensor.shape.dim
-    )
+def _warn_of_open_ranks(graph: Graph) -> None:
+    given = set(symbols_in(tuple(map(graph.shape, graph.inputs))))
+    for node in graph.nodes:
+        if node.is_a("Squeeze") and not node.input(1):
+            causes = [one for one in symbols_in(graph.types[node.inputs[0]].shape) if one in given]
+            if causes:
+                _log.warning(
+                    "%s drops every axis of size 1, so its rank depends on %s, and what follows "
+                    "has no generated code. To avoid that, give %s.",
+                    describe(node),
+                    " and ".join(symbol.name for symbol in causes),
+                    " ".join(f"--dim {shlex.quote(f'{symbol.name}=N')}" for symbol in causes),
+                )

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from tunecli.errors import UnsupportedError
-from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.loading.emitter import Emitter, reshape
+from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, with_defaults
-
-SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
-SINGLE_AXIS_SINCE = 13
 
 _EVERY_OPSET = NEWEST_OPSET + 1
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -33,16 +31,6 @@ _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 # Hints for runtimes of the time, which never changed what an inference computes.
 _OBSOLETE = ("consumed_inputs", "is_test", "output_sequence", "broadcast")
-
-
-class Emitter(Protocol):
-    """Where an operator that has no one-node equivalent puts the nodes around it."""
-
-    graph: Graph
-
-    def constant(self, value: Any, dtype: str = "int64") -> str: ...
-
-    def emit(self, like: Node, op_type: str, *inputs: str, **attributes: Any) -> str: ...
 
 
 def upgrade(node: Node, emitter: Emitter) -> Node:
@@ -97,8 +85,19 @@ def _softmax(node: Node, emitter: Emitter) -> Node:
     if shape is not None and all(size == 1 for size in shape[axis:][1:]):
         return node
     rows = emitter.emit(node, node.op_type, emitter.emit(node, "Flatten", x, axis=axis), axis=1)
-    inputs = (rows, emitter.emit(node, "Shape", x))
-    return replace(node, op_type="Reshape", inputs=inputs, attributes={}, origins=node.op_types)
+    return _reshaped_like_input(node, emitter, rows)
+
+
+def _reshaped_like_input(node: Node, emitter: Emitter, value: str) -> Node:
+    inputs = (value, emitter.emit(node, "Shape", node.inputs[0]))
+    return replace(
+        node,
+        op_type="Reshape",
+        inputs=inputs,
+        outputs=node.outputs[:1],
+        attributes={"allowzero": 1},
+        origins=node.op_types,
+    )
 
 
 def _resize(node: Node, emitter: Emitter) -> Node:
@@ -114,14 +113,12 @@ def _resize(node: Node, emitter: Emitter) -> Node:
     }
     # The nearest pixel was found by rounding down when growing, and up when shrinking.
     factors = graph.constants.get(scales)
-    if mode == "nearest" and factors is not None and (factors < 1).any():
-        grown = emitter.constant(np.maximum(factors, 1), "float32")
-        if (factors > 1).any():
+    if mode == "nearest" and (factors is None or (factors < 1).any()):
+        one = emitter.constant(1, "float32")
+        if factors is None or (factors > 1).any():
+            grown = emitter.emit(node, "Max", scales, one)
             x = emitter.emit(node, "Resize", x, "", grown, **settings)
-        scales, settings["nearest_mode"] = (
-            emitter.constant(np.minimum(factors, 1), "float32"),
-            "ceil",
-        )
+        scales, settings["nearest_mode"] = emitter.emit(node, "Min", scales, one), "ceil"
     return replace(node, op_type="Resize", inputs=(x, "", scales), attributes=settings)
 
 
@@ -162,15 +159,22 @@ def _prelu(node: Node, emitter: Emitter) -> Node:
 
 
 def _batch_norm(node: Node, emitter: Emitter) -> Node:
-    if any(node.outputs[1:]) or not node.attributes.get("spatial", 1):
+    shape = emitter.graph.types[node.inputs[0]].shape
+    if any(node.outputs[1:]) or not (node.attributes.get("spatial", 1) or shape):
         return _too_old(node, emitter)
-    return replace(_without(node, "spatial"), outputs=node.outputs[:1])
+    if node.attributes.get("spatial", 1) or shape is None:
+        return replace(_without(node, "spatial"), outputs=node.outputs[:1])
+    # Every position had statistics of its own, as if it were a channel.
+    rows = emitter.emit(node, "Flatten", node.inputs[0])
+    flat = (reshape(emitter, node, name, -1) for name in node.inputs[1:])
+    y = emitter.emit(node, node.op_type, rows, *flat, epsilon=node.attributes["epsilon"])
+    return _reshaped_like_input(node, emitter, y)
 
 
 def _group_norm(node: Node, emitter: Emitter) -> Node:
     """The scale and bias were given for each group, and are now given for each channel."""
     shape, groups = emitter.graph.types[node.inputs[0]].shape, node.attributes["num_groups"]
-    if shape is None or len(shape) < 2 or groups < 1:
+    if shape is None or len(shape) < 2 or groups < 1 or not isinstance(shape[1], int):
         return _too_old(node, emitter)
     group_of = emitter.constant(np.arange(shape[1]) * groups // max(shape[1], 1))
     spread = (emitter.emit(node, "Gather", name, group_of) for name in node.inputs[1:])
@@ -207,13 +211,23 @@ def _range(node: Node, emitter: Emitter) -> Node:
     return replace(node, inputs=tuple(inputs))
 
 
+def _stft(node: Node, emitter: Emitter) -> Node:
+    """PyTorch leaves out the last axis of a real signal, and ONNX Runtime takes that."""
+    shape = emitter.graph.types[node.inputs[0]].shape
+    if shape is None or len(shape) != 2:
+        return node
+    return replace(
+        node, inputs=(reshape(emitter, node, node.inputs[0], *shape, 1), *node.inputs[1:])
+    )
+
+
 def _grid_sample(node: Node, _: Emitter) -> Node:
     return _with(node, mode=node.attributes["mode"].removeprefix("bi"))
 
 
 # For each operator: the first opset that needs no rule, and the rule.
 _RULES: dict[str, tuple[int, Callable[[Node, Emitter], Node]]] = {
-    **dict.fromkeys(SOFTMAXES, (SINGLE_AXIS_SINCE, _softmax)),
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13, _softmax)),
     **dict.fromkeys(_BROADCASTING, (7, _broadcast)),
     "BatchNormalization": (14, _batch_norm),
     "Cast": (6, _too_old),
@@ -231,6 +245,7 @@ _RULES: dict[str, tuple[int, Callable[[Node, Emitter], Node]]] = {
         lambda node, _: _with(node, coordinate_transformation_mode="output_half_pixel"),
     ),
     "Scatter": (_EVERY_OPSET, lambda node, _: replace(node, op_type="ScatterElements")),
+    "STFT": (_EVERY_OPSET, _stft),
     "Tile": (6, _too_old),
     "Upsample": (_EVERY_OPSET, _resize),
 }

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto
@@ -15,6 +16,8 @@ from tunecli.files import refuse_lfs_pointer
 from tunecli.graph.limits import MAX_FILE_BYTES
 from tunecli.graph.semantics.protos import subgraphs
 from tunecli.graph.semantics.tensors import TensorReader, external_tensors
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 _OTHER_FORMATS = (
     (0, b"PK\x03\x04", "a zip archive or a PyTorch checkpoint", "Unpack it or export it to ONNX."),
@@ -29,6 +32,15 @@ _OTHER_FORMATS = (
 )
 # The tag of `ir_version`, which every writer puts first.
 _FIRST_BYTE = b"\x08"
+
+
+def open_model(source: Source) -> tuple[ModelProto, Path | None]:
+    """A model, and the file that it is in, if any."""
+    if isinstance(source, ModelProto):
+        return source, None
+    if isinstance(source, bytes):
+        return _parse(source, Path("The model given as bytes")), None
+    return read_model(Path(source)), Path(source)
 
 
 def read_model(path: Path) -> ModelProto:
@@ -103,7 +115,7 @@ def _names(model: ModelProto) -> Iterator[object]:
             nodes += graph.node
             yield from (item.name for item in (*graph.input, *graph.output))
             yield from (tensor.name for tensor in graph.initializer)
-            for value in graph.input:
+            for value in (*graph.input, *graph.output):
                 yield from (axis.dim_param for axis in value.type.tensor_type.shape.dim)
         else:
             node = nodes.pop()

@@ -3,12 +3,12 @@
 The input's share of every step is one large matmul, and all the steps share one small one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 
-from tunecli.graph.loading.old_opsets import Emitter
-from tunecli.graph.loading.unrolling import stack
+from tunecli.graph.loading.emitter import Emitter, stack
+from tunecli.graph.loading.repetition import Trip, repeat
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import unrunnable
 from tunecli.graph.semantics.shape_inference import misfit
@@ -19,16 +19,17 @@ _PASSES = {"forward": 1, "reverse": 1, "bidirectional": 2}
 _PARAMETERS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
     **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(("Affine", "HardSigmoid", "ScaledTanh"), ("alpha", "beta")),
 }
-_MOST_STEPS = 1024
+_MOST_UNROLLED_STEPS = 1024
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL, _PEEPHOLES = range(8)
 
 
 def expand_recurrence(node: Node, emitter: Emitter) -> list[str] | None:
-    """The outputs of a static recurrent node, or None if it is none or is too long."""
-    if not node.is_a(*_GATES) or not _is_short(node, emitter):
+    """The outputs of a recurrent node, or None if it is none or its loop has no generated code."""
+    if not node.is_a(*_GATES):
         return None
+    _check_weights(node, emitter)
     layout, direction = node.attributes["layout"], node.attributes["direction"]
     x = (
         emitter.emit(node, "Transpose", node.inputs[_X], perm=(1, 0, 2))
@@ -39,20 +40,21 @@ def expand_recurrence(node: Node, emitter: Emitter) -> list[str] | None:
         _Pass(node, emitter, at, x).run(backwards=bool(at) or direction == "reverse")
         for at in range(_PASSES[direction])
     ]
+    if not all(passes):
+        return None
     steps, *last = zip(*passes, strict=True)
     y = stack(emitter, node, steps, 1)
     y = emitter.emit(node, "Transpose", y, perm=(2, 0, 1, 3)) if layout else y
     return [y, *(stack(emitter, node, states, layout) for states in last)]
 
 
-def _is_short(node: Node, emitter: Emitter) -> bool:
+def _check_weights(node: Node, emitter: Emitter) -> None:
     graph, attributes = emitter.graph, node.attributes
-    x, weight = graph.shape(node.inputs[_X]), graph.shape(node.inputs[_R])
+    weight = graph.shape(node.inputs[_R])
     if len(weight) != 3 or weight[1] != _GATES[node.op_type] * weight[2]:
         raise misfit(node, graph, "the recurrent weight does not hold whole gates")
     if weight[0] != _PASSES.get(attributes["direction"]):
         raise misfit(node, graph, "the weights do not suit the direction")
-    return 0 < x[bool(attributes["layout"])] <= _MOST_STEPS
 
 
 def _activations(node: Node, emitter: Emitter) -> list[Callable[[str], str]]:
@@ -60,14 +62,27 @@ def _activations(node: Node, emitter: Emitter) -> list[Callable[[str], str]]:
     wanted = _ACTIVATIONS[node.op_type] * _PASSES[node.attributes["direction"]]
     numbers = {key: iter(node.attributes.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
     functions: list[Callable[[str], str]] = []
-    for name in node.attributes.get("activations", wanted)[: len(wanted)]:
-        if name not in _PARAMETERS:
-            raise unrunnable(node, f" with the activation {name!r}")
+    names = {name.lower(): name for name in _PARAMETERS}
+    for spelt in node.attributes.get("activations", wanted)[: len(wanted)]:
+        if (name := names.get(spelt.lower())) is None:
+            raise unrunnable(node, f" with the activation {spelt!r}")
         given = {key: value for key in _PARAMETERS[name] for value in islice(numbers[key], 1)}
-        functions.append(partial(emitter.emit, node, name, **given))
+        functions.append(partial(_activation, node, emitter, name, given))
     if len(functions) < len(wanted):
         raise misfit(node, emitter.graph, f"it needs {len(wanted)} activations")
     return functions
+
+
+def _activation(node: Node, emitter: Emitter, name: str, given: dict[str, float], x: str) -> str:
+    emit = partial(emitter.emit, node)
+    if name not in ("Affine", "ScaledTanh"):
+        return emit(name, x, **given)
+    usual = {"alpha": 1.0, "beta": float(name == "ScaledTanh")}
+    dtype = emitter.graph.types[x].dtype
+    alpha, beta = (emitter.constant(number, dtype) for number in (usual | given).values())
+    if name == "Affine":
+        return emit("Add", emit("Mul", x, alpha), beta)
+    return emit("Mul", emit("Tanh", emit("Mul", x, beta)), alpha)
 
 
 class _Pass:
@@ -93,7 +108,7 @@ class _Pass:
             self._bias = self._gate(self._own(_BIAS), gates, gates)
 
     def run(self, backwards: bool) -> list[str]:
-        """The hidden states of all the steps, and then the last step's states."""
+        """The hidden states of all the steps, and then the last step's states, if it can run."""
         cells: dict[str, Callable[..., list[str]]] = {
             "RNN": self._rnn,
             "GRU": self._gru,
@@ -103,13 +118,26 @@ class _Pass:
             self._initial(at)
             for at in ((_HIDDEN, _CELL) if self._node.is_a("LSTM") else (_HIDDEN,))
         ]
-        hidden = [""] * self._steps
-        for step in range(self._steps)[:: -1 if backwards else 1]:
+
+        def advance(trip: int, state: Sequence[str]) -> Trip:
+            step = self._steps - 1 - trip if backwards else trip
             given = self._emit("Gather", self._projected, self._emitter.constant(step))
             updated = cells[self._node.op_type](given, *state)
-            hidden[step] = self._while_running(step, updated[0], self._number(0))
-            state = [self._while_running(step, *pair) for pair in zip(updated, state, strict=True)]
-        return [stack(self._emitter, self._node, hidden, 0), *state]
+            kept = [self._while_running(step, *pair) for pair in zip(updated, state, strict=True)]
+            return Trip(kept, [self._while_running(step, updated[0], self._number(0))])
+
+        made = repeat(
+            self._emitter,
+            self._node,
+            self._steps,
+            Trip(state, []),
+            advance,
+            _MOST_UNROLLED_STEPS,
+            backwards=[0] if backwards else [],
+        )
+        if not isinstance(made, Trip):
+            return []
+        return [*made.rows, *(self._while_running(0, one, self._number(0)) for one in made.carried)]
 
     def _rnn(self, given: str, hidden: str) -> list[str]:
         return [self._activate(0, self._recur(hidden, 0, 1), given)]

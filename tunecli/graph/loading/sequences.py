@@ -1,7 +1,6 @@
 """Sequences whose members are known at import, as exporters write split, chunk and unbind."""
 
-from tunecli.graph.loading.old_opsets import Emitter
-from tunecli.graph.loading.unrolling import stack
+from tunecli.graph.loading.emitter import Emitter, stack
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.shape_inference import misfit
 
@@ -62,6 +61,8 @@ class Sequences:
         if shape is None or (node.input(1) and split is None):
             return None
         if split is None or split.ndim == 0:
+            if not isinstance(shape[axis], int):
+                return None
             step = 1 if split is None else int(split)
             if step < 1:
                 raise misfit(node, emitter.graph, "the size of a piece must be positive")

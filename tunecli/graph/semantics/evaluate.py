@@ -1,75 +1,64 @@
-"""One node as a model of its own, for ONNX's reference evaluator."""
+"""One node as a model of its own, for the fallback."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from onnx import GraphProto, ModelProto, TypeProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from tunecli.artifact.plan import Fallback, HostBuffer
 from tunecli.graph.nodes import OPAQUE, Graph, Node
-from tunecli.graph.semantics.protos import encode_node, unrunnable
-from tunecli.graph.semantics.shape_inference import node_opsets, type_proto
+from tunecli.graph.semantics.protos import encode_node
+from tunecli.graph.semantics.shape_inference import Inferred, node_opsets, type_proto
+from tunecli.graph.semantics.tensors import dtype_name
+from tunecli.runtime.fallback import FallbackRunner
+from tunecli.runtime.fallback_engines import onnx_runtime_session
 
 
 def standalone_model(node: Node, graph: Graph) -> tuple[bytes, tuple[str, ...], tuple[str, ...]]:
-    """A serialised model of the node with its constants, and the values that it reads and writes.
-
-    Raises UnsupportedError if the reference evaluator cannot run it.
-    """
-    refuse_ignored_settings(node)
+    """A serialised model of the node with its constants, and the values it reads and writes."""
     inputs = tuple(dict.fromkeys(name for name in node.reads if name not in graph.constants))
-    model = _model(node, graph, inputs)
-    try:
-        _evaluator(model)
-    except (NotImplementedError, RuntimeError, ImportError, TypeError, ValueError) as error:
-        raise unrunnable(node, f" ({str(error).partition('.')[0][:200]})") from error
-    return model.SerializeToString(), inputs, tuple(filter(None, node.outputs))
+    return (
+        _model(node, graph, inputs).SerializeToString(),
+        inputs,
+        tuple(filter(None, node.outputs)),
+    )
 
 
 def evaluate(node: Node, graph: Graph) -> list[Any]:
-    """The named outputs of a node that reads only constants."""
-    refuse_ignored_settings(node)
-    inputs = tuple(dict.fromkeys(node.reads))
-    model = _model(node, graph, inputs)
-    feeds = {
-        entry.name: graph.constants[name]
-        for entry, name in zip(model.graph.input, inputs, strict=True)
+    """The named outputs of a node that reads only constants, as the fallback gives them."""
+    inputs, outputs = tuple(dict.fromkeys(node.reads)), tuple(filter(None, node.outputs))
+    model = _model(node, graph, inputs).SerializeToString()
+    kinds = {name: graph.types[name] for name in outputs}
+    buffers = {name: HostBuffer("output", kind.shape, kind.dtype) for name, kind in kinds.items()}
+    arrays = {name: graph.constants[name] for name in inputs}
+    FallbackRunner(Fallback(model, inputs, outputs, node.name, node.op_types), buffers).run(arrays)
+    return [arrays[name] for name in outputs]
+
+
+def infer_foreign(node: Node, graph: Graph) -> dict[str, Inferred]:
+    """The output types of a node that only ONNX Runtime knows. Raises UnsupportedError."""
+    inputs = [name for name in dict.fromkeys(node.reads) if name not in graph.constants]
+    outputs = onnx_runtime_session(_model(node, graph, inputs)).get_outputs()
+    return {
+        name: _described(output.type, output.shape)
+        for name, output in zip(filter(None, node.outputs), outputs, strict=True)
     }
-    return _evaluator(model).run(None, feeds)
 
 
-def refuse_ignored_settings(node: Node) -> None:
-    """Refuse what the evaluator accepts and then computes as if it were not there."""
-    ignored = []
-    if node.is_a("RNN", "GRU", "LSTM"):
-        ignored = [name for name in ("clip", "input_forget") if node.attributes.get(name)]
-        ignored += ["sequence_lens"] * bool(node.input(4))
-        ignored += ["activations"] * ("activations" in node.attributes and not node.is_a("RNN"))
-    elif node.op_type == "TreeEnsemble" and node.attributes["post_transform"]:
-        ignored = ["post_transform"]
-    if ignored:
-        raise unrunnable(node, f" with {' and '.join(ignored)}")
-
-
-def _evaluator(model: ModelProto) -> Any:
-    # It is slow to import, and most models never need it.
-    from onnx.reference import ReferenceEvaluator
-
-    return ReferenceEvaluator(model)
+def _described(kind: str, axes: list[Any]) -> Inferred:
+    element = kind.removeprefix("tensor(").removesuffix(")").upper()
+    dtype = dtype_name(dict(TensorProto.DataType.items()).get(element, 0))
+    # ONNX Runtime describes a scalar and a tensor of unknown rank alike.
+    if dtype == OPAQUE or not axes:
+        return Inferred(None, dtype)
+    return Inferred(tuple(size if isinstance(size, int) else None for size in axes), dtype)
 
 
 def _model(node: Node, graph: Graph, inputs: Iterable[str]) -> ModelProto:
     # Names of its own cannot collide with those inside a subgraph.
-    names = {name: f"tunecli~{at}" for at, name in enumerate((*node.reads, *node.outputs))} | {
-        "": ""
-    }
-
-    def declare(name: str) -> Any:
-        kind = graph.types[name]
-        return helper.make_value_info(
-            names[name], TypeProto() if kind.dtype == OPAQUE else type_proto(kind)
-        )
-
+    names = {name: f"tunecli~{at}" for at, name in enumerate((*node.reads, *node.outputs))}
+    names[""] = ""
     renamed = replace(
         node,
         inputs=tuple(names[name] for name in node.inputs),
@@ -83,11 +72,14 @@ def _model(node: Node, graph: Graph, inputs: Iterable[str]) -> ModelProto:
     body = GraphProto(
         name=node.op_type,
         node=[*aliases, encode_node(renamed)],
-        input=[declare(name) for name in inputs],
-        output=[declare(name) for name in node.outputs if name],
+        input=[helper.make_value_info(names[one], type_proto(graph.types[one])) for one in inputs],
+        output=[ValueInfoProto(name=names[name]) for name in node.outputs if name],
         initializer=[
             numpy_helper.from_array(graph.constants[name], names[name]) for name in embedded
         ],
     )
+    for output, name in zip(body.output, filter(None, node.outputs), strict=True):
+        if graph.types[name].dtype != OPAQUE:
+            output.type.CopyFrom(type_proto(replace(graph.types[name], shape=None)))
     opsets = [helper.make_opsetid(*opset) for opset in node_opsets(node).items()]
     return helper.make_model(body, opset_imports=opsets)

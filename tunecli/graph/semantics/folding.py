@@ -1,27 +1,19 @@
-"""Computing, at import, the nodes that read only constants."""
+"""The nodes of constants that NumPy computes exactly as ONNX defines them."""
 
-import logging
 from collections.abc import Callable
 
 import numpy as np
 
-from tunecli.graph.nodes import OPAQUE, Graph, Node, TensorType
-from tunecli.graph.semantics.evaluate import evaluate
+from tunecli.graph.nodes import FUSED_DOMAIN, OPAQUE, Graph, Node
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.interpreter import divide
 from tunecli.ops.task import Array
 
-_log = logging.getLogger(__name__)
+REARRANGING = ("Concat", "Expand", "Gather", "Reshape", "Slice", "Transpose")
 
 # A result may be this many elements larger than its inputs: enough for a long causal mask.
 _MOST_GROWTH = 1 << 25
-# The evaluator computes these an element at a time in Python, or would do a task's work slowly.
-_SLOW = ("Conv", "ConvTranspose", "GridSample")
-_MOST_SLOW_ELEMENTS = 1 << 14
-# The evaluator pads or rounds these unlike the generated code and ONNX Runtime, and a node must
-# not give another answer because its input is a constant.
-_MISJUDGED = ("AveragePool", "LpPool", "MaxPool", "Resize")
 _RANDOM = (
     "Bernoulli",
     "Dropout",
@@ -61,26 +53,43 @@ def is_repeatable(node: Node) -> bool:
     return not node.is_a(*_RANDOM, "If", "Loop", "Scan", "SequenceMap")
 
 
+def is_foldable(node: Node, graph: Graph) -> bool:
+    """Whether a node's outputs are the same tensors in every run."""
+    return (
+        is_repeatable(node)
+        and node.domain != FUSED_DOMAIN
+        and all(name in graph.constants for name in node.reads)
+        and all(graph.types[name].dtype != OPAQUE for name in node.outputs if name)
+    )
+
+
+def is_affordable(node: Node, graph: Graph, elements: int) -> bool:
+    """Whether constants of this many elements may take the place of a node's inputs."""
+    return elements <= _MOST_GROWTH + sum(stored(graph.constants[name]).size for name in node.reads)
+
+
 def fold(node: Node, graph: Graph) -> list[Array] | None:
-    """The node's named outputs, or None if it is better left to run with the model."""
-    if not is_repeatable(node) or not all(name in graph.constants for name in node.reads):
+    """The node's output, or None if it is not one of the simple ones or would be too large."""
+    if not is_foldable(node, graph) or not node.output or not graph.is_static(node):
         return None
-    kinds = [graph.types[name] for name in node.outputs if name]
-    if node.is_a(*_MISJUDGED) or any(kind.dtype == OPAQUE for kind in kinds):
+    if node.is_a("NonZero"):
+        return [np.array(np.nonzero(np.atleast_1d(graph.constants[node.inputs[0]])), np.int64)]
+    if not all(isinstance(size, int) for size in graph.shape(node.output)):
         return None
     with np.errstate(all="ignore"):
-        if graph.is_static(node):
-            if (view := _view(node, graph)) is not None:
-                return [view]
-            if node.is_a(*_ELEMENTWISE) and _native(node, graph):
-                return _elementwise(node, graph)
-            if not _affordable(node, graph, sum(graph.size(name) for name in node.outputs if name)):
-                return None
-            if node.is_a("Concat", "Gather", "Range", "Reshape"):
-                return [_copy(node, graph)]
-        elif not _affordable(node, graph, sum(graph.size(name) for name in node.reads)):
-            return None
-        return _by_reference(node, graph, kinds)
+        if (view := _view(node, graph)) is not None:
+            return [view]
+        if node.is_a(*_ELEMENTWISE) and _native(node, graph):
+            return _elementwise(node, graph)
+        if node.is_a(*REARRANGING, "Range") and is_affordable(node, graph, graph.size(node.output)):
+            return [_copy(node, graph)]
+    return None
+
+
+def rearranged(node: Node, graph: Graph) -> Array:
+    """The output of one of `REARRANGING`, whose data may be tables of sizes."""
+    view = _view(node, graph)
+    return _copy(node, graph) if view is None else view
 
 
 def slices(node: Node, graph: Graph) -> tuple[slice, ...] | None:
@@ -94,7 +103,8 @@ def slices(node: Node, graph: Graph) -> tuple[slice, ...] | None:
     for at, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
         axis = at if axes is None else int(axes[at])
         # Walking backwards from before the first element takes that element, unlike in Python.
-        cuts[axis] = slice(max(start, -shape[axis]), end, 1 if steps is None else int(steps[at]))
+        first = start if start >= 0 else max(start, -shape[axis])
+        cuts[axis] = slice(first, end, 1 if steps is None else int(steps[at]))
     return tuple(cuts)
 
 
@@ -103,16 +113,20 @@ def permutation(node: Node, graph: Graph) -> tuple[int, ...]:
     return node.attributes.get("perm", tuple(reversed(range(rank))))
 
 
+def _known(graph: Graph, value: str) -> Array:
+    return graph.sizes[value] if value in graph.sizes else graph.constants[value]
+
+
 def _view(node: Node, graph: Graph) -> Array | None:
     """The output of a node that needs no memory of its own."""
     if node.domain or not node.input(0):
         return None
-    x = graph.constants[node.inputs[0]]
+    x = _known(graph, node.inputs[0])
     match node.op_type:
         case "Transpose":
             return x.transpose(permutation(node, graph))
         case "Slice":
-            return np.asarray(x[slices(node, graph) or ()])
+            return np.asarray(x[slices(node, graph) or ()], x.dtype)
         case "Expand":
             return np.broadcast_to(x, graph.shape(node.output))
         case "ConstantOfShape":
@@ -133,15 +147,9 @@ def _native(node: Node, graph: Graph) -> bool:
     return all(np.dtype(graph.types[name].dtype).isbuiltin == 1 for name in names)
 
 
-def _affordable(node: Node, graph: Graph, elements: int) -> bool:
-    if node.is_a(*_SLOW):
-        return elements <= _MOST_SLOW_ELEMENTS
-    return elements <= _MOST_GROWTH + sum(stored(graph.constants[name]).size for name in node.reads)
-
-
 def _elementwise(node: Node, graph: Graph) -> list[Array] | None:
     operands = [stored(graph.constants[name]) for name in node.inputs]
-    if not _affordable(node, graph, np.broadcast(*operands).size):
+    if not is_affordable(node, graph, np.broadcast(*operands).size):
         return None
     result = np.asarray(_ELEMENTWISE[node.op_type](*operands))
     result = result.astype(graph.types[node.output].dtype, copy=False)
@@ -149,7 +157,7 @@ def _elementwise(node: Node, graph: Graph) -> list[Array] | None:
 
 
 def _copy(node: Node, graph: Graph) -> Array:
-    arrays = [graph.constants[name] for name in node.inputs]
+    arrays = [_known(graph, name) for name in node.inputs]
     shape = graph.shape(node.output)
     if node.is_a("Concat"):
         return np.concatenate(arrays, node.attributes["axis"])
@@ -159,19 +167,6 @@ def _copy(node: Node, graph: Graph) -> Array:
         start, _, step = arrays
         return (start + np.arange(shape[0]) * step).astype(start.dtype)
     try:
-        return np.asarray(np.take(arrays[0], arrays[1], node.attributes["axis"]))
+        return np.asarray(np.take(arrays[0], arrays[1], node.attributes["axis"]), arrays[0].dtype)
     except IndexError as error:
         raise misfit(node, graph, f"an index is out of range ({error})") from error
-
-
-def _by_reference(node: Node, graph: Graph, kinds: list[TensorType]) -> list[Array] | None:
-    try:
-        results = [np.asarray(result) for result in evaluate(node, graph)]
-    except Exception as error:
-        # The evaluator has gaps, and raises anything. The node still runs with the model.
-        _log.debug("%s was not folded: %r", node.name, error)
-        return None
-    pairs = list(zip(results, kinds, strict=True))
-    if any(kind.shape not in (None, result.shape) for result, kind in pairs):
-        return None
-    return [result.astype(kind.dtype, copy=False) for result, kind in pairs]

@@ -1,7 +1,7 @@
 """Nodes to and from ONNX's protos, checked against their schemas."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from tunecli.suggestions import suggestion
 
 NEWEST_OPSET = defs.onnx_opset_version()
 
-_QUANTISED_WORDS = ("Quant", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
+_NAMED_NODES = 10
 
 
 def domain_of(name: str) -> str:
@@ -27,20 +27,32 @@ def describe(node: Node | NodeProto) -> str:
     return f"{node.op_type} (node {node.name!r}, domain {node.domain or 'ai.onnx'!r})"
 
 
-def is_quantised(op_type: str) -> bool:
-    return any(word.lower() in op_type.lower() for word in _QUANTISED_WORDS)
-
-
 def unrunnable(node: Node | NodeProto, reason: str = "") -> UnsupportedError:
-    if is_quantised(node.op_type):
-        return UnsupportedError(
-            f"This quantised model is refused: nothing here can run {describe(node)}{reason}. "
-            "Use the float32 model that it was made from."
-        )
     return UnsupportedError(
         f"The operator {describe(node)} is not supported: nothing here can run it{reason}. "
         "Export the model with standard ONNX operators, and without a runtime's optimisations."
     )
+
+
+@dataclass(frozen=True)
+class Refusal:
+    op_type: str
+    node: str
+    error: UnsupportedError
+
+
+def refuse(refusals: Iterable[Refusal]) -> None:
+    """Raise one error, with a line for each operator, if there are any refusals."""
+    by_operator: dict[str, dict[str, Refusal]] = {}
+    for refusal in refusals:
+        by_operator.setdefault(refusal.op_type, {}).setdefault(refusal.node, refusal)
+    lines = []
+    for first, *others in (list(nodes.values()) for nodes in by_operator.values()):
+        names = ", ".join(repr(other.node) for other in others[:_NAMED_NODES])
+        more = f" and {len(others) - _NAMED_NODES:,} more" * (len(others) > _NAMED_NODES)
+        lines.append(f"{first.error}{f' The same goes for {names}{more}.' * bool(others)}")
+    if lines:
+        raise UnsupportedError("\n".join(lines))
 
 
 @cache
@@ -100,6 +112,11 @@ def decode_attributes(
     return values
 
 
+def plain_attributes(proto: NodeProto, reader: TensorReader) -> dict[str, Any]:
+    """The attributes of a node that ONNX has no schema for."""
+    return {attribute.name: _decode(attribute, reader) for attribute in proto.attribute}
+
+
 def check_arity(proto: NodeProto, schema: defs.OpSchema) -> None:
     for kind, count, least, most in (
         ("inputs", len(proto.input), schema.min_input, schema.max_input),
@@ -115,10 +132,11 @@ def check_arity(proto: NodeProto, schema: defs.OpSchema) -> None:
 
 def encode_node(node: Node) -> NodeProto:
     proto = helper.make_node(node.op_type, node.inputs, node.outputs, node.name, domain=node.domain)
-    types = _attribute_types(schema_of(node))
+    schema = find_schema(node.op_type, node.opset, node.domain)
+    types = _attribute_types(schema) if schema else {}
     for name, value in node.attributes.items():
         plain = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        kind: Any = types[name]
+        kind: Any = types.get(name)
         proto.attribute.append(helper.make_attribute(name, plain, attr_type=kind))
     return proto
 

@@ -37,7 +37,8 @@ def broadcasts_to(shape: Shape, whole: Shape) -> bool:
 
 
 def _reshape(_: Node, shapes: Sequence[Shape], output: Shape) -> str | None:
-    same = math.prod(shapes[0]) == math.prod(output)
+    spare = math.prod(shapes[0]) - math.prod(output)
+    same = not spare or not isinstance(spare, int)
     return None if same else f"it cannot make {list(output)} of that"
 
 

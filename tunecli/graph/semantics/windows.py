@@ -3,11 +3,12 @@
 from tunecli.graph.nodes import Node
 from tunecli.ops.conv import Axis
 from tunecli.ops.task import Shape
+from tunecli.sizes import maximum
 
 
 def window_axes(node: Node, sizes: Shape, kernel: Shape) -> tuple[Axis, ...]:
     """The spatial axes of a Conv node, with `auto_pad` worked out."""
-    rank, mode = len(sizes), node.attributes["auto_pad"]
+    rank, mode = len(sizes), node.attributes.get("auto_pad", "NOTSET")
     strides = node.attributes.get("strides", (1,) * rank)
     dilations = node.attributes.get("dilations", (1,) * rank)
     pads = node.attributes.get("pads", (0,) * 2 * rank)
@@ -18,7 +19,7 @@ def window_axes(node: Node, sizes: Shape, kernel: Shape) -> tuple[Axis, ...]:
             covered = Axis(size, kernel[at], stride, dilation=dilations[at]).covered(
                 -(-size // stride)
             )
-            total = max(covered - size, 0)
+            total = maximum(covered - size, 0)
             before = leading_pad(total, mode)
             after = total - before
         axes.append(Axis(size, kernel[at], stride, before, after, dilations[at]))

@@ -1,0 +1,165 @@
+"""The table of shape rules, and what a rule is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from tunecli.errors import ModelError
+from tunecli.graph.loading.emitter import Emitter
+from tunecli.graph.loading.run_time_sizes import elements, respelt, settled
+from tunecli.graph.loading.shape_arithmetic import holds_sizes
+from tunecli.graph.nodes import Node
+from tunecli.graph.semantics.protos import describe
+from tunecli.graph.semantics.shape_inference import misfit
+from tunecli.ops.task import Shape
+from tunecli.sizes import MOST_SIZE, bounds, symbols_in
+from tunecli.sizes import typical as typical_size
+
+Place: TypeAlias = tuple[int, int]
+"""An input's position, and one of its axes."""
+
+
+class UnknowableError(Exception):
+    """A rule cannot give the shape, for want of an operand such as the axes."""
+
+
+class Site:
+    """One node whose inputs all have a known rank. A rule may give it other inputs."""
+
+    def __init__(self, node: Node, emitter: Emitter) -> None:
+        self.node, self.emitter, self.graph = node, emitter, emitter.graph
+        self.assume, self.attributes = emitter.block.assume, node.attributes
+
+    def has(self, position: int) -> bool:
+        return bool(self.node.input(position))
+
+    def shape(self, position: int = 0) -> Shape:
+        return self.graph.shape(self.node.inputs[position])
+
+    def axis(self, axis: int, rank: int | None = None) -> int:
+        """An axis counted from the front, by default of the first input."""
+        rank = len(self.shape()) if rank is None else rank
+        if not -rank <= axis < rank:
+            raise self.misfit(f"it has no axis {axis}")
+        return axis % rank
+
+    def numbers(self, position: int) -> list[Any] | None:
+        """An operand that must be a constant, or None where it was left out."""
+        if not self.has(position):
+            return None
+        if (array := self.graph.constants.get(self.node.inputs[position])) is None:
+            raise UnknowableError
+        return list(array.ravel().tolist())
+
+    def sizes(self, position: int, clipped: bool = False) -> list[int]:
+        """An operand's elements, read when the model runs if they must be."""
+        value = self.node.inputs[position]
+        if not holds_sizes(self.graph, value):
+            return self.numbers(position) or []
+        sizes = elements(self.emitter, self.node, value, clipped)
+        if self.graph.known(value) is None:
+            self.give(position, self.emitter.constant(sizes, self.graph.types[value].dtype))
+        return sizes
+
+    def give(self, position: int, value: str) -> None:
+        inputs = [self.node.input(at) for at in range(max(position + 1, len(self.node.inputs)))]
+        inputs[position] = value
+        self.node = replace(self.node, inputs=tuple(inputs))
+
+    def emit(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        return self.emitter.emit(self.node, op_type, *inputs, **attributes)
+
+    def settled(self, size: int) -> int:
+        return settled(self.emitter, self.node, size)
+
+    def counted(self, most: int) -> int:
+        """A size that the node itself finds when it runs."""
+        limit = min(max(bounds(most)[1], 1), MOST_SIZE)
+        symbol = self.emitter.new_symbol(self.node.name, 0, limit, typical_size(most) // 2)
+        self.node = replace(self.node, binds=(*self.node.binds, symbol))
+        self.assume.note(symbol.size, most)
+        return symbol.size
+
+    def at_most(self, left: int, right: int, what: str) -> None:
+        if not self.assume.at_most(left, right, f"{describe(self.node)} needs {what}"):
+            raise self.misfit(f"it needs {what}")
+
+    def equal(self, left: int, right: int, what: str) -> None:
+        if not self.assume.equal(left, right, f"{describe(self.node)} needs {what}"):
+            raise self.misfit(f"it needs {what}, and they are {left} and {right}")
+
+    def unify(self, *places: Place, size: int | None = None) -> int:
+        """Assume that these axes are equal, and give the inputs one spelling of their size."""
+        own = [self.shape(position)[axis] for position, axis in places]
+        size = min(own, key=_complexity) if size is None else size
+        for (position, axis), found in zip(places, own, strict=True):
+            if found != size:
+                self.equal(found, size, "equal axes")
+                shape = list(self.shape(position))
+                shape[axis] = size
+                value = self.node.inputs[position]
+                self.give(position, respelt(self.emitter, self.node, value, tuple(shape)))
+        return size
+
+    def broadcast(self, positions: Sequence[int], skipped: int = 0) -> Shape:
+        """What the inputs broadcast to, but for their last axes.
+
+        An open axis is taken to equal the others, unless it is never more than one.
+        """
+        given = [position for position in positions if self.has(position)]
+        shape = []
+        for axis in range(-max(len(self.shape(position)) for position in given), -skipped):
+            places = [(one, axis) for one in given if len(self.shape(one)) >= -axis]
+            if len({self.shape(one)[axis] for one, _ in places} - {1}) > 1:
+                for place in places:
+                    own = self.shape(place[0])[axis]
+                    if not isinstance(own, int) and self.assume.holds(own, 1):
+                        self.unify(place, size=1)
+            wide = [(one, axis) for one, _ in places if self.shape(one)[axis] != 1]
+            shape.append(self.unify(*wide) if wide else 1)
+        return tuple(shape)
+
+    def misfit(self, problem: str) -> ModelError:
+        return misfit(self.node, self.graph, problem)
+
+
+Rule: TypeAlias = Callable[[Site], Sequence[Shape] | None]
+"""Gives the outputs' shapes, or None to leave them to ONNX's inference."""
+
+_RULES: dict[str, tuple[Rule, bool]] = {}
+
+
+def shapes(*op_types: str, always: bool = False) -> Callable[[Rule], Rule]:
+    """Registers a rule. It is `always` applied where ONNX's inference is wrong or has no answer."""
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(op_types, (rule, always)))
+        return rule
+
+    return register
+
+
+def apply_rule(node: Node, emitter: Emitter, inferred: bool) -> tuple[Node, Sequence[Shape] | None]:
+    """The node as it is to run, and its shapes. `inferred` says that ONNX has found them all."""
+    graph = emitter.graph
+    rule, always = _RULES.get("" if node.domain else node.op_type, (None, False))
+    known = [graph.types[name].shape for name in node.reads]
+    if rule is None or None in known:
+        return node, None
+    is_fixed = all(isinstance(size, int) for shape in known for size in shape or ())
+    if inferred and is_fixed and not always and graph.sizes.keys().isdisjoint(node.reads):
+        return node, None
+    site = Site(node, emitter)
+    try:
+        found = rule(site)
+    except UnknowableError:
+        return site.node, None
+    except IndexError as error:
+        raise site.misfit("an input or an attribute has too few axes or values") from error
+    for size in (size for shape in found or () for size in shape if not isinstance(size, int)):
+        site.at_most(0, size, "sizes that are not negative")
+    return site.node, found
+
+
+def _complexity(size: int) -> tuple[int, int]:
+    return len(symbols_in(size)), 0 if isinstance(size, int) else str(size).count("(")

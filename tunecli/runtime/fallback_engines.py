@@ -1,0 +1,127 @@
+"""What runs a fallback: ONNX Runtime if it is installed, or else ONNX's reference evaluator."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, defs, helper
+
+from tunecli.errors import UnsupportedError
+from tunecli.runtime.reference_operators import is_trusted
+
+INSTALL = "pip install 'tunecli[onnxruntime]'"
+ONNX_RUNTIME, REFERENCE = "ONNX Runtime", "ONNX's reference evaluator"
+
+# Since this opset, a change to an operator has only added types, inputs and attributes.
+_SETTLED_OPSET = 21
+_IR_VERSION = 10
+_FATAL_ONLY = 4
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    session: Any
+    inputs: Sequence[str]
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        return self.session.run(None, dict(zip(self.inputs, arrays, strict=True)))
+
+
+def has_onnx_runtime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+def onnx_runtime_operators() -> set[tuple[str, str]]:
+    """The domain and name of each operator that it has a schema for. Empty if it is missing."""
+    if not has_onnx_runtime():
+        return set()
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    return {(schema.domain, schema.name) for schema in get_all_operator_schema()}
+
+
+def every_node(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from every_node(attribute.g)
+
+
+def open_engine(serialised: bytes) -> Engine:
+    """For a model of one node. Raises UnsupportedError, with the remedy, if there is none."""
+    model = ModelProto.FromString(serialised)
+    inputs = [value.name for value in model.graph.input]
+    try:
+        return Engine(ONNX_RUNTIME, onnx_runtime_session(model), inputs)
+    except UnsupportedError as refusal:
+        if not is_trusted(model):
+            raise
+        # It is slow to import, and most models never need it.
+        from onnx.reference import ReferenceEvaluator
+
+        try:
+            return Engine(REFERENCE, ReferenceEvaluator(model), inputs)
+        except (NotImplementedError, RuntimeError, ImportError, TypeError, ValueError) as error:
+            raise refusal from error
+
+
+def onnx_runtime_session(model: ModelProto) -> Any:
+    """Raises UnsupportedError if ONNX Runtime is missing or cannot run the model."""
+    node = model.graph.node[-1]
+    subject = (
+        f"The operator {node.op_type} (node {node.name!r}, domain {node.domain or 'ai.onnx'!r})"
+    )
+    if not has_onnx_runtime():
+        raise UnsupportedError(
+            f"{subject} has no generated code here, and needs ONNX Runtime: {INSTALL}."
+        )
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # A pool of its own would compete with the model's, and would not survive a fork.
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    reason = "" if _has_numpy_types(model.graph) else "NumPy lacks one of its types"
+    for version in () if reason else _older_forms(model):
+        try:
+            return onnxruntime.InferenceSession(
+                version.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:
+            # Its exceptions share no class. The first says most: a later opset may be unknown.
+            reason = reason or str(error).rpartition(" : ")[2].partition("\n")[0][:200].rstrip(". ")
+    raise UnsupportedError(
+        f"{subject} is not supported: it has no generated code, and ONNX Runtime cannot run it "
+        f"({reason}). Export the model with standard ONNX operators and common types."
+    )
+
+
+def _has_numpy_types(graph: GraphProto) -> bool:
+    codes = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+    return all(
+        np.dtype(helper.tensor_dtype_to_np_dtype(code)).isbuiltin == 1 for code in codes if code
+    )
+
+
+def _older_forms(model: ModelProto) -> Iterator[ModelProto]:
+    """The model in each opset that can say it, oldest first: ONNX Runtime lags behind ONNX."""
+    own = next(entry.version for entry in model.opset_import if not entry.domain)
+    is_simple = len(list(every_node(model.graph))) == len(model.graph.node)
+    for opset in range(min(own, _SETTLED_OPSET) if is_simple else own, own + 1):
+        older = ModelProto()
+        older.CopyFrom(model)
+        older.ir_version = _IR_VERSION
+        next(entry for entry in older.opset_import if not entry.domain).version = opset
+        node = older.graph.node[-1]
+        if not node.domain and defs.has(node.op_type, opset):
+            known = defs.get_schema(node.op_type, opset).attributes
+            newest = defs.get_schema(node.op_type, own).attributes
+            for attribute in [one for one in node.attribute if one.name not in known]:
+                default = newest[attribute.name].default_value
+                value = helper.get_attribute_value(attribute)
+                if default.type and helper.get_attribute_value(default) == value:
+                    node.attribute.remove(attribute)
+        yield older
