@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 from tunecli.ir.gpu.nvptx import NvptxKernel
 from tunecli.schedules.cuda import render
+from tunecli.sizes import substitute
 from tunecli.targets.cuda.compile import compile_for_emulator, compile_ptx
 from tunecli.targets.cuda.emulator import Emulator, KernelFaultError, Region
 from tunecli.targets.memory import aligned_zeros
@@ -81,6 +82,7 @@ class Function:
     emulator: Emulator
     launch: object
     arguments: int
+    symbols: tuple
     shared_bytes: int = 48 << 10
 
 
@@ -219,8 +221,9 @@ class Driver:
         emulated = render.render_emulation(task, *rest)
         emulator = Emulator(compile_for_emulator(emulated.text), emulated.emulation)
         arguments = len(task.inputs + task.outputs) + 1
-        grids = emulated.emulation.launches.grids
-        return self._new({one.symbol.encode(): Function(emulator, one, arguments) for one in grids})
+        launches = emulated.emulation.launches
+        make = partial(Function, emulator, arguments=arguments, symbols=launches.symbols)
+        return self._new({one.symbol.encode(): make(one) for one in launches.grids})
 
     def cuModuleGetFunction(self, module, name):
         return module * 1000 + list(self._object(module)).index(name)
@@ -236,13 +239,16 @@ class Driver:
     def cuLaunchKernel(self, handle, *arguments):
         *shape, stream, parameters, extra = arguments
         function = self._function(handle)
-        launch = function.launch
+        count = function.arguments + len(function.symbols)
+        places = (ctypes.POINTER(ctypes.c_uint64) * count).from_address(parameters)
+        values = [place.contents.value for place in places]
+        addresses, sizes = values[: function.arguments], values[function.arguments :]
+        launch = substitute(function.launch, dict(zip(function.symbols, sizes, strict=True)))
         assert shape == [launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes]
         require(not extra and launch.shared_bytes <= function.shared_bytes, "INVALID_VALUE")
-        places = (ctypes.POINTER(ctypes.c_uint64) * function.arguments).from_address(parameters)
-        addresses = [place.contents.value for place in places]
+        require(launch.blocks and 0 < launch.parts < 1 << 16, "INVALID_VALUE")
         emulates = self.emulates_graphs or self._object(stream).captured is None
-        self._queue(stream, partial(self._launch, function, addresses, emulates))
+        self._queue(stream, partial(self._launch, function, launch, addresses, sizes, emulates))
 
     def cuStreamCreate(self, flags):
         return self._new(Stream())
@@ -324,14 +330,14 @@ class Driver:
     def _spend(self, seconds):
         self._clock += seconds
 
-    def _launch(self, function, addresses, emulates):
+    def _launch(self, function, launch, addresses, sizes, emulates):
         self.launched.append(addresses)
         self._spend(self.launch_s)
         if not emulates:
             return
         regions = [Region("memory", one, max(0, self._room(one)), True) for one in addresses]
         try:
-            function.emulator.launch(function.launch, regions)
+            function.emulator.launch(launch, regions, sizes)
         except KernelFaultError:
             self._fault = "ILLEGAL_ADDRESS"
             raise RefusalError(self._fault) from None

@@ -1,6 +1,7 @@
 """Run one config of a CUDA template, in the emulator or on a GPU, and hold it to the reference."""
 
 from contextlib import closing, contextmanager
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,19 +14,21 @@ from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
 from tunecli.measure.device import Binary
 from tunecli.measure.emulation import EmulatedDevice
+from tunecli.measure.open_sizes import with_typical
 from tunecli.schedules.cuda.render import render_emulation
 from tunecli.targets.cuda.architectures import architecture_target
 from tunecli.targets.cuda.compile import compile_for_emulator
-from tunecli.targets.cuda.devices import detect_target
+from tunecli.targets.cuda.devices import detect_target, matching_gpus
 from tunecli.targets.cuda.driver import open_driver
 
 TURING, AMPERE, HOPPER = TARGETS = tuple(map(architecture_target, (75, 80, 90)))
 
 
-def buffers_for(task, config, target, inputs):
+def buffers_for(task, config, target, inputs, fixed=None):
     packed = packed_inputs(task, config, target, inputs)
     return {name: GuardedBuffer.holding(values) for name, values in packed.items()} | {
-        one.name: GuardedBuffer(one.shape, one.dtype, writable=True) for one in task.outputs
+        one.name: GuardedBuffer(one.shape, one.dtype, writable=True)
+        for one in (fixed or task).outputs
     }
 
 
@@ -36,17 +39,26 @@ def binary_for(task, config, target, device):
     return Binary(compile_for_emulator(source.text), source.emulation)
 
 
-def check_kernel(task, config, target, inputs=None, device=None):
-    """Raises WrongAnswerError, as a trial would. Returns whether every block ran."""
+def check_kernel(task, config, target, inputs=None, device=None, at=None):
+    """Raises WrongAnswerError, as a trial would. Returns whether every block ran.
+
+    An open task's kernel is built once and run `at` each of some sizes.
+    """
     device = device or EmulatedDevice()
-    inputs = inputs or task.sample_inputs(np.random.default_rng(0))
-    buffers = buffers_for(task, config, target, inputs)
-    expected = Expectation("y", task.reference(inputs)["y"], task.dtype, tolerance_for(task))
-    expected.poison(buffers["y"])
-    with closing(device.bind(binary_for(task, config, target, device), task, buffers, 0)) as kernel:
-        whole = kernel.run()
-    assert not any(buffer.damage(name) for name, buffer in buffers.items())
-    expected.require(buffers["y"], whole)
+    binary, whole = binary_for(task, config, target, device), True
+    for sizes in at or [{}]:
+        sized = with_typical(task, sizes)
+        fixed = sized.typical
+        given = inputs or fixed.sample_inputs(np.random.default_rng(0))
+        buffers = buffers_for(task, config, target, given, fixed)
+        reference, dtype = fixed.reference(given)["y"], task.outputs[0].dtype
+        rounded = "y" in task.rounded_outputs
+        expected = Expectation("y", reference, dtype, tolerance_for(task), rounded)
+        expected.poison(buffers["y"])
+        with closing(device.bind(binary, sized, buffers, 0)) as kernel:
+            whole &= kernel.run()
+        assert not any(buffer.damage(name) for name, buffer in buffers.items())
+        expected.require(buffers["y"], whole)
     return whole
 
 
@@ -62,6 +74,23 @@ def doubled_driver(folder, cards=None):
             yield driver
         finally:
             open_driver.cache_clear()
+
+
+each_device = pytest.mark.parametrize(
+    "real",
+    [pytest.param(False, id="emulator"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)],
+)
+
+
+def device_of(real, emulated_target):
+    """A target and its device, for a test that is marked with `each_device`."""
+    return _real_device() if real else (emulated_target, EmulatedDevice())
+
+
+@cache
+def _real_device():
+    target = real_gpu()
+    return target, cuda.CudaDevice(target, matching_gpus(target)[0])
 
 
 def real_gpu():

@@ -51,12 +51,23 @@ def planting(monkeypatch, body):
     monkeypatch.setattr(Gemm, "emit", emit)
 
 
-def test_a_kernel_is_checked_and_timed_and_leaves_nothing_behind(driver, device):
+def test_a_kernel_is_checked_and_timed_and_leaves_only_its_code_behind(driver, device):
+    assert check_kernel(TASK, CONFIG, AMPERE, device=device)
     before = holdings(driver)
     assert check_kernel(TASK, CONFIG, AMPERE, device=device)
     with bind(device, weight_bytes=1 << 30) as kernel:
         assert kernel.sample() > 0
     assert holdings(driver) == before
+
+
+def test_a_yardstick_is_assembled_once_while_candidates_come_and_go(driver, device, monkeypatch):
+    monkeypatch.setattr("tunecli.measure.cuda._KEPT_KERNELS", 2)
+    for depth in (8, 16, 32):
+        candidate = binary_for(TASK, {**CONFIG, "depth": depth, "split": 1}, AMPERE, device)
+        with bind(device, binary=candidate) as ours, bind(device) as yardstick:
+            assert ours.sample() < yardstick.sample()
+    assert driver.calls.count("cuModuleLoadDataEx") == 4
+    assert driver.calls.count("cuModuleUnload") == 2
 
 
 def test_kernels_far_below_the_events_resolution_are_told_apart(driver, device):
@@ -87,7 +98,7 @@ def test_large_shared_memory_is_asked_for_and_too_much_is_refused(driver, device
     assert "cuFuncSetAttribute" in driver.calls
     driver.cards[0] = Card(shared_bytes=48 << 10)
     with pytest.raises(InvalidScheduleError, match="gives a block 49152 bytes"):
-        check_kernel(task, config, AMPERE, device=device)
+        check_kernel(task, config, AMPERE, device=CudaDevice(detect_target(), 0))
 
 
 def test_too_many_registers_are_found_before_any_launch(driver, device):
@@ -115,6 +126,7 @@ def test_the_assembler_s_complaint_is_reported(driver, device):
     ],
 )
 def test_a_refused_call_is_an_error_and_never_a_time(driver, device, function, code):
+    bind(device).thing.close()
     before = holdings(driver)
     driver.failures[function] = code
     message = f"{function} failed with CUDA_ERROR_{code}"

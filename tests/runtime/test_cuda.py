@@ -3,6 +3,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -16,6 +17,7 @@ from tests.models import FLOAT, INT64, assert_close, expected_outputs, make_mode
 from tunecli.compiler.compile import compile_program
 from tunecli.compiler.cuda import build_kernel
 from tunecli.errors import DeviceError, InputError
+from tunecli.ir.gpu.launch import Launches
 from tunecli.ops.matmul import Matmul
 from tunecli.runtime.model import load
 from tunecli.schedules.registry import space_for
@@ -171,18 +173,20 @@ def test_a_model_may_be_collected_while_another_records_on_a_gpu(monkeypatch):
     drop_a_model_during_a_capture(real_gpu(), monkeypatch)
 
 
-def test_launches_are_stored_as_the_first_release_stored_them():
+def test_launches_that_the_first_release_stored_mean_the_same():
     task = Matmul(8, 128, 16)
     chosen = {"warps": "1x1", "warp_rows": 8, "warp_columns": 16, "depth": 8, "stages": 2}
     config = {"template": "cuda_gemm", "version": 1, **chosen, "split": 2, "tight": False}
     grid = {"blocks": 1, "threads": 32}
-    assert build_kernel(task, config, AMPERE, "k")[0].launch == {
+    released = {
         "grids": [
             {"symbol": "k_0", **grid, "parts": 2, "shared_bytes": 2048, "follows": False},
             {"symbol": "k_1", **grid, "parts": 1, "shared_bytes": 0, "follows": True},
         ],
         "scratch_bytes": 1024,
     }
+    stored = build_kernel(task, config, AMPERE, "k")[0].launch
+    assert msgspec.convert(released, Launches) == msgspec.convert(stored, Launches)
 
 
 def check_random_graph(seed, target, monkeypatch):

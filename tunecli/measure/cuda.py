@@ -2,25 +2,26 @@
 
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
-from tunecli.ir.gpu.launch import Launches
 from tunecli.measure.buffers import GUARD_BYTES, GuardedBuffer
 from tunecli.measure.device import Binary, Device, WrongAnswerError
 from tunecli.measure.emulation import EmulatedDevice
+from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
 from tunecli.schedules.cuda.render import CudaSource, render_cuda, render_emulation
 from tunecli.schedules.template import Config
 from tunecli.targets.cuda.compile import compile_for_emulator, compile_ptx
 from tunecli.targets.cuda.emulator import UNINITIALISED, EmulatedSource
-from tunecli.targets.cuda.gpu import Gpu, Graph
+from tunecli.targets.cuda.gpu import Gpu, Graph, LoadedKernel
 from tunecli.targets.target import CudaTarget
 
 # Events resolve half a microsecond, and starting a graph takes several.
 _SAMPLE_S = 1e-3
 _MOST_REPEATS = 200
 _SHORTEST_S = 1e-9
+_KEPT_KERNELS = 256
 
 
 def render(
@@ -57,6 +58,8 @@ class CudaDevice:
         # This keeps the context alive between kernels.
         self._gpu = Gpu(ordinal)
         self._ballast = self._gpu.allocate(2 * self._l2_bytes), 2 * self._l2_bytes
+        self._loaded: dict[Binary, LoadedKernel] = {}
+        """With the latest in use last."""
 
     def bind(
         self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer], weight_bytes: int
@@ -64,12 +67,20 @@ class CudaDevice:
         # A lone operator meets its weights as a timing loop leaves them, and so does a small model.
         own_bytes = sum(operand.nbytes for operand in task.inputs if operand.constant)
         cold = own_bytes > 0 and weight_bytes > max(own_bytes, self._l2_bytes // 2)
-        gpu = Gpu(self._ordinal)
+        loaded, gpu = self._load(binary), Gpu(self._ordinal)
         try:
-            return _Kernel(gpu, binary, task, buffers, self._ballast if cold else None)
+            return _Kernel(gpu, loaded, task, buffers, self._ballast if cold else None)
         except BaseException:
             gpu.close()
             raise
+
+    def _load(self, binary: Binary) -> LoadedKernel:
+        """Assembling takes longer than timing, and a task's yardstick is in each of its trials."""
+        loaded = self._loaded.pop(binary, None) or self._gpu.load(binary.code, binary.launch)
+        self._loaded[binary] = loaded
+        if len(self._loaded) > _KEPT_KERNELS:
+            self._gpu.free(self._loaded.pop(next(iter(self._loaded))).module)
+        return loaded
 
 
 class _Kernel:
@@ -78,16 +89,17 @@ class _Kernel:
     def __init__(
         self,
         gpu: Gpu,
-        binary: Binary,
+        loaded: LoadedKernel,
         task: Task,
         buffers: Mapping[str, GuardedBuffer],
         ballast: tuple[int, int] | None,
     ) -> None:
         """`ballast` is the address and size of memory whose filling empties the cache."""
-        launches: Launches = binary.launch
         self._gpu, self._ballast = gpu, ballast
-        self._functions = gpu.load(binary.code, launches)
-        self._scratch = GuardedBuffer((launches.scratch_bytes,), "uint8", writable=True)
+        self._launch = partial(gpu.launch, loaded, sizes=typical_sizes(task))
+        self._scratch = GuardedBuffer(
+            (loaded.launches.at(typical_sizes(task)).scratch_bytes,), "uint8", writable=True
+        )
         self._buffers = [*(buffers[one.name] for one in task.inputs + task.outputs), self._scratch]
         self._starts = [gpu.allocate(buffer.raw.nbytes) for buffer in self._buffers]
         self._addresses = [start + GUARD_BYTES for start in self._starts]
@@ -96,7 +108,7 @@ class _Kernel:
     def run(self) -> bool:
         self._scratch.array.fill(UNINITIALISED)
         self._upload()
-        self._gpu.launch(self._functions, self._addresses)
+        self._launch(self._addresses)
         self._gpu.wait()
         for buffer, start in zip(self._buffers, self._starts, strict=True):
             self._gpu.download(buffer.raw, start)
@@ -146,6 +158,6 @@ class _Kernel:
     def _record(self, calls: list[list[int]]) -> Graph:
         def queue() -> None:
             for addresses in calls:
-                self._gpu.launch(self._functions, addresses)
+                self._launch(addresses)
 
         return self._gpu.record(queue)

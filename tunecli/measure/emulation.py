@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tunecli.errors import DeviceError
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, WrongAnswerError
+from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
 from tunecli.targets.cuda.emulator import (
@@ -33,8 +34,9 @@ class _Kernel:
     def __init__(self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer]) -> None:
         emulation: Emulation = binary.launch
         self._emulator = Emulator(binary.code, emulation)
-        cost = task.flops + _COST_OF_A_BYTE * task.nbytes
-        self._blocks = sample_of_blocks(emulation.launches, _BUDGET / max(cost, 1))
+        self._sizes = typical_sizes(task)
+        cost = task.typical.flops + _COST_OF_A_BYTE * task.typical.nbytes
+        self._blocks = sample_of_blocks(emulation.launches.at(self._sizes), _BUDGET / max(cost, 1))
         operands = {one.name: buffers[one.name] for one in task.inputs + task.outputs}
         self._regions = [
             Region(name, buffer.address, buffer.nbytes, buffer.writable)
@@ -61,7 +63,7 @@ class _Kernel:
 
     def _results(self, backwards: bool) -> dict[str, bytes]:
         try:
-            self._emulator.run(self._regions, backwards=backwards, blocks=self._blocks)
+            self._emulator.run(self._regions, self._sizes, backwards=backwards, blocks=self._blocks)
         except KernelFaultError as fault:
             raise WrongAnswerError(str(fault)) from fault
         return {name: output.tobytes() for name, output in self._outputs.items()}

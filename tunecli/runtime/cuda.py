@@ -94,7 +94,7 @@ class CudaExecutor:
     def _launch(self, calls: Sequence[Call]) -> None:
         for call in calls:
             addresses = [self._address(address) for address in call.arguments]
-            self._gpu.launch(self._kernels[call.kernel], addresses)
+            self._gpu.launch(self._kernels[call.kernel], addresses, {})
 
     def _address(self, address: Address) -> int:
         host = address.region == "host"

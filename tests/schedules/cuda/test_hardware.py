@@ -43,6 +43,13 @@ TASKS = {
     "half conv": lambda: Conv(1, SAME, 128, 128, 1, FUSED, dtype="float16"),
     "depthwise": lambda: Conv(1, SAME, 192, 192, 192, FUSED),
     "attention": lambda: Attention(1, 12, 197, 197, 64, 64, 0.125, HEADS, HEADS, HEADS),
+    "half attention": lambda: replace(TASKS["attention"](), dtype="float16"),
+    "masked half attention": lambda: Attention(
+        1, 12, 128, 128, 32, 32, 0.18, *[(0, 32, 1152)] * 3, (0, 0, 0, 1), dtype="float16"
+    ),
+    "deep causal half attention": lambda: Attention(
+        4, 8, 1024, 1024, 128, 128, 0.09, *[(1 << 20, 128, 1024)] * 3, causal=True, dtype="float16"
+    ),
     "softmax": lambda: generic("Softmax", [128, 1000]),
     "split softmax": lambda: generic("Softmax", [2, 1 << 18]),
 }
@@ -111,13 +118,16 @@ def test_a_kernel_beyond_the_limits_is_rejected_and_never_rendered():
         render_cuda(task, config, replace(HOPPER, threads_per_block=64))
 
 
-def test_ptx_uses_wide_copies_tensor_cores_and_launch_bounds():
-    task = TASKS["large half"]()
+@pytest.mark.parametrize("case", ["large half", "half attention"])
+def test_ptx_uses_wide_copies_tensor_cores_and_launch_bounds(case):
+    task = TASKS[case]()
     old, new = (render_ptx(task, space_for(task, one).defaults[0], one) for one in (TURING, AMPERE))
     assert re.search(r"ld\.global\.nc\.v(4\.b32|2\.b64)", old) and "cp.async" not in old
     assert "cp.async.cg.shared.global" in new and "ld.global" not in new
-    for ptx in (old, new):
-        assert "wmma.mma.sync.aligned.row.row.m16n16k16.f32.f32" in ptx
+    for ptx, shape in ((old, "m16n8k8"), (new, "m16n8k16")):
+        assert f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32" in ptx
+        assert "ldmatrix.sync.aligned.m8n8.x4.trans" in ptx
+        assert ("ex2.approx" in ptx) == isinstance(task, Attention)
         assert ".maxntid" in ptx and ".local" not in ptx
 
 
@@ -170,7 +180,8 @@ def test_shared_memory_has_no_bank_conflicts(template, dtype, depth, transposed)
     assert bank_conflicts(task, config, AMPERE) == 1
 
 
-def test_attention_has_no_bank_conflicts():
-    task = Attention(1, 1, 16, 32, 32, 64, 0.2, (0, 0, 32), (0, 0, 32), (0, 0, 64))
-    config = {**space_for(task, AMPERE)[0], "warps": 2, "warp_queries": 8, "keys": 32}
+@pytest.mark.parametrize(("dtype", "queries"), [("float32", 8), ("float16", 16)])
+def test_attention_has_no_bank_conflicts(dtype, queries):
+    task = Attention(1, 1, 32, 32, 32, 64, 0.2, (0, 0, 32), (0, 0, 32), (0, 0, 64), dtype=dtype)
+    config = {**space_for(task, AMPERE)[0], "warps": 2, "warp_queries": queries, "keys": 32}
     assert bank_conflicts(task, config, AMPERE) == 1

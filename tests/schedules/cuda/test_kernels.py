@@ -7,34 +7,35 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.cuda_harness import AMPERE, HOPPER, TURING, check_kernel, real_gpu
+from tests.cuda_harness import AMPERE, HOPPER, TURING, check_kernel, device_of
 from tests.kernel_harness import random_config
 from tests.schedules.cpu import strategies
-from tunecli.measure.cuda import CudaDevice
 from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.schedules.cuda import render
 from tunecli.schedules.registry import space_for
-from tunecli.targets.cuda.devices import matching_gpus
 
 PRODUCTS = {
     "matmul": strategies.matmuls(),
     "batch_matmul": strategies.batch_matmuls(),
     "conv": strategies.convs(),
 }
+ATTENTIONS = strategies.attentions().filter(lambda task: task.cache is None)
 CASES = {
     **{f"{kind}-float": ("cuda_gemm", tasks) for kind, tasks in PRODUCTS.items()},
     **{f"{kind}-tensor": ("cuda_tensor_gemm", tasks) for kind, tasks in PRODUCTS.items()},
     "depthwise": ("cuda_depthwise", strategies.depthwise_convs(lanes=2)),
-    "attention": ("cuda_attention", strategies.attentions()),
+    "attention": ("cuda_attention", ATTENTIONS),
+    "attention-tensor": ("cuda_tensor_attention", ATTENTIONS),
 }
 FUSED = Epilogue(True, "after", "relu")
 
 
 def check_random(data, template, tasks, target, device=None):
     dtypes = ["float16"] if "tensor" in template else ["float32", "float32", "float16"]
+    dtypes = ["float32"] if template == "cuda_attention" else dtypes
     task = replace(data.draw(tasks), dtype=data.draw(st.sampled_from(dtypes)))
     config = random_config(task, target, template, data.draw(st.integers(0, 1 << 30)))
     assume(config is not None)
@@ -51,8 +52,7 @@ def test_random_configs_match_the_reference(template, tasks, data):
 
 @pytest.fixture(scope="module")
 def gpu():
-    target = real_gpu()
-    return target, CudaDevice(target, matching_gpus(target)[0])
+    return device_of(True, None)
 
 
 @pytest.mark.gpu
@@ -96,14 +96,24 @@ def test_a_partial_last_band_of_tiles_is_covered():
     assert check_kernel(task, space_for(task, HOPPER).families["cuda_gemm"][0], HOPPER)
 
 
+@pytest.mark.parametrize("target", [TURING, HOPPER], ids=["sm_75", "sm_90"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_attention_deeper_than_a_tile(target, dtype):
+    task = Attention(1, 1, 5, 40, 136, 136, 0.1, *[(0, 0, 136)] * 3, dtype=dtype)
+    config = {**space_for(task, target)[0], "warps": 2}
+    assert check_kernel(task, config, target)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("zeros", [False, True])
-def test_wholly_masked_rows(zeros):
+def test_wholly_masked_rows(zeros, dtype):
     strides = (0, 0, 8)
     task = Attention(1, 1, 5, 40, 8, 8, 0.5, *[strides] * 3, (0, 0, 40, 1), zero_masked_rows=zeros)
+    task = replace(task, dtype=dtype)
     inputs = task.sample_inputs(np.random.default_rng(0))
     mask = inputs["mask"].reshape(5, 40)
-    mask[0], mask[1, :35], mask[2] = -np.inf, -np.inf, np.finfo(np.float32).min
-    assert check_kernel(task, space_for(task, HOPPER).families["cuda_attention"][1], HOPPER, inputs)
+    mask[0], mask[1, :35], mask[2] = -np.inf, -np.inf, np.finfo(dtype).min
+    assert check_kernel(task, space_for(task, HOPPER)[1], HOPPER, inputs)
 
 
 def test_operands_of_billions_of_elements_are_indexed_in_64_bits(monkeypatch):
@@ -111,7 +121,7 @@ def test_operands_of_billions_of_elements_are_indexed_in_64_bits(monkeypatch):
     text = render.render_cuda(huge, space_for(huge, HOPPER).defaults[0], HOPPER).text
     assert "mul i32" not in text
 
-    monkeypatch.setattr("tunecli.ir.gpu.kernel._MOST_FOR_32_BITS", 0)
+    monkeypatch.setattr("tunecli.ir.gpu.kernel.MOST_FOR_32_BITS", 0)
     window = (Axis(6, 3, 1, 1, 1),) * 2
     attention = Attention(1, 1, 5, 20, 8, 8, 0.5, *[(0, 0, 8)] * 3, causal=True)
     for task in (Conv(1, window, 8, 8, dtype="float16"), Conv(1, window, 4, 4, 4), attention):

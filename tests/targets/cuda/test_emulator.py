@@ -35,7 +35,9 @@ THREADS = 64
 
 def emulate(body, backwards=False):
     """One block, from `x`, which counts from 0, to `y`."""
-    k = EmulatedKernel([Buffer(name, "float32", THREADS, name == "y") for name in "xy"], "kernel")
+    k = EmulatedKernel(
+        [Buffer(name, "float32", THREADS, name == "y") for name in "xy"], "kernel", 80
+    )
     with k.launch(1, THREADS) as at:
         body(k, at.thread, k.operands["x"], k.operands["y"])
     x, y = (aligned_zeros(4 * THREADS).view(np.float32) for _ in range(2))
@@ -45,7 +47,7 @@ def emulate(body, backwards=False):
     ]
     emulation = Emulation(k.launches, k.piece_bytes)
     with closing(Emulator(compile_for_emulator(k.module.text), emulation)) as emulator:
-        emulator.run(regions, backwards=backwards)
+        emulator.run(regions, {}, backwards=backwards)
     return y
 
 
@@ -72,16 +74,16 @@ def test_threads_exchange_values(distance, body, backwards):
     assert emulate(body, backwards).tolist() == [thread ^ distance for thread in range(THREADS)]
 
 
-def barrier_for_some(count):
+def only_for(count, inner):
     def body(k, thread, x, y):
         with k.when(thread < count):
-            k.barrier()
+            inner(k, thread, x, y)
 
     return body
 
 
 def fragment_at(offset):
-    return lambda k, t, x, y: k.load_fragment("a", k.shared(1024, "float16") + offset(t), 16, True)
+    return lambda k, t, x, y: k.load_matrices([k.shared(1024, "float16") + offset(t)], False)
 
 
 FAULTS = [
@@ -98,11 +100,11 @@ FAULTS = [
     ("no barrier since thread 0 used it", exchange(1, lambda k: None)),
     ("no barrier since", exchange(32, lambda k: k.warp_barrier())),
     ("no barrier since thread 1 wrote", exchange(1, lambda k: k.swap(k.constant(0.0, FLOAT32), 1))),
-    ("did not reach the same barrier", barrier_for_some(5)),
-    ("did not reach the same barrier", barrier_for_some(32)),
-    ("did not reach the same barrier, shuffle or fragment", fragment_at(lambda t: t % 2 * 16)),
-    ("not a multiple of 32", fragment_at(lambda t: 8)),
-    ("out of bounds", fragment_at(lambda t: 784)),
+    ("did not reach the same barrier", only_for(5, lambda k, *_: k.barrier())),
+    ("did not reach the same barrier", only_for(32, lambda k, *_: k.barrier())),
+    ("did not reach the same barrier, shuffle or fragment", only_for(5, fragment_at(lambda t: 0))),
+    ("not a multiple of 16", fragment_at(lambda t: 4)),
+    ("out of bounds", fragment_at(lambda t: 1024)),
 ]
 
 

@@ -1,25 +1,20 @@
 """A GPU kernel as IR for the host: each thread is a coroutine, and each access is checked.
 
 A thread suspends wherever it would wait for others. The functions named `emulator_*` are those
-of `emulator_memory`, and `emulator_threads` decides which thread runs next.
+of `emulator_memory` and `emulator_matrices`. `emulator_threads` decides which thread runs next.
 """
 
+import math as numbers
 from collections.abc import Sequence
 
-from tunecli.ir.gpu.kernel import (
-    FRAGMENT,
-    GLOBAL,
-    SHARED,
-    Accumulator,
-    Buffer,
-    Fragment,
-    GpuKernel,
-    Side,
-)
+from tunecli.ir import math
+from tunecli.ir.gpu.kernel import GLOBAL, SHARED, Buffer, GpuKernel
 from tunecli.ir.gpu.launch import WARP, Launch
+from tunecli.ir.gpu.mma import Mma
 from tunecli.ir.gpu.state import Field, State, Stop
 from tunecli.ir.types import INDEX, Type
 from tunecli.ir.values import Index, Pointer, Value
+from tunecli.sizes import Symbol
 
 _COROUTINES = """
 declare token @llvm.coro.id(i32, ptr, ptr, ptr)
@@ -29,15 +24,29 @@ declare void @llvm.coro.end(ptr, i1, token)
 """
 _FRAME_ALIGNMENT = 64
 _WIDEST_ELEMENT = 8
+_TF32_BITS = -1 << 13
 
 
 class EmulatedKernel(GpuKernel):
-    def __init__(self, buffers: Sequence[Buffer], symbol: str) -> None:
-        super().__init__(buffers, symbol)
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        symbol: str,
+        capability: int,
+        symbols: Sequence[Symbol] = (),
+    ) -> None:
+        super().__init__(buffers, symbol, capability, symbols)
         self.piece_bytes = _WIDEST_ELEMENT
         """The narrowest element in shared memory: races are looked for between such pieces."""
         self._state = State(self)
         self._sites = 0
+
+    def symbol(self, symbol: Symbol) -> Value:
+        position = len(self.buffers) + 1 + self.symbols.index(symbol)
+        return self.load(self._state.pointer(Field.ARGUMENTS) + position)
+
+    def exp2(self, x: Value) -> Value:
+        return math.exp(self, x * numbers.log(2))
 
     def barrier(self) -> None:
         self._suspend(Stop.BLOCK_BARRIER)
@@ -58,32 +67,40 @@ class EmulatedKernel(GpuKernel):
     def await_copies(self, but: int) -> None:
         self._emulator("await_copies", but)
 
-    # Here a lane owns half a row of the sums, so it keeps one row of `a` and eight columns of `b`.
+    def load_matrices(self, lines: Sequence[Pointer], transposed: bool) -> list[Value]:
+        for number, line in enumerate(lines):
+            self._emulator("put_line", number, line, self._site())
+        self._suspend(Stop.EXCHANGE)
+        words = self.local("int32", 4 * len(lines))
+        self._emulator("take_words", words, 4 * len(lines), int(transposed))
+        return [self.load(words + 4 * number, 4) for number in range(len(lines))]
 
-    def load_fragment(
-        self, side: Side, tile: Pointer, stride: int, depth_contiguous: bool
-    ) -> Fragment:
-        lane = self._state[Field.THREAD] % WARP
-        first, count = (lane // 2, 1) if side == "a" else (lane % 2 * 8, 8)
-        kept = self.local("float32", FRAGMENT * count)
-        layout = (stride, int(depth_contiguous), first, count)
-        self._emulator("load_fragment", kept, tile, *layout, self._site())
-        return Fragment((kept,), depth_contiguous)
+    def multiply(
+        self, form: Mma, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        elements, first = self.local("float32", form.down * form.deep * form.per_word), 0
+        for operands, kind, down in ((a, form.a, form.down), (b, form.b, 1)):
+            for words in operands:
+                self.store(elements, self._widened(words, kind))
+                self._emulator("put_operand", elements, first, down, form.deep, form.per_word)
+                first += down
+        self._suspend(Stop.EXCHANGE)
+        each = 2 * form.down
+        products = self.local("float32", each * len(sums))
+        self._emulator("take_products", products, len(a), form.down, len(b), form.depth)
+        return [
+            total + self.cast(self.load(products + each * number, each), form.sum_dtype)
+            for number, total in enumerate(sums)
+        ]
 
-    def multiply_fragments(self, total: Accumulator, a: Fragment, b: Fragment) -> None:
-        sums = self._gathered(total)
-        self._emulator("multiply", sums, *a.pieces, *b.pieces, self._site())
-        for at, variable in enumerate(total):
-            variable.set(self.load(sums + at))
-
-    def store_accumulator(self, tile: Pointer, stride: int, total: Accumulator) -> None:
-        self._emulator("store_accumulator", self._gathered(total), tile, stride, self._site())
-
-    def _gathered(self, total: Accumulator) -> Pointer:
-        sums = self.local("float32", len(total))
-        for at, variable in enumerate(total):
-            self.store(sums + at, variable.get())
-        return sums
+    def _widened(self, words: Value, kind: str) -> Value:
+        """As float32, in which even one instruction's sums of bytes are exact."""
+        if kind == "tf32":
+            return self.bitcast(words & _TF32_BITS, "float32")
+        if kind == "bf16":
+            return self.bitcast(self.cast(self.bitcast(words, "uint16"), "int32") << 16, "float32")
+        dtype = {"f16": "float16", "s8": "int8", "u8": "uint8"}[kind]
+        return self.cast(self.bitcast(words, dtype), "float32")
 
     def _begin(self) -> tuple[Value, Value, Value]:
         self.declarations["llvm.coro"] = _COROUTINES
@@ -112,15 +129,10 @@ class EmulatedKernel(GpuKernel):
         return self._state.pointer(Field.SHARED, "uint8", SHARED)
 
     def _swap(self, word: Value, distance: int) -> Value:
-        # Rounds take turns in two halves, since early lanes go on before late ones have read.
-        def place(rounds_ago: int, other: int) -> Pointer:
-            half = (self._state[Field.ROUND] - rounds_ago) & 1
-            lane = (self._state[Field.THREAD] ^ other) % WARP
-            return self._state.pointer(Field.EXCHANGE, "int32") + (half * WARP + lane)
-
-        self.store(place(0, 0), word)
-        self._suspend(Stop.SHUFFLE)
-        return self.load(place(1, distance))
+        self.store(self._state.exchange(0, "int32") + self._state[Field.THREAD] % WARP, word)
+        self._suspend(Stop.EXCHANGE)
+        other = (self._state[Field.THREAD] ^ distance) % WARP
+        return self.load(self._state.exchange(1, "int32") + other)
 
     def _accessed(self, pointer: Pointer, size: int, align: int, write: bool) -> Pointer:
         name = "shared_access" if pointer.space == SHARED else "global_access"

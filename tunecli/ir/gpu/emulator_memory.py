@@ -1,4 +1,4 @@
-"""The emulator's native checks of memory, its asynchronous copies and its tensor cores.
+"""The emulator's native checks of memory, and its asynchronous copies.
 
 Each function takes the state and some int64 words, and returns one.
 """
@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable
 
 from tunecli.ir.builder import Builder
-from tunecli.ir.gpu.kernel import FRAGMENT
 from tunecli.ir.gpu.launch import WARP
 from tunecli.ir.gpu.state import (
     COPIES_PER_THREAD,
@@ -25,11 +24,10 @@ from tunecli.ir.values import Index, Pointer, Value
 PARTY_BITS = 12
 """A stamp is a clock reading above a party: a warp's number above a lane's."""
 LANE_BITS = 6
-TENSOR_CORE = WARP
+WHOLE_WARP = WARP
 """The lane in the stamps of fragments, whose real lanes a kernel may not rely on."""
 
 _BEGUN, _FINISHED, _GROUPS, _RING = 0, 1, 2, 4
-_FRAGMENT_ALIGNMENT = 32
 
 
 def fail(state: State, condition: Value, fault: Index, address: Index, detail: Index = 0) -> None:
@@ -60,8 +58,17 @@ def global_access(
 def shared_access(
     state: State, address: Value, size: Value, align: Value, write: Value, site: Value
 ) -> Value:
-    _check_shared(state, address, size, align, write)
-    _stamp(state, address, size, write, state[Field.THREAD] % WARP)
+    return shared_access_by(state, state[Field.THREAD] % WARP, address, size, align, write, site)
+
+
+def shared_access_by(
+    state: State, lane: Value, address: Value, size: Value, align: Value, write: Value, site: Value
+) -> Value:
+    offset = address - state[Field.SHARED]
+    outside = (offset < 0) | (offset + size > state[Field.SHARED_BYTES])
+    fail(state, outside, Fault.READ_OUTSIDE.value + write, address, size)
+    fail(state, (offset & (align - 1)).ne(0), Fault.MISALIGNED, address, align)
+    _stamp(state, address, size, write, lane)
     _trace(state, address, size, site)
     return state.k.select(state[Field.FAULT].eq(0), address, state[Field.SINK])
 
@@ -104,61 +111,7 @@ def await_copies(state: State, but: Value) -> None:
         k.store(queue + _FINISHED, finished + 1)
 
 
-def load_fragment(
-    state: State,
-    kept: Value,
-    tile: Value,
-    stride: Value,
-    depth_contiguous: Value,
-    first: Value,
-    count: Value,
-    site: Value,
-) -> None:
-    """Keep `count` rows of `a` or columns of `b` from `first` on, with the depth outermost."""
-    k, lane = state.k, state[Field.THREAD] % WARP
-    _check_tile(state, tile, stride * 2, 2 * FRAGMENT, k.constant(0), site)
-    # The hardware reads eight lines of 16 bytes at a time.
-    piece = tile + lane % FRAGMENT * stride * 2 + lane // FRAGMENT * 16
-    _stamp(state, piece, k.constant(16), k.constant(0), k.constant(TENSOR_CORE))
-    _trace(state, piece, k.constant(16), site)
-    edge_step = k.select(depth_contiguous.ne(0), stride, 1)
-    depth_step = k.select(depth_contiguous.ne(0), 1, stride)
-    with k.when(state[Field.FAULT].eq(0)), k.loop(FRAGMENT) as depth, k.loop(count) as edge:
-        value = k.load(
-            k.pointer(tile, "float16") + ((first + edge) * edge_step + depth * depth_step)
-        )
-        k.store(k.pointer(kept, "float32") + (depth * count + edge), k.cast(value, "float32"))
-
-
-def multiply(state: State, sums: Value, a: Value, b: Value, site: Value) -> None:
-    k = state.k
-    _sign(state, site)
-    total = k.load(k.pointer(sums, "float32"), 8)
-    for depth in range(FRAGMENT):
-        row = k.load(k.pointer(b, "float32") + 8 * depth, 8)
-        total = k.fma(k.load(k.pointer(a, "float32") + depth), row, total)
-    k.store(k.pointer(sums, "float32"), total)
-
-
-def store_accumulator(state: State, sums: Value, tile: Value, stride: Value, site: Value) -> None:
-    k, lane = state.k, state[Field.THREAD] % WARP
-    _check_tile(state, tile, stride * 4, 4 * FRAGMENT, k.constant(1), site)
-    piece = tile + lane // 2 * stride * 4 + lane % 2 * 32
-    _stamp(state, piece, k.constant(32), k.constant(1), k.constant(TENSOR_CORE))
-    with k.when(state[Field.FAULT].eq(0)):
-        k.store(k.pointer(piece, "float32"), k.load(k.pointer(sums, "float32"), 8))
-
-
-FUNCTIONS: tuple[Callable[..., Value | None], ...] = (
-    global_access,
-    shared_access,
-    start_copy,
-    commit_copies,
-    await_copies,
-    load_fragment,
-    multiply,
-    store_accumulator,
-)
+FUNCTIONS = (global_access, shared_access, start_copy, commit_copies, await_copies)
 
 
 def define(module: Module, function: Callable[..., Value | None]) -> str:
@@ -171,25 +124,6 @@ def define(module: Module, function: Callable[..., Value | None]) -> str:
     header = f'i64 @{symbol}({parameters}) "no-builtins"'
     module.add(symbol, header, k, k.constant(0) if result is None else result)
     return symbol
-
-
-def _check_shared(state: State, address: Value, size: Value, align: Index, write: Value) -> None:
-    offset = address - state[Field.SHARED]
-    outside = (offset < 0) | (offset + size > state[Field.SHARED_BYTES])
-    fail(state, outside, Fault.READ_OUTSIDE.value + write, address, size)
-    fail(state, (offset & (align - 1)).ne(0), Fault.MISALIGNED, address, align)
-
-
-def _check_tile(
-    state: State, tile: Value, pitch: Value, width: int, write: Value, site: Value
-) -> None:
-    _check_shared(state, tile, pitch * (FRAGMENT - 1) + width, _FRAGMENT_ALIGNMENT, write)
-    fail(state, (pitch % 16).ne(0), Fault.MISALIGNED, tile + pitch, 16)
-    _sign(state, tile + site)
-
-
-def _sign(state: State, word: Value) -> None:
-    state[Field.SIGNATURE] = state[Field.SIGNATURE] * 1_000_003 + word
 
 
 def _stamp(state: State, address: Value, size: Value, write: Value, lane: Value) -> None:

@@ -32,20 +32,17 @@ def run_block(state: State, kernel: Value) -> None:
 def _run_warp(state: State, warp: Value) -> None:
     k = state.k
     with k.forever() as loop:
-        stop, signature = k.variable(0), k.variable(0)
+        stop = k.variable(0)
         with k.loop(WARP) as turn:
             state[Field.THREAD] = thread = warp * WARP + _in_order(state, turn, WARP)
-            state[Field.SIGNATURE] = 0
             frame = k.pointer(k.load(state.pointer(Field.FRAMES) + thread), "uint8")
             k.call("llvm.coro.resume", None, frame)
-            apart = state[Field.STOP].ne(stop.get()) | state[Field.SIGNATURE].ne(signature.get())
-            fail(state, (turn > 0) & apart, Fault.DIVERGENCE, 0)
+            fail(state, (turn > 0) & state[Field.STOP].ne(stop.get()), Fault.DIVERGENCE, 0)
             stop.set(state[Field.STOP])
-            signature.set(state[Field.SIGNATURE])
         state[Field.ROUND] += 1
         waits = _is(stop.get(), Stop.END) | _is(stop.get(), Stop.BLOCK_BARRIER)
         loop.leave_if(waits | state[Field.FAULT].ne(0))
-        # A shuffle does not order memory.
+        # An exchange does not order memory.
         state[Field.CLOCK] += k.cast(_is(stop.get(), Stop.WARP_BARRIER), "int64")
 
 

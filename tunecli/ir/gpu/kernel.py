@@ -4,25 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
-from tunecli.ir.builder import Builder, Variable
-from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, WARP, Launch, Launches
+from tunecli.ir.builder import Builder
+from tunecli.ir.gpu.launch import MOST_FOR_32_BITS, OPERAND_ALIGNMENT, WARP, Launch, Launches
+from tunecli.ir.gpu.mma import Mma
 from tunecli.ir.module import Module
-from tunecli.ir.types import FLOAT32, Type
+from tunecli.ir.types import Type
 from tunecli.ir.values import Pointer, Scalar, Value
+from tunecli.sizes import MOST_SIZE, Size, Symbol, Symbolic, bounds, maximum, symbols_in, typical
 
 GLOBAL, SHARED = 1, 3
 """LLVM's address spaces."""
-FRAGMENT = 16
-"""The rows, columns and depth of a warp's matrix product."""
 SHARED_ALIGNMENT = 128
-
-_SUMS_PER_LANE = FRAGMENT * FRAGMENT // WARP
-# Offsets run a little past their operand at an edge, and must not wrap there.
-_MOST_FOR_32_BITS = 1 << 30
-
-Side: TypeAlias = Literal["a", "b"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,7 @@ class Buffer:
 
     name: str
     dtype: str
-    size: int
+    size: Size
     writable: bool
 
 
@@ -52,26 +45,21 @@ class Position:
         return self.thread // WARP
 
 
-@dataclass(frozen=True)
-class Fragment:
-    """A lane's opaque share of a 16 by 16 float16 tile."""
-
-    pieces: tuple[Value | Pointer, ...]
-    depth_contiguous: bool
-
-
-Accumulator: TypeAlias = tuple[Variable, ...]
-"""A lane's opaque share of a 16 by 16 float32 tile."""
-
-
 class GpuKernel(Builder, ABC):
     """Builds one kernel, which is one launch or several. Values do not outlive their launch.
 
     Operands start on 16 bytes. A vector that is loaded or stored must be aligned to its own size.
     """
 
-    def __init__(self, buffers: Sequence[Buffer], symbol: str) -> None:
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        symbol: str,
+        capability: int,
+        symbols: Sequence[Symbol] = (),
+    ) -> None:
         super().__init__()
+        self.capability, self.symbols = capability, tuple(symbols)
         self.module = Module()
         self.buffers = tuple(buffers)
         self.operands = {
@@ -80,28 +68,47 @@ class GpuKernel(Builder, ABC):
         }
         self._symbol = symbol
         self._grids: list[Launch] = []
-        self._scratch_bytes = 0
+        self._scratch_bytes: Size = 0
         self._shared_bytes = 0
-        self._largest = max(buffer.size for buffer in buffers)
+        self._indexed: dict[Size, None] = {}
+        self.index = Type("uint32")
+        """The type of a position. It is unsigned, so one comparison checks both ends of a range."""
+        for buffer in buffers:
+            self.will_index(buffer.size)
 
     @property
     def launches(self) -> Launches:
-        return Launches(tuple(self._grids), self._scratch_bytes)
+        names = tuple(symbol.name for symbol in self.symbols)
+        limited = tuple(self._indexed) if self.index.bits == 32 else ()
+        return Launches(tuple(self._grids), self._scratch_bytes, names, limited)
 
-    @property
-    def index(self) -> Type:
-        """The type of a position. It is unsigned, so one comparison checks both ends of a range."""
-        return Type("uint32" if self._largest < _MOST_FOR_32_BITS else "uint64")
+    def will_index(self, count: Size) -> None:
+        """Before any launch, make `index` wide enough for this many things.
 
-    def scratch(self, size: int, dtype: str = "float32") -> Pointer:
+        A size with no named range could be anything. It gets the faster width, and a check on
+        each call.
+        """
+        unnamed = any(symbol.most == MOST_SIZE for symbol in symbols_in(count))
+        if (typical(count) if unnamed else bounds(count)[1]) >= MOST_FOR_32_BITS:
+            self.index = Type("uint64")
+        elif unnamed and isinstance(count, Symbolic):
+            self._indexed[count] = None
+
+    def scratch(self, size: Size, dtype: str = "float32") -> Pointer:
         """The kernel's one uninitialised buffer, which carries results to later launches."""
-        self._scratch_bytes = max(self._scratch_bytes, size * Type(dtype).itemsize)
-        self._largest = max(self._largest, size)
+        self._scratch_bytes = maximum(self._scratch_bytes, size * Type(dtype).itemsize)
+        self.will_index(size)
         return Pointer(self, dtype, "%scratch", GLOBAL)
 
     @contextmanager
     def launch(
-        self, blocks: int, threads: int, *, parts: int = 1, resident: int = 1, follows: bool = False
+        self,
+        blocks: Size,
+        threads: int,
+        *,
+        parts: Size = 1,
+        resident: int = 1,
+        follows: bool = False,
     ) -> Iterator[Position]:
         """Run the body on each thread of a grid of `blocks` by `parts`.
 
@@ -109,8 +116,8 @@ class GpuKernel(Builder, ABC):
         """
         if threads < WARP or threads % WARP:
             raise ValueError(f"a block is made of whole warps, and {threads} threads are not")
-        self.lines.clear()
-        self._slots.clear()
+        for earlier in (self.lines, self.prologue, self._slots, self._sizes):
+            earlier.clear()
         self._shared_bytes = 0
         yield Position(*(self.cast(place, self.index.dtype) for place in self._begin()))
         symbol = f"{self._symbol}_{len(self._grids)}"
@@ -161,6 +168,16 @@ class GpuKernel(Builder, ABC):
             return self.cast(self.swap(self.cast(value, "float32"), distance), of.dtype)
         return self.cast(self._swap(self.cast(value, "int32"), distance), of.dtype)
 
+    def lanes(self, vector: Value) -> list[Value]:
+        return [self.extract(vector, lane) for lane in range(vector.type.lanes)]
+
+    def joined(self, scalars: Sequence[Value]) -> Value:
+        """As a vector. On a GPU that is only a name for several registers."""
+        vector = self.constant(0, Type(scalars[0].type.dtype, len(scalars)))
+        for lane, scalar in enumerate(scalars):
+            vector = self.insert(vector, lane, scalar)
+        return vector
+
     def pin(self, value: Value) -> None:
         """Have a value computed by now. It costs no instruction.
 
@@ -169,9 +186,9 @@ class GpuKernel(Builder, ABC):
         self.declarations["llvm.fake.use"] = "declare void @llvm.fake.use(...)"
         self.statement(f"call void (...) @llvm.fake.use({value.typed})")
 
-    def accumulator(self) -> Accumulator:
-        """A tile of zeros."""
-        return tuple(self.variable(0.0, FLOAT32) for _ in range(_SUMS_PER_LANE))
+    @abstractmethod
+    def exp2(self, x: Value) -> Value:
+        """Of each float32 lane, by the hardware. Results below the normal range are zero."""
 
     @abstractmethod
     def barrier(self) -> None:
@@ -196,18 +213,21 @@ class GpuKernel(Builder, ABC):
         """Finish this thread's groups of copies, but for the latest few."""
 
     @abstractmethod
-    def load_fragment(
-        self, side: Side, tile: Pointer, stride: int, depth_contiguous: bool
-    ) -> Fragment:
-        """A warp loads an operand from shared memory: 16 lines, `stride` apart, from 32 bytes."""
+    def load_matrices(self, lines: Sequence[Pointer], transposed: bool) -> list[Value]:
+        """A warp's `ldmatrix` for each pointer: a lane gets one int32 of each of four matrices.
+
+        Lane `8 * matrix + line` points at that line's 16 bytes in shared memory. `mma.py` gives
+        the layout. Transposing treats the elements as 16 bits wide.
+        """
 
     @abstractmethod
-    def multiply_fragments(self, total: Accumulator, a: Fragment, b: Fragment) -> None:
-        """A warp adds `a @ b` to the total, on the tensor cores."""
+    def multiply(
+        self, form: Mma, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        """A warp's `mma.sync` for each `a` with each `b`, row by row, added to its own `sums`.
 
-    @abstractmethod
-    def store_accumulator(self, tile: Pointer, stride: int, total: Accumulator) -> None:
-        """A warp stores 16 rows, `stride` apart, in shared memory."""
+        Each is a vector of the instruction's registers, in order. Those of operands are int32.
+        """
 
     @abstractmethod
     def _begin(self) -> tuple[Value, Value, Value]:

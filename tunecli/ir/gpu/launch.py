@@ -1,19 +1,28 @@
 """How a GPU kernel is started, apart from its code."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tunecli.sizes import Size, substitute
 
 WARP = 32
 OPERAND_ALIGNMENT = 16
 """In bytes, of every operand that has more than one element. It is a GPU's widest load."""
+MOST_FOR_32_BITS = 1 << 30
+"""Elements of an operand. Offsets run a little past it at an edge, and must not wrap there."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One grid of blocks. Its entry point takes the task's operands in order, then the scratch."""
+    """One grid of blocks.
+
+    Its entry point takes the task's operands in order, the scratch, and the int64 value of each of
+    the task's symbols.
+    """
 
     symbol: str
-    blocks: int
-    parts: int
+    blocks: Size
+    parts: Size
     """The grid is `blocks` by `parts`."""
     threads: int
     shared_bytes: int
@@ -26,4 +35,12 @@ class Launches:
     """All that one kernel starts, in order. Each grid ends before the next begins."""
 
     grids: tuple[Launch, ...]
-    scratch_bytes: int
+    scratch_bytes: Size
+    symbols: tuple[str, ...] = ()
+    indexed_in_32_bits: tuple[Size, ...] = ()
+    """Open counts of elements, which a call has to keep below `MOST_FOR_32_BITS`."""
+
+    def at(self, sizes: Mapping[str, int]) -> "Launches":
+        """At these values of the symbols, without the grids that then have no block."""
+        fixed = substitute(self, sizes) if self.symbols else self
+        return replace(fixed, grids=tuple(one for one in fixed.grids if one.blocks * one.parts))

@@ -1,27 +1,26 @@
 """A GPU kernel as IR for LLVM's NVPTX back end."""
 
 from collections.abc import Sequence
+from itertools import product
 
-from tunecli.ir.gpu.kernel import (
-    GLOBAL,
-    SHARED,
-    SHARED_ALIGNMENT,
-    Accumulator,
-    Fragment,
-    GpuKernel,
-    Side,
-)
+from tunecli.ir.gpu.kernel import GLOBAL, SHARED, SHARED_ALIGNMENT, GpuKernel
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, WARP, Launch
-from tunecli.ir.types import FLOAT32, INT32, Type
+from tunecli.ir.gpu.mma import Mma
+from tunecli.ir.types import FLOAT32, INDEX, INT32, Type
 from tunecli.ir.values import Pointer, Value
+from tunecli.sizes import Symbol
 
 _WHOLE_WARP = -1
-_WMMA = "llvm.nvvm.wmma.m16n16k16"
-_HALF_PAIR = Type("float16", 2)
-_PAIRS_PER_FRAGMENT = 8
 
 
 class NvptxKernel(GpuKernel):
+    def symbol(self, symbol: Symbol) -> Value:
+        return Value(self, INDEX, f"%size{self.symbols.index(symbol)}")
+
+    def exp2(self, x: Value) -> Value:
+        name = "llvm.nvvm.ex2.approx.ftz.f32"
+        return self.joined([self.call(name, FLOAT32, lane) for lane in self.lanes(x)])
+
     def barrier(self) -> None:
         self.call("llvm.nvvm.barrier.cta.sync.aligned.all", None, self._word(0))
 
@@ -46,26 +45,26 @@ class NvptxKernel(GpuKernel):
     def await_copies(self, but: int) -> None:
         self.call("llvm.nvvm.cp.async.wait.group", None, self._word(but))
 
-    def load_fragment(
-        self, side: Side, tile: Pointer, stride: int, depth_contiguous: bool
-    ) -> Fragment:
-        name = f"{_WMMA}.load.{side}.{_layout(side, depth_contiguous)}.stride.f16.p{SHARED}"
-        pairs = self._call_for_several(
-            name, _HALF_PAIR, _PAIRS_PER_FRAGMENT, [tile, self._word(stride)]
-        )
-        return Fragment(pairs, depth_contiguous)
+    def load_matrices(self, lines: Sequence[Pointer], transposed: bool) -> list[Value]:
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16.p{SHARED}"
+        return [self._call_for_vector(name, Type("int32", 4), [line]) for line in lines]
 
-    def multiply_fragments(self, total: Accumulator, a: Fragment, b: Fragment) -> None:
-        layouts = f"{_layout('a', a.depth_contiguous)}.{_layout('b', b.depth_contiguous)}"
-        arguments = [*a.pieces, *b.pieces, *(one.get() for one in total)]
-        name = f"{_WMMA}.mma.{layouts}.f32.f32"
-        sums = self._call_for_several(name, FLOAT32, len(total), arguments)
-        for variable, value in zip(total, sums, strict=True):
-            variable.set(value)
+    def multiply(
+        self, form: Mma, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        # LLVM names the float16 forms by their sums, and takes their words as halves.
+        types = "f32.f32" if form.a == "f16" else ".".join(dict.fromkeys((form.a, form.b)))
+        name = f"llvm.nvvm.mma.{form.shape}.row.col.{types}"
 
-    def store_accumulator(self, tile: Pointer, stride: int, total: Accumulator) -> None:
-        name = f"{_WMMA}.store.d.row.stride.f32.p{SHARED}"
-        self.call(name, None, tile, *(one.get() for one in total), self._word(stride))
+        def registers(operand: Value) -> list[Value]:
+            words = self.lanes(operand)
+            return [self.bitcast(one, "float16") for one in words] if form.a == "f16" else words
+
+        pairs = product(map(registers, a), map(registers, b))
+        return [
+            self._call_for_vector(name, total.type, [*left, *right, *self.lanes(total)])
+            for (left, right), total in zip(pairs, sums, strict=True)
+        ]
 
     def _begin(self) -> tuple[Value, Value, Value]:
         thread, block, part = (
@@ -78,11 +77,13 @@ class NvptxKernel(GpuKernel):
         pointer, aligned = f"ptr addrspace({GLOBAL}) noalias", f"align {OPERAND_ALIGNMENT} "
         # Inputs that nothing else can write are read through the read-only cache.
         parameters = [
-            f"{pointer} {aligned * (buffer.size > 1)}{'readonly ' * (not buffer.writable)}"
+            f"{pointer} {aligned * (buffer.size not in (0, 1))}"
+            + "readonly " * (not buffer.writable)
             + self.operands[buffer.name].text
             for buffer in self.buffers
         ]
-        listed = ", ".join([*parameters, f"{pointer} {aligned}%scratch"])
+        sizes = (self.symbol(symbol).typed for symbol in self.symbols)
+        listed = ", ".join([*parameters, f"{pointer} {aligned}%scratch", *sizes])
         bounds = f'"nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="{resident}"'
         header = f'ptx_kernel void @{launch.symbol}({listed}) convergent "no-builtins" {bounds}'
         self.module.add(launch.symbol, header, self)
@@ -102,18 +103,12 @@ class NvptxKernel(GpuKernel):
     def _word(self, number: int) -> Value:
         return self.constant(number, INT32)
 
-    def _call_for_several(
-        self, name: str, each: Type, count: int, arguments: Sequence[Value | Pointer]
-    ) -> tuple[Value, ...]:
-        result = "{" + ", ".join([each.text] * count) + "}"
+    def _call_for_vector(self, name: str, of: Type, arguments: Sequence[Value | Pointer]) -> Value:
+        result = "{" + ", ".join([of.scalar.text] * of.lanes) + "}"
         types = (one.type.text if isinstance(one, Value) else one.type_text for one in arguments)
         self.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
         listed = ", ".join(one.typed for one in arguments)
         # LLVM must not move what a warp does together into a branch that only some lanes take.
         whole = self.assign(f"call {result} @{name}({listed}) convergent")
-        return tuple(self.emit(each, f"extractvalue {result} {whole}, {at}") for at in range(count))
-
-
-def _layout(side: Side, depth_contiguous: bool) -> str:
-    """The depth runs along the rows of `a` and down the columns of `b`."""
-    return "row" if depth_contiguous == (side == "a") else "col"
+        fields = (f"extractvalue {result} {whole}, {at}" for at in range(of.lanes))
+        return self.joined([self.emit(of.scalar, field) for field in fields])

@@ -5,6 +5,8 @@ from enum import IntEnum, auto
 from tunecli.ir.builder import Builder
 from tunecli.ir.values import Pointer, Scalar, Value
 
+EXCHANGE_BYTES = 1 << 15
+"""Room for what the lanes of a warp give one another at once."""
 COPIES_PER_THREAD = 512
 COPY_WORDS = 4
 """A copy under way: its destination, its source or 0, its size and its group."""
@@ -33,7 +35,7 @@ class Field(IntEnum):
     FRAMES = auto()
     QUEUES = auto()
     EXCHANGE = auto()
-    """Two rounds of the words that a warp is shuffling."""
+    """Two rounds of what a warp is shuffling or multiplying."""
     SINK = auto()
     """Where a refused access goes instead."""
     TRACE = auto()
@@ -43,8 +45,6 @@ class Field(IntEnum):
     THREAD = auto()
     STOP = auto()
     """Where the thread that last ran is waiting: a site in the code, and a `Stop`."""
-    SIGNATURE = auto()
-    """A hash of the warp-wide operations that it did on the way there."""
     ROUND = auto()
     CLOCK = auto()
     """Advances at every barrier, of a warp or of the block."""
@@ -61,7 +61,7 @@ class Stop(IntEnum):
     END = 0
     BLOCK_BARRIER = auto()
     WARP_BARRIER = auto()
-    SHUFFLE = auto()
+    EXCHANGE = auto()
 
 
 class Fault(IntEnum):
@@ -91,3 +91,8 @@ class State:
 
     def pointer(self, field: Field, dtype: str = "int64", space: int = 0) -> Pointer:
         return self.k.load_pointer(self.base + field.value, dtype, space)
+
+    def exchange(self, rounds_ago: int, dtype: str) -> Pointer:
+        """Rounds take turns in two halves, since early lanes go on before late ones have read."""
+        half = (self[Field.ROUND] - rounds_ago) & 1
+        return (self.pointer(Field.EXCHANGE, "uint8") + half * EXCHANGE_BYTES).as_dtype(dtype)

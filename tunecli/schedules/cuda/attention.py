@@ -1,170 +1,71 @@
 """Attention with no stored score matrix: a running softmax over tiles of keys."""
 
-import math as numbers
-from dataclasses import replace
+import math
+from typing import ClassVar
 
-from tunecli.ir import math
 from tunecli.ir.gpu.kernel import GpuKernel, Position
-from tunecli.ir.gpu.launch import WARP
-from tunecli.ir.values import Value
+from tunecli.ir.values import Index, Value
 from tunecli.ops.attention import DROPPING, Attention
-from tunecli.ops.task import Shape, Task
-from tunecli.schedules.cuda.occupancy import (
-    BARRIER_LATENCY,
-    L2_BYTES_PER_CYCLE,
-    MEMORY_LATENCY,
-    SCHEDULERS,
-    Occupancy,
-    overlapped,
-    sizes_up_to,
-)
+from tunecli.ops.task import Task
+from tunecli.schedules.cuda.attention_plan import AttentionPlan
+from tunecli.schedules.cuda.occupancy import sizes_up_to
 from tunecli.schedules.cuda.output import Output, Piece
-from tunecli.schedules.cuda.sources import Strided, unravel
-from tunecli.schedules.cuda.staging import VECTOR_BYTES, Copier, Staging, Tile
-from tunecli.schedules.cuda.warp_tiles import ROW_NEIGHBOURS, FloatTile, joined
-from tunecli.schedules.indexing import ceil_div, dot
+from tunecli.schedules.cuda.sources import unravel
+from tunecli.schedules.cuda.staging import Copier
+from tunecli.schedules.cuda.tensor_tile import TensorTile
+from tunecli.schedules.cuda.warp_tiles import FloatTile, WarpTile
+from tunecli.schedules.indexing import dot
 from tunecli.schedules.template import Config, Features, Knobs, Template
-from tunecli.targets.cuda.architectures import architecture
+from tunecli.sizes import bounds
 from tunecli.targets.target import CudaTarget
 
-_DEPTHS = (16, 32, 64, 128)
-"""Deeper keys are multiplied in chunks, and deeper values are shared among blocks."""
 _MOST_COPIES = 32
-_SOFTMAX_INSTRUCTIONS = 24
-
-
-class AttentionPlan:
-    """A block takes some queries of one head. Each warp has whole rows of the scores."""
-
-    def __init__(self, task: Attention, config: Config, target: CudaTarget) -> None:
-        self.warp_queries: int = config["warp_queries"]
-        self.keys: int = config["keys"]
-        self.threads = config["warps"] * WARP
-        self.queries = config["warps"] * self.warp_queries
-        self.key_depth = sizes_up_to(task.key_depth, _DEPTHS)[-1]
-        self.value_depth = sizes_up_to(task.value_depth, _DEPTHS)[-1]
-        self.chunks = ceil_div(task.key_depth, self.key_depth)
-        self.parts = ceil_div(task.value_depth, self.value_depth)
-        self.grid = (task.batch, task.heads, ceil_div(task.queries, self.queries))
-
-        heads = (task.batch, task.heads // task.heads_per_key, task.heads_per_key)
-
-        def shared_heads(strides: Shape) -> tuple[Shape, Shape]:
-            return heads, (*strides[:2], 0)
-
-        q = Strided(
-            "q",
-            task.queries,
-            task.key_depth,
-            task.q_strides[2],
-            1,
-            self.grid[:2],
-            task.q_strides[:2],
-            True,
-        )
-        k = Strided(
-            "k",
-            task.keys,
-            task.key_depth,
-            task.k_strides[2],
-            1,
-            *shared_heads(task.k_strides),
-            True,
-        )
-        v = Strided(
-            "v",
-            task.value_depth,
-            task.keys,
-            1,
-            task.v_strides[2],
-            *shared_heads(task.v_strides),
-            False,
-        )
-        self.q = Staging.of(q, self.queries, self.key_depth, task.dtype, self.threads, target)
-        self.k = Staging.of(k, self.keys, self.key_depth, task.dtype, self.threads, target)
-        self.v = Staging.of(v, self.value_depth, self.keys, task.dtype, self.threads, target)
-        self.stagings = (self.q, self.k, self.v)
-        # A warp stores four rows of eight weights at once.
-        self.weights = Tile(self.queries, self.keys, True, "float32", 2 * VECTOR_BYTES)
-
-        self.scoring = FloatTile.cost(self.warp_queries, self.keys, architecture(target))
-        self.summing = FloatTile.cost(self.warp_queries, self.value_depth, architecture(target))
-        registers = (
-            40
-            + self.scoring.registers
-            + self.summing.registers
-            + self.k.registers
-            + self.v.registers
-        )
-        shared_bytes = self.weights.nbytes + sum(one.tile.nbytes for one in self.stagings)
-        blocks = numbers.prod(self.grid) * self.parts
-        self.occupancy = Occupancy(target, blocks, self.threads, registers, shared_bytes)
+_LOG2_E = math.log2(math.e)
 
 
 class FusedAttention(Template[Attention, CudaTarget]):
+    """On the float32 units."""
+
     name = "cuda_attention"
     target_kind = "cuda"
+    open_sizes = True
+    dtype: ClassVar[str] = "float32"
+    warp_tile: ClassVar[type[WarpTile]] = FloatTile
+    warp_queries: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
-        return (
-            isinstance(task, Attention)
-            and task.dtype in ("float32", "float16")
-            and task.cache is None
-        )
+        return isinstance(task, Attention) and task.dtype == self.dtype and task.cache is None
 
     def knobs(self, task: Attention, target: CudaTarget) -> Knobs:
         return {
             "warps": (1, 2, 4, 8),
-            "warp_queries": sizes_up_to(task.queries, (4, 8, 16, 32)),
+            "warp_queries": sizes_up_to(task.queries, self.warp_queries),
             "keys": sizes_up_to(task.keys, (16, 32, 64)),
         }
 
     def rejects(self, task: Attention, config: Config, target: CudaTarget) -> str | None:
-        plan = AttentionPlan(task, config, target)
+        plan = AttentionPlan(task, config, target, self.warp_tile)
         if max(staging.copies for staging in plan.stagings) > _MOST_COPIES:
             return "too few threads to copy the tiles"
         return plan.occupancy.rejects()
 
     def features(self, task: Attention, config: Config, target: CudaTarget) -> Features:
-        plan = AttentionPlan(task, config, target)
-        warps, steps = config["warps"], ceil_div(task.keys, plan.keys)
-        products = ((plan.scoring, task.key_depth), (plan.summing, plan.keys))
-        instructions = (
-            sum(cost.instructions * depth for cost, depth in products)
-            + _SOFTMAX_INSTRUCTIONS * plan.warp_queries * (plan.keys + 16) / WARP
-            + 6 * (plan.k.copies * plan.chunks + plan.v.copies)
-        )
-        loaded = plan.k.tile.nbytes * plan.chunks + plan.v.tile.nbytes
-        busy = overlapped(
-            warps
-            * max(
-                instructions / SCHEDULERS, sum(cost.unit_cycles * depth for cost, depth in products)
-            ),
-            warps * sum(cost.shared_cycles * depth for cost, depth in products),
-            loaded / L2_BYTES_PER_CYCLE,
-        )
-        waiting = plan.chunks * (MEMORY_LATENCY + 2 * BARRIER_LATENCY)
-        latency = max(busy, 1.5 * instructions) + waiting
-        done = (
-            plan.occupancy.blocks
-            * steps
-            * plan.queries
-            * plan.keys
-            * (task.key_depth + plan.value_depth)
-        )
-        return replace(
-            plan.occupancy.features(task, steps * busy, steps * latency + MEMORY_LATENCY),
-            work=2 * done / task.flops,
-            loads_per_fma=plan.scoring.shared_cycles * WARP / (plan.warp_queries * plan.keys),
-            inner_steps=plan.warp_queries * plan.keys * task.key_depth / WARP,
-            l2_traffic=plan.occupancy.blocks * steps * loaded / task.flops,
-        )
+        return AttentionPlan(task, config, target, self.warp_tile).features()
 
     def emit(self, k: GpuKernel, task: Attention, config: Config, target: CudaTarget) -> None:
-        plan = AttentionPlan(task, config, target)
-        blocks, resident = numbers.prod(plan.grid), plan.occupancy.resident
-        with k.launch(blocks, plan.threads, parts=plan.parts, resident=resident) as at:
+        plan = AttentionPlan(task, config, target, self.warp_tile)
+        resident = plan.occupancy.resident
+        with k.launch(plan.blocks, plan.threads, parts=plan.parts, resident=resident) as at:
             _Block(k, task, plan, at).run()
+
+
+class TensorAttention(FusedAttention):
+    """On the tensor cores. Scores and sums are float32, and weights never leave the registers."""
+
+    name = "cuda_tensor_attention"
+    dtype = "float16"
+    warp_tile = TensorTile
+    warp_queries = (16, 32)
 
 
 class _Block:
@@ -172,77 +73,105 @@ class _Block:
         self.k, self.task, self.plan, self.at = k, task, plan, at
         self.batch, self.head, tile = unravel(at.block, plan.grid)
         self.top, self.left = tile * plan.queries, at.part * plan.value_depth
-        self.tiles = [k.shared(staging.tile.size, task.dtype) for staging in plan.stagings]
-        self.weights = k.shared(plan.weights.size)
+        self.q, self.keys, self.values = (
+            k.shared(staging.tile.size, task.dtype) for staging in plan.stagings
+        )
         head = at.block // plan.grid[2]
-        self.copiers = [Copier(k, staging, at.thread, head) for staging in plan.stagings]
+        self.q_copier, self.key_copier, self.value_copier = (
+            Copier(k, staging, at.thread, head) for staging in plan.stagings
+        )
         self.corner = (at.warp * plan.warp_queries, 0)
         shape = (plan.warp_queries, plan.value_depth)
-        self.result = FloatTile(k, plan.weights, plan.v.tile, shape, at.lane, self.corner)
-        self.peaks = [k.variable(-numbers.inf) for _ in self.result.sums]
-        self.totals = [k.variable(0.0) for _ in self.result.sums]
+        self.result = plan.warp_tile(k, plan.weights, plan.v.tile, shape, at.lane, self.corner)
+        self.peaks = [k.variable(-math.inf) for _ in self.result.rows()]
+        self.totals = [k.variable(0.0) for _ in self.peaks]
         """Each thread's own part of its rows' sums of weights."""
+        # Scores go to base 2 with their scale, unless a mask's lowest float would overflow there.
+        self.unit = _LOG2_E if task.mask_strides is None else 1.0
 
     def run(self) -> None:
+        """The values load while the keys are in use, and the next keys while the values are."""
         k, task, plan = self.k, self.task, self.plan
-        if plan.chunks == 1:
-            self.copiers[0].copy(self.tiles[0], self.top, 0)
-        end = k.constant(task.keys, k.index)
+        end = k.coerce(task.keys, k.index)
         if task.causal:
             end = k.minimum(end, self.top + (plan.queries + task.keys - task.queries))
+        with k.when(end > 0):
+            self._copy_chunk(0, 0)
         with k.loop(0, end, plan.keys) as first:
-            self.copiers[2].copy(self.tiles[2], self.left, first)
-            self._weigh(self._scores(first), first)
-            k.warp_barrier()
-            self.result.multiply(self.weights, self.tiles[2], plan.keys)
-            k.barrier()
+            self._await_tiles()
+            self.value_copier.fetch(self.values, self.left, first)
+            scores = self._scores(first)
+            self.value_copier.deposit(self.values)
+            self._await_tiles()
+            with k.when(first + plan.keys < end):
+                self.key_copier.fetch(self.keys, first + plan.keys, 0)
+                if plan.chunks != 1:
+                    self.q_copier.copy(self.q, self.top, 0)
+            self._add_values(scores, self._weights(scores, first))
+            self.key_copier.deposit(self.keys)
         self._store()
 
-    def _scores(self, first: Value) -> FloatTile:
-        k, plan, (q, keys, _) = self.k, self.plan, self.tiles
+    def _copy_chunk(self, first: Index, depth: Index) -> None:
+        self.q_copier.copy(self.q, self.top, depth)
+        self.key_copier.copy(self.keys, first, depth)
+
+    def _await_tiles(self) -> None:
+        """Afterwards all that was fetched can be read, and what was read can be overwritten."""
+        if any(staging.asynchronous for staging in self.plan.stagings):
+            self.k.commit_copies()
+            self.k.await_copies(but=0)
+        self.k.barrier()
+
+    def _scores(self, first: Value) -> WarpTile:
+        k, plan = self.k, self.plan
         shape = (plan.warp_queries, plan.keys)
-        scores = FloatTile(k, plan.q.tile, plan.k.tile, shape, self.at.lane, self.corner)
-        with k.loop(0, self.task.key_depth, plan.key_depth) as depth:
-            depth = k.cast(depth, k.index.dtype)
-            if plan.chunks > 1:
+        scores = plan.warp_tile(k, plan.q.tile, plan.k.tile, shape, self.at.lane, self.corner)
+        if plan.chunks == 1:
+            scores.multiply(self.q, self.keys, bounds(self.task.key_depth)[1])
+            return scores
+        with k.loop(k.constant(0, k.index), self.task.key_depth, plan.key_depth) as depth:
+            with k.when(depth > 0):
                 k.barrier()
-                self.copiers[0].copy(q, self.top, depth)
-            self.copiers[1].copy(keys, first, depth)
-            if any(staging.asynchronous for staging in plan.stagings):
-                k.commit_copies()
-                k.await_copies(but=0)
-            k.barrier()
-            scores.multiply(q, keys, min(plan.key_depth, self.task.key_depth))
+                self._copy_chunk(first, depth)
+                self._await_tiles()
+            scores.multiply(self.q, self.keys, plan.key_depth)
         return scores
 
-    def _weigh(self, scores: FloatTile, first: Value) -> None:
-        """Turn scores into weights against each row's peak so far, and rescale what came before."""
-        k = self.k
-        for number, (peak, total, result) in enumerate(
-            zip(self.peaks, self.totals, self.result.sums, strict=True)
-        ):
-            row, raw = scores.row(number), scores.sums[number].get() * self.task.scale
-            columns = [scores.column(at) for at in range(raw.type.lanes)]
-            masked = joined(
-                k,
+    def _weights(self, scores: WarpTile, first: Value) -> list[Value]:
+        """Weights against each row's peak so far. What came before is scaled to match."""
+        k, weights, decays = self.k, [], []
+        for number, raw in enumerate(scores.rows()):
+            peak, total = self.peaks[number], self.totals[number]
+            query, scaled = self.top + scores.row(number), raw * (self.task.scale * self.unit)
+            masked = k.joined(
                 [
-                    self._masked(k.extract(raw, at), self.top + row, first + column)
-                    for at, column in enumerate(columns)
-                ],
+                    self._masked(score, query, first + scores.column(at))
+                    for at, score in enumerate(k.lanes(scaled))
+                ]
             )
             highest = k.maximum(peak.get(), k.fold_lanes(masked, k.maximum))
-            for distance in ROW_NEIGHBOURS:
+            for distance in scores.ROW_NEIGHBOURS:
                 highest = k.maximum(highest, k.swap(highest, distance))
             # While a row is all minus infinity, subtracting its peak would give NaN.
-            shift = k.select(highest.eq(-numbers.inf), 0.0, highest)
-            weights, decay = math.exp(k, masked - shift), math.exp(k, peak.get() - shift)
+            shift = k.select(highest.eq(-math.inf), 0.0, highest)
+            weights.append(k.exp2((masked - shift) * (_LOG2_E / self.unit)))
+            decays.append(k.exp2((peak.get() - shift) * (_LOG2_E / self.unit)))
             peak.set(highest)
-            total.set(k.fma(total.get(), decay, k.fold_lanes(weights, Value.__add__)))
-            result.set(result.get() * decay)
-            for at, column in enumerate(columns):
-                k.store(
-                    self.weights + self.plan.weights.offset(row, column), k.extract(weights, at)
-                )
+            total.set(k.fma(total.get(), decays[-1], k.fold_lanes(weights[-1], Value.__add__)))
+        self.result.scale_rows(decays)
+        return weights
+
+    def _add_values(self, scores: WarpTile, weights: list[Value]) -> None:
+        if isinstance(self.result, TensorTile):
+            self.result.multiply_rows(weights, self.values)
+            return
+        k, tile = self.k, self.plan.weights
+        memory = k.shared(tile.size)
+        for number, row in enumerate(weights):
+            for at, weight in enumerate(k.lanes(row)):
+                k.store(memory + tile.offset(scores.row(number), scores.column(at)), weight)
+        k.warp_barrier()
+        self.result.multiply(memory, self.values, self.plan.keys)
 
     def _masked(self, score: Value, query: Value, key: Value) -> Value:
         k, task = self.k, self.task
@@ -258,21 +187,15 @@ class _Block:
             if task.mask_drops:
                 score = k.select(mask <= DROPPING, mask, score)
         if task.causal:
-            score = k.select(key <= query + (task.keys - task.queries), score, -numbers.inf)
-        return (
-            k.select(key < task.keys, score, -numbers.inf) if task.keys % self.plan.keys else score
-        )
+            score = k.select(key <= query + (task.keys - task.queries), score, -math.inf)
+        return k.select(key < task.keys, score, -math.inf) if task.keys % self.plan.keys else score
 
     def _store(self) -> None:
         k, task, plan = self.k, self.task, self.plan
-        for total, result in zip(self.totals, self.result.sums, strict=True):
-            whole = total.get()
-            for distance in ROW_NEIGHBOURS:
-                whole += k.swap(whole, distance)
-            normalised = result.get() * (1.0 / whole)
-            result.set(
-                k.select(whole.eq(0), 0.0, normalised) if task.zero_masked_rows else normalised
-            )
+        wholes = [total.get() for total in self.totals]
+        for distance in self.result.ROW_NEIGHBOURS:
+            wholes = [whole + k.swap(whole, distance) for whole in wholes]
+        self.result.scale_rows([1.0 / whole for whole in wholes])
         # A head's results start a whole number of value depths into `y`.
         output = Output(
             task.queries,
@@ -280,9 +203,10 @@ class _Block:
             task.heads * task.value_depth,
             batch_stride=task.value_depth,
         )
-        pieces = [
-            Piece(self.top + row, self.left + column, sums)
-            for row, column, sums in self.result.pieces()
-        ]
+        pieces = self.result.pieces()
+        for at, (row, column, sums) in enumerate(pieces):
+            if task.zero_masked_rows:
+                sums = k.select(wholes[at * len(wholes) // len(pieces)].eq(0), 0.0, sums)
+            pieces[at] = Piece(self.top + row, self.left + column, sums)
         start = self.batch * (task.queries * task.heads) + self.head
         output.store(k, start, pieces, (plan.queries, plan.value_depth))

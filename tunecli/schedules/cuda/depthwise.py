@@ -26,6 +26,7 @@ from tunecli.schedules.cuda.sources import every, unravel
 from tunecli.schedules.cuda.staging import VECTOR_BYTES
 from tunecli.schedules.indexing import ceil_div, dot
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.sizes import typical
 from tunecli.targets.target import CudaTarget
 
 _MOST_UNROLLED_TAPS = 11
@@ -55,12 +56,14 @@ class Strip:
         self.count = math.prod(self.grid)
         registers = 32 + self.lanes * (self.pixels + len(self.inputs) + self.row_taps)
         threads = config["threads"]
-        self.occupancy = Occupancy(target, ceil_div(self.count, threads), threads, registers)
+        self.blocks = ceil_div(self.count, threads)
+        self.occupancy = Occupancy(target, typical(self.blocks), threads, registers)
 
 
 class Depthwise(Template[Conv, CudaTarget]):
     name = "cuda_depthwise"
     target_kind = "cuda"
+    open_sizes = True
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
         return isinstance(task, Conv) and task.depthwise and task.dtype in ("float32", "float16")
@@ -101,7 +104,7 @@ class Depthwise(Template[Conv, CudaTarget]):
     def emit(self, k: GpuKernel, task: Conv, config: Config, target: CudaTarget) -> None:
         strip = Strip(task, config, target)
         grid, last = strip.occupancy, task.axes[-1]
-        with k.launch(grid.blocks, grid.threads, resident=grid.resident) as at:
+        with k.launch(strip.blocks, grid.threads, resident=grid.resident) as at:
             item = at.block * grid.threads + at.thread
             with k.when(item < strip.count):
                 *place, channel = unravel(item, strip.grid)

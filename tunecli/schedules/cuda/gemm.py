@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from tunecli.ir.gpu.kernel import FRAGMENT, GpuKernel, Position
+from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.gpu.launch import WARP
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.task import Task
-from tunecli.schedules.cuda.gemm_plan import SUMS_PER_THREAD, GemmPlan
+from tunecli.schedules.cuda.gemm_plan import MOST_PARTIAL_SUMS, SUMS_PER_THREAD, GemmPlan
 from tunecli.schedules.cuda.occupancy import sizes_up_to
 from tunecli.schedules.cuda.output import Piece
 from tunecli.schedules.cuda.product import ProductTask, product_of
 from tunecli.schedules.cuda.staging import Copier, Staging
-from tunecli.schedules.cuda.warp_tiles import FloatTile, TensorTile, WarpTile
+from tunecli.schedules.cuda.tensor_tile import FRAGMENT, TensorTile
+from tunecli.schedules.cuda.warp_tiles import FloatTile, WarpTile
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.target import CudaTarget
 
@@ -21,7 +22,6 @@ from tunecli.targets.target import CudaTarget
 _WARPS = ((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2))
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _LEAST_SPLIT_DEPTH = 64
-_MOST_PARTIAL_SUMS = 1 << 22
 _BAND = 8
 """Rows of tiles that are walked down together, so that blocks in flight share both operands."""
 
@@ -31,6 +31,7 @@ class Gemm(Template[ProductTask, CudaTarget]):
 
     name = "cuda_gemm"
     target_kind = "cuda"
+    open_sizes = True
     warp_tile: ClassVar[type[WarpTile]] = FloatTile
     dtypes: ClassVar[tuple[str, ...]] = ("float32", "float16")
     warp_rows: ClassVar[tuple[int, ...]] = (8, 16, 32, 64)
@@ -65,7 +66,7 @@ class Gemm(Template[ProductTask, CudaTarget]):
                 if split == 1
                 or (
                     split * _LEAST_SPLIT_DEPTH <= depth
-                    and split * task.outputs[0].size <= _MOST_PARTIAL_SUMS
+                    and split * task.outputs[0].size <= MOST_PARTIAL_SUMS
                 )
             ],
             "tight": (False, True),
@@ -86,19 +87,21 @@ class Gemm(Template[ProductTask, CudaTarget]):
         plan = GemmPlan(task, config, target, self.warp_tile)
         partial = k.scratch(plan.partial_sums)
         resident = plan.occupancy.resident
-        with k.launch(plan.tiles, plan.threads, parts=plan.split, resident=resident) as at:
+        with k.launch(plan.tiles, plan.threads, parts=plan.parts, resident=resident) as at:
             memory = k.shared(plan.shared_bytes // plan.a.tile.itemsize, task.dtype)
             corner = _corner(k, plan, at.block)
             sums = _multiply(k, plan, at, corner, memory)
             if plan.spare_floats:
                 k.barrier()
-            for pieces in sums.results(memory.as_dtype("float32") + at.warp * plan.spare_floats):
-                if plan.split == 1:
-                    _store(k, plan, corner, pieces)
-                    continue
-                own = partial + (at.block * plan.split + at.part) * plan.tile_size
-                for row, column, values in pieces:
-                    k.store(own + (row * plan.columns + column), values)
+            spare = memory.as_dtype("float32") + at.warp * plan.spare_floats
+            for splitting in k.cases(plan.splitting, (0, 1)):
+                for pieces in sums.results(spare):
+                    if not splitting:
+                        _store(k, plan, corner, pieces)
+                        continue
+                    own = partial + (at.block * plan.split + at.part) * plan.tile_size
+                    for row, column, values in pieces:
+                        k.store(own + (row * plan.columns + column), values)
         if plan.split > 1:
             _add_splits(k, plan, partial)
 
@@ -118,9 +121,8 @@ def _corner(k: GpuKernel, plan: GemmPlan, block: Value) -> tuple[Value, Value, V
     down, across = plan.row_tiles, plan.column_tiles
     batch, tile = block // (down * across), block % (down * across)
     top, within = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
-    height: Index = (
-        k.minimum(down - top, _BAND) if down > _BAND and down % _BAND else min(down, _BAND)
-    )
+    even = isinstance(down, int) and (down < _BAND or down % _BAND == 0)
+    height: Index = min(down, _BAND) if even else k.minimum(down - top, _BAND)
     return batch, (top + within % height) * plan.rows, within // height * plan.columns
 
 
@@ -174,7 +176,7 @@ def _add_splits(k: GpuKernel, plan: GemmPlan, partial: Pointer) -> None:
     """A second launch sums the splits in a fixed order, so results repeat exactly."""
     threads = plan.adding_threads
     parts = plan.tile_size // (threads * SUMS_PER_THREAD)
-    with k.launch(plan.tiles, threads, parts=parts, follows=True) as at:
+    with k.launch(plan.tiles * plan.splitting, threads, parts=parts, follows=True) as at:
         place = (at.part * threads + at.thread) * SUMS_PER_THREAD
         first = partial + (at.block * (plan.split * plan.tile_size) + place)
         total = k.load(first, SUMS_PER_THREAD)

@@ -17,11 +17,13 @@ from tunecli.schedules.cuda.staging import Staging
 from tunecli.schedules.cuda.warp_tiles import WarpTile
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features
+from tunecli.sizes import minimum, typical
 from tunecli.targets.cuda.architectures import architecture
 from tunecli.targets.target import CudaTarget
 
 SUMS_PER_THREAD = 4
 """In the launch that adds the splits up."""
+MOST_PARTIAL_SUMS = 1 << 22
 _ADDING_THREADS = 128
 _INDEX_REGISTERS = 24
 _SHARED_BYTES_PER_CYCLE = 128
@@ -46,11 +48,19 @@ class GemmPlan:
         self.column_tiles = ceil_div(product.output.columns, self.columns)
         self.tiles = product.batch * self.row_tiles * self.column_tiles
 
-        self.steps = ceil_div(product.a.depth, self.depth * config["split"])
+        depth, self.split = product.a.depth, config["split"]
+        self.steps = ceil_div(depth, self.depth * self.split)
         self.span = self.steps * self.depth
         """The depth that one block sums."""
-        self.split = ceil_div(product.a.depth, self.span)
-        self.partial_sums = self.tiles * self.split * self.tile_size if self.split > 1 else 0
+        if isinstance(depth, int):
+            self.split = ceil_div(depth, self.span)
+        self.splitting = int(self.split > 1)
+        """1 or 0. An open output may outgrow the need to split, and the room to."""
+        if self.splitting and not isinstance(size := task.outputs[0].size, int):
+            self.splitting = minimum(MOST_PARTIAL_SUMS // (self.split * size), 1)
+            self.span += (depth - self.span) * (1 - self.splitting)
+        self.parts = 1 + (self.split - 1) * self.splitting
+        self.partial_sums = self.tiles * self.split * self.tile_size * self.splitting
         self.adding_threads = min(_ADDING_THREADS, self.tile_size // SUMS_PER_THREAD)
 
         self.a = Staging.of(product.a, self.rows, self.depth, task.dtype, self.threads, target)
@@ -63,11 +73,13 @@ class GemmPlan:
         # The results pass through the memory that the stages are done with.
         self.shared_bytes = max(self.stages * stage_bytes, 4 * self.warps * self.spare_floats)
 
-        self._cost = warp_tile.cost(self.warp_rows, self.warp_columns, architecture(target))
+        self._cost = warp_tile.cost(
+            self.warp_rows, self.warp_columns, self.a.tile.itemsize, architecture(target)
+        )
         registers = self._cost.registers + self.a.registers + self.b.registers + _INDEX_REGISTERS
         self.occupancy = Occupancy(
             target,
-            self.tiles * self.split,
+            typical(self.tiles * self.parts),
             self.threads,
             registers,
             self.shared_bytes,

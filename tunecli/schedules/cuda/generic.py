@@ -24,10 +24,11 @@ from tunecli.schedules.cuda.occupancy import (
     overlapped,
     sizes_up_to,
 )
-from tunecli.schedules.cuda.sources import unravel
+from tunecli.schedules.cuda.sources import aligned_run, unravel
 from tunecli.schedules.expression import Scope
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.sizes import typical
 from tunecli.targets.target import CudaTarget
 
 _TEAMS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -36,7 +37,6 @@ _LEAST_SPLIT_POINTS = 2048
 _MOST_SPLIT_TEAMS = 256
 """For each multiprocessor. More rows than that keep it busy without being split."""
 _PARTIAL_BYTES = 8
-_MOST_32_BIT_POINTS = 1 << 30
 _MOST_UNROLLED_NODES = 256
 _SECTOR_ELEMENTS = 8
 """Float32 values in the least that memory delivers."""
@@ -63,15 +63,15 @@ class NestPlan:
 
     @classmethod
     def of(cls, nest: Nest, config: Config) -> "NestPlan":
-        threads = max(config["threads"], config["team"])
+        threads, usual = max(config["threads"], config["team"]), typical(nest)
         free = [axis for axis in range(nest.rank) if axis not in nest.ordered]
-        free.sort(key=lambda axis: -abs(nest.stride(nest.index, axis) or 0))
+        free.sort(key=lambda axis: -abs(usual.stride(usual.index, axis) or 0))
         rows = tuple(axis for axis in free if axis in nest.row_axes)
         along = tuple(axis for axis in free if axis not in nest.row_axes)
-        team = min(config["team"], sizes_up_to(_longest_row(nest), _TEAMS)[-1])
-        across_rows = bool(rows) and _reading_step(nest, rows[-1]) < _reduction_step(nest)
+        team = min(config["team"], sizes_up_to(_longest_row(usual), _TEAMS)[-1])
+        across_rows = bool(rows) and _reading_step(usual, rows[-1]) < _reduction_step(usual)
         plain = rows and not nest.outer_reductions and not nest.ordered
-        unroll = math.gcd(config["unroll"], nest.extents[rows[-1]]) if plain else 1
+        unroll = aligned_run(config["unroll"], nest.extents[rows[-1]]) if plain else 1
         spread = threads // team if across_rows else 1
         split = config["split"] if team > 1 else 1
         return cls(nest, threads, rows, along, team, spread, unroll, split)
@@ -109,9 +109,6 @@ class TeamScope(Scope):
         """The scope inside a loop over this thread's share of some axes, among `parts` teams."""
         sizes, team = [self.nest.extents[axis] for axis in axes], self.plan.team
         first = self.member + self.part * team if parts > 1 else self.member
-        # A reduction over a broadcast can have far more points than any operand has elements.
-        if math.prod(sizes) >= _MOST_32_BIT_POINTS:
-            first = self.k.cast(first, "uint64")
         point = loops.enter_context(self.k.loop(first, math.prod(sizes), team * parts))
         inner = self.bind(dict(zip(axes, unravel(point, sizes), strict=True)))
         inner.together = False
@@ -152,6 +149,7 @@ class TeamScope(Scope):
 class GenericTemplate(Template[Generic, CudaTarget]):
     name = "cuda_generic"
     target_kind = "cuda"
+    open_sizes = True
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
         return isinstance(task, Generic)
@@ -194,12 +192,17 @@ class GenericTemplate(Template[Generic, CudaTarget]):
         return replace(features, inner_steps=steps, unrolled_steps=main.unroll, loads_per_fma=waste)
 
     def emit(self, k: GpuKernel, task: Generic, config: Config, target: CudaTarget) -> None:
+        # A reduction over a broadcast can have far more points than any operand has elements.
+        for nest in task.nests:
+            for node in nest.nodes:
+                if isinstance(node, Reduce):
+                    k.will_index(nest.points(node.axes))
         launches = [[NestPlan.of(nest, config) for nest in stage] for stage in task.stages]
         if launches and launches[0][0].split > 1:
             _emit_split(k, task, launches[0][0])
             return
         for plans in launches:
-            with k.launch(max(1, sum(plan.blocks for plan in plans)), plans[0].threads) as at:
+            with k.launch(sum(plan.blocks for plan in plans), plans[0].threads) as at:
                 block = at.block
                 for plan in (plan for plan in plans if plan.blocks):
                     with k.when(block < plan.blocks if plans[1:] else True):
@@ -304,7 +307,7 @@ def _reading_step(nest: Nest, axis: int) -> float:
     """The least that any load moves for one step along an axis."""
     indices = (nest.nodes[node.index] for node in nest.nodes if isinstance(node, Load))
     steps = (dict(cast(Index, index).strides).get(axis) for index in indices)
-    return min((abs(step) for step in steps if step), default=math.inf)
+    return min((abs(typical(step)) for step in steps if step), default=math.inf)
 
 
 def _reduction_step(nest: Nest) -> float:

@@ -11,6 +11,7 @@ from tunecli.ir.gpu.nvptx import NvptxKernel
 from tunecli.ops.task import Task
 from tunecli.schedules.registry import template_named
 from tunecli.schedules.template import Config
+from tunecli.sizes import typical
 from tunecli.targets.cuda.architectures import why_not_launchable
 from tunecli.targets.cuda.compile import compile_ptx
 from tunecli.targets.cuda.emulator import EmulatedSource, Emulation
@@ -53,9 +54,9 @@ def _emitted(
         for operands, writable in ((task.inputs, False), (task.outputs, True))
         for operand in operands
     ]
-    k = builder(buffers, symbol)
+    k = builder(buffers, symbol, target.capability, task.symbols)
     template_named(config["template"]).emit(k, task, config, target)
-    for launch in k.launches.grids:
+    for launch in typical(k.launches).grids:
         if reason := why_not_launchable(launch, target):
             raise InvalidScheduleError(reason)
     return k

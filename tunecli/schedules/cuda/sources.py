@@ -16,6 +16,7 @@ from tunecli.ops.conv import Conv
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
 from tunecli.schedules.indexing import dot
+from tunecli.sizes import Size, terms_of
 
 
 class Source(Protocol):
@@ -63,7 +64,9 @@ class Strided:
         (length, step), other = axes if self.depth_contiguous else axes[::-1]
         outer = (other, *zip(self.batch, self.batch_strides, strict=True))
         return (
-            aligned_run(length, *(stride for size, stride in outer if size > 1)) if step == 1 else 1
+            aligned_run(length, *(stride for size, stride in outer if size != 1))
+            if step == 1
+            else 1
         )
 
     def locate(self, batch: Value, edge: Value, depth: Value) -> tuple[Value, None]:
@@ -122,9 +125,11 @@ class Windows:
         return offset, every(*(at + step < axis.size for at, step, axis in places if axis.padded))
 
 
-def aligned_run(*sizes: int) -> int:
+def aligned_run(*sizes: Size) -> int:
     """The largest power of two that divides them all, up to what an operand's start allows."""
-    return math.gcd(OPERAND_ALIGNMENT, *sizes)
+    return math.gcd(
+        OPERAND_ALIGNMENT, *(multiple for size in sizes for multiple, _ in terms_of(size))
+    )
 
 
 def unravel(index: Value, shape: Sequence[int]) -> list[Value]:

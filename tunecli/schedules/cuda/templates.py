@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tunecli.schedules.cuda.attention import FusedAttention
+from tunecli.schedules.cuda.attention import FusedAttention, TensorAttention
 from tunecli.schedules.cuda.depthwise import Depthwise
 from tunecli.schedules.cuda.gemm import Gemm, TensorGemm
 from tunecli.schedules.cuda.generic import GenericTemplate
@@ -13,5 +13,6 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     TensorGemm(),
     Depthwise(),
     FusedAttention(),
+    TensorAttention(),
     GenericTemplate(),
 )

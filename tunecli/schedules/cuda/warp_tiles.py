@@ -1,11 +1,10 @@
-"""A warp's piece of a matrix product, on the float32 units or on the tensor cores."""
+"""A warp's piece of a matrix product, and its form on the float32 units."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
-from tunecli.ir.gpu.kernel import FRAGMENT, GpuKernel, Side
-from tunecli.ir.gpu.launch import WARP
+from tunecli.ir.gpu.kernel import GpuKernel
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.cuda.output import Piece
@@ -14,8 +13,6 @@ from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.cuda.architectures import Architecture
 
 LANE_ROWS, LANE_COLUMNS = 4, 8
-ROW_NEIGHBOURS = (1, 4, 8)
-"""The bits of a lane's number that choose its columns."""
 _READ = 4
 """The elements in one read of shared memory."""
 _MOST_UNROLLED = 2048
@@ -33,6 +30,11 @@ class WarpCost:
 
 
 class WarpTile(Protocol):
+    """A thread has the sums of a few numbered rows, at the same few numbered columns in each."""
+
+    ROW_NEIGHBOURS: ClassVar[tuple[int, ...]]
+    """The bits of a lane's number that choose its columns."""
+
     def __init__(
         self,
         k: GpuKernel,
@@ -45,7 +47,7 @@ class WarpTile(Protocol):
         """Zeroed sums of `shape`, whose corner is at these places on the edges of `a` and `b`."""
 
     @staticmethod
-    def cost(rows: int, columns: int, architecture: Architecture) -> WarpCost: ...
+    def cost(rows: int, columns: int, itemsize: int, architecture: Architecture) -> WarpCost: ...
 
     @staticmethod
     def spare_floats(columns: int) -> int:
@@ -54,8 +56,21 @@ class WarpTile(Protocol):
     def multiply(self, a: Pointer, b: Pointer, depth: int) -> None:
         """Add the product of two tiles, as far as a depth."""
 
+    def row(self, number: int) -> Value:
+        """Its place in the block's tile."""
+
+    def column(self, number: int) -> Value: ...
+
+    def rows(self) -> list[Value]:
+        """The thread's sums, as a vector for each row."""
+
+    def scale_rows(self, factors: Sequence[Value]) -> None: ...
+
+    def pieces(self) -> list[Piece]:
+        """The thread's own sums, row by row."""
+
     def results(self, spare: Pointer) -> Iterator[list[Piece]]:
-        """This thread's share of the sums, by their place in the block's tile."""
+        """The sums, shared out so that the warp stores neighbouring columns together."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,7 @@ class _Share:
         def vector(number: int, deep: int, lanes: int) -> list[Value]:
             at = tile + self.tile.offset(self.distance(number), depth + deep)
             loaded = k.cast(k.load(at, lanes), "float32")
-            return [k.extract(loaded, lane) for lane in range(lanes)]
+            return k.lanes(loaded)
 
         numbers = range(0, self.count, self.group)
         if self.tile.depth_contiguous:
@@ -97,6 +112,8 @@ class _Share:
 
 class FloatTile:
     """Each thread keeps a small tile of sums in registers: one vector for each of its rows."""
+
+    ROW_NEIGHBOURS: ClassVar[tuple[int, ...]] = (1, 4, 8)
 
     def __init__(
         self,
@@ -114,10 +131,10 @@ class FloatTile:
         lane_column = (lane & 1) | (lane >> 1 & 6)
         self._a = _Share.of(a, corner[0], shape[0], lane_row, LANE_ROWS)
         self._b = _Share.of(b, corner[1], shape[1], lane_column, LANE_COLUMNS)
-        self.sums = [k.variable(0.0, Type("float32", self._b.count)) for _ in range(self._a.count)]
+        self._sums = [k.variable(0.0, Type("float32", self._b.count)) for _ in range(self._a.count)]
 
     @staticmethod
-    def cost(rows: int, columns: int, architecture: Architecture) -> WarpCost:
+    def cost(rows: int, columns: int, itemsize: int, architecture: Architecture) -> WarpCost:
         down, across = rows // LANE_ROWS, columns // LANE_COLUMNS
         reads = down / _READ + ceil_div(across, _READ)
         return WarpCost(
@@ -145,112 +162,37 @@ class FloatTile:
             start = k.cast(start, k.index.dtype)
             a_first = a + self._a.tile.offset(self._a.first, start)
             b_first = b + self._b.tile.offset(self._b.first, start)
-            sums = [row.get() for row in self.sums]
+            sums = self.rows()
             for deep in range(0, unrolled, _READ):
                 pairs = zip(
                     self._a.read(k, a_first, deep), self._b.read(k, b_first, deep), strict=True
                 )
                 for a_values, b_values in pairs:
-                    across = joined(k, b_values)
+                    across = k.joined(b_values)
                     sums = [
                         k.fma(one, across, row) for one, row in zip(a_values, sums, strict=True)
                     ]
-            for variable, row in zip(self.sums, sums, strict=True):
+            for variable, row in zip(self._sums, sums, strict=True):
                 variable.set(row)
 
-    def pieces(self) -> list[Piece]:
-        group, rows = self._b.group, [row.get() for row in self.sums]
-        return [
-            Piece(self.row(down), self.column(at), self.k.shuffle(row, row, range(at, at + group)))
-            for down, row in enumerate(rows)
-            for at in range(0, self._b.count, group)
-        ]
+    def rows(self) -> list[Value]:
+        return [row.get() for row in self._sums]
+
+    def scale_rows(self, factors: Sequence[Value]) -> None:
+        for row, factor in zip(self._sums, factors, strict=True):
+            row.set(row.get() * factor)
 
     def results(self, spare: Pointer) -> Iterator[list[Piece]]:
         yield self.pieces()
 
-
-class TensorTile:
-    """The warp keeps a grid of 16 by 16 float32 fragments, and multiplies float16 into them."""
-
-    # With this much padding, the rows that half a warp stores together fill the banks exactly.
-    _PADDING = 8
-    _PIECES_AT_ONCE = 2
-
-    def __init__(
-        self,
-        k: GpuKernel,
-        a: Tile,
-        b: Tile,
-        shape: tuple[int, int],
-        lane: Value,
-        corner: tuple[Index, Index],
-    ) -> None:
-        self.k, self._a, self._b = k, a, b
-        self._shape, self._lane, self._corner = shape, lane, corner
-        rows, columns = (range(0, size, FRAGMENT) for size in shape)
-        self._sums = [[k.accumulator() for _ in columns] for _ in rows]
-
-    @staticmethod
-    def cost(rows: int, columns: int, architecture: Architecture) -> WarpCost:
-        down, across = rows // FRAGMENT, columns // FRAGMENT
-        return WarpCost(
-            instructions=(2 * down * across + down + across) / FRAGMENT,
-            unit_cycles=rows * columns / architecture.tensor_rate,
-            shared_cycles=4 * (down + across) / FRAGMENT,
-            registers=8 * down * across + 6 * (down + across),
-        )
-
-    @staticmethod
-    def spare_floats(columns: int) -> int:
-        return FRAGMENT * (columns + TensorTile._PADDING)
-
-    def multiply(self, a: Pointer, b: Pointer, depth: int) -> None:
-        k = self.k
-        sides: tuple[tuple[Side, Tile, Pointer], ...] = (
-            ("a", self._a, a + self._a.offset(self._corner[0], 0)),
-            ("b", self._b, b + self._b.offset(self._corner[1], 0)),
-        )
-        for deep in range(0, depth, FRAGMENT):
-            rows, columns = (
-                [
-                    k.load_fragment(
-                        side, first + tile.offset(at, deep), tile.pitch, tile.depth_contiguous
-                    )
-                    for at in range(0, size, FRAGMENT)
-                ]
-                for (side, tile, first), size in zip(sides, self._shape, strict=True)
-            )
-            for row, sums in zip(rows, self._sums, strict=True):
-                for column, total in zip(columns, sums, strict=True):
-                    k.multiply_fragments(total, row, column)
-
-    def results(self, spare: Pointer) -> Iterator[list[Piece]]:
-        """Which lane holds which sum is not specified, so they go through shared memory."""
-        k, columns = self.k, self._shape[1]
-        pitch, per_row = columns + self._PADDING, columns // _READ
-        rows_at_once = WARP // per_row
-        column = self._lane % per_row * _READ
-        for down, sums in enumerate(self._sums):
-            k.warp_barrier()
-            for across, total in enumerate(sums):
-                k.store_accumulator(spare + across * FRAGMENT, pitch, total)
-            k.warp_barrier()
-            with k.loop(0, FRAGMENT, rows_at_once * self._PIECES_AT_ONCE) as start:
-                first = k.cast(start, k.index.dtype) + self._lane // per_row
-                rows = [first + piece * rows_at_once for piece in range(self._PIECES_AT_ONCE)]
-                yield [
-                    Piece(
-                        row + self._corner[0] + down * FRAGMENT,
-                        column + self._corner[1],
-                        k.load(spare + (row * pitch + column), _READ),
-                    )
-                    for row in rows
-                ]
+    def pieces(self) -> list[Piece]:
+        return pieces_of(self.k, self, self._b.group)
 
 
-def joined(k: GpuKernel, scalars: list[Value]) -> Value:
-    vector = k.constant(0, Type(scalars[0].type.dtype, len(scalars)))
-    for lane, scalar in enumerate(scalars):
-        vector = k.insert(vector, lane, scalar)
-    return vector
+def pieces_of(k: GpuKernel, tile: WarpTile, run: int) -> list[Piece]:
+    """A thread's own sums, whose columns are neighbours in runs of this many."""
+    return [
+        Piece(tile.row(down), tile.column(at), k.shuffle(row, row, range(at, at + run)))
+        for down, row in enumerate(tile.rows())
+        for at in range(0, row.type.lanes, run)
+    ]

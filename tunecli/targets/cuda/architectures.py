@@ -79,6 +79,7 @@ def ptx_capability(target: CudaTarget) -> int:
 
 
 def why_not_launchable(launch: Launch, target: CudaTarget) -> str | None:
+    """Of a launch whose sizes are fixed."""
     limits = (
         ("threads in a block", launch.threads, target.threads_per_block),
         ("bytes of shared memory", launch.shared_bytes, target.shared_bytes),
@@ -88,4 +89,4 @@ def why_not_launchable(launch: Launch, target: CudaTarget) -> str | None:
     for what, needed, most in limits:
         if needed > most:
             return f"the kernel needs {needed} {what}, and sm_{target.capability} allows {most}"
-    return None if launch.blocks > 0 and launch.parts > 0 else "the kernel launches no block"
+    return None

@@ -15,9 +15,12 @@ from tunecli.targets.cpu.host import host_target
 from tunecli.targets.cuda.architectures import ptx_capability
 from tunecli.targets.target import CudaTarget
 
+# LLVM takes the first version that has the architecture, and `ldmatrix` came after sm_75.
+_PTX_VERSIONS = {75: "+ptx65"}
+
 
 def compile_ptx(text: str, target: CudaTarget) -> str:
-    """In the oldest version of PTX that the architecture has, so that old drivers accept it."""
+    """In the oldest version of PTX that will do, so that old drivers accept it."""
     machine = _gpu_machine(ptx_capability(target))
     return machine.emit_assembly(_optimised(text, machine, level=1))
 
@@ -33,7 +36,8 @@ def compile_for_emulator(text: str, *, optimise: bool = False) -> bytes:
 def _gpu_machine(capability: int) -> Any:
     initialise_llvm()
     backend = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-    return backend.create_target_machine(cpu=f"sm_{capability}", opt=3)
+    version = _PTX_VERSIONS.get(capability, "")
+    return backend.create_target_machine(cpu=f"sm_{capability}", features=version, opt=3)
 
 
 @cache

@@ -1,15 +1,15 @@
 """Runs a GPU kernel on the CPU to check it. It never gives a time."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from tunecli.ir.gpu import emulator_memory, emulator_threads
+from tunecli.ir.gpu import emulator_matrices, emulator_memory, emulator_threads
 from tunecli.ir.gpu.launch import WARP, Launch, Launches
-from tunecli.ir.gpu.state import QUEUE_WORDS, TRACE_WORDS, Fault, Field
+from tunecli.ir.gpu.state import EXCHANGE_BYTES, QUEUE_WORDS, TRACE_WORDS, Fault, Field
 from tunecli.ir.module import Module
 from tunecli.ops.task import Array
 from tunecli.targets.cpu.loader import LoadedCode
@@ -61,40 +61,44 @@ class Emulator:
     def run(
         self,
         operands: Sequence[Region],
+        sizes: Mapping[str, int],
         *,
         backwards: bool = False,
         blocks: Sequence[int] | None = None,
     ) -> None:
         """Run all the launches on uninitialised scratch, or only some blocks of each."""
-        scratch = aligned_zeros(self._emulation.launches.scratch_bytes)
+        launches = self._emulation.launches.at(sizes)
+        values = [sizes[name] for name in launches.symbols]
+        scratch = aligned_zeros(launches.scratch_bytes)
         scratch.fill(UNINITIALISED)
         regions = [*operands, Region("the scratch", scratch.ctypes.data, scratch.nbytes, True)]
-        for launch in self._emulation.launches.grids:
-            self.launch(launch, regions, backwards=backwards, blocks=blocks)
+        for launch in launches.grids:
+            self.launch(launch, regions, values, backwards=backwards, blocks=blocks)
 
     def launch(
         self,
         launch: Launch,
         regions: Sequence[Region],
+        sizes: Sequence[int] = (),
         *,
         backwards: bool = False,
         blocks: Sequence[int] | None = None,
         traced: int = 0,
     ) -> Array:
-        """Run one grid on its operands and scratch. Raises KernelFaultError.
+        """Run one grid on its operands, scratch and sizes. Raises KernelFaultError.
 
         Returns up to `traced` of its accesses to shared memory, as `TRACE_WORDS` describes them.
         """
         shared = aligned_zeros(launch.shared_bytes)
         trace = np.empty((traced, TRACE_WORDS), np.int64)
         memory = {
-            Field.ARGUMENTS: np.array([region.address for region in regions]),
+            Field.ARGUMENTS: np.array([*(region.address for region in regions), *sizes]),
             Field.REGIONS: np.array([(r.address, r.address + r.size, r.writable) for r in regions]),
             Field.SHARED: shared,
             Field.STAMPS: np.zeros(2 * launch.shared_bytes, np.int64),
             Field.FRAMES: np.empty(launch.threads, np.int64),
             Field.QUEUES: np.empty(launch.threads * QUEUE_WORDS, np.int64),
-            Field.EXCHANGE: np.zeros(2 * WARP, np.int32),
+            Field.EXCHANGE: aligned_zeros(2 * EXCHANGE_BYTES),
             Field.SINK: aligned_zeros(_SINK_BYTES),
             Field.TRACE: trace,
         }
@@ -129,6 +133,8 @@ class Emulator:
 
 def sample_of_blocks(launches: Launches, share: float) -> list[int] | None:
     """About a share of the blocks, with the first and the last. None where all have to run."""
+    if not launches.grids:
+        return None
     first, *later = launches.grids
     count = max(2, round(first.blocks * share))
     if count >= first.blocks or not all(
@@ -151,7 +157,7 @@ def _explain(state: Array, regions: Sequence[Region]) -> str:
     if distance(near) < _NEAR_BYTES:
         outside = f"at {place}, which has {near.size}"
     warp, lane = divmod(detail, 1 << emulator_memory.LANE_BITS)
-    whole = lane == emulator_memory.TENSOR_CORE
+    whole = lane == emulator_memory.WHOLE_WARP
     other = f"a fragment of warp {warp}" if whole else f"thread {warp * WARP + lane}"
     return {
         Fault.READ_OUTSIDE: f"read {detail} bytes out of bounds, {outside}",
@@ -169,7 +175,11 @@ def _explain(state: Array, regions: Sequence[Region]) -> str:
 def _runtime() -> tuple[LoadedCode, dict[str, int]]:
     """The emulator's own functions, kept loaded, and their addresses."""
     module = Module()
-    functions = (*emulator_memory.FUNCTIONS, emulator_threads.run_block)
+    functions = (
+        *emulator_memory.FUNCTIONS,
+        *emulator_matrices.FUNCTIONS,
+        emulator_threads.run_block,
+    )
     symbols = [emulator_memory.define(module, function) for function in functions]
     library = LoadedCode([compile_for_emulator(module.text, optimise=True)], symbols)
     return library, {symbol: library[symbol] for symbol in symbols}

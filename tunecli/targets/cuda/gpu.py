@@ -1,6 +1,6 @@
 """Memory, kernels, graphs and timing on one GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,9 +21,11 @@ Graph: TypeAlias = Any
 
 
 @dataclass(frozen=True)
-class Function:
-    handle: Any
-    launch: Launch
+class LoadedKernel:
+    module: Any
+    launches: Launches
+    functions: Mapping[str, Any]
+    """The driver's handles, by the launch's symbol."""
 
 
 class Gpu:
@@ -38,7 +40,7 @@ class Gpu:
         self._api = self._driver.api
         self._device = self._driver.call("cuDeviceGet", ordinal)
         self._context = self._driver.call("cuDevicePrimaryCtxRetain", self._device)
-        self._owned: list[tuple[str, Any]] = []
+        self._owned: dict[int, tuple[str, Any]] = {}
         self._events: list[Any] = []
         try:
             flags = int(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -69,7 +71,7 @@ class Gpu:
         """Queue the zeroing of some bytes."""
         self._call("cuMemsetD8Async", address, 0, size, self._stream)
 
-    def load(self, ptx: bytes, launches: Launches) -> tuple[Function, ...]:
+    def load(self, ptx: bytes, launches: Launches) -> LoadedKernel:
         """Have the driver assemble a kernel. Raises InvalidScheduleError if it cannot start."""
         option = self._api.CUjit_option
         names = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
@@ -82,19 +84,25 @@ class Gpu:
             said = log.partition(b"\0")[0].decode(errors="replace")
             raise CudaError(function, code, f"{detail}\n{said}".strip()) from None
         self._own("cuModuleUnload", module)
-        return tuple(self._function(module, launch) for launch in launches.grids)
+        try:
+            functions = {one.symbol: self._function(module, one) for one in launches.grids}
+        except BaseException:
+            self.free(module)
+            raise
+        return LoadedKernel(module, launches, functions)
 
-    def launch(self, functions: Sequence[Function], addresses: Sequence[int]) -> None:
+    def launch(
+        self, kernel: LoadedKernel, addresses: Sequence[int], sizes: Mapping[str, int]
+    ) -> None:
         """Queue a kernel on its operands and its scratch."""
-        values = np.array(addresses, np.uint64)
+        launches = kernel.launches.at(sizes)
+        values = np.array([*addresses, *(sizes[name] for name in launches.symbols)], np.uint64)
         # The driver takes the address of each argument, and has copied them when it returns.
         places = values.ctypes.data + values.itemsize * np.arange(len(values), dtype=np.uint64)
-        for function in functions:
-            launch = function.launch
+        for launch in launches.grids:
+            function = kernel.functions[launch.symbol]
             shape = (launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes)
-            self._call(
-                "cuLaunchKernel", function.handle, *shape, self._stream, places.ctypes.data, 0
-            )
+            self._call("cuLaunchKernel", function, *shape, self._stream, places.ctypes.data, 0)
 
     def record(self, queue: Callable[[], None]) -> Graph:
         """A graph of the launches and device copies that `queue` makes. None of them runs yet."""
@@ -110,7 +118,9 @@ class Gpu:
                 self._own("cuGraphDestroy", self._call("cuStreamEndCapture", self._stream))
             raise
         graph = self._own("cuGraphDestroy", self._call("cuStreamEndCapture", self._stream))
-        return self._own("cuGraphExecDestroy", self._call("cuGraphInstantiate", graph, 0))
+        ready = self._own("cuGraphExecDestroy", self._call("cuGraphInstantiate", graph, 0))
+        self.free(graph)
+        return ready
 
     def replay(self, graph: Graph) -> None:
         self._call("cuGraphLaunch", graph, self._stream)
@@ -134,18 +144,25 @@ class Gpu:
         """Finish all that is queued. A kernel's fault is raised here."""
         self._call("cuStreamSynchronize", self._stream)
 
+    def free(self, handle: Any) -> None:
+        """Give back memory, a module or a graph that nothing queued still needs.
+
+        After a fault the driver refuses to, and the process's end does it.
+        """
+        with suppress(CudaError):
+            self._call(*self._owned.pop(int(handle)))
+
     def close(self) -> None:
-        """Free everything. After a fault the driver refuses to, and the process's end does it."""
+        """Free everything."""
         if self._context is None:
             return
-        while self._owned:
-            with suppress(CudaError):
-                self._call(*self._owned.pop())
+        for handle in reversed(list(self._owned)):
+            self.free(handle)
         with suppress(CudaError):
             self._driver.call("cuDevicePrimaryCtxRelease", self._device)
         self._context = None
 
-    def _function(self, module: Any, launch: Launch) -> Function:
+    def _function(self, module: Any, launch: Launch) -> Any:
         attribute = self._api.CUfunction_attribute
         handle = self._call("cuModuleGetFunction", module, launch.symbol.encode())
         most = self._call(
@@ -169,10 +186,10 @@ class Gpu:
                 )
             size = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._call("cuFuncSetAttribute", handle, size, launch.shared_bytes)
-        return Function(handle, launch)
+        return handle
 
     def _own(self, release: str, handle: Any) -> Any:
-        self._owned.append((release, handle))
+        self._owned[int(handle)] = release, handle
         return handle
 
     def _call(self, function: str, *arguments: object) -> Any:
