@@ -9,7 +9,7 @@ import xxhash
 
 from tests import models
 from tests.models import assert_close, compiled, expected_outputs
-from tunecli.artifact.tcm import read_artifact, write_artifact
+from tunecli.artifact.tcm import ModelFile, write_artifacts
 from tunecli.errors import ModelError, TargetError, UsageError
 from tunecli.runtime.model import load
 from tunecli.targets.cpu.host import why_not_runnable
@@ -19,7 +19,7 @@ SAMPLE = Path(__file__).parent / "samples" / "lookup-v1.tcm"
 
 
 def test_a_file_of_version_1_still_runs():
-    if reason := why_not_runnable(read_artifact(SAMPLE).target):
+    if reason := why_not_runnable(ModelFile(SAMPLE).targets[0]):
         pytest.skip(reason)
     inputs = {"ids": np.array([0, 49, -1, 7, 7, 20])}
     assert_close(load(SAMPLE, 2).run(None, inputs), expected_outputs(models.lookup(), inputs))
@@ -42,7 +42,7 @@ def test_a_loaded_model_saves_the_same_bytes(tmp_path):
         (lambda data: data + b"\n", "damaged: it has"),
         (lambda data: data.replace(b"\r\n", b"\n"), "text mode"),
         (lambda data: data[:-40] + b"x" + data[-39:], "checksum"),
-        (lambda data: data[:8] + b"\2" + data[9:], "format version 2.*upgrade tunecli"),
+        (lambda data: data[:8] + b"\3" + data[9:], "format version 3.*upgrade tunecli"),
         (lambda data: data[:32] + b"\xff" * 8 + data[40:], "damaged: it has"),
     ],
 )
@@ -76,7 +76,7 @@ def test_a_malformed_header_under_a_right_checksum_is_read_or_refused(tmp_path):
         body = data[:at] + bytes([rng.choice(list(b'09-"{}[],:x\xff'))]) + data[at + 1 : -16]
         (tmp_path / "bad.tcm").write_bytes(body + xxhash.xxh3_128_digest(body))
         try:
-            read_artifact(tmp_path / "bad.tcm")
+            ModelFile(tmp_path / "bad.tcm").artifact(0)
         except ModelError as error:
             refused += "header is malformed" in str(error)
     assert refused > 150
@@ -85,7 +85,7 @@ def test_a_malformed_header_under_a_right_checksum_is_read_or_refused(tmp_path):
 def test_a_cpu_that_lacks_a_feature_is_told_which(tmp_path):
     artifact = compiled(models.dense).artifact
     target = replace(artifact.target, features=(*artifact.target.features, "future-vectors"))
-    write_artifact(replace(artifact, target=target), tmp_path / "model.tcm")
+    write_artifacts([replace(artifact, target=target)], tmp_path / "model.tcm")
     with pytest.raises(TargetError, match=r"lacks future-vectors.*compile it again"):
         load(tmp_path / "model.tcm")
 

@@ -12,6 +12,7 @@ from tests.models import assert_close, expected_outputs, inputs_of
 from tunecli.compiler.compile import compile_program
 from tunecli.compiler.planner import Planner
 from tunecli.errors import TargetError
+from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
@@ -26,13 +27,20 @@ needs_emulator = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
     reason="needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross",
 )
-TEMPLATES = [template for template in built_in_templates() if template.target_kind == "llvm"]
+TEMPLATES = [
+    template
+    for template in built_in_templates()
+    if template.target_kind == "llvm" and template.name != "amx"
+]
 TASKS_A_TEMPLATE = 3
 
 # No size fills NEON's vectors, since NEON has no masks and its edges are code of their own.
 FUSED = Epilogue(bias=True, residual="before", activation="relu")
 AWKWARD_TASKS = [
     Matmul(13, 19, 23, Epilogue(bias=True, activation="gelu")),
+    BlockwiseMatmul(13, 70, 23, zero_points="uint8", epilogue=FUSED),
+    BlockwiseMatmul(2, 70, 23, 8),
+    BlockwiseMatmul(7, 70, 23, rounds_input=True),
     BatchMatmul.dense((3,), 7, 11, 13),
     Conv(1, (Axis(9, 3, 2, 1, 1), Axis(11, 3, 2, 1, 1)), 7, 7, groups=7, epilogue=FUSED),
     Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 18, 19, epilogue=FUSED),

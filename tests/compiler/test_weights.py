@@ -15,10 +15,9 @@ class Repeat:
 
 def test_weights_lie_aligned_in_the_order_asked_for_and_equal_packings_are_shared():
     weights = WeightPacker({"a": np.arange(3.0), "b": np.arange(20, dtype=np.int32)})
-    assert weights.place("b", Repeat(1), (20,)) == 0
-    assert weights.place("a") == 128
-    assert weights.place("b", Repeat(1), (20,)) == 0
-    assert weights.place("b", Repeat(2), (20,)) == 192
+    asked = [("b", Repeat(1), (20,)), ("a",), ("b", Repeat(1), (20,)), ("b", Repeat(2), (20,))]
+    sections = [weights.place(*arguments) for arguments in asked]
+    assert [weights.sections[name].offset for name in sections] == [0, 128, 0, 192]
     assert weights.packed.ctypes.data % 64 == 0
 
 
@@ -26,6 +25,6 @@ def test_a_packing_larger_than_the_room_keeps_what_was_placed():
     transposed = np.arange(6, dtype=np.float32).reshape(2, 3).T
     weights = WeightPacker({"a": transposed, "one": np.float32(7).reshape(())})
     weights.place("a")
-    offset = weights.place("one", Repeat(1000), (1,))
+    offset = weights.sections[weights.place("one", Repeat(1000), (1,))].offset
     assert weights.packed[:24].view(np.float32).tolist() == [0, 3, 1, 4, 2, 5]
     assert (weights.packed[offset : offset + 4000].view(np.float32) == 7).all()

@@ -1,3 +1,8 @@
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
 from tests import models
 from tests.kernel_harness import random_config
 from tunecli.compiler.planner import default_config
@@ -26,8 +31,13 @@ def script_times(monkeypatch, times_of):
     restaged = CpuExecutor.restaged
 
     def scripted(self, stages):
+        def profile(stage, buffers, sizes):
+            return [
+                (time_s, 1) for time_s in times_of([call.kernel for call in stages[stage].calls])
+            ]
+
         executor = restaged(self, stages)
-        executor.profile = lambda stage, _: times_of([call.kernel for call in stages[stage].calls])
+        executor.context = lambda: nullcontext(SimpleNamespace(profile=profile, empty=np.empty))
         return executor
 
     monkeypatch.setattr(CpuExecutor, "restaged", scripted)

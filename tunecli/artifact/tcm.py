@@ -1,100 +1,189 @@
-"""The `.tcm` file: a preamble, a JSON header, object code, weights, and a checksum of them all."""
+"""The `.tcm` file: one model for one or several targets, whose weights can be mapped.
 
+    preamble    the magic, the format version, and the sizes of the next two and of the weights
+    header      JSON: each variant's target, plan, and sections of the weights with their checksums
+    code        each variant's runtime and kernels
+    checksum    of all that is before it, after zeros that make it end a page
+    weights     sections, of which variants share the equal ones
+
+Version 1 has one variant, its weights right after its code, and a checksum of it all at the end.
+"""
+
+import mmap
 import os
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
+import numpy as np
 import xxhash
 
-from tunecli.artifact.plan import Artifact, Plan
+from tunecli.artifact import version1
+from tunecli.artifact.plan import Artifact, Plan, Section, aligned
 from tunecli.errors import ModelError
 from tunecli.files import refuse_lfs_pointer, replacing
+from tunecli.ops.task import Array
 from tunecli.targets.codec import decode_target, encode_target
+from tunecli.targets.cpu.system import ask_for_huge_pages
 from tunecli.targets.memory import aligned_zeros
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # As in PNG, these bytes do not survive a transfer that mangles line ends or the eighth bit.
 _MAGIC = b"\x89TCM\r\n\x1a\n"
 _PREAMBLE = struct.Struct("<8sQQQQ")
-"""The magic, the format version, and the sizes of the header, the code and the weights."""
 _CHECKSUM_BYTES = 16
-_CHUNK_BYTES = 1 << 19
-"""Small enough to be hashed while it is still in cache."""
+_PAGE = 4096
+_LEAST_MAPPED_BYTES = 8 << 20
+"""Smaller weights are copied: sharing them saves little, and then the file may change freely."""
 _COMPILE = "make one with `tunecli compile MODEL.onnx -o MODEL.tcm`"
 
 
 @dataclass(frozen=True)
-class _Header:
+class _Variant:
     target: dict[str, Any]
-    plan: Plan
+    plan: msgspec.Raw
+    """Decoded only for the variant that runs."""
     code_bytes: tuple[int, ...]
     """The runtime's size, then each kernel's."""
+    sections: dict[str, tuple[int, int, str]]
+    """Each one's offset among the weights, size and checksum."""
 
 
-def write_artifact(artifact: Artifact, path: Path) -> None:
-    objects = (artifact.runtime, *artifact.code)
-    sizes = tuple(len(code) for code in objects)
-    header = msgspec.json.encode(_Header(encode_target(artifact.target), artifact.plan, sizes))
-    preamble = _PREAMBLE.pack(
-        _MAGIC, FORMAT_VERSION, len(header), sum(sizes), artifact.weights.size
-    )
-    checksum = xxhash.xxh3_128()
-    parts: list[bytes | memoryview] = [preamble, header, *objects, *_chunks(artifact.weights.data)]
-    with replacing(path) as file:
-        for part in parts:
-            checksum.update(part)
-            file.write(part)
-        file.write(checksum.digest())
+@dataclass(frozen=True)
+class _Header:
+    variants: tuple[_Variant, ...]
 
 
-def read_artifact(path: Path) -> Artifact:
-    try:
-        with path.open("rb") as file:
-            return _read(file, path)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}; {_COMPILE}") from error
-
-
-def _read(file: BinaryIO, path: Path) -> Artifact:
-    preamble = file.read(_PREAMBLE.size)
-    sizes = _section_sizes(preamble, path)
-    status = os.fstat(file.fileno())
-    expected = _PREAMBLE.size + sum(sizes) + _CHECKSUM_BYTES
-    if not stat.S_ISREG(status.st_mode):
-        raise ModelError(f"{path} is not a regular file; save the model to one and load that")
-    if status.st_size != expected:
-        raise _damaged(path, f"it has {status.st_size:,} bytes, not {expected:,}")
-
-    header, code = file.read(sizes[0]), file.read(sizes[1])
-    checksum = xxhash.xxh3_128(preamble + header + code)
-    weights = aligned_zeros(sizes[2])
-    for chunk in _chunks(weights.data):
-        file.readinto(chunk)  # type: ignore[attr-defined]
-        checksum.update(chunk)
-    if file.read() != checksum.digest():
-        raise _damaged(path, "its checksum is wrong")
-
-    try:
-        decoded = msgspec.json.decode(header, type=_Header)
-        target = decode_target(decoded.target)
-        runtime, *kernels = (
-            code[start:end] for start, end in pairwise((0, *accumulate(decoded.code_bytes)))
+def write_artifacts(artifacts: Sequence[Artifact], path: Path) -> None:
+    variants, pieces = [], []
+    objects: list[bytes] = []
+    offsets: dict[str, int] = {}
+    size = 0
+    for artifact in artifacts:
+        artifact.require_intact()
+        sections = {}
+        for name, section in artifact.sections.items():
+            piece = artifact.weights[section.offset : section.offset + section.nbytes].data
+            checksum = xxhash.xxh3_128_hexdigest(piece)
+            if checksum not in offsets:
+                offsets[checksum] = size
+                pieces += [piece, memoryview(bytes(aligned(len(piece)) - len(piece)))]
+                size += aligned(len(piece))
+            sections[name] = (offsets[checksum], len(piece), checksum)
+        own = (artifact.runtime, *artifact.code)
+        objects += own
+        plan = msgspec.Raw(msgspec.json.encode(artifact.plan))
+        variants.append(
+            _Variant(encode_target(artifact.target), plan, tuple(map(len, own)), sections)
         )
-        artifact = Artifact(target, decoded.plan, tuple(kernels), runtime, weights)
-        artifact.check()
-    except (ValueError, RecursionError) as error:
-        raise _damaged(path, f"its header is malformed ({error})") from error
-    return artifact
+    header, code = msgspec.json.encode(_Header(tuple(variants))), b"".join(objects)
+    front = _PREAMBLE.pack(_MAGIC, FORMAT_VERSION, len(header), len(code), size) + header + code
+    front += bytes(-(len(front) + _CHECKSUM_BYTES) % _PAGE)
+    with replacing(path) as file:
+        file.writelines([front, xxhash.xxh3_128_digest(front), *pieces])
 
 
-def _section_sizes(preamble: bytes, path: Path) -> list[int]:
+class ModelFile:
+    """An open `.tcm` file. A variant's plan and weights are read only when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            with path.open("rb") as file:
+                self._version, header_bytes, code_bytes, weight_bytes = _preamble(
+                    file.read(_PREAMBLE.size), path
+                )
+                code_end = _PREAMBLE.size + header_bytes + code_bytes
+                if self._version == 1:
+                    start, checked = code_end, code_end + weight_bytes
+                    expected = checked + _CHECKSUM_BYTES
+                else:
+                    start = code_end + _CHECKSUM_BYTES + -(code_end + _CHECKSUM_BYTES) % _PAGE
+                    checked, expected = start - _CHECKSUM_BYTES, start + weight_bytes
+                _require_size(os.fstat(file.fileno()), expected, path)
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}; {_COMPILE}") from error
+        ask_for_huge_pages(pages)
+        self._checksum_at = slice(checked, checked + _CHECKSUM_BYTES)
+        self._checksum = pages[self._checksum_at]
+        if xxhash.xxh3_128_digest(memoryview(pages)[:checked]) != self._checksum:
+            raise _damaged(path, "its checksum is wrong")
+        self._code = pages[code_end - code_bytes : code_end]
+        self._weights: Array = np.frombuffer(pages, np.uint8, weight_bytes, start)
+        self._pages: mmap.mmap | None = pages
+        if self._version == 1 or weight_bytes < _LEAST_MAPPED_BYTES:
+            self._pages, mapped, self._weights = None, self._weights, aligned_zeros(weight_bytes)
+            self._weights[:] = mapped
+        with self._decoding():
+            self._variants = self._decode(pages[_PREAMBLE.size : code_end - code_bytes])
+            self.targets = tuple(decode_target(variant.target) for variant in self._variants)
+
+    def artifact(self, number: int) -> Artifact:
+        """The variant for that one of `targets`."""
+        self.require_intact()
+        variant = self._variants[number]
+        start = sum(sum(earlier.code_bytes) for earlier in self._variants[:number])
+        bounds = pairwise(accumulate(variant.code_bytes, initial=start))
+        sections = {name: Section(at, size) for name, (at, size, _) in variant.sections.items()}
+        with self._decoding():
+            runtime, *kernels = (self._code[first:end] for first, end in bounds)
+            artifact = Artifact(
+                self.targets[number],
+                msgspec.json.decode(variant.plan, type=Plan),
+                tuple(kernels),
+                runtime,
+                self._weights,
+                sections,
+                require_intact=self.require_intact,
+            )
+            artifact.check()
+        for offset, nbytes, checksum in set(variant.sections.values()):
+            if xxhash.xxh3_128_hexdigest(self._weights[offset : offset + nbytes].data) != checksum:
+                raise _damaged(self._path, "the checksum of its weights is wrong")
+        return artifact
+
+    def artifacts(self) -> list[Artifact]:
+        return [self.artifact(number) for number in range(len(self.targets))]
+
+    def require_intact(self) -> None:
+        """Reading a mapped file that has been cut short would end the process."""
+        pages = self._pages
+        if pages is not None and (
+            pages.size() != len(pages) or pages[self._checksum_at] != self._checksum
+        ):
+            raise ModelError(
+                f"{self._path} was overwritten while its weights were in use; load it again, and "
+                "replace a loaded file by moving a new one over it"
+            )
+
+    def _decode(self, header: bytes) -> tuple[_Variant, ...]:
+        if self._version > 1:
+            if variants := msgspec.json.decode(header, type=_Header).variants:
+                return variants
+            raise ValueError("it has no variant")
+        old = msgspec.json.decode(header, type=version1.Header)
+        plan = msgspec.Raw(msgspec.json.encode(version1.plan_of(old)))
+        whole = (0, self._weights.size, xxhash.xxh3_128_hexdigest(self._weights.data))
+        return (_Variant(old.target, plan, old.code_bytes, {"": whole}),)
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RecursionError) as error:
+            raise _damaged(self._path, f"its header is malformed ({error})") from error
+
+
+def _preamble(preamble: bytes, path: Path) -> list[int]:
+    """The version, and the sizes of the header, the code and the weights."""
     if not preamble:
         raise ModelError(f"{path} is empty, not a compiled model; {_COMPILE}")
     refuse_lfs_pointer(preamble, path, ModelError)
@@ -110,11 +199,14 @@ def _section_sizes(preamble: bytes, path: Path) -> list[int]:
             f"{path} has format version {version} and this tunecli reads up to {FORMAT_VERSION}, "
             "so it is newer or damaged; upgrade tunecli, or compile the model again"
         )
-    return sizes
+    return [version, *sizes]
 
 
-def _chunks(data: memoryview) -> Iterator[memoryview]:
-    return (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+def _require_size(status: os.stat_result, expected: int, path: Path) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        raise ModelError(f"{path} is not a regular file; save the model to one and load that")
+    if status.st_size != expected:
+        raise _damaged(path, f"it has {status.st_size:,} bytes, not {expected:,}")
 
 
 def _damaged(path: Path, cause: str) -> ModelError:

@@ -1,27 +1,38 @@
 """The functions of a model's C export, written in the kernel IR so that no compiler is needed.
 
-An instance is one allocation: its thread pool, the step table, the weights and the arena.
+An instance is a context: one allocation with its thread pool, its arenas' table and its registers.
+Instances share the weights, which lie after a page that counts them.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from enum import IntEnum
 from itertools import accumulate
 
 import numpy as np
 
-from tunecli.artifact.plan import Address, Artifact
+from tunecli.artifact.assembler import Assembler, Operand
+from tunecli.artifact.assembler import Value as Held
+from tunecli.artifact.bytecode import Require, assemble
+from tunecli.artifact.plan import Artifact
+from tunecli.c_export.cpu_check import baseline_attributes, cpu_fits
 from tunecli.ir.builder import Builder
 from tunecli.ir.module import Module
 from tunecli.ir.types import INDEX, INT32
 from tunecli.ir.values import Pointer, Value
 from tunecli.ops.task import Array
-from tunecli.targets.cpu.pool_code import RUN, START, STOP, pool_bytes
+from tunecli.targets.cpu.interpreter_code import (
+    INTERPRET,
+    NO_MEMORY,
+    RELEASE,
+    Register,
+    allocate_pages,
+)
+from tunecli.targets.cpu.pool_code import START, STOP, pool_bytes
 from tunecli.targets.target import CpuTarget
 
 _WORD = 8
 _PAGE = 4096
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = 14
+_MOST_ARENA_BYTES = 1 << 46
 _CHECKSUM_CHUNK = 1 << 16
 
 
@@ -31,19 +42,8 @@ class Status(IntEnum):
     UNREADABLE_WEIGHTS = 2
     WRONG_WEIGHTS = 3
     BAD_INDEX = 4
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """Offsets in an instance, in bytes. The pool comes first."""
-
-    steps: int
-    arguments: int
-    bases: int
-    faults: int
-    weights: int
-    arena: int
-    size: int
+    BAD_SIZE = 5
+    WRONG_CPU = 6
 
 
 def weights_checksum(weights: Array) -> int:
@@ -56,98 +56,183 @@ def weights_checksum(weights: Array) -> int:
     return total % 2**64
 
 
-def entry_points_module(artifact: Artifact, prefix: str) -> str:
-    """`PREFIX_create`, `PREFIX_run` and `PREFIX_destroy`, for a CPU model without fallbacks."""
-    driver, module = _EntryPoints(artifact), Module()
-    for name, result, parameters, body in (
-        ("create", "i32", "ptr %result, ptr %path, i32 %threads", driver.create),
-        ("run", "i32", "ptr %model, ptr %inputs, ptr %outputs", driver.run),
-        ("destroy", "void", "ptr %model", driver.destroy),
-    ):
-        k, symbol = Builder(), f"{prefix}_{name}"
-        module.add(symbol, f"{result} @{symbol}({parameters}) nounwind", k, body(k))
-    return module.text
+def entry_point_modules(artifact: Artifact, prefix: str) -> list[str]:
+    """The functions that the header declares, for a CPU model without fallbacks."""
+    return _EntryPoints(artifact, prefix).modules()
 
 
 class _EntryPoints:
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, prefix: str) -> None:
         assert isinstance(artifact.target, CpuTarget)
         self._target, self._plan, self._weights = artifact.target, artifact.plan, artifact.weights
-        plan = artifact.plan
-        self._calls = [call for stage in plan.stages for call in stage.calls]
-        self._addresses = [address for call in self._calls for address in call.arguments]
-        faults = {name: one for name, one in plan.buffers.items() if one.kind == "fault"}
-        self._flags = sum(one.shape[0] for one in faults.values() if one.shape)
-        # Each argument is one of these bases plus an offset.
-        self._inputs_at, self._outputs_at = 3, 3 + len(plan.inputs)
-        self._base_of = {
-            **dict.fromkeys(faults, 2),
-            **{name: at for at, name in enumerate(plan.inputs, self._inputs_at)},
-            **{name: at for at, name in enumerate(plan.outputs.values(), self._outputs_at)},
-        }
-        sizes = (
-            pool_bytes(self._target.threads),
-            2 * _WORD * len(self._calls),
-            _WORD * len(self._addresses),
-            _WORD * (self._outputs_at + len(plan.outputs)),
-            4 * self._flags,
-            self._weights.size,
-            plan.arena_bytes,
+        self._prefix = prefix
+        self._axes: list[range] = []
+        """The registers with each input's shape."""
+        self._bytecode = bytecode = assemble(artifact.plan, artifact.sections, self._read_axes)
+        words = (
+            pool_bytes(self._target.threads) // _WORD,
+            1,
+            2 * bytecode.arenas,
+            len(self._plan.kernels),
+            len(bytecode.registers),
         )
-        self._layout = _Layout(*accumulate(-(-size // _PAGE) * _PAGE for size in sizes))
+        self._status, self._arenas, self._kernels, self._registers, self._words = accumulate(words)
 
-    def create(self, k: Builder) -> Value:
-        layout, result = self._layout, Pointer(k, "int64", "%result")
-        status = k.variable(int(Status.NO_MEMORY), INT32)
-        huge = layout.size >= _HUGE_PAGE and "linux" in self._target.triple
-        size, alignment = k.constant(layout.size), k.constant(_HUGE_PAGE if huge else _PAGE)
-        with k.when(k.call("posix_memalign", INT32, result, alignment, size).eq(0)):
-            model = k.load_pointer(result, "uint8")
-            if huge:
-                k.call("madvise", INT32, model, size, k.constant(_MADV_HUGEPAGE, INT32))
-            status.set(self._read_weights(k, model + layout.weights))
-            with k.when(status.get().ne(0)):
-                k.call("free", None, model)
-            with k.when(status.get().eq(0)):
-                self._start(k, model)
-        with k.when(status.get().ne(0)):
-            k.store(result, 0)
+    def modules(self) -> list[str]:
+        one_output = "ptr %model, i32 %output"
+        functions: dict[str, tuple[str, str, Callable[[Builder], Value | Pointer | None]]] = {
+            "check_cpu": ("i32", "", self._check_cpu),
+            "create": ("i32", "ptr %result, ptr %path, i32 %threads", self._create),
+            "create_context": ("i32", "ptr %result, ptr %model, i32 %threads", self._share),
+            "set_shapes": ("i32", "ptr %model, ptr %shapes", self._set_shapes),
+            "run": ("i32", "ptr %model, ptr %inputs, ptr %outputs", self._run),
+            "output_shape": ("i32", f"{one_output}, ptr %shape", self._output_shape),
+            "output_bytes": ("i64", one_output, self._output_bytes),
+            "output_data": ("i64", one_output, self._output_data),
+            "error": ("i64", "ptr %model", self._error),
+            "destroy": ("void", "ptr %model", self._destroy),
+        }
+        texts = []
+        for name, (result, parameters, body) in functions.items():
+            k, self._module, symbol = Builder(), Module(), f"{self._prefix}_{name}"
+            value = body(k)
+            header = f"{result} @{symbol}({parameters}) {baseline_attributes(self._target)}"
+            # An address is returned in the register that an int64 is.
+            returned = k.address(value) if isinstance(value, Pointer) else value
+            self._module.add(symbol, header, k, returned)
+            texts.append(self._module.text)
+        return texts
+
+    def _read_axes(self, out: Assembler, _: Require, position: int, __: int) -> list[Operand]:
+        """An open axis is refused until `set_shapes` has been called."""
+        shape = self._plan.buffers[self._plan.inputs[position]].shape or ()
+        first = out.allocate(len(shape))
+        out.registers[first:] = [size if isinstance(size, int) else -1 for size in shape]
+        self._axes.append(range(first, first + len(shape)))
+        return [Held(register) for register in self._axes[-1]]
+
+    def _check_cpu(self, k: Builder) -> Value:
+        fits = cpu_fits(k, self._module, self._target)
+        return k.select(fits, k.constant(int(Status.OK), INT32), int(Status.WRONG_CPU))
+
+    def _create(self, k: Builder) -> Value:
+        result, block = Pointer(k, "int64", "%result"), k.local("int64", 1)
+        k.store(result, 0)
+        status = k.variable(k.call(f"{self._prefix}_check_cpu", INT32))
+        with k.when(status.get().eq(0)):
+            status.set(int(Status.NO_MEMORY))
+            size = k.constant(_PAGE + self._weights.size)
+            with k.when(allocate_pages(k, self._target, block, size) > 0):
+                users = k.load_pointer(block, "int64")
+                k.store(users, 0)
+                weights = users.as_dtype("uint8") + _PAGE
+                status.set(self._read_weights(k, weights))
+                with k.when(status.get().eq(0)):
+                    status.set(self._start(k, weights))
+                with k.when(status.get().ne(0)):
+                    k.call("free", None, users)
         return status.get()
 
-    def run(self, k: Builder) -> Value:
-        layout, model = self._layout, Pointer(k, "uint8", "%model")
-        bases, arguments = _words(model, layout.bases), _words(model, layout.arguments)
-        for parameter, first, count in (
-            ("%inputs", self._inputs_at, len(self._plan.inputs)),
-            ("%outputs", self._outputs_at, len(self._plan.outputs)),
-        ):
-            with k.loop(count) as at:
-                k.store(bases + first + at, k.load(Pointer(k, "int64", parameter) + at))
-        regions = k.table([self._base(address) for address in self._addresses])
-        offsets = k.table([address.offset for address in self._addresses])
-        with k.loop(len(self._addresses)) as at:
-            k.store(arguments + at, k.load(bases + k.load(regions + at)) + k.load(offsets + at))
+    def _share(self, k: Builder) -> Value:
+        return self._start(k, k.load_pointer(self._register(k, Register.WEIGHTS), "uint8"))
 
-        steps, untimed = k.constant(len(self._calls)), Pointer(k, "int64", "null")
-        k.call(RUN, None, model, model + layout.steps, steps, k.constant(1), untimed)
+    def _set_shapes(self, k: Builder) -> Value:
+        for position, registers in enumerate(self._axes):
+            shape = k.load_pointer(Pointer(k, "int64", "%shapes") + position, "int64")
+            with k.loop(len(registers)) as axis:
+                k.store(self._register(k, registers.start) + axis, k.load(shape + axis))
+        return self._interpret(k, self._bytecode.bind)
 
-        flags = (model + layout.faults).as_dtype("int32")
-        status = k.variable(int(Status.OK), INT32)
-        with k.loop(self._flags) as at, k.when(k.load(flags + at).ne(0)):
-            status.set(int(Status.BAD_INDEX))
-            k.store(flags + at, 0)
+    def _run(self, k: Builder) -> Value:
+        bytecode, plan = self._bytecode, self._plan
+        for parameter, names in (("%inputs", plan.inputs), ("%outputs", plan.outputs.values())):
+            registers = k.table([bytecode.buffers[name] for name in names])
+            with k.loop(len(names)) as at:
+                address = k.load(Pointer(k, "int64", parameter) + at)
+                k.store(self._register(k, k.load(registers + at)), address)
+        status = k.variable(self._interpret(k, bytecode.bind))
+        with k.when(status.get().eq(0)):
+            status.set(self._interpret(k, bytecode.stages[0]))
         return status.get()
 
-    def destroy(self, k: Builder) -> None:
-        model = Pointer(k, "uint8", "%model")
+    def _output_shape(self, k: Builder) -> Value:
+        first = self._of_output(k, lambda name: self._bytecode.shapes[name].start)
+        k.store_pointer(Pointer(k, "int64", "%shape"), self._register(k, first))
+        rank = self._of_output(k, lambda name: len(self._plan.buffers[name].shape or ()))
+        return k.cast(rank, "int32")
+
+    def _output_bytes(self, k: Builder) -> Value:
+        register = self._of_output(k, lambda name: self._bytecode.shapes[name].stop)
+        return k.load(self._register(k, register))
+
+    def _output_data(self, k: Builder) -> Value:
+        return k.load(self._register(k, self._of_output(k, self._bytecode.buffers.__getitem__)))
+
+    def _error(self, k: Builder) -> Pointer:
+        messages = [failure.message for failure in self._bytecode.failures.values()]
+        texts = [
+            f"{text}\0".encode(errors="backslashreplace")
+            for text in ("the inputs need more memory than there is", "", *messages)
+        ]
+        starts = k.table(list(accumulate(map(len, texts), initial=0)))
+        status = k.load(Pointer(k, "int64", "%model") + self._status)
+        return k.table(list(b"".join(texts)), "uint8") + k.load(starts + (status - NO_MEMORY))
+
+    def _destroy(self, k: Builder) -> None:
+        model = Pointer(k, "int64", "%model")
         with k.when(k.address(model).ne(0)):
             k.call(STOP, None, model)
+            k.call(RELEASE, None, model + self._arenas, k.constant(self._bytecode.arenas))
+            weights = k.load_pointer(self._register(k, Register.WEIGHTS), "uint8")
+            with k.when(_count_user(k, weights, -1).eq(1)):
+                k.call("free", None, weights - _PAGE)
             k.call("free", None, model)
 
-    def _base(self, address: Address) -> int:
-        if address.region == "host":
-            return self._base_of[address.buffer]
-        return int(address.region == "arena")
+    def _register(self, k: Builder, number: Value | int) -> Pointer:
+        offset = number if isinstance(number, Value) else int(number)
+        return Pointer(k, "int64", "%model") + self._registers + offset
+
+    def _of_output(self, k: Builder, number: Callable[[str], int]) -> Value:
+        table = k.table([number(name) for name in self._plan.outputs.values()])
+        return k.load(table + k.cast(Value(k, INT32, "%output"), "int64"))
+
+    def _interpret(self, k: Builder, entry: int) -> Value:
+        result = k.call(INTERPRET, INDEX, self._register(k, 0), k.constant(entry))
+        k.store(Pointer(k, "int64", "%model") + self._status, result)
+        failures = self._bytecode.failures.values()
+        failed = (Status.BAD_INDEX if one.kind == "index" else Status.BAD_SIZE for one in failures)
+        statuses = k.table([int(one) for one in (Status.NO_MEMORY, Status.OK, *failed)], "int32")
+        return k.load(statuses + (result - NO_MEMORY))
+
+    def _start(self, k: Builder, weights: Pointer) -> Value:
+        """Make an instance."""
+        bytecode, result = self._bytecode, Pointer(k, "int64", "%result")
+        made = allocate_pages(k, self._target, result, k.constant(_WORD * self._words)) > 0
+        with k.when(made):
+            model = k.load_pointer(result, "int64")
+            registers = model + self._registers
+            with k.loop(self._registers) as at:
+                k.store(model + at, 0)
+            initial = k.table(bytecode.registers.tolist())
+            with k.loop(len(bytecode.registers)) as at:
+                k.store(registers + at, k.load(initial + at))
+            for register, pointer in {
+                Register.REGISTERS: registers,
+                Register.CODE: k.table(bytecode.code.ravel().tolist(), "int32"),
+                Register.POOL: model,
+                Register.ARENAS: model + self._arenas,
+                Register.WEIGHTS: weights,
+                Register.KERNELS: model + self._kernels,
+            }.items():
+                k.store_pointer(registers + int(register), pointer)
+            k.store(registers + int(Register.MEMORY), _MOST_ARENA_BYTES)
+            for at_word, kernel in enumerate(self._plan.kernels, self._kernels):
+                k.declarations[kernel.symbol] = f"declare void @{kernel.symbol}(ptr, ptr)"
+                k.store_pointer(model + at_word, Pointer(k, "uint8", f"@{kernel.symbol}"))
+            _count_user(k, weights, 1)
+            asked, most = k.cast(Value(k, INT32, "%threads"), "int64"), self._target.threads
+            k.call(START, INDEX, model, k.select(asked > 0, k.minimum(asked, most), most))
+        return k.select(made, k.constant(int(Status.OK), INT32), int(Status.NO_MEMORY))
 
     def _read_weights(self, k: Builder, weights: Pointer) -> Value:
         status = k.variable(int(Status.UNREADABLE_WEIGHTS), INT32)
@@ -167,22 +252,7 @@ class _EntryPoints:
                     status.set(int(Status.OK))
         return status.get()
 
-    def _start(self, k: Builder, model: Pointer) -> None:
-        layout = self._layout
-        with k.loop(layout.weights // _WORD) as at:
-            k.store(_words(model, 0) + at, 0)
-        for base, offset in enumerate((layout.weights, layout.arena, layout.faults)):
-            k.store_pointer(_words(model, layout.bases) + base, model + offset)
-        step, arguments = _words(model, layout.steps), _words(model, layout.arguments)
-        for call in self._calls:
-            symbol = self._plan.kernels[call.kernel].symbol
-            k.declarations[symbol] = f"declare void @{symbol}(ptr, ptr)"
-            k.store_pointer(step, Pointer(k, "uint8", f"@{symbol}"))
-            k.store_pointer(step + 1, arguments)
-            step, arguments = step + 2, arguments + len(call.arguments)
-        asked, most = k.cast(Value(k, INT32, "%threads"), "int64"), self._target.threads
-        k.call(START, INDEX, model, k.select(asked > 0, k.minimum(asked, most), most))
 
-
-def _words(model: Pointer, offset: int) -> Pointer:
-    return (model + offset).as_dtype("int64")
+def _count_user(k: Builder, weights: Pointer, change: int) -> Value:
+    """Returns the count before."""
+    return k.emit(INDEX, f"atomicrmw add {(weights - _PAGE).typed}, i64 {change} seq_cst")

@@ -7,12 +7,13 @@ import tempfile
 from pathlib import Path
 
 from tunecli.artifact.plan import Artifact
-from tunecli.c_export.entry_points import entry_points_module
+from tunecli.c_export.entry_points import entry_point_modules
 from tunecli.c_export.header import header_text, identifier
 from tunecli.errors import UnsupportedError, UsageError
 from tunecli.files import replacing
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.host import is_host_platform
+from tunecli.targets.cpu.interpreter_code import interpreter_module
 from tunecli.targets.cpu.pool_code import pool_module
 from tunecli.targets.target import CpuTarget
 
@@ -52,8 +53,9 @@ def export_c(artifact: Artifact, name: str) -> list[Path]:
         prefix = f"model_{prefix}".rstrip("_")
     # The pool and the kernels take the prefix too, so that one program can link several models.
     modules = (
-        entry_points_module(artifact, "export.prefix"),
+        *entry_point_modules(artifact, "export.prefix"),
         pool_module(target),
+        interpreter_module(target),
         *artifact.sources,
     )
     renamed = (
@@ -82,8 +84,8 @@ def _exportable_target(artifact: Artifact) -> CpuTarget:
         raise UnsupportedError("only CPU models can be exported for C; use the tcm format")
     if op_types := artifact.plan.fallback_ops:
         raise UnsupportedError(
-            f"there is no generated code for {', '.join(op_types)}, and C has no reference "
-            "evaluator to fall back on; use the tcm format"
+            f"there is no generated code for {', '.join(op_types)}, and C has nothing to "
+            "fall back on; use the tcm format"
         )
     if len(artifact.sources) != len(artifact.code):
         raise UsageError("a loaded model cannot be exported for C; compile its ONNX file again")

@@ -19,6 +19,7 @@ _HEADER = Template("""\
 #define TUNECLI_${NAME}_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -30,12 +31,19 @@ extern "C" {
 typedef struct {
     const char *name;
     const char *dtype; /* NumPy's name */
-    const char *shape; /* such as "1x3x224x224" */
-    size_t bytes;
+    const char *shape; /* such as "1x3x224x224", or "[batch]x384" with an open axis */
+    size_t bytes;      /* 0 with an open axis */
 } tunecli_tensor;
 
 enum {
 ${statuses}
+};
+#endif
+
+#ifndef TUNECLI_TYPES_2
+#define TUNECLI_TYPES_2
+enum {
+${later_statuses}
 };
 #endif
 
@@ -47,13 +55,35 @@ ${outputs}
 
 typedef struct ${name}_instance ${name}_instance;
 
-/* Reads the weights file that was exported with this header, and starts the threads.
- * `threads` is 0 for ${NAME}_THREADS, which is also the most. On failure *model is NULL. */
+/* TUNECLI_OK, or TUNECLI_WRONG_CPU where this CPU lacks one of the instruction sets above. */
+int ${name}_check_cpu(void);
+
+/* Checks the CPU, reads the weights file that was exported with this header, and starts the
+ * threads. `threads` is 0 for ${NAME}_THREADS, which is also the most. On failure *model is NULL.
+ * An instance serves one thread at a time. */
 int ${name}_create(${name}_instance **model, const char *weights_path, int threads);
 
+/* Another instance, for another thread. It shares the weights and may outlive `model`. */
+int ${name}_create_context(${name}_instance **context, const ${name}_instance *model, int threads);
+
+/* Gives each input's axes, for the runs that follow. Only a model with open axes needs it. */
+int ${name}_set_shapes(${name}_instance *model, const int64_t *const shapes[]);
+
 /* Fills the outputs, which must not overlap each other or the inputs. Buffers need the alignment
- * of their elements, and are fastest on 64 bytes. An instance serves one thread at a time. */
+ * of their elements, and are fastest on 64 bytes. An output whose shape depends on the data is
+ * kept in the instance until its next run, and its entry in `outputs` is not used. */
 int ${name}_run(${name}_instance *model, const void *const inputs[], void *const outputs[]);
+
+/* An output's rank and axes, and its size. They are known after set_shapes, or where they depend
+ * on the data, after run. */
+int ${name}_output_shape(const ${name}_instance *model, int output, const int64_t **shape);
+size_t ${name}_output_bytes(const ${name}_instance *model, int output);
+
+/* Where the last run left an output: in the caller's buffer, or in the instance. */
+const void *${name}_output_data(const ${name}_instance *model, int output);
+
+/* Why the last set_shapes or run failed, naming the axis or the node. The instance stays usable. */
+const char *${name}_error(const ${name}_instance *model);
 
 /* Joins the threads and frees the memory. NULL is allowed. */
 void ${name}_destroy(${name}_instance *model);
@@ -73,13 +103,16 @@ def identifier(text: str) -> str:
 def header_text(plan: Plan, target: CpuTarget, prefix: str) -> str:
     inputs = {name: plan.buffers[name] for name in plan.inputs}
     outputs = {name: plan.buffers[buffer] for name, buffer in plan.outputs.items()}
+    statuses = [f"    TUNECLI_{status.name} = {status.value}" for status in Status]
     return _HEADER.substitute(
         name=prefix,
         NAME=prefix.upper(),
         architecture=target.architecture,
         features=" ".join(target.features),
         threads=target.threads,
-        statuses=",\n".join(f"    TUNECLI_{status.name} = {status.value}" for status in Status),
+        statuses=",\n".join(statuses[: Status.BAD_SIZE]),
+        # Under a guard of their own, since a header of the first release may be included first.
+        later_statuses=",\n".join(statuses[Status.BAD_SIZE :]),
         inputs=_tensors(prefix, "input", inputs),
         outputs=_tensors(prefix, "output", outputs),
     )
@@ -96,8 +129,10 @@ def _tensors(prefix: str, role: str, buffers: Mapping[str, HostBuffer]) -> str:
             constant += f"_{position}"
         constants.append(constant)
         assert buffer.shape is not None
-        size = math.prod(buffer.shape) * numpy_type(buffer.dtype).itemsize
-        texts = (name, buffer.dtype, "x".join(map(str, buffer.shape)))
+        fixed = all(isinstance(axis, int) for axis in buffer.shape)
+        size = math.prod(buffer.shape) * numpy_type(buffer.dtype).itemsize if fixed else 0
+        axes = (str(axis) if isinstance(axis, int) else f"[{axis}]" for axis in buffer.shape)
+        texts = (name, buffer.dtype, "x".join(axes))
         rows.append(f"    {{{', '.join(map(_literal, texts))}, {size}}},")
     return "\n".join(
         [
@@ -115,6 +150,6 @@ def _tensors(prefix: str, role: str, buffers: Mapping[str, HostBuffer]) -> str:
 
 def _literal(text: str) -> str:
     """A C string. Octal escapes end after three digits, where hexadecimal ones would run on."""
-    plain = re.compile(r"[A-Za-z0-9_.:/ -]")
+    plain = re.compile(r"[][A-Za-z0-9_.:/ +-]")
     spelt = (chr(byte) if plain.match(chr(byte)) else f"\\{byte:03o}" for byte in text.encode())
     return f'"{"".join(spelt)}"'

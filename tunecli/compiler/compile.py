@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from tunecli.artifact.plan import Source, TaskChoice
+from tunecli.compiler.kernels import KernelCache
 from tunecli.compiler.planner import Planner, default_config
+from tunecli.compiler.ranges import Ranges
 from tunecli.errors import UnsupportedError, UsageError
 from tunecli.graph.program import FallbackStep, Program
 from tunecli.ops.task import Task
@@ -26,6 +28,8 @@ class Choice:
     source: Source
     reason: str = ""
     """Why there is no config."""
+    ranges: Ranges | None = None
+    """For a task with open sizes, the kernels that run in place of the config's one."""
 
 
 def compile_program(
@@ -34,18 +38,24 @@ def compile_program(
     choices: Mapping[Task, Choice] = MappingProxyType({}),
     *,
     fallback: bool = True,
+    built: KernelCache | None = None,
 ) -> Model:
     """Build for any target, this machine's or not. Tasks without a choice run their defaults."""
     if not fallback:
         refuse_fallbacks(program)
-    settled = {}
-    with Planner(program, target) as planner:
+    settled = []
+    configs: dict[Task, Config | Ranges] = {}
+    with Planner(program, target, built) as planner:
         for task, weight in program.tasks().items():
-            settled[task] = _settle(task, weight, choices.get(task), target)
-            # It compiles while the next task's default is being found.
-            planner.kernel(task, settled[task].config)
-        stages = planner.stages({task: choice.config for task, choice in settled.items()})
-        return Model(planner.artifact(stages, tuple(settled.values())))
+            choice = choices.get(task)
+            settled.append(_settle(task, weight, choice, target))
+            if choice is not None and choice.ranges is not None:
+                configs[task] = choice.ranges
+            else:
+                configs[task] = settled[-1].config
+                # It compiles while the next task's default is being found.
+                planner.kernel(task, settled[-1].config)
+        return Model(planner.artifact(planner.stages(configs), tuple(settled)))
 
 
 def refuse_fallbacks(program: Program) -> None:
@@ -59,8 +69,8 @@ def refuse_fallbacks(program: Program) -> None:
             for op_type, (first, *rest) in sorted(nodes.items())
         )
         raise UnsupportedError(
-            f"there is no generated code for {listed}; without --no-fallback, "
-            "these run in ONNX's reference evaluator"
+            f"there is no generated code for {listed}; leave out --no-fallback to run these "
+            "as fallbacks"
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tunecli.graph.program import KernelStep, Program
+from tunecli.graph.program import Program
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT, Checked, Constant, Load, Nest
 
@@ -10,8 +10,8 @@ from tunecli.ops.nest import OUTPUT, Checked, Constant, Load, Nest
 def index_limits(program: Program) -> dict[str, int]:
     """For each input whose values index an axis, the length of the shortest such axis."""
     limits: dict[str, int] = {}
-    for step in program.steps:
-        if isinstance(step, KernelStep) and isinstance(step.task, Generic):
+    for step in program.kernels():
+        if isinstance(step.task, Generic):
             for nest in step.task.nests:
                 for operand, limit in _checked_operands(nest):
                     name = step.inputs[operand].buffer
@@ -22,7 +22,7 @@ def index_limits(program: Program) -> dict[str, int]:
 
 def _checked_operands(nest: Nest) -> Iterator[tuple[int, int]]:
     for node in nest.nodes:
-        if isinstance(node, Checked) and node.limit > 0:
+        if isinstance(node, Checked) and isinstance(node.limit, int) and node.limit > 0:
             sources = [nest.nodes[at] for at in nest.reachable(node.index)]
             loads = [source for source in sources if isinstance(source, Load)]
             numbers = {source.number for source in sources if isinstance(source, Constant)}

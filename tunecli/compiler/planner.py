@@ -1,33 +1,41 @@
 """Turns a program's steps into calls: builds kernels, packs weights and places buffers."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import TypeAlias
+
+import msgspec
 
 from tunecli.artifact.plan import (
-    Address,
+    Arena,
     Artifact,
-    Call,
+    Block,
     Fallback,
     HostBuffer,
-    Kernel,
     Plan,
     Stage,
     TaskChoice,
-    aligned,
     numpy_type,
 )
-from tunecli.compiler.arena import plan_arena
+from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
+from tunecli.compiler.arena import buffer_uses, plan_arena, plan_open_arenas
 from tunecli.compiler.index_limits import index_limits
-from tunecli.compiler.parallel_build import ParallelBuild
+from tunecli.compiler.kernels import KernelBuilder, KernelCache, plain
+from tunecli.compiler.ranges import Ranges, Variant
 from tunecli.compiler.weights import WeightPacker
 from tunecli.errors import UnsupportedError
+from tunecli.graph import program as lowered
 from tunecli.graph.program import FallbackStep, KernelStep, Program, Slot
-from tunecli.ops.task import Task
+from tunecli.ops.task import Shape, Task
 from tunecli.schedules.registry import space_for
-from tunecli.schedules.render import packers_for, render_cpu
+from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config
-from tunecli.targets.cpu.pool import pool_object
+from tunecli.sizes import Size, Symbolic, symbols_in
+from tunecli.targets.cpu.interpreter_code import runtime_object
 from tunecli.targets.target import CpuTarget, Target
+
+Configs: TypeAlias = Mapping[Task, Config | Ranges]
 
 
 def default_config(task: Task, target: Target) -> Config:
@@ -41,113 +49,124 @@ def default_config(task: Task, target: Target) -> Config:
 
 
 class Planner:
-    """Several sets of configs may be staged. They share one arena, and whatever else is equal."""
+    """Several sets of configs may be staged. They share the arenas, and whatever else is equal."""
 
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, built: KernelCache | None = None) -> None:
         self._program = program
         self._target = target
         self._weights = WeightPacker(program.constants)
-        self._numbers: dict[tuple[Task, tuple[tuple[str, object], ...]], int] = {}
-        self._kernels: list[Kernel] = []
-        self._build = ParallelBuild(target) if isinstance(target, CpuTarget) else None
-        self._gpu_code: list[bytes] = []
-        self._sources: list[str] = []
-
-        kernel_steps = [step for step in program.steps if isinstance(step, KernelStep)]
-        touched = [[slot.buffer for slot in (*step.inputs, *step.outputs)] for step in kernel_steps]
+        self._builder = KernelBuilder(target, built)
         # The steps' fault flags lie side by side in the first one's buffer, to be checked at once.
         faults = [name for name, buffer in program.buffers.items() if buffer.kind == "fault"]
         self._faults = {name: Slot(faults[0], flag) for flag, name in enumerate(faults)}
         self._host = dict(self._host_buffers())
-        sizes = {
-            name: math.prod(buffer.shape) * numpy_type(buffer.dtype).itemsize
-            for name, buffer in program.buffers.items()
-            if buffer.kind == "temporary" and name not in self._host and buffer.shape is not None
-        }
-        # All kernels share the scratch at the arena's end, which therefore stays in cache.
-        self._arena_offsets, self._scratch = plan_arena(sizes, touched)
+        self._results = self._late_host_buffers()
+        self._fixed_offsets, self._arenas = self._plan_arenas()
 
     def __enter__(self) -> "Planner":
         return self
 
     def __exit__(self, *error: object) -> None:
         """Ends the child processes that compile. Calls of known kernels can still be staged."""
-        if self._build is not None:
-            self._build.close()
+        self._builder.close()
 
     @property
     def weight_bytes(self) -> int:
         return self._weights.packed.size
 
-    def stages(self, configs: Mapping[Task, Config]) -> tuple[Stage, ...]:
+    def stages(self, configs: Configs) -> tuple[Stage, ...]:
         """The program with these configs, and with defaults for the other tasks."""
-        stages: list[tuple[list[Call], list[Fallback]]] = []
+        parts: list[tuple[list[lowered.Step], list[FallbackStep]]] = [([], [])]
         for step in self._program.steps:
-            if not stages or (isinstance(step, KernelStep) and stages[-1][1]):
-                stages.append(([], []))
-            if isinstance(step, KernelStep):
-                config = configs.get(step.task) or default_config(step.task, self._target)
-                stages[-1][0].append(self.call(step, config))
-            else:
-                fallback = Fallback(
-                    step.model, step.inputs, step.outputs, step.label, step.op_types
-                )
-                stages[-1][1].append(fallback)
-        return tuple(Stage(tuple(calls), tuple(fallbacks)) for calls, fallbacks in stages)
+            if isinstance(step, FallbackStep):
+                parts[-1][1].append(step)
+                continue
+            if parts[-1][1]:
+                parts.append(([], []))
+            parts[-1][0].append(step)
+        stages = []
+        for number, (steps, others) in enumerate(parts, 1):
+            needed = {name for step in others for name in step.inputs}
+            needed.update(self._program.outputs.values() if number == len(parts) else ())
+            results = tuple(name for name in self._results if name in needed)
+            fallbacks = tuple(
+                Fallback(one.model, one.inputs, one.outputs, one.label, one.op_types)
+                for one in others
+            )
+            stages.append(Stage(self._steps(steps, configs), fallbacks, results))
+        return tuple(stages)
 
-    def call(self, step: KernelStep, config: Config) -> Call:
-        packers = packers_for(step.task, config, self._target)
+    def call(self, step: KernelStep, config: Config | Ranges) -> Call:
+        if not isinstance(config, Ranges):
+            config = Ranges(0, (Variant(0, step.task, config),))
+        *smaller, last = config.variants
+        packers = packers_for(last.task, last.config, self._target)
         inputs = tuple(
-            Address("weights", self._weights.place(slot.buffer, packers[one.name], one.shape))
+            Address("weights", 0, self._weights.place(slot.buffer, packers[one.name], one.shape))
             if one.name in packers
             else self._address(slot)
             for one, slot in zip(step.task.inputs, step.inputs, strict=True)
         )
-        outputs = tuple(self._address(slot) for slot in step.outputs)
-        kernel = self.kernel(step.task, config)
-        return Call(kernel, inputs, outputs, self._scratch, step.label, step.op_types)
+        return Call(
+            self.kernel(last.task, last.config),
+            inputs,
+            tuple(self._address(slot) for slot in step.outputs),
+            plain(config.size),
+            tuple((int(one.most), self.kernel(one.task, one.config)) for one in smaller),
+            label=step.label,
+            op_types=step.op_types,
+        )
 
     def kernel(self, task: Task, config: Config) -> int:
         """The kernel's number. A new one may still be compiling when this returns."""
-        key = (task, tuple(sorted(config.items())))
-        if key not in self._numbers:
-            symbol = f"tunecli_kernel_{len(self._kernels)}"
-            if isinstance(self._target, CpuTarget):
-                assert self._build is not None
-                source = render_cpu(task, config, self._target, symbol)
-                kernel = Kernel(task.name, int(task.flops), symbol, int(source.scratch_bytes))
-                self._build.add(source.text)
-                self._sources.append(source.text)
-            else:
-                from tunecli.compiler.cuda import build_kernel
-
-                kernel, code = build_kernel(task, config, self._target, symbol)
-                self._gpu_code.append(code)
-            self._numbers[key] = len(self._kernels)
-            self._kernels.append(kernel)
-        return self._numbers[key]
+        return self._builder.add(task, config)
 
     def code(self) -> tuple[bytes, ...]:
         """Waits for every kernel so far to be compiled."""
-        return tuple(self._gpu_code) if self._build is None else self._build.objects()
+        return self._builder.code()
 
     def artifact(self, stages: tuple[Stage, ...], tasks: tuple[TaskChoice, ...] = ()) -> Artifact:
         """It can run any stages that have been made so far."""
-        program, target = self._program, self._target
-        scratch_bytes = max((kernel.scratch_bytes for kernel in self._kernels), default=0)
+        program, target, built = self._program, self._target, self._builder.kernels
         plan = Plan(
-            kernels=tuple(self._kernels),
+            kernels=tuple(one.kernel for one in built),
             stages=stages,
             buffers=self._host,
             inputs=program.inputs,
             outputs=dict(program.outputs),
-            arena_bytes=self._scratch + aligned(scratch_bytes),
+            arenas=self._arenas,
             tasks=tasks,
             index_limits=index_limits(program),
+            conditions=program.conditions,
+            description=msgspec.json.decode(msgspec.json.encode(program.description)),
         )
-        runtime = pool_object(target) if isinstance(target, CpuTarget) else b""
-        code, sources = self.code(), tuple(self._sources)
-        return Artifact(target, plan, code, runtime, self._weights.packed, sources)
+        runtime = runtime_object(target) if isinstance(target, CpuTarget) else b""
+        weights, sections = self._weights.packed, dict(self._weights.sections)
+        sources = tuple(one.source for one in built)
+        return Artifact(target, plan, self.code(), runtime, weights, sections, sources)
+
+    def _steps(self, steps: Sequence[lowered.Step], configs: Configs) -> tuple[Step, ...]:
+        return tuple(self._step(step, configs) for step in steps)
+
+    def _step(self, step: lowered.Step, configs: Configs) -> Step:
+        if isinstance(step, KernelStep):
+            config = configs.get(step.task) or default_config(step.task, self._target)
+            return self.call(step, config)
+        label, kinds = step.label, step.op_types
+        match step:
+            case lowered.SizeStep(symbol, Slot() as source):
+                return SetSize(symbol, self._address(source), label=label, op_types=kinds)
+            case lowered.SizeStep(symbol, size) if not isinstance(size, Slot):
+                return SetSize(symbol, None, plain(size), label=label, op_types=kinds)
+            case lowered.CheckStep(condition):
+                return Check(condition, label=label, op_types=kinds)
+            case lowered.IfStep(flag, then, otherwise):
+                branches = self._steps(then, configs), self._steps(otherwise, configs)
+                return If(self._address(flag), *branches, label=label, op_types=kinds)
+            case lowered.LoopStep(counter, trips, flag, body):
+                place, inner = self._address(flag) if flag else None, self._steps(body, configs)
+                return Loop(counter, plain(trips), place, inner, label=label, op_types=kinds)
+        raise TypeError(f"the fallback {label!r} is inside a branch or a loop")
 
     def _host_buffers(self) -> Iterator[tuple[str, HostBuffer]]:
         program = self._program
@@ -160,16 +179,54 @@ class Planner:
             if buffer.kind == "fault" and name in names:
                 yield name, HostBuffer("fault", (len(self._faults),), buffer.dtype)
             elif name in names:
-                offset = self._weights.place(name) if buffer.kind == "constant" else 0
-                shape = None if buffer.shape is None else tuple(map(int, buffer.shape))
-                yield name, HostBuffer(buffer.kind, shape, buffer.dtype, offset)
+                section = self._weights.place(name) if buffer.kind == "constant" else ""
+                shape = None if buffer.shape is None else tuple(map(plain, buffer.shape))
+                yield name, HostBuffer(buffer.kind, shape, buffer.dtype, section)
+
+    def _late_host_buffers(self) -> list[str]:
+        """Those that cannot be made before their stage, since its steps work their shapes out."""
+        steps = list(self._program.all_steps())
+        symbols = {step.symbol.name for step in steps if isinstance(step, lowered.SizeStep)}
+        symbols.update(step.counter.name for step in steps if isinstance(step, lowered.LoopStep))
+        made = {name for step in steps if isinstance(step, FallbackStep) for name in step.outputs}
+        return [
+            name
+            for name, buffer in self._host.items()
+            if name not in made and any(one.name in symbols for one in symbols_in(buffer.shape))
+        ]
+
+    def _plan_arenas(self) -> tuple[dict[str, int], tuple[Arena, ...]]:
+        """Buffers of fixed size lie at fixed offsets in the first arena's one block."""
+        program = self._program
+
+        @cache
+        def nbytes(shape: Shape, dtype: str) -> Size:
+            return plain(math.prod(shape) * numpy_type(dtype).itemsize)
+
+        sizes = {
+            name: nbytes(buffer.shape, buffer.dtype)
+            for name, buffer in program.buffers.items()
+            if buffer.shape is not None
+            and (name in self._results or (buffer.kind == "temporary" and name not in self._host))
+        }
+        uses = buffer_uses(program.steps, self._results)
+        opened = {
+            name: size
+            for name, size in sizes.items()
+            if isinstance(size, Symbolic) or name in self._results
+        }
+        fixed = {name: size for name, size in sizes.items() if name not in opened}
+        offsets, total = plan_arena(fixed, uses)
+        given = {one.name for one in symbols_in([self._host[one].shape for one in program.inputs])}
+        return offsets, (Arena((Block("", total),)), *plan_open_arenas(opened, uses, given))
 
     def _address(self, slot: Slot) -> Address:
         slot = self._faults.get(slot.buffer, slot)
-        buffer = self._program.buffers[slot.buffer]
-        offset = int(slot.offset) * numpy_type(buffer.dtype).itemsize
+        name, buffer = slot.buffer, self._program.buffers[slot.buffer]
+        offset = plain(slot.offset) * numpy_type(buffer.dtype).itemsize
         if buffer.kind == "constant":
-            return Address("weights", self._weights.place(slot.buffer) + offset)
-        if slot.buffer in self._host:
-            return Address("host", offset, slot.buffer)
-        return Address("arena", self._arena_offsets[slot.buffer] + offset)
+            return Address("weights", offset, self._weights.place(name))
+        if name in self._fixed_offsets:
+            return Address("arena", self._fixed_offsets[name] + offset)
+        on_host = name in self._host and name not in self._results
+        return Address("host" if on_host else "arena", offset, name)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from tunecli.artifact.plan import aligned
+from tunecli.artifact.plan import Section, aligned
 from tunecli.ops.task import Array, Shape
 from tunecli.schedules.template import Packer
 from tunecli.targets.memory import aligned_zeros
@@ -16,7 +16,8 @@ class WeightPacker:
 
     def __init__(self, constants: Mapping[str, Array]) -> None:
         self._constants = {name: np.asarray(array) for name, array in constants.items()}
-        self._placed: dict[Hashable, list[tuple[Packer | None, int]]] = defaultdict(list)
+        self._placed: dict[Hashable, list[tuple[Packer | None, str]]] = defaultdict(list)
+        self.sections: dict[str, Section] = {}
         self._size = 0
         # Room for padding and Winograd's larger weights. What stays untouched is never resident.
         distinct = {_identity(array): aligned(array.nbytes) for array in self._constants.values()}
@@ -26,18 +27,20 @@ class WeightPacker:
     def packed(self) -> Array:
         return self._block[: self._size]
 
-    def place(self, name: str, packer: Packer | None = None, shape: Shape | None = None) -> int:
-        """The offset of a constant, as it is, or given a shape and rearranged by a packer."""
+    def place(self, name: str, packer: Packer | None = None, shape: Shape | None = None) -> str:
+        """The section with a constant, as it is, or given a shape and rearranged by a packer."""
         array = self._constants[name]
         packings = self._placed[_identity(array), shape]
-        for known, offset in packings:
+        for known, section in packings:
             if known == packer:
-                return offset
-        offset = self._append(array if packer is None else packer(array.reshape(shape)))
-        packings.append((packer, offset))
-        return offset
+                return section
+        section = str(len(self.sections))
+        packed = array if packer is None else packer(array.reshape(shape))
+        self.sections[section] = self._append(packed)
+        packings.append((packer, section))
+        return section
 
-    def _append(self, array: Array) -> int:
+    def _append(self, array: Array) -> Section:
         offset, end = self._size, self._size + aligned(array.nbytes)
         if end > len(self._block):
             larger = aligned_zeros(2 * end)
@@ -46,7 +49,7 @@ class WeightPacker:
         place = self._block[offset : offset + array.nbytes].view(array.dtype)
         np.copyto(place.reshape(array.shape), array)
         self._size = end
-        return offset
+        return Section(offset, end - offset)
 
 
 def _identity(array: Array) -> Hashable:

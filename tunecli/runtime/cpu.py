@@ -1,69 +1,44 @@
 """Runs a compiled model's kernels on this CPU."""
 
 import copy
-import ctypes
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from tunecli.artifact.plan import Artifact, Stage
+import numpy as np
+
+from tunecli.artifact.bytecode import assemble
+from tunecli.artifact.plan import Artifact, Plan, Stage
 from tunecli.errors import ModelError, TargetError
-from tunecli.ops.task import Array
-from tunecli.targets.cpu.cores import usable_cores
+from tunecli.ops.task import Array, Shape
+from tunecli.runtime.arrays import aligned_empty, read_array
+from tunecli.runtime.contexts import Contexts, CpuContext
+from tunecli.runtime.frame import Frame, LoadedPlan
+from tunecli.targets.cpu.cores import memory_bytes, usable_cores
 from tunecli.targets.cpu.host import why_not_runnable
+from tunecli.targets.cpu.interpreter_code import INTERPRET, RELEASE, runtime_object
 from tunecli.targets.cpu.loader import LoadedCode
-from tunecli.targets.cpu.pool import Pool, StepTable
-from tunecli.targets.memory import aligned_zeros
+from tunecli.targets.cpu.pool import POOL_SYMBOLS, Pool
 from tunecli.targets.target import CpuTarget
 
 _logger = logging.getLogger(__name__)
 
 
-def address_of(array: Array) -> int:
-    """`array.ctypes.data`, which alone would be a third of the cost of calling a small model."""
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    except (TypeError, ValueError):  # It is read-only or empty.
-        return array.ctypes.data
-
-
-class _BoundStage:
-    """A stage's step table, in which only the host buffers' addresses change between runs."""
-
-    def __init__(self, stage: Stage, kernels: list[int], bases: Mapping[str, int]) -> None:
-        steps = []
-        self._uses: dict[str, list[tuple[int, int]]] = {}
-        position = 0
-        for call in stage.calls:
-            addresses = call.arguments
-            for address in addresses:
-                if address.region == "host":
-                    self._uses.setdefault(address.buffer, []).append((position, address.offset))
-                position += 1
-            arguments = [bases.get(address.region, 0) + address.offset for address in addresses]
-            steps.append((kernels[call.kernel], arguments))
-        self._table = StepTable(steps)
-        # Assigning through a memoryview takes half the time that NumPy needs.
-        self._arguments = self._table.arguments.data
-
-    def table(self, buffers: Mapping[str, Array]) -> StepTable:
-        for name, uses in self._uses.items():
-            start = address_of(buffers[name])
-            for position, offset in uses:
-                self._arguments[position] = start + offset
-        return self._table
-
-
 class CpuExecutor:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         """`threads` is at most the target's. The default is also at most the usable cores."""
-        target = artifact.target
+        target, cores = artifact.target, usable_cores()
         assert isinstance(target, CpuTarget)
         if reason := why_not_runnable(target):
             raise TargetError(
                 f"this model was compiled for another CPU ({target.architecture} {target.cpu}): "
                 f"{reason}; run it on such a machine, or compile it again on this one"
             )
-        self.threads = min(target.threads, threads or usable_cores())
+        self.threads = min(target.threads, threads or cores)
         if threads is None and self.threads < target.threads:
             _logger.warning(
                 "the model was compiled for %d threads and runs on %d, since this process has no "
@@ -71,35 +46,78 @@ class CpuExecutor:
                 *(target.threads, self.threads, self.threads),
             )
         symbols = [kernel.symbol for kernel in artifact.plan.kernels]
+        objects = [runtime_object(target, artifact.runtime), *artifact.code]
         try:
-            self._pool = Pool(artifact.runtime, self.threads)
-            self._library = LoadedCode(artifact.code, symbols) if symbols else None
+            self._code = LoadedCode(objects, [*POOL_SYMBOLS, INTERPRET, RELEASE, *symbols])
         except RuntimeError as error:
             raise ModelError(
                 f"the model's code cannot be loaded ({error}); compile it again on this machine"
             ) from error
-        self._kernels = [self._library[symbol] for symbol in symbols] if self._library else []
-        self._weights = artifact.weights
-        self._arena = aligned_zeros(artifact.plan.arena_bytes)
-        self._bind(artifact.plan.stages)
+        self._artifact = artifact
+        self._loaded = self._load(artifact.plan)
+        arenas = self._loaded.bytecode.arenas
+        self._contexts = Contexts(self._code, arenas, self.threads, max(cores, self.threads))
 
     def restaged(self, stages: tuple[Stage, ...]) -> "CpuExecutor":
         """An executor of other calls, which shares this one's code, memory and threads."""
         other = copy.copy(self)
-        other._bind(stages)
+        other._loaded = self._load(replace(self._artifact.plan, stages=stages))
         return other
 
-    def run(self, stage: int, buffers: Mapping[str, Array]) -> None:
-        self._pool.run(self._stages[stage].table(buffers))
+    def call(self, inputs: tuple[Any, ...], given: Mapping[str, Any] | None) -> list[Any] | None:
+        """All outputs of a plan without fallbacks, or None if the inputs fail any check."""
+        context = self._contexts.take()
+        try:
+            return self._frame(context).call(context.pool, inputs, given)
+        finally:
+            self._contexts.give(context)
 
-    def profile(self, stage: int, buffers: Mapping[str, Array]) -> list[float]:
-        return self._pool.time(self._stages[stage].table(buffers))[0].tolist()
+    @contextmanager
+    def context(self) -> Iterator["_Run"]:
+        context = self._contexts.take()
+        try:
+            yield _Run(self._frame(context), context.pool, self._loaded.memory_bytes)
+        finally:
+            self._contexts.give(context)
 
     def close(self) -> None:
-        self._pool.close()
-        if self._library is not None:
-            self._library.close()
+        """The code is unloaded when the executor is dropped, since a caller may still hold it."""
+        self._contexts.close()
 
-    def _bind(self, stages: tuple[Stage, ...]) -> None:
-        bases = {"weights": self._weights.ctypes.data, "arena": self._arena.ctypes.data}
-        self._stages = [_BoundStage(stage, self._kernels, bases) for stage in stages]
+    def _frame(self, context: CpuContext) -> Frame:
+        frame: Frame | None = context.frames.get(self._loaded)
+        if frame is None:
+            frame = context.frames[self._loaded] = Frame(self._loaded, context.arenas)
+        return frame
+
+    def _load(self, plan: Plan) -> LoadedPlan:
+        reader = partial(read_array, [plan.buffers[name] for name in plan.inputs])
+        return LoadedPlan(
+            plan,
+            assemble(plan, self._artifact.sections, reader),
+            self._code[INTERPRET],
+            np.array([self._code[kernel.symbol] for kernel in plan.kernels], np.uint64),
+            self._artifact.weights,
+            memory_bytes(),
+        )
+
+
+@dataclass(frozen=True)
+class _Run:
+    frame: Frame
+    pool: Pool
+    memory_bytes: int
+
+    def run(self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]) -> None:
+        self.frame.run(self.pool, stage, buffers, sizes)
+
+    def profile(
+        self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]
+    ) -> list[tuple[float, int]]:
+        return self.frame.profile(self.pool, stage, buffers, sizes)
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        # A system that overcommits would grant it, and end the process once it is written.
+        if math.prod(shape) * dtype.itemsize > self.memory_bytes:
+            raise MemoryError
+        return aligned_empty(shape, dtype)

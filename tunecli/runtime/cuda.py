@@ -1,16 +1,21 @@
 """Runs a compiled model's kernels on a GPU, each stage as one CUDA graph."""
 
 import os
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import msgspec
+import numpy as np
 
-from tunecli.artifact.plan import Address, Artifact, Call, Kernel
+from tunecli.artifact.plan import Artifact, Kernel
+from tunecli.artifact.steps import Address, Call
 from tunecli.errors import ModelError
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, Launches
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, Shape
 from tunecli.targets.cuda.devices import gpu_that_runs
 from tunecli.targets.cuda.gpu import Gpu, Graph
 from tunecli.targets.target import CudaTarget
@@ -39,8 +44,12 @@ class CudaExecutor:
         ]
         self._regions = {
             "weights": gpu.allocate(artifact.weights.nbytes),
-            "arena": gpu.allocate(self._plan.arena_bytes),
+            "arena": gpu.allocate(self._plan.arenas[0].at({})[1]),
         }
+        self._sections, self._turn = artifact.sections, threading.Lock()
+        self._scratch = gpu.allocate(
+            max((one.scratch_bytes for one in self._plan.kernels), default=0)
+        )
         gpu.upload(self._regions["weights"], artifact.weights)
         gpu.wait()
         self._copies: dict[str, int] = {}
@@ -50,12 +59,22 @@ class CudaExecutor:
         self._reads = [stage.reads for stage in self._plan.stages]
         self._writes = [stage.writes for stage in self._plan.stages]
 
-    def run(self, stage: int, buffers: Mapping[str, Array]) -> None:
+    @contextmanager
+    def context(self) -> Iterator["CudaExecutor"]:
+        with self._turn:
+            yield self
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def run(self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]) -> None:
         self._send(stage, buffers)
         self._gpu.replay(self._graph(stage))
         self._fetch(stage, buffers)
 
-    def profile(self, stage: int, buffers: Mapping[str, Array]) -> list[float]:
+    def profile(
+        self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]
+    ) -> list[tuple[float, int]]:
         """Each time includes the few microseconds that starting a graph of its own takes."""
         self._send(stage, buffers)
         if stage not in self._single_graphs:
@@ -64,10 +83,11 @@ class CudaExecutor:
             ]
         times = self._gpu.time(self._single_graphs[stage])
         self._fetch(stage, buffers)
-        return times
+        return [(time_s, 1) for time_s in times]
 
     def close(self) -> None:
-        self._gpu.close()
+        with self._turn:
+            self._gpu.close()
 
     def _send(self, stage: int, buffers: Mapping[str, Array]) -> None:
         reads, writes = self._reads[stage], self._writes[stage]
@@ -93,7 +113,7 @@ class CudaExecutor:
 
     def _launch(self, calls: Sequence[Call]) -> None:
         for call in calls:
-            addresses = [self._address(address) for address in call.arguments]
+            addresses = [*map(self._address, call.inputs + call.outputs), self._scratch]
             self._gpu.launch(self._kernels[call.kernel], addresses, {})
 
     def _address(self, address: Address) -> int:
@@ -101,9 +121,10 @@ class CudaExecutor:
         # A misaligned vector load would end the context, and every model that shares it.
         if address.offset % OPERAND_ALIGNMENT and address.buffer not in self._faults:
             raise ModelError("an operand of the model is misaligned for a GPU; compile it again")
-        return (
-            self._copies[address.buffer] if host else self._regions[address.region]
-        ) + address.offset
+        start = self._copies[address.buffer] if host else self._regions[address.region]
+        if address.region == "weights":
+            start += self._sections[address.buffer].offset
+        return start + address.offset
 
 
 def _close_in_owner(gpu: Gpu, owner: int) -> None:

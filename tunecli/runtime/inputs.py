@@ -1,14 +1,16 @@
 """A model's inputs and outputs: how they are described and checked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tunecli.artifact.plan import OPAQUE, HostBuffer, numpy_type
-from tunecli.errors import InputError
+from tunecli.artifact.bytecode import condition_text, lone_symbol, range_text
+from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer, Plan, numpy_type
+from tunecli.errors import InputError, UnsupportedError
 from tunecli.ops.task import Array
+from tunecli.sizes import Size, Symbol, Symbolic, substitute, symbols_in
 from tunecli.suggestions import suggestion
 
 _ONNX_NAMES = {"float32": "float", "float64": "double", OPAQUE: "string"}
@@ -19,14 +21,24 @@ class TensorInfo:
     """An input or an output, with the attributes of onnxruntime's `NodeArg`."""
 
     name: str
-    shape: list[int] | None
-    """None for an output whose shape depends on the data."""
+    shape: list[int | str] | None
+    """An open axis has its name. None where not even the rank is known."""
     dtype: str
     """NumPy's name."""
 
     @classmethod
-    def of(cls, name: str, buffer: HostBuffer) -> "TensorInfo":
-        return cls(name, None if buffer.shape is None else list(buffer.shape), buffer.dtype)
+    def of(cls, name: str, buffer: HostBuffer, declared: Any = None) -> "TensorInfo":
+        """`declared` is the axes as the ONNX file has them, whose names are preferred."""
+        if buffer.shape is None:
+            return cls(name, None, buffer.dtype)
+        names = dict(enumerate(declared or ()))
+        shape: list[int | str] = [
+            (names[axis] if isinstance(names.get(axis), str) else str(size))
+            if isinstance(size, Symbolic)
+            else size
+            for axis, size in enumerate(buffer.shape)
+        ]
+        return cls(name, shape, buffer.dtype)
 
     @property
     def type(self) -> str:
@@ -51,12 +63,89 @@ def conform(name: str, value: Any, buffer: HostBuffer) -> Any:
             f"input {name!r} has dtype {array.dtype} but the model takes {buffer.dtype}; "
             f"convert it with .astype({buffer.dtype!r})"
         )
-    if buffer.shape is not None and array.shape != buffer.shape:
-        raise InputError(
-            f"input {name!r} has shape {list(array.shape)} but the model was compiled for "
-            f"{list(buffer.shape)}; reshape it, or compile again with --input-shapes"
-        )
-    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    # Generated code knows a dtype by its identity, which unpickling does not keep.
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"]).view(dtype)
+
+
+def bind_inputs(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
+    """The symbols' values, by name. Of each input it needs only `shape`."""
+    sizes: dict[str, int] = {}
+    others: list[tuple[str, int, Size, int]] = []
+    for name in plan.inputs:
+        buffer = plan.buffers[name]
+        if buffer.shape is None or buffer.dtype == OPAQUE:
+            continue
+        shape, wanted = inputs[name].shape, buffer.shape
+        if len(shape) != len(wanted) or any(
+            isinstance(size, int) and size != given
+            for size, given in zip(wanted, shape, strict=True)
+        ):
+            raise InputError(
+                f"input {name!r} has shape {list(shape)} but the model was compiled for "
+                f"{list(wanted)}; reshape it, or compile again with --input-shapes"
+            )
+        for axis, (size, given) in enumerate(zip(wanted, shape, strict=True)):
+            if (symbol := lone_symbol(size)) and symbol.name not in sizes:
+                if not symbol.least <= given <= symbol.most:
+                    raise InputError(
+                        f"axis {axis} of input {name!r} ({symbol}) is {given} but the model takes "
+                        f"{range_text(symbol)}; pass such a size, or compile again with --dim"
+                    )
+                sizes[symbol.name] = given
+            elif isinstance(size, Symbolic):
+                others.append((name, axis, size, given))
+    for name, axis, size, given in others:
+        if given != (expected := substitute(size, sizes)):
+            raise InputError(
+                f"axis {axis} of input {name!r} ({size}) is {given} but must be {expected}, since "
+                f"{_origins(plan, symbols_in(size), sizes)}; pass inputs that agree"
+            )
+    for condition in plan.conditions:
+        left, right = substitute((condition.left, condition.right), sizes)
+        if left > right or (left < right and condition.relation == "=="):
+            raise InputError(
+                f"{condition_text(condition)}, but {_origins(plan, symbols_in(condition), sizes)}; "
+                "pass other sizes"
+            )
+    return sizes
+
+
+def bind_results(
+    plan: Plan, step: Fallback, arrays: Mapping[str, Any], sizes: dict[str, int]
+) -> None:
+    """Add the symbols that a fallback's outputs set. Kernels will trust their shapes."""
+    buffers = {name: plan.buffers[name] for name in step.outputs}
+    shapes = {name: one.shape for name, one in buffers.items() if one.shape and one.dtype != OPAQUE}
+    for name, shape in shapes.items():
+        for size, given in zip(shape, arrays[name].shape, strict=False):
+            if (symbol := lone_symbol(size)) and symbol.least <= given <= symbol.most:
+                sizes.setdefault(symbol.name, given)
+    for name, shape in shapes.items():
+        if arrays[name].shape != (expected := substitute(shape, sizes)):
+            raise UnsupportedError(
+                f"node {step.label!r} gave shape {list(arrays[name].shape)} where the model's "
+                f"types promise {list(expected)}; check the shapes that the model declares"
+            )
+
+
+def too_large(plan: Plan, sizes: Mapping[str, int]) -> InputError:
+    worked_out = [one for stage in plan.stages for one in stage.sets if one.name in sizes]
+    largest = sorted(worked_out, key=lambda one: sizes[one.name])[-1:]
+    found = _origins(plan, (*plan.symbols, *largest), sizes)
+    return InputError(
+        f"the run needs more memory than this process may have{found and f' when {found}'}; "
+        "pass smaller inputs, or use a larger machine"
+    )
+
+
+def _origins(plan: Plan, symbols: Iterable[Symbol], sizes: Mapping[str, int]) -> str:
+    """The symbols' values, each with the axis that it came from."""
+    axes: dict[str, str] = {}
+    for name in plan.inputs:
+        for axis, size in enumerate(plan.buffers[name].shape or ()):
+            if symbol := lone_symbol(size):
+                axes.setdefault(symbol.name, f" (axis {axis} of {name!r})")
+    return " and ".join(f"{one} is {sizes[one.name]}{axes.get(one.name, '')}" for one in symbols)
 
 
 def _from_python(array: Array, dtype: np.dtype[Any]) -> Array:

@@ -18,6 +18,8 @@ from tunecli.targets.forks import after_fork
 from tunecli.targets.memory import aligned_zeros
 from tunecli.targets.target import CpuTarget
 
+POOL_SYMBOLS = (START, RUN, STOP)
+
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 
 
@@ -45,14 +47,14 @@ class StepTable:
 
 
 class Pool:
-    """Runs kernels that were built for `threads` threads or more. `code` is a `pool_object`.
+    """Runs kernels that were built for `threads` threads or more. `code` holds a `pool_object`.
 
     Runs from several Python threads take turns. After a fork the child starts its own threads.
     """
 
-    def __init__(self, code: bytes, threads: int) -> None:
+    def __init__(self, code: bytes | LoadedCode, threads: int) -> None:
         self.threads = threads
-        self._library = LoadedCode([code], [START, RUN, STOP])
+        self._library = LoadedCode([code], POOL_SYMBOLS) if isinstance(code, bytes) else code
         signature = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _COUNT, _COUNT, _ADDRESS)
         self._run = signature(self._library[RUN])
         self._turn = threading.RLock()
@@ -71,14 +73,19 @@ class Pool:
     def close(self) -> None:
         """Join the threads. Another run would start them again."""
         with self._turn:
-            if self._join is not None:
-                self._join()
+            join, self._join = self._join, None
+            if join is not None:
+                join()
+
+    def address(self) -> int:
+        """Of the started pool, for generated code that runs it, and that must take turns itself."""
+        if self._join is None:
+            self._start_threads()
+        return self._state
 
     def _call(self, table: StepTable, repeats: int, times: int | None) -> None:
         with self._turn:
-            if self._join is None or not self._join.alive:
-                self._start_threads()
-            self._run(self._state, table.address, table.count, repeats, times)
+            self._run(self.address(), table.address, table.count, repeats, times)
 
     def _start_threads(self) -> None:
         state = aligned_zeros(pool_bytes(self.threads))
@@ -86,6 +93,8 @@ class Pool:
         ctypes.CFUNCTYPE(_COUNT, _ADDRESS, _COUNT)(self._library[START])(self._state, self.threads)
         # The finaliser holds the code and the state until the threads have left them.
         self._join = weakref.finalize(self, _stop, self._library, state, self._turn, os.getpid())
+        # A daemon thread may be in mid-run when the interpreter exits.
+        self._join.atexit = False
 
     def _forget_threads(self) -> None:
         self._turn, self._join = threading.RLock(), None

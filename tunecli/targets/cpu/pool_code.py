@@ -6,10 +6,10 @@
 
 `pool` is `pool_bytes(threads)` zeroed bytes, aligned to 128. A step is two addresses: a kernel and
 its arguments. The caller is thread 0, and every thread walks the whole table, so the only cost
-between two kernels is one barrier. `times` is null, or gets each step's nanoseconds.
+between two kernels is one barrier. `times` is null, or has each step's nanoseconds added to it.
 
-A compiled model carries its own copy of this code and is run by later releases. So the three
-functions and the layout of a step never change, and `pool_bytes` never shrinks.
+A compiled model's kernels are run by later releases, so the words of a member that they read never
+change.
 """
 
 from collections.abc import Iterator
@@ -158,7 +158,8 @@ def _work(k: _Code, module: Module) -> None:
         k.call(kernel, None, arguments, member)
         with k.when(timed):
             now = k.now()
-            k.store(times + (repeat * count + step), now - last.get())
+            spent = times + (repeat * count + step)
+            k.store(spent, k.load(spent) + (now - last.get()))
             last.set(now)
         with k.when(k.load(pool + _TIMED).ne(0)):
             # Were the caller descheduled here, the others would do the next step off the clock.

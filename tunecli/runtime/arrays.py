@@ -1,0 +1,101 @@
+"""NumPy arrays as generated code takes and fills them, at the least cost in Python."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tunecli.artifact.assembler import Assembler, Operand, Value
+from tunecli.artifact.bytecode import Require
+from tunecli.artifact.plan import ALIGNMENT, HostBuffer, numpy_type
+from tunecli.ops.task import Array, Shape
+from tunecli.targets.cpu.interpreter_code import Op, Register
+
+# Fields of PyObject, PyTupleObject and PyArrayObject, whose places every extension module has
+# compiled into it.
+_HEAD = object.__basicsize__
+_TYPE, _ITEMS = _HEAD - 8, tuple.__basicsize__
+_DATA, _RANK, _AXES, _DTYPE, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 5, 6))
+_CONTIGUOUS_AND_ALIGNED = 0x101
+
+_KEPT_BLOCKS = 2
+"""A caller in a loop holds one output while the next is made."""
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, at a third of its cost."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):  # It is read-only or empty.
+        return array.ctypes.data
+
+
+def read_array(
+    inputs: Sequence[HostBuffer], out: Assembler, require: Require, position: int, address: int
+) -> list[Operand]:
+    """Write the code that checks and reads one of a tuple of arrays, the entry's argument.
+
+    In Python that takes a microsecond for each, and a decoder has sixty for every token.
+    """
+    buffer = inputs[position]
+    rank = len(buffer.shape or ())
+    array = out.fetch(Op.LOAD, Value(int(Register.ARGUMENT)), _ITEMS + 8 * position)
+    for field, bits, expected in (
+        (_TYPE, -1, id(np.ndarray)),
+        (_DTYPE, -1, id(numpy_type(buffer.dtype))),
+        (_RANK, 0xFFFFFFFF, rank),
+        (_FLAGS, _CONTIGUOUS_AND_ALIGNED, _CONTIGUOUS_AND_ALIGNED),
+    ):
+        require(
+            Op.REQUIRE_EQUAL, out.fetch(Op.AND, out.fetch(Op.LOAD, array, field), bits), expected
+        )
+    out.emit(Op.LOAD, address, array, _DATA)
+    axes = out.fetch(Op.LOAD, array, _AXES)
+    return [out.fetch(Op.LOAD, axes, 8 * axis) for axis in range(rank)]
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    block = _Block(math.prod(shape) * dtype.itemsize)
+    return np.ndarray(shape, dtype, block.memory, block.start)
+
+
+class _Block:
+    """NumPy aligns to 16 bytes only, and then most vector stores would straddle two lines."""
+
+    __slots__ = ("address", "capacity", "memory", "start", "unused")
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.memory = np.empty(capacity + ALIGNMENT, np.uint8)
+        address = address_of(self.memory)
+        self.start = -address % ALIGNMENT
+        self.address = address + self.start
+        self.unused = sys.getrefcount(self.memory)
+        """The count when no array lies in it. Every view, even of a view, adds one."""
+
+
+class OutputMemory:
+    """One output's arrays, in memory that is used again once the caller has let go of it.
+
+    New memory costs a page fault every 4 KB, which for a decoder's cache is a tenth of a token.
+    """
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self._blocks: list[_Block] = []
+
+    def array(self, shape: Shape, nbytes: int) -> tuple[Array, int]:
+        """With its address."""
+        for block in self._blocks:
+            # A small output that is kept must not hold on to a large block.
+            fits = nbytes <= block.capacity <= 2 * nbytes
+            if fits and sys.getrefcount(block.memory) == block.unused:
+                break
+        else:
+            growing = any(one.capacity < nbytes for one in self._blocks)
+            block = _Block(nbytes + nbytes // 4 * growing)
+            self._blocks = [block, *self._blocks[: _KEPT_BLOCKS - 1]]
+        return np.ndarray(shape, self.dtype, block.memory, block.start), block.address

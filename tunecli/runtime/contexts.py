@@ -1,0 +1,135 @@
+"""Shares a loaded model's cores out among the threads that call it."""
+
+import ctypes
+import threading
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from tunecli.targets.cpu.interpreter_code import RELEASE
+from tunecli.targets.cpu.loader import LoadedCode
+from tunecli.targets.cpu.pool import Pool
+from tunecli.targets.forks import after_fork
+
+_CROWD_LASTS_S = 0.02
+"""A caller that is between two calls still counts for this long."""
+_PATIENCE_S = 0.005
+"""A running thread may take a free core ahead of a sleeping one that has waited less than this."""
+
+
+class CpuContext:
+    """The arenas and the threads of one run at a time."""
+
+    def __init__(self, code: LoadedCode, arenas: int, threads: int) -> None:
+        self.pool = Pool(code, threads)
+        self.arenas = np.zeros((arenas, 2), np.int64)
+        self.frames: dict[Any, Any] = {}
+        """What each executor that shares it keeps here between runs."""
+        self._release = weakref.finalize(self, _release, code, self.arenas)
+        self._release.atexit = False
+
+    def close(self) -> None:
+        self.pool.close()
+        self.frames.clear()
+        self._release()
+
+
+class Contexts:
+    """A lone caller gets `threads` threads. Several split the cores, and beyond those they wait."""
+
+    def __init__(self, code: LoadedCode, arenas: int, threads: int, cores: int) -> None:
+        self._code, self._arenas, self._threads, self._cores = code, arenas, threads, cores
+        self._forget_callers()
+        _all.add(self)
+
+    def take(self) -> CpuContext:
+        """It must be given back."""
+        with self._lock:
+            queue = self._queue
+            if self._busy or queue or self._crowd > 1:
+                self._count_callers(len(self._busy) + len(queue) + 1)
+                if not self._free or (queue and time.monotonic() - queue[0][0] > _PATIENCE_S):
+                    self._wait_in_turn()
+            threads = min(self._threads, self._cores // self._crowd or 1, self._free)
+            if self._idle and self._idle[-1].pool.threads == threads:
+                context = self._idle.pop()
+            else:
+                context = self._resized(threads)
+            self._free -= threads
+            self._busy.add(context)
+            return context
+
+    def give(self, context: CpuContext) -> None:
+        with self._lock:
+            if context not in self._busy:  # It was taken before a fork.
+                return
+            if self._crowd > 1:
+                self._count_callers(len(self._busy) + len(self._queue))
+            self._busy.remove(context)
+            self._idle.append(context)
+            self._free += context.pool.threads
+            if self._queue:
+                self._queue[0][1].notify()
+            if self._closing:
+                self._all_idle.notify_all()
+
+    def close(self) -> None:
+        """Wait for the runs in progress, join the threads and free the arenas."""
+        with self._lock:
+            self._closing = True
+            self._all_idle.wait_for(lambda: not self._busy)
+            while self._idle:
+                self._idle.pop().close()
+
+    def _count_callers(self, callers: int) -> None:
+        now = time.monotonic()
+        if callers >= self._crowd or now - self._crowded_at > _CROWD_LASTS_S:
+            self._crowd, self._crowded_at = callers, now
+
+    def _wait_in_turn(self) -> None:
+        turn = (time.monotonic(), threading.Condition(self._lock))
+        self._queue.append(turn)
+        try:
+            turn[1].wait_for(lambda: self._free and self._queue[0] is turn)
+        finally:
+            self._queue.remove(turn)
+            if self._queue:
+                self._queue[0][1].notify()
+
+    def _resized(self, threads: int) -> CpuContext:
+        """The shares have changed, so idle contexts give their threads up too."""
+        for context in self._idle:
+            context.pool.close()
+        if not self._idle:
+            return CpuContext(self._code, self._arenas, threads)
+        self._idle[-1].pool = Pool(self._code, threads)
+        return self._idle.pop()
+
+    def _forget_callers(self) -> None:
+        self._lock = threading.Lock()
+        self._all_idle = threading.Condition(self._lock)
+        self._idle: list[CpuContext] = []
+        self._busy: set[CpuContext] = set()
+        self._queue: deque[tuple[float, threading.Condition]] = deque()
+        self._free: int = self._cores
+        self._crowd: int = 1
+        """The most callers that there have lately been at once."""
+        self._crowded_at: float = 0.0
+        self._closing = False
+
+
+def _release(code: LoadedCode, arenas: Any) -> None:
+    release = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code[RELEASE])
+    release(arenas.ctypes.data, len(arenas))
+
+
+def _after_fork() -> None:
+    for contexts in _all:
+        contexts._forget_callers()
+
+
+_all: weakref.WeakSet[Contexts] = weakref.WeakSet()
+after_fork(_after_fork)
