@@ -19,6 +19,7 @@ from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.narrow import Formats, narrowed
 from tunecli.schedules.cuda.render import render_cuda, render_emulation, render_ptx
 from tunecli.schedules.registry import space_for
 from tunecli.targets.cuda.architectures import architecture_target
@@ -26,6 +27,7 @@ from tunecli.targets.cuda.compile import compile_for_emulator
 from tunecli.targets.cuda.emulator import Emulator, Region
 
 FUSED = Epilogue(True, "before", "relu")
+GELU = Epilogue(True, "none", "gelu")
 SAME = (Axis(28, 3, 1, 1, 1),) * 2
 HEADS = (0, 64, 768)
 
@@ -50,6 +52,10 @@ TASKS = {
     "deep causal half attention": lambda: Attention(
         4, 8, 1024, 1024, 128, 128, 0.09, *[(1 << 20, 128, 1024)] * 3, causal=True, dtype="float16"
     ),
+    "tf32": lambda: narrowed(Matmul(2048, 1024, 4096, GELU), Formats("tf32")),
+    "bfloat16": lambda: narrowed(Conv(8, SAME, 128, 128, 1, FUSED), Formats(y="bfloat16")),
+    "int8 rows": lambda: narrowed(Matmul(2048, 1024, 4096, GELU), Formats("int8", "rows")),
+    "int8 conv": lambda: narrowed(Conv(8, SAME, 128, 128, 1, FUSED), Formats("int8", "tensor")),
     "softmax": lambda: generic("Softmax", [128, 1000]),
     "split softmax": lambda: generic("Softmax", [2, 1 << 18]),
 }
@@ -73,8 +79,15 @@ def assemble(tmp_path):
     return spilled_bytes
 
 
-@each_target
-@pytest.mark.parametrize("case", TASKS)
+@pytest.mark.parametrize(
+    ("case", "target"),
+    [
+        pytest.param(case, target, id=f"{case}-sm_{target.capability}")
+        for case in TASKS
+        for target in TARGETS
+        if target is not TURING or case not in ("tf32", "bfloat16")
+    ],
+)
 def test_defaults_assemble_and_spill_no_registers(assemble, case, target):
     task = TASKS[case]()
     assert set(assemble(task, space_for(task, target).defaults[0], target)) == {0}

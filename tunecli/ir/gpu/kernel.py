@@ -9,9 +9,9 @@ from tunecli.ir.builder import Builder
 from tunecli.ir.gpu.launch import MOST_FOR_32_BITS, OPERAND_ALIGNMENT, WARP, Launch, Launches
 from tunecli.ir.gpu.mma import Mma
 from tunecli.ir.module import Module
-from tunecli.ir.types import Type
+from tunecli.ir.types import INDEX, Type
 from tunecli.ir.values import Pointer, Scalar, Value
-from tunecli.sizes import MOST_SIZE, Size, Symbol, Symbolic, bounds, maximum, symbols_in, typical
+from tunecli.sizes import MOST_SIZE, Size, Symbol, Symbolic, bounds, symbols_in, typical
 
 GLOBAL, SHARED = 1, 3
 """LLVM's address spaces."""
@@ -69,6 +69,7 @@ class GpuKernel(Builder, ABC):
         self._symbol = symbol
         self._grids: list[Launch] = []
         self._scratch_bytes: Size = 0
+        self._areas: dict[str, Size] = {}
         self._shared_bytes = 0
         self._indexed: dict[Size, None] = {}
         self.index = Type("uint32")
@@ -95,10 +96,12 @@ class GpuKernel(Builder, ABC):
             self._indexed[count] = None
 
     def scratch(self, size: Size, dtype: str = "float32") -> Pointer:
-        """The kernel's one uninitialised buffer, which carries results to later launches."""
-        self._scratch_bytes = maximum(self._scratch_bytes, size * Type(dtype).itemsize)
+        """Uninitialised elements that carry results to later launches. Ask before any launch."""
+        start = -(-self._scratch_bytes // OPERAND_ALIGNMENT) * OPERAND_ALIGNMENT
+        self._scratch_bytes = start + size * Type(dtype).itemsize
         self.will_index(size)
-        return Pointer(self, dtype, "%scratch", GLOBAL)
+        self._areas[name := self.fresh("%area")] = start
+        return Pointer(self, dtype, name, GLOBAL)
 
     @contextmanager
     def launch(
@@ -109,6 +112,7 @@ class GpuKernel(Builder, ABC):
         parts: Size = 1,
         resident: int = 1,
         follows: bool = False,
+        prepares: bool = False,
     ) -> Iterator[Position]:
         """Run the body on each thread of a grid of `blocks` by `parts`.
 
@@ -119,9 +123,15 @@ class GpuKernel(Builder, ABC):
         for earlier in (self.lines, self.prologue, self._slots, self._sizes):
             earlier.clear()
         self._shared_bytes = 0
-        yield Position(*(self.cast(place, self.index.dtype) for place in self._begin()))
+        position = Position(*(self.cast(place, self.index.dtype) for place in self._begin()))
+        for name, start in self._areas.items():
+            scratch, offset = Pointer(self, "uint8", "%scratch", GLOBAL), self.coerce(start, INDEX)
+            self.statement(f"{name} = getelementptr i8, {scratch.typed}, {offset.typed}")
+        yield position
         symbol = f"{self._symbol}_{len(self._grids)}"
-        self._grids.append(Launch(symbol, blocks, parts, threads, self._shared_bytes, follows))
+        self._grids.append(
+            Launch(symbol, blocks, parts, threads, self._shared_bytes, follows, prepares)
+        )
         self._end(self._grids[-1], resident)
 
     def shared(self, size: int, dtype: str = "float32") -> Pointer:

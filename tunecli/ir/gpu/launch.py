@@ -28,6 +28,8 @@ class Launch:
     shared_bytes: int
     follows: bool = False
     """Each block reads only scratch that the same block of earlier launches wrote, in any part."""
+    prepares: bool = False
+    """It comes first, and writes only scratch that any block of a later launch may read."""
 
 
 @dataclass(frozen=True)

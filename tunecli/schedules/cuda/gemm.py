@@ -1,19 +1,21 @@
 """The tiled matrix product behind matmuls, batched matmuls and implicit-GEMM convolutions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import ClassVar
 
 from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.gpu.launch import WARP
+from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.task import Task
 from tunecli.schedules.cuda.gemm_plan import MOST_PARTIAL_SUMS, SUMS_PER_THREAD, GemmPlan
 from tunecli.schedules.cuda.occupancy import sizes_up_to
-from tunecli.schedules.cuda.output import Piece
-from tunecli.schedules.cuda.product import ProductTask, product_of
+from tunecli.schedules.cuda.output import Finish, Piece
+from tunecli.schedules.cuda.product import Product, ProductTask, product_of
 from tunecli.schedules.cuda.staging import Copier, Staging
-from tunecli.schedules.cuda.tensor_tile import FRAGMENT, TensorTile
+from tunecli.schedules.cuda.tensor_tile import FRAGMENT, STEP_BYTES, TensorTile
 from tunecli.schedules.cuda.warp_tiles import FloatTile, WarpTile
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.target import CudaTarget
@@ -35,19 +37,25 @@ class Gemm(Template[ProductTask, CudaTarget]):
     warp_tile: ClassVar[type[WarpTile]] = FloatTile
     dtypes: ClassVar[tuple[str, ...]] = ("float32", "float16")
     warp_rows: ClassVar[tuple[int, ...]] = (8, 16, 32, 64)
-    depths: ClassVar[tuple[int, ...]] = (8, 16, 32)
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
         depthwise = isinstance(task, Conv) and task.depthwise
         return isinstance(task, ProductTask) and task.dtype in self.dtypes and not depthwise
 
+    def product(self, task: ProductTask) -> Product:
+        return product_of(task)
+
+    def depths(self, dtype: str) -> tuple[int, ...]:
+        return (8, 16, 32)
+
     def knobs(self, task: ProductTask, target: CudaTarget) -> Knobs:
-        product = product_of(task)
+        product = self.product(task)
         rows, columns, depth = product.output.rows, product.output.columns, product.a.depth
         stagings = [
-            Staging.of(one, FRAGMENT, FRAGMENT, task.dtype, WARP, target)
-            for one in (product.a, product.b)
+            Staging.of(one, FRAGMENT, FRAGMENT, dtype, WARP, target)
+            for one, dtype in zip((product.a, product.b), product.dtypes, strict=True)
         ]
+        depths = self.depths(product.dtypes[0])
         # Copies through registers run one stage ahead at the most, and deep tiles need too many.
         asynchronous = all(staging.asynchronous for staging in stagings)
         return {
@@ -58,7 +66,7 @@ class Gemm(Template[ProductTask, CudaTarget]):
             ],
             "warp_rows": sizes_up_to(rows, self.warp_rows),
             "warp_columns": sizes_up_to(columns, (16, 32, 64)),
-            "depth": sizes_up_to(depth, self.depths if asynchronous else self.depths[:-1]),
+            "depth": sizes_up_to(depth, depths if asynchronous else depths[:-1]),
             "stages": (2, 3, 4) if asynchronous else (2,),
             "split": [
                 split
@@ -72,38 +80,23 @@ class Gemm(Template[ProductTask, CudaTarget]):
             "tight": (False, True),
         }
 
+    def plan(self, task: ProductTask, config: Config, target: CudaTarget) -> GemmPlan:
+        return GemmPlan(task, self.product(task), config, target, self.warp_tile)
+
     def rejects(self, task: ProductTask, config: Config, target: CudaTarget) -> str | None:
-        return GemmPlan(task, config, target, self.warp_tile).occupancy.rejects()
+        return self.plan(task, config, target).occupancy.rejects()
 
     def features(self, task: ProductTask, config: Config, target: CudaTarget) -> Features:
-        return GemmPlan(task, config, target, self.warp_tile).features()
+        return self.plan(task, config, target).features()
 
     def packers(
         self, task: ProductTask, config: Config, target: CudaTarget
     ) -> Mapping[str, Packer]:
-        return product_of(task).packers
+        return self.product(task).packers
 
     def emit(self, k: GpuKernel, task: ProductTask, config: Config, target: CudaTarget) -> None:
-        plan = GemmPlan(task, config, target, self.warp_tile)
-        partial = k.scratch(plan.partial_sums)
-        resident = plan.occupancy.resident
-        with k.launch(plan.tiles, plan.threads, parts=plan.parts, resident=resident) as at:
-            memory = k.shared(plan.shared_bytes // plan.a.tile.itemsize, task.dtype)
-            corner = _corner(k, plan, at.block)
-            sums = _multiply(k, plan, at, corner, memory)
-            if plan.spare_floats:
-                k.barrier()
-            spare = memory.as_dtype("float32") + at.warp * plan.spare_floats
-            for splitting in k.cases(plan.splitting, (0, 1)):
-                for pieces in sums.results(spare):
-                    if not splitting:
-                        _store(k, plan, corner, pieces)
-                        continue
-                    own = partial + (at.block * plan.split + at.part) * plan.tile_size
-                    for row, column, values in pieces:
-                        k.store(own + (row * plan.columns + column), values)
-        if plan.split > 1:
-            _add_splits(k, plan, partial)
+        plan = self.plan(task, config, target)
+        emit_product(k, plan, k.scratch(plan.partial_sums), Ends())
 
 
 class TensorGemm(Gemm):
@@ -113,7 +106,41 @@ class TensorGemm(Gemm):
     warp_tile = TensorTile
     dtypes = ("float16",)
     warp_rows = (16, 32, 64)
-    depths = (16, 32, 64)
+
+    def depths(self, dtype: str) -> tuple[int, ...]:
+        return tuple(steps * STEP_BYTES // Type(dtype).itemsize for steps in (1, 2, 4))
+
+
+@dataclass(frozen=True)
+class Ends:
+    """What a product reads and writes, where that is not simply its task's operands."""
+
+    a: Pointer | None = None
+    padding: Callable[[], Pointer | None] = lambda: None
+    """Gives a vector of what `a` holds outside its image."""
+    finish: Finish | None = None
+
+
+def emit_product(k: GpuKernel, plan: GemmPlan, partial: Pointer, ends: Ends) -> None:
+    """`partial` is scratch for the plan's partial sums."""
+    resident = plan.occupancy.resident
+    with k.launch(plan.tiles, plan.threads, parts=plan.parts, resident=resident) as at:
+        memory = k.shared(plan.shared_bytes // plan.a.tile.itemsize, plan.a.tile.dtype)
+        corner = _corner(k, plan, at.block)
+        sums = _multiply(k, plan, at, corner, memory, ends)
+        if plan.spare_floats:
+            k.barrier()
+        spare = memory.as_dtype("float32") + at.warp * plan.spare_floats
+        for splitting in k.cases(plan.splitting, (0, 1)):
+            for pieces in sums.results(spare):
+                if not splitting:
+                    _store(k, plan, corner, pieces, ends)
+                    continue
+                own = partial + (at.block * plan.split + at.part) * plan.tile_size
+                for row, column, values in pieces:
+                    k.store(own + (row * plan.columns + column), values)
+    if plan.split > 1:
+        _add_splits(k, plan, partial, ends)
 
 
 def _corner(k: GpuKernel, plan: GemmPlan, block: Value) -> tuple[Value, Value, Value]:
@@ -127,11 +154,19 @@ def _corner(k: GpuKernel, plan: GemmPlan, block: Value) -> tuple[Value, Value, V
 
 
 def _multiply(
-    k: GpuKernel, plan: GemmPlan, at: Position, corner: tuple[Value, Value, Value], memory: Pointer
+    k: GpuKernel,
+    plan: GemmPlan,
+    at: Position,
+    corner: tuple[Value, Value, Value],
+    memory: Pointer,
+    ends: Ends,
 ) -> WarpTile:
     """The main loop: a ring of stages, with later ones in flight while one is multiplied."""
     batch, *edges = corner
-    copiers = [Copier(k, staging, at.thread, batch) for staging in (plan.a, plan.b)]
+    copiers = [
+        Copier(k, plan.a, at.thread, batch, ends.a, ends.padding()),
+        Copier(k, plan.b, at.thread, batch),
+    ]
     asynchronous = plan.a.asynchronous or plan.b.asynchronous
     ahead = plan.stages - 1
     first = at.part * plan.span if plan.split > 1 else k.constant(0, k.index)
@@ -172,7 +207,7 @@ def _multiply(
     return sums
 
 
-def _add_splits(k: GpuKernel, plan: GemmPlan, partial: Pointer) -> None:
+def _add_splits(k: GpuKernel, plan: GemmPlan, partial: Pointer, ends: Ends) -> None:
     """A second launch sums the splits in a fixed order, so results repeat exactly."""
     threads = plan.adding_threads
     parts = plan.tile_size // (threads * SUMS_PER_THREAD)
@@ -183,12 +218,16 @@ def _add_splits(k: GpuKernel, plan: GemmPlan, partial: Pointer) -> None:
         for split in range(1, plan.split):
             total += k.load(first + split * plan.tile_size, SUMS_PER_THREAD)
         piece = Piece(place // plan.columns, place % plan.columns, total)
-        _store(k, plan, _corner(k, plan, at.block), [piece])
+        _store(k, plan, _corner(k, plan, at.block), [piece], ends)
 
 
 def _store(
-    k: GpuKernel, plan: GemmPlan, corner: tuple[Value, Value, Value], pieces: list[Piece]
+    k: GpuKernel,
+    plan: GemmPlan,
+    corner: tuple[Value, Value, Value],
+    pieces: list[Piece],
+    ends: Ends,
 ) -> None:
     batch, top, left = corner
     placed = [Piece(top + row, left + column, sums) for row, column, sums in pieces]
-    plan.product.output.store(k, batch, placed, (plan.rows, plan.columns))
+    plan.product.output.store(k, batch, placed, (plan.rows, plan.columns), ends.finish)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tunecli.ir.gpu.launch import WARP
+from tunecli.ir.types import Type
 from tunecli.schedules.cuda.occupancy import (
     BARRIER_LATENCY,
     L2_BYTES_PER_CYCLE,
@@ -12,7 +13,7 @@ from tunecli.schedules.cuda.occupancy import (
     Occupancy,
     overlapped,
 )
-from tunecli.schedules.cuda.product import ProductTask, product_of
+from tunecli.schedules.cuda.product import Product, ProductTask
 from tunecli.schedules.cuda.staging import Staging
 from tunecli.schedules.cuda.warp_tiles import WarpTile
 from tunecli.schedules.indexing import ceil_div
@@ -31,10 +32,15 @@ _SHARED_BYTES_PER_CYCLE = 128
 
 class GemmPlan:
     def __init__(
-        self, task: ProductTask, config: Config, target: CudaTarget, warp_tile: type[WarpTile]
+        self,
+        task: ProductTask,
+        product: Product,
+        config: Config,
+        target: CudaTarget,
+        warp_tile: type[WarpTile],
     ) -> None:
         self.task, self.target, self.warp_tile = task, target, warp_tile
-        self.product = product = product_of(task)
+        self.product = product
         warps_down, self.warps_across = map(int, config["warps"].split("x"))
         self.warps = warps_down * self.warps_across
         self.threads = self.warps * WARP
@@ -63,8 +69,12 @@ class GemmPlan:
         self.partial_sums = self.tiles * self.split * self.tile_size * self.splitting
         self.adding_threads = min(_ADDING_THREADS, self.tile_size // SUMS_PER_THREAD)
 
-        self.a = Staging.of(product.a, self.rows, self.depth, task.dtype, self.threads, target)
-        self.b = Staging.of(product.b, self.columns, self.depth, task.dtype, self.threads, target)
+        self.a = Staging.of(
+            product.a, self.rows, self.depth, product.dtypes[0], self.threads, target
+        )
+        self.b = Staging.of(
+            product.b, self.columns, self.depth, product.dtypes[1], self.threads, target
+        )
         self.stage_size = self.a.tile.size + self.b.tile.size
         self.spare_floats = warp_tile.spare_floats(self.warp_columns)
         stage_bytes = self.stage_size * self.a.tile.itemsize
@@ -104,7 +114,8 @@ class GemmPlan:
         )
         alone = max(step_busy, SCHEDULERS * arithmetic, 1.5 * instructions) + BARRIER_LATENCY
         step_latency = max(alone, MEMORY_LATENCY / (self.stages - 1))
-        stored = self.tile_size * (4 if self.split > 1 else itemsize) / L2_BYTES_PER_CYCLE
+        result_bytes = 4 if self.split > 1 else Type(self.task.outputs[0].dtype).itemsize
+        stored = self.tile_size * result_bytes / L2_BYTES_PER_CYCLE
         features = self.occupancy.features(
             self.task,
             busy=self.steps * step_busy + stored,

@@ -1,8 +1,8 @@
 """Finished sums go through the fused epilogue and out to global memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tunecli.ir.gpu.kernel import GpuKernel
 from tunecli.ir.values import Value
@@ -12,11 +12,15 @@ from tunecli.schedules.epilogue import apply_epilogue
 
 
 class Piece(NamedTuple):
-    """Float32 sums for neighbouring columns, the first of which is a multiple of their number."""
+    """Sums for neighbouring columns, the first of which is a multiple of their number."""
 
     row: Value
     column: Value
     sums: Value
+
+
+Finish: TypeAlias = Callable[[Value, Value, Value, Value], Value]
+"""From sums and their row, their first channel and their offset in `y`, to what belongs there."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,12 @@ class Output:
     bias_stride: int = 0
 
     def store(
-        self, k: GpuKernel, batch: Value, pieces: Sequence[Piece], tile: tuple[int, int]
+        self,
+        k: GpuKernel,
+        batch: Value,
+        pieces: Sequence[Piece],
+        tile: tuple[int, int],
+        finishing: Finish | None = None,
     ) -> None:
         """Write what lies inside the matrix, of pieces that come from tiles of this shape."""
         finished = []
@@ -46,11 +55,15 @@ class Output:
             if self.columns % tile[1]:
                 column = k.minimum(column, self.columns - sums.type.lanes)
             offset = batch * self.batch_stride + row * self.row_stride + column
-            result = finish(k, self.epilogue, sums, offset, batch * self.bias_stride + column)
+            channel = batch * self.bias_stride + column
+            if finishing is None:
+                result = finish(k, self.epilogue, sums, offset, channel)
+            else:
+                result = finishing(sums, row, channel, offset)
             k.pin(result)
             finished.append((offset, result, inside))
         for offset, result, inside in finished:
-            k.store(k.operands["y"] + offset, result, inside)
+            k.store((k.operands["y"] + offset).as_dtype(result.type.dtype), result, inside)
 
     def _aligned(self, k: GpuKernel, pieces: Sequence[Piece]) -> list[Piece]:
         run = aligned_run(self.columns, self.row_stride, self.batch_stride)

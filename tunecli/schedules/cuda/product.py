@@ -28,6 +28,11 @@ class Product:
     b: Source
     output: Output
     packers: Mapping[str, Packer]
+    dtypes: tuple[str, str]
+
+    @property
+    def sum_dtype(self) -> str:
+        return "int32" if self.dtypes[1] == "int8" else "float32"
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class PackWeight:
 
 @lru_cache(maxsize=256)
 def product_of(task: ProductTask) -> Product:
+    dtypes = (task.dtype, task.dtype)
     if isinstance(task, BatchMatmul):
         *a_batch, a_rows, a_depth = task.a_strides
         *b_batch, b_depth, b_columns = task.b_strides
@@ -69,6 +75,7 @@ def product_of(task: ProductTask) -> Product:
             ),
             Output(task.m, task.n, task.n, task.epilogue, batch_stride=task.m * task.n),
             {},
+            dtypes,
         )
     if isinstance(task, Matmul):
         return Product(
@@ -77,6 +84,7 @@ def product_of(task: ProductTask) -> Product:
             _packed_weight(1, task.k, task.n),
             Output(task.m, task.n, task.n, task.epilogue),
             {"weight": PackWeight(None)} if task.n % _WEIGHT_RUN else {},
+            dtypes,
         )
     windows, columns = Windows(task), task.out_channels // task.groups
     return Product(
@@ -85,6 +93,7 @@ def product_of(task: ProductTask) -> Product:
         _packed_weight(task.groups, task.depth, columns),
         Output(windows.edge, columns, task.out_channels, task.epilogue, columns, columns),
         {"weight": PackWeight(task.groups)},
+        dtypes,
     )
 
 

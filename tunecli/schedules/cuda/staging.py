@@ -128,7 +128,17 @@ class Copier:
     are zeros.
     """
 
-    def __init__(self, k: GpuKernel, staging: Staging, thread: Value, batch: Value) -> None:
+    def __init__(
+        self,
+        k: GpuKernel,
+        staging: Staging,
+        thread: Value,
+        batch: Value,
+        origin: Pointer | None = None,
+        padding: Pointer | None = None,
+    ) -> None:
+        """`origin` takes the place of the source's operand, and `padding` that of zeros."""
+        self._origin, self._padding = origin or k.operands[staging.source.name], padding
         self.k, self.staging, self.batch = k, staging, batch
         self._edge, self._depth = staging.place(thread)
         self._active = thread < staging.vectors if staging.vectors < staging.threads else True
@@ -151,7 +161,9 @@ class Copier:
                 offset, inside = source.locate(self.batch, at_edge, at_depth)
                 if source.depth % staging.tile.depth:
                     inside = every(inside, at_depth < source.depth)
-                origin = k.operands[source.name] + offset
+                origin = self._origin + offset
+                if self._padding and inside is not None:
+                    origin, inside = k.select(inside, origin, self._padding), None
                 if staging.asynchronous:
                     k.start_copy(destination, origin, staging.lanes, inside)
                 else:

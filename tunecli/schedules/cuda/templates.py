@@ -6,11 +6,13 @@ from tunecli.schedules.cuda.attention import FusedAttention, TensorAttention
 from tunecli.schedules.cuda.depthwise import Depthwise
 from tunecli.schedules.cuda.gemm import Gemm, TensorGemm
 from tunecli.schedules.cuda.generic import GenericTemplate
+from tunecli.schedules.cuda.narrow import NarrowGemm
 from tunecli.schedules.template import Template
 
 TEMPLATES: tuple[Template[Any, Any], ...] = (
     Gemm(),
     TensorGemm(),
+    NarrowGemm(),
     Depthwise(),
     FusedAttention(),
     TensorAttention(),

@@ -18,6 +18,8 @@ FRAGMENT = 2 * LINES
 """One `ldmatrix` loads this many rows of `a` or columns of `b`, for one step of depth."""
 STEP_BYTES = 2 * LINE_BYTES
 _PAIR = 2
+_TF32_STEP = 1 << 13
+_NAN = 0x7FC00000
 _STORED = 4
 """The columns in one piece of the results."""
 _PIECES_AT_ONCE = 2
@@ -136,10 +138,12 @@ class TensorTile:
         own = (edge + line, deep) if tile.depth_contiguous else (edge, deep + line)
         first = memory + tile.offset(*own)
         lines = [first + tile.offset(at, depth) for at in range(0, self._shape[side], FRAGMENT)]
-        loaded = map(k.lanes, k.load_matrices(lines, transposed=not tile.depth_contiguous))
+        loaded = k.load_matrices(lines, transposed=not tile.depth_contiguous)
+        if self._form.a == "tf32" and not side:
+            loaded = [_nearest_tf32(k, words) for words in loaded]
         return [
             halves
-            for four in loaded
+            for four in map(k.lanes, loaded)
             for halves in ((four[:2], four[2:]) if side else (four[::2], four[1::2]))
         ]
 
@@ -158,3 +162,9 @@ class TensorTile:
             sums = k.multiply(form, operands(a, form.down, halves), operands(b, 1, halves), sums)
         for variable, total in zip(self._sums, sums, strict=True):
             variable.set(total)
+
+
+def _nearest_tf32(k: GpuKernel, words: Value) -> Value:
+    """`mma` would cut the low bits off. Weights are rounded when they are packed."""
+    x = k.bitcast(words, "float32")
+    return k.select(x.ne(x), _NAN, (words + _TF32_STEP // 2) & -_TF32_STEP)

@@ -66,14 +66,20 @@ class Emulator:
         backwards: bool = False,
         blocks: Sequence[int] | None = None,
     ) -> None:
-        """Run all the launches on uninitialised scratch, or only some blocks of each."""
+        """Run all the launches on uninitialised scratch, or only some blocks of the last ones."""
         launches = self._emulation.launches.at(sizes)
         values = [sizes[name] for name in launches.symbols]
         scratch = aligned_zeros(launches.scratch_bytes)
         scratch.fill(UNINITIALISED)
         regions = [*operands, Region("the scratch", scratch.ctypes.data, scratch.nbytes, True)]
         for launch in launches.grids:
-            self.launch(launch, regions, values, backwards=backwards, blocks=blocks)
+            self.launch(
+                launch,
+                regions,
+                values,
+                backwards=backwards,
+                blocks=None if launch.prepares else blocks,
+            )
 
     def launch(
         self,
@@ -133,9 +139,10 @@ class Emulator:
 
 def sample_of_blocks(launches: Launches, share: float) -> list[int] | None:
     """About a share of the blocks, with the first and the last. None where all have to run."""
-    if not launches.grids:
+    grids = [launch for launch in launches.grids if not launch.prepares]
+    if not grids:
         return None
-    first, *later = launches.grids
+    first, *later = grids
     count = max(2, round(first.blocks * share))
     if count >= first.blocks or not all(
         one.follows and one.blocks == first.blocks for one in later

@@ -1,0 +1,131 @@
+"""Matmul and convolution in tf32, float16, bfloat16 and int8, between float32 or narrow tensors.
+
+The product is the tensor cores' own. Only its two ends differ from a float16 model's.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import cast
+
+import numpy as np
+
+from tunecli.ir.gpu.kernel import GpuKernel
+from tunecli.ir.gpu.mma import mma_for
+from tunecli.ir.values import Pointer, Value
+from tunecli.ops.conv import Conv
+from tunecli.ops.matmul import Matmul
+from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
+from tunecli.ops.quantisation import TOPS
+from tunecli.ops.task import Array, Task
+from tunecli.schedules.cuda import narrow_input
+from tunecli.schedules.cuda.gemm import Ends, TensorGemm, emit_product
+from tunecli.schedules.cuda.narrow_input import NarrowInput, load_floats, rounded, to_levels
+from tunecli.schedules.cuda.occupancy import LAUNCH_S
+from tunecli.schedules.cuda.output import Finish
+from tunecli.schedules.cuda.product import Product, ProductTask, product_of
+from tunecli.schedules.cuda.sources import Strided
+from tunecli.schedules.cuda.staging import VECTOR_BYTES
+from tunecli.schedules.epilogue import apply_epilogue
+from tunecli.schedules.indexing import round_up
+from tunecli.schedules.template import Config, Features, Packer
+from tunecli.targets.cuda.architectures import architecture
+from tunecli.targets.target import CudaTarget
+
+
+class NarrowGemm(TensorGemm):
+    name = "cuda_narrow_gemm"
+    precisions = ("tf32", "float16", "bfloat16", "int8")
+
+    def supports(self, task: Task, target: CudaTarget) -> bool:
+        return (
+            isinstance(task, NarrowMatmul | NarrowConv)
+            and not (isinstance(task, Conv) and task.depthwise)
+            and mma_for(narrow_input.dtype(task), task.formats.weight, target.capability)
+            is not None
+        )
+
+    def product(self, task: ProductTask) -> Product:
+        return _product(cast(Narrow, task))
+
+    def features(self, task: ProductTask, config: Config, target: CudaTarget) -> Features:
+        features = super().features(task, config, target)
+        launches = narrow_input.launches(cast(Narrow, task))
+        moved = launches * task.inputs[0].nbytes
+        converting_s = launches * LAUNCH_S + moved / architecture(target).memory_bytes_per_s
+        return replace(features, estimate_s=features.estimate_s + converting_s)
+
+    def emit(self, k: GpuKernel, task: ProductTask, config: Config, target: CudaTarget) -> None:
+        plan = self.plan(task, config, target)
+        partial = k.scratch(plan.partial_sums, plan.product.sum_dtype)
+        source = narrow_input.emit(k, cast(Narrow, task))
+        finish = _finishing(k, cast(Narrow, task), source)
+        emit_product(k, plan, partial, Ends(source.elements, source.padding, finish))
+
+
+@lru_cache(maxsize=256)
+def _product(task: Narrow) -> Product:
+    wide, (groups, _, channels) = task.wide, narrow_input.channels(task)
+    if isinstance(wide, Matmul):
+        product = product_of(replace(wide, k=channels))
+    else:
+        product = product_of(replace(wide, in_channels=groups * channels, planar_input=False))
+    columns, depth = product.output.columns, round_up(product.a.depth, VECTOR_BYTES)
+    weight = Strided("weight", columns, depth, depth, 1, (groups,), (columns * depth,), True)
+    packers: dict[str, Packer] = {"weight": PackByColumns(isinstance(wide, Conv), channels, depth)}
+    if any(operand.name == "x_zero" for operand in task.inputs):
+        packers["x_zero"] = narrow_input.with_padding
+    dtypes = narrow_input.dtype(task), task.formats.weight
+    return replace(product, b=weight, packers=packers, dtypes=dtypes)
+
+
+@dataclass(frozen=True)
+class PackByColumns:
+    """To `[columns, depth]`, padded with zeros. A depth is the taps, and then the channels."""
+
+    convolution: bool
+    channels: int
+    depth: int
+
+    def __call__(self, weight: Array) -> Array:
+        taps = np.moveaxis(weight, 1, -1) if self.convolution else weight.T
+        packed = np.zeros((len(taps), self.depth), weight.dtype)
+        taps = taps.reshape(len(taps), -1, taps.shape[-1])
+        places = np.arange(taps.shape[1])[:, None] * self.channels + np.arange(taps.shape[2])
+        packed[:, places] = taps
+        return packed
+
+
+def _finishing(k: GpuKernel, task: Narrow, source: NarrowInput) -> Finish:
+    formats, operands = task.formats, k.operands
+
+    def finish(sums: Value, row: Value, channel: Value, offset: Value) -> Value:
+        def of_channels(name: str) -> Value:
+            return k.load(operands[name] + channel, sums.type.lanes)
+
+        def of_row(first: Pointer) -> Value:
+            return k.load(first + row if formats.scaling == "rows" else first)
+
+        value = sums
+        if source.zero is not None:
+            value -= of_channels("weight_sums") * of_row(source.zero)
+            value = k.cast(value, "float32") * of_channels("scale")
+        if source.scale is not None:
+            value *= of_row(source.scale)
+        if task.epilogue.bias:
+            value += of_channels("bias")
+        if formats.rounded_sum:
+            gain, zero = k.load(operands["sum_gain"]), k.load(operands["sum_zero"])
+            value = k.cast(to_levels(k, value * gain, zero, "uint8") - zero, "float32") / gain
+        residual = None
+        if "residual" in operands:
+            residual = load_floats(k, operands["residual"] + offset, sums.type.lanes)
+            if formats.residual in TOPS:
+                residual -= k.cast(k.load(operands["residual_zero"]), "float32")
+                residual *= of_channels("residual_scale")
+        value = apply_epilogue(k, task.epilogue, value, residual)
+        if formats.y not in TOPS:
+            return rounded(k, value, formats.y)
+        levels = to_levels(k, value * of_channels("y_gain"), k.load(operands["y_zero"]), formats.y)
+        return k.cast(levels, formats.y)
+
+    return finish

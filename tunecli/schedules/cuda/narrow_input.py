@@ -1,0 +1,220 @@
+"""A narrow task's input as the tensor cores take it: rounded, channels last, and in whole words.
+
+Launches of their own convert it into scratch, unless it can be read where it lies.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunecli.ir.gpu.kernel import GpuKernel, Position
+from tunecli.ir.gpu.launch import WARP
+from tunecli.ir.half import from_bfloat16_bits, to_bfloat16_bits
+from tunecli.ir.values import Pointer, Value
+from tunecli.ops.conv import Conv
+from tunecli.ops.narrow import Narrow
+from tunecli.ops.quantisation import LEAST_SPREAD, ROW_STEPS, TOPS
+from tunecli.ops.task import Array
+from tunecli.schedules.cuda.sources import unravel
+from tunecli.schedules.cuda.staging import VECTOR_BYTES
+from tunecli.schedules.indexing import ceil_div, round_up
+from tunecli.sizes import maximum, minimum
+
+_RUN = 4
+"""The channels that a thread converts at once. Even as bytes they fill a word."""
+_THREADS = 128
+_WARPS = _THREADS // WARP
+_MOST_RANGE_BLOCKS = 256
+_PADDING = VECTOR_BYTES // 4
+_EVERY_BYTE = 0x01010101
+
+
+@dataclass(frozen=True)
+class NarrowInput:
+    elements: Pointer
+    zero: Pointer | None = None
+    """The int32 zero point, or each row's."""
+    scale: Pointer | None = None
+    """The scale that was found at run time, or each row's."""
+    padded: bool = False
+    """The zero point is laid out by `with_padding`."""
+
+    def padding(self) -> Pointer | None:
+        """What windows read outside the image, if not zeros."""
+        return (self.zero + _PADDING).as_dtype("uint8") if self.zero and self.padded else None
+
+
+def dtype(task: Narrow) -> str:
+    """What the product reads. It rounds a float32 to tf32 itself."""
+    return task.formats.levels if task.formats.integer else task.formats.weight
+
+
+def channels(task: Narrow) -> tuple[int, int, int]:
+    """The groups, and the channels of each before and after they are padded."""
+    groups = task.groups if isinstance(task, Conv) else 1
+    own = task.channels[0] // groups
+    return groups, own, round_up(own, _RUN)
+
+
+def launches(task: Narrow) -> int:
+    """How many come before the product."""
+    _, own, padded = channels(task)
+    if task.formats.x == dtype(task) and own == padded and not _is_planar(task):
+        return 0
+    return 1 + (task.formats.integer and task.formats.scaling == "tensor")
+
+
+def with_padding(zero: Array) -> Array:
+    """The int32, and from `_PADDING` on a vector of it as bytes."""
+    return np.append(
+        np.repeat(zero, _PADDING), np.full(VECTOR_BYTES, zero, np.uint8).view(np.int32)
+    )
+
+
+def emit(k: GpuKernel, task: Narrow) -> NarrowInput:
+    known = k.operands.get("x_zero")
+    elements = _Conversion(k, task) if launches(task) else None
+    if elements and task.formats.integer and known is None:
+        return elements.by_rows() if task.formats.scaling == "rows" else elements.by_tensor()
+    source = elements.by_constants() if elements else k.operands["x"]
+    return NarrowInput(source, known, padded=True)
+
+
+def load_floats(k: GpuKernel, first: Pointer, lanes: int) -> Value:
+    if first.dtype == "bfloat16":
+        return from_bfloat16_bits(k, k.load(first.as_dtype("uint16"), lanes))
+    return k.cast(k.load(first, lanes), "float32")
+
+
+def rounded(k: GpuKernel, x: Value, dtype: str) -> Value:
+    """As a float dtype. A bfloat16 is given as its bits."""
+    return to_bfloat16_bits(k, x) if dtype == "bfloat16" else k.cast(x, dtype)
+
+
+def to_levels(k: GpuKernel, scaled: Value, zero: Value, dtype: str) -> Value:
+    """`round(scaled) + zero`, as int32 within what an unsigned dtype stores."""
+    steps = k.intrinsic("roundeven", scaled) + k.cast(zero, "float32")
+    return k.cast(k.minimum(k.maximum(steps, 0), TOPS[dtype]), "int32")
+
+
+class _Conversion:
+    def __init__(self, k: GpuKernel, task: Narrow) -> None:
+        self.k, self.task = k, task
+        self.groups, self.own, self.padded = channels(task)
+        self.rows = task.inputs[0].size // task.channels[0]
+        self.per_row = self.groups * self.padded // _RUN
+        self.runs = self.rows * self.per_row
+        self.result = k.scratch(self.runs * _RUN, dtype(task))
+
+    def by_constants(self) -> Pointer:
+        k = self.k
+        with k.launch(ceil_div(self.runs, _THREADS), _THREADS, prepares=True) as at:
+            run = at.block * _THREADS + at.thread
+            with k.when(run < self.runs):
+                x = self._x(run)
+                if "x_gain" in k.operands:
+                    scaled = x * self._of_channels("x_gain", run)
+                    x = to_levels(k, scaled, k.load(k.operands["x_zero"]), dtype(self.task))
+                self._store(run, x)
+        return self.result
+
+    def by_rows(self) -> NarrowInput:
+        """A warp takes each row."""
+        k = self.k
+        zeros, scales = k.scratch(self.rows, "int32"), k.scratch(self.rows)
+
+        def smoothed(run: Value) -> Value:
+            centred = self._x(run) - self._of_channels("x_mean", run)
+            return centred * self._of_channels("x_gain", run)
+
+        with k.launch(ceil_div(self.rows, _WARPS), _THREADS, prepares=True) as at:
+            row = at.block * _WARPS + at.warp
+            with k.when(row < self.rows):
+                runs = (row * self.per_row + at.lane, (row + 1) * self.per_row, WARP)
+                low, high = self._range(smoothed, *runs)
+                gain = ROW_STEPS / k.maximum(high - low, LEAST_SPREAD)
+                zero = to_levels(k, -low * gain, k.constant(0), "uint8")
+                with k.when(at.lane.eq(0)):
+                    k.store(zeros + row, zero)
+                    k.store(scales + row, 1 / gain)
+                with k.loop(*runs) as run:
+                    self._store(run, to_levels(k, smoothed(run) * gain, zero, "uint8"))
+        return NarrowInput(self.result, zeros, scales)
+
+    def by_tensor(self) -> NarrowInput:
+        """As DynamicQuantizeLinear. Warps find the ranges of their shares, and then all of them."""
+        k = self.k
+        blocks = minimum(ceil_div(self.runs, _THREADS), _MOST_RANGE_BLOCKS)
+        ends = k.scratch(2 * _WARPS * _MOST_RANGE_BLOCKS)
+        zeros, scales = k.scratch(2 * _PADDING, "int32"), k.scratch(1)
+
+        def shared_out(at: Position) -> tuple[Value, int, int]:
+            return at.block * _THREADS + at.thread, self.runs, blocks * _THREADS
+
+        with k.launch(blocks, _THREADS, prepares=True) as at:
+            found = k.joined(self._range(self._x, *shared_out(at)))
+            k.store(ends + 2 * (at.block * _WARPS + at.warp), found, at.lane.eq(0))
+        # An empty image may still have padding to read.
+        with k.launch(maximum(blocks, 1), _THREADS, prepares=True) as at:
+            warps = (at.lane, blocks * _WARPS, WARP)
+            low, high = self._range(lambda warp: k.load(ends + 2 * warp, 2), *warps)
+            scale = (high - low) / TOPS["uint8"]
+            scale = k.select(scale.eq(0), 1.0, scale)
+            zero = to_levels(k, -low / scale, k.constant(0), "uint8")
+            with k.when((at.block | at.thread).eq(0)):
+                k.store(zeros, zero)
+                k.store(zeros + _PADDING, k.broadcast(zero * _EVERY_BYTE, _PADDING))
+                k.store(scales, scale)
+            with k.loop(*shared_out(at)) as run:
+                self._store(run, to_levels(k, self._x(run) / scale, zero, "uint8"))
+        return NarrowInput(self.result, zeros, scales, padded=True)
+
+    def _range(
+        self, values: Callable[[Value], Value], first: Value, end: Value | int, step: int
+    ) -> tuple[Value, Value]:
+        """The least and the greatest of zero and a warp's values. The latter is NaN if any is."""
+        k = self.k
+        least, greatest, lost = (k.variable(0.0) for _ in range(3))
+        with k.loop(first, end, step) as at:
+            for value in k.lanes(values(at)):
+                least.set(k.minimum(least.get(), value))
+                greatest.set(k.maximum(greatest.get(), value))
+                lost.set(k.fma(value, 0.0, lost.get()))
+        low, high = least.get(), greatest.get() + lost.get()
+        for distance in (1, 2, 4, 8, 16):
+            low, other = k.minimum(low, k.swap(low, distance)), k.swap(high, distance)
+            high = k.select(other.ne(other), other, k.maximum(high, other))
+        return low, high
+
+    def _x(self, run: Value) -> Value:
+        task, x, row = self.task, self.k.operands["x"], run // self.per_row
+        if not (isinstance(task, Conv) and task.planar_input):
+            return self._read(x + row * task.channels[0], run, 1)
+        pixels = math.prod(task.sizes)
+        image, pixel = unravel(row, (task.batch, pixels))
+        return self._read(x + (image * (self.own * pixels) + pixel), run, pixels)
+
+    def _of_channels(self, name: str, run: Value) -> Value:
+        return self._read(self.k.operands[name], run, 1)
+
+    def _read(self, row: Pointer, run: Value, stride: int) -> Value:
+        """A run's channels as float32. Those that pad a group are zero."""
+        k = self.k
+        group, first = unravel(run % self.per_row * _RUN, (self.groups, self.padded))
+        if stride == 1 and self.own == self.padded:
+            return load_floats(k, row + (group * self.own + first), _RUN)
+        values = []
+        for channel in (first + lane for lane in range(_RUN)):
+            place = (group * self.own + k.minimum(channel, self.own - 1)) * stride
+            values.append(k.select(channel < self.own, load_floats(k, row + place, 1), 0.0))
+        return k.joined(values)
+
+    def _store(self, run: Value, values: Value) -> None:
+        stored = rounded(self.k, values, self.result.dtype)
+        self.k.store((self.result + run * _RUN).as_dtype(stored.type.dtype), stored)
+
+
+def _is_planar(task: Narrow) -> bool:
+    return isinstance(task, Conv) and task.planar_input
