@@ -23,14 +23,15 @@ _MOVES = ("DepthToSpace", "MaxPool", "Reshape", "Slice", "Transpose")
 
 
 def respell_quantised(graph: Graph) -> None:
-    if not any(kind.dtype in _BYTES for kind in graph.types.values()):
+    if not any(kind.dtype in (*_BYTES, "int4", "uint4") for kind in graph.types.values()):
         return
     dynamic = dynamic_quantisers(graph)
     rewrite(graph, lambda editor, node: _from_integer_operator(editor, node, dynamic))
     rewrite(graph, _with_whole_weights)
     rewrite(graph, _unsigned)
     rewrite(graph, _without_round_trip)
-    rewrite(graph, _folded)
+    tables = {node.inputs[0] for node in graph.nodes if node.is_a("Gather")}
+    rewrite(graph, lambda editor, node: None if node.output in tables else _folded(editor, node))
 
 
 def dynamic_quantisers(graph: Graph) -> dict[str, Node]:
@@ -208,6 +209,21 @@ def _without_round_trip(editor: Editor, node: Node) -> str | None:
 
 def _folded(editor: Editor, node: Node) -> str | None:
     """The weights that import left as integers, and whatever is computed from them alone."""
-    if node.task is not None or not (arrays := fold(node, editor.graph)):
+    graph = editor.graph
+    if node.task is not None or not all(name in graph.constants for name in node.reads):
         return None
-    return editor.graph.new_constant(node.output, arrays[0])
+    if not node.is_a("DequantizeLinear"):
+        arrays = fold(node, graph)
+        return graph.new_constant(node.output, arrays[0]) if arrays else None
+    codes, *given = (graph.constants[name].astype(np.float32) for name in node.reads)
+    axis, block = node.attributes.get("axis", 1), node.attributes.get("block_size")
+
+    def spread(parameter: Array) -> Array:
+        if parameter.size == 1:
+            return parameter.reshape(())
+        if block:
+            return parameter.take(np.arange(codes.shape[axis]) // block, axis)
+        return parameter.reshape(-1, *(1,) * (codes.ndim - 1 - axis % codes.ndim))
+
+    scale, *zero = map(spread, given)
+    return editor.constant((codes - sum(zero)) * scale, editor.dtype(node.output))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tunecli.graph.lowering.expression import Expr, apply, cast, constant
+from tunecli.graph.lowering.expression import Expr, apply, cast, constant, select
 from tunecli.graph.lowering.indices import Index, Indices
 from tunecli.graph.lowering.operators.elementwise import clip
 from tunecli.graph.lowering.operators.products import (
@@ -72,7 +72,7 @@ def quantise_dynamically(call: Call) -> list[Tensor | None]:
 
     everything = Row(x, (Index(),) * x.rank, range(x.rank))
     low, high = (scalar(apply(end, everything.reduce(end), 0)) for end in ("min", "max"))
-    scale = scalar(apply("select", high.equals(low), constant(1, "float32"), (high - low) / 255))
+    scale = scalar(select(high.equals(low), constant(1, "float32"), (high - low) / 255))
     zero = scalar(apply("round", clip(apply("neg", low) / scale, 0, 255)))
     return call.results(
         lambda at: _quantise(x(at) / scale, zero, "uint8"), lambda _: scale, lambda _: zero

@@ -1,0 +1,128 @@
+from dataclasses import replace
+from functools import cache
+
+import msgspec
+import numpy as np
+import pytest
+
+from tests.graph.import_harness import Sketch
+from tests.graph.lowering.running import program_of
+from tests.kernel_harness import host_targets
+from tunecli.compiler.compile import compile_program
+from tunecli.graph.precision.calibration import Statistics
+from tunecli.graph.precision.formats import paying_formats
+from tunecli.graph.precision.layers import Layers
+from tunecli.ops.narrow import Narrow
+from tunecli.targets.target import CpuTarget
+
+HOST = host_targets()[0]
+
+
+def run(program, feeds):
+    with compile_program(program, HOST) as model:
+        return [dict(zip(program.outputs, model.run(None, feed), strict=True)) for feed in feeds]
+
+
+class Case:
+    def __init__(self, m, y, offset=0.0):
+        self.program, self.output = program_of(m.model(y)), y
+        self.layers = Layers(self.program, HOST)
+        ((name, x),) = m.feeds.items()
+        *seen, self.unseen = ({name: m.random(*x.shape) + offset} for _ in range(5))
+        observer = self.layers.observer()
+        for feed, outputs in zip(seen, run(self.layers.observed(), seen), strict=True):
+            observer.add(outputs, feed)
+        stored = msgspec.json.encode(observer.calibration())
+        self.calibration = msgspec.json.decode(stored, type=dict[str, Statistics])
+        self.expected = run(self.program, [self.unseen])[0][y]
+
+    def everywhere(self, precision, calibrated=True):
+        chosen = dict.fromkeys(self.layers.formats, precision)
+        program = self.layers.program(chosen, self.calibration if calibrated else {})
+        assert len(self.layers.origins(chosen)) == len(program.steps)
+        return program
+
+    def error(self, program):
+        got = run(program, [self.unseen])[0][self.output]
+        return np.linalg.norm(got - self.expected) / np.linalg.norm(self.expected)
+
+
+@cache
+def convolutions():
+    m = Sketch()
+    x = m.Relu(m.Conv(m.input(1, 3, 64, 64), m.random(8, 3, 3, 3) / 5, m.random(8), pads=[1] * 4))
+    y = m.Relu(m.Conv(x, m.random(32, 8, 1, 1) / 3))
+    y = m.Relu(m.Conv(y, m.random(32, 1, 3, 3) / 3, m.random(32), pads=[1] * 4, group=32))
+    return Case(m, m.Add(m.Conv(y, m.random(8, 32, 1, 1) / 6), x))
+
+
+@pytest.mark.parametrize(
+    ("precision", "stored", "most"),
+    [("int8", "uint8", 0.03), ("int16", "uint16", 0.003), ("bfloat16", "bfloat16", 0.008)],
+)
+def test_activations_stay_narrow_between_convolutions(precision, stored, most):
+    case = convolutions()
+    assert [task.kind for task in case.program.tasks()] == ["conv", "separable"]
+    program = case.everywhere(precision)
+    formats = [step.task.formats for step in program.steps if isinstance(step.task, Narrow)]
+    assert [one.x for one in formats] == ["float32", stored, stored, stored]
+    assert formats[-1].residual == stored and formats[-1].y == "float32"
+    assert 0 < case.error(program) < most
+
+
+def test_without_samples_a_convolution_finds_its_scale_as_it_runs():
+    case = convolutions()
+    assert 0 < case.error(case.everywhere("int8", calibrated=False)) < 0.03
+
+
+def test_choosing_nothing_changes_nothing():
+    case = convolutions()
+    assert case.layers.program({}).steps == case.everywhere("float32").steps == case.program.steps
+
+
+def test_a_layer_s_steps_stand_in_for_its_float32_step():
+    case = convolutions()
+    program, options = case.layers.side_by_side(case.calibration, ("int8",))
+    name, position = list(case.layers.steps.items())[-1]
+    steps = (*program.steps[:position], *options[name, "int8"], *program.steps[position + 1 :])
+    assert 0 < case.error(replace(program, steps=steps)) < 0.03
+
+
+@cache
+def offset_matmul():
+    """As in a transformer, one channel is a large constant that the bias takes away again."""
+    m, offset = Sketch(), np.float32(np.arange(96) == 5) * 200
+    weight = m.random(96, 40)
+    return Case(m, m.Sub(m.MatMul(m.input(16, 96), weight), offset @ weight), offset)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.03), ("int16", 3e-4)])
+def test_calibration_keeps_a_large_channel_from_drowning_the_rest(precision, most):
+    case = offset_matmul()
+    blind = case.error(case.everywhere(precision, calibrated=False))
+    assert case.error(case.everywhere(precision)) < min(most, blind / 5)
+
+
+def test_int4_weights():
+    m = Sketch()
+    case = Case(m, m.MatMul(m.input(3, 70), m.random(70, 20)))
+    assert 0.03 < case.error(case.everywhere("int4")) < 0.12
+
+
+def test_a_weight_that_is_not_finite_stays_in_float32():
+    m = Sketch()
+    y = m.MatMul(m.input(3, 8), np.where(np.eye(8), np.inf, m.random(8, 8)).astype(np.float32))
+    assert not Layers(program_of(m.model(y)), HOST).formats
+
+
+@pytest.mark.parametrize(
+    ("features", "formats"),
+    [
+        (("avx", "avx2", "fma"), {"int16", "int8"}),
+        (("avx512f", "avx512bw", "avx512vnni", "avx512bf16"), {"bfloat16", "int16", "int8"}),
+        (("neon",), set()),
+        (("neon", "dotprod"), {"int8"}),
+    ],
+)
+def test_only_formats_with_an_instruction_pay(features, formats):
+    assert set(paying_formats(CpuTarget("", "", features, 1))) == {*formats, "int4"}
