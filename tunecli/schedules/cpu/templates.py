@@ -3,6 +3,7 @@
 from typing import Any
 
 from tunecli.schedules.cpu import generic
+from tunecli.schedules.cpu.amx import Amx
 from tunecli.schedules.cpu.attention import DecodingAttention, FusedAttention
 from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
 from tunecli.schedules.cpu.blockwise import Blockwise
@@ -16,6 +17,7 @@ from tunecli.schedules.template import Template
 TEMPLATES: tuple[Template[Any, Any], ...] = (
     Direct(),
     NarrowDirect(),
+    Amx(),
     Winograd(),
     CompactWinograd(),
     Depthwise(),

@@ -1,0 +1,82 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.amx_emulation import emulate_amx
+from tests.kernel_harness import assert_matches_reference, host_targets, random_config
+from tests.schedules.cpu.test_narrow import EXAMPLES, narrow_tasks
+from tunecli.ops.conv import Axis, Conv
+from tunecli.ops.epilogue import Epilogue
+from tunecli.ops.matmul import Matmul
+from tunecli.ops.narrow import Formats, narrowed
+from tunecli.schedules.registry import space_for
+from tunecli.schedules.render import render_cpu
+from tunecli.sizes import Symbol
+from tunecli.targets.cpu.compile import compile_assembly
+from tunecli.targets.target import CpuTarget
+
+AMX = ("amx-bf16", "amx-int8", "amx-tile")
+VECTORS = ("avx", "avx2", "avx512bf16", "avx512bw", "avx512f", "avx512vl", "avx512vnni", "fma")
+CHIP = CpuTarget("x86_64-linux-gnu", "sapphirerapids", (*AMX, *VECTORS), 2)
+FORMATS = {"int8": Formats("int8", "tensor"), "bfloat16": Formats("bfloat16")}
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """This machine, with AMX's instructions in portable code."""
+    host = host_targets()[0]
+    if host.architecture != "x86_64":
+        pytest.skip("LLVM knows AMX's features only on x86")
+    emulate_amx(monkeypatch)
+    return replace(host, features=(*host.features, *AMX))
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+@settings(
+    max_examples=2 * EXAMPLES,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(data=st.data())
+def test_random_configs_match_the_reference(emulated, precision, data):
+    task = data.draw(narrow_tasks(precision).filter(lambda task: getattr(task, "groups", 1) == 1))
+    config = random_config(task, emulated, "amx", data.draw(st.integers(0, 1000)))
+    assert space_for(task, emulated).features(config).estimate_s > 0
+    assert_matches_reference(task, config, emulated)
+
+
+@pytest.mark.parametrize("formats", [Formats("int8", "rows"), Formats("bfloat16")])
+def test_a_matmul_of_any_size(emulated, formats):
+    task = narrowed(Matmul(Symbol("m", 0, 999, 128).size, 70, 50, Epilogue(True)), formats)
+    config = {"template": "amx", "version": 1, "blocks": 2, "panels": 1}
+    for rows in (0, 1, 15, 16, 17, 31, 32, 33, 64, 65, 131):
+        assert_matches_reference(task, config, emulated, at={"m": rows})
+
+
+@pytest.mark.parametrize("channels", [3, 68])
+def test_a_padded_convolution_of_any_size(emulated, channels):
+    axes = tuple(Axis(Symbol(name, 1, 99, 20).size, 3, 1, 1, 1) for name in "hw")
+    task = narrowed(Conv(2, axes, channels, 33, epilogue=Epilogue(True)), FORMATS["int8"])
+    config = random_config(task, emulated, "amx", 0)
+    for height, width in [(1, 1), (5, 7)]:
+        assert_matches_reference(task, config, emulated, at={"h": height, "w": width})
+
+
+@pytest.mark.parametrize(("precision", "product"), [("int8", "tdpbusd"), ("bfloat16", "tdpbf16ps")])
+def test_the_real_instructions_are_tried_but_are_never_the_default(precision, product):
+    task = narrowed(Matmul(512, 1024, 1024), FORMATS[precision])
+    usual, amx = space_for(task, CHIP).defaults
+    assert (usual["template"], amx["template"]) == ("narrow", "amx")
+    assembly = compile_assembly(CHIP, render_cpu(task, amx, CHIP).text)
+    assert f"{product}\t%tmm7, %tmm5, %tmm3" in assembly
+    for name in ("ldtilecfg", "tilerelease"):
+        assert assembly.count(name) == 1
+    assert all(name in assembly for name in ("tilezero", "tileloadd", "tilestored"))
+
+
+def test_a_stored_config_does_not_apply_where_amx_is_withheld():
+    task = narrowed(Matmul(64, 64, 64), FORMATS["int8"])
+    config = space_for(task, CHIP).defaults[1]
+    assert space_for(task, replace(CHIP, features=VECTORS)).current(config) is None
