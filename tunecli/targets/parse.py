@@ -1,7 +1,7 @@
 """Targets as users write them, in TVM's spelling."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tunecli.errors import TargetError
@@ -23,6 +23,18 @@ _TRIPLE = re.compile(
 )
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _BASELINES = {"x86_64": ("x86-64", "sse2"), "aarch64": ("generic", "neon")}
+_PORTABLE = {
+    "x86_64": (
+        ("x86-64-v2", ""),
+        ("x86-64-v3", ""),
+        ("x86-64-v3", "+avxvnni"),
+        ("x86-64-v4", ""),
+        ("x86-64-v4", "+avx512vnni"),
+        ("x86-64-v4", "+avx512vnni,+avx512bf16"),
+    ),
+    "aarch64": (("generic", ""), ("generic", "+dotprod"), ("generic", "+dotprod,+i8mm,+bf16")),
+}
+"""The CPUs and attributes that `portable` stands for: each vector width and each dot product."""
 
 
 def parse_target(text: str = "llvm", threads: int | None = None) -> Target:
@@ -31,12 +43,33 @@ def parse_target(text: str = "llvm", threads: int | None = None) -> Target:
     return _cpu_target(options) if kind == "llvm" else _cuda_target(options)
 
 
+def parse_targets(texts: Iterable[str], threads: int | None = None) -> tuple[Target, ...]:
+    """The distinct targets of one file. Any text may be `portable`, with the options of `llvm`."""
+    targets: list[Target] = []
+    for text in texts:
+        kind, *rest = text.split(maxsplit=1) or [""]
+        if kind.lower() == "portable":
+            targets += _portable_targets(split_target(" ".join(["llvm", *rest]), threads)[1])
+        else:
+            targets.append(parse_target(text, threads))
+    distinct = tuple(dict.fromkeys(targets))
+    if not distinct:
+        raise TargetError(f"no target is named; give one {_EXAMPLES}")
+    if len(distinct) > 1 and any(isinstance(target, CudaTarget) for target in distinct):
+        raise TargetError("only CPU targets can share a file; compile for a GPU on its own")
+    return distinct
+
+
 def split_target(text: str, threads: int | None = None) -> tuple[str, dict[str, str]]:
     """A target's kind and options, checked as far as can be without knowing the machine."""
     if len(text) > _LONGEST_TEXT:
         raise TargetError(f"the target is over {_LONGEST_TEXT} characters; give one {_EXAMPLES}")
     tidy = re.sub(r" ?([=,]) ?", r"\1", " ".join(text.lower().split()))
     kind = tidy.partition(" ")[0]
+    if kind == "portable":
+        raise TargetError(
+            f"portable stands for several targets, which only compile takes; give one {_EXAMPLES}"
+        )
     if kind not in _OPTIONS:
         hint = suggestion(kind, _OPTIONS, " (did you mean {}?)")
         raise TargetError(f"unknown target {kind!r}{hint}; give one {_EXAMPLES}")
@@ -100,6 +133,16 @@ def _cuda_target(options: Mapping[str, str]) -> CudaTarget:
     return cuda_target(int(match[1]))
 
 
+def _portable_targets(options: Mapping[str, str]) -> list[CpuTarget]:
+    if options.keys() & {"mcpu", "mattr"}:
+        raise TargetError("portable chooses its own -mcpu and -mattr; name the others as llvm")
+    triple = _triple(options["mtriple"]) if "mtriple" in options else host_target(1).triple
+    return [
+        _cpu_target({**options, "mcpu": cpu, **({"mattr": attributes} if attributes else {})})
+        for cpu, attributes in _PORTABLE[CpuTarget(triple, "", (), 1).architecture]
+    ]
+
+
 def _cpu_target(options: Mapping[str, str]) -> CpuTarget:
     host = target = host_target(int(options.get("num-cores", 0)))
     if "mtriple" in options:
@@ -154,6 +197,8 @@ def _features(target: CpuTarget, attributes: str = "") -> tuple[str, ...]:
     host = host_target(1)
     if (target.triple, target.cpu, attributes) == (host.triple, host.cpu, ""):
         return probe_features(host.triple, host.cpu)
+    if (target.cpu, attributes) in _PORTABLE[target.architecture]:
+        return probe_features(target.triple, target.cpu, attributes)
     return named_features(target.triple, target.cpu, attributes)
 
 
