@@ -51,7 +51,7 @@ def interleave(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict
 
 def _burst(run: Callable[[], object], seconds: float, after_another: bool) -> tuple[float, ...]:
     if after_another:
-        _wait_until_idle()
+        wait_until_idle()
         run()
     samples = []
     deadline = time.perf_counter() + seconds
@@ -64,7 +64,7 @@ def _burst(run: Callable[[], object], seconds: float, after_another: bool) -> tu
             return tuple(samples)
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     for _ in range(round(_LONGEST_PAUSE_S / _IDLE_WINDOW_S)):
         before = time.process_time()
         time.sleep(_IDLE_WINDOW_S)
