@@ -13,8 +13,8 @@ import mmap
 import os
 import stat
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -39,7 +39,7 @@ FORMAT_VERSION = 2
 _MAGIC = b"\x89TCM\r\n\x1a\n"
 _PREAMBLE = struct.Struct("<8sQQQQ")
 _CHECKSUM_BYTES = 16
-_PAGE = 4096
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
 _LEAST_MAPPED_BYTES = 8 << 20
 """Smaller weights are copied: sharing them saves little, and then the file may change freely."""
 _COMPILE = "make one with `tunecli compile MODEL.onnx -o MODEL.tcm`"
@@ -87,7 +87,32 @@ def write_artifacts(artifacts: Sequence[Artifact], path: Path) -> None:
     front = _PREAMBLE.pack(_MAGIC, FORMAT_VERSION, len(header), len(code), size) + header + code
     front += bytes(-(len(front) + _CHECKSUM_BYTES) % _PAGE)
     with replacing(path) as file:
-        file.writelines([front, xxhash.xxh3_128_digest(front), *pieces])
+        file.writelines(_in_huge_pages([front, xxhash.xxh3_128_digest(front), *pieces]))
+
+
+def is_compiled(model: Path | bytes) -> bool:
+    """Whether it is meant as a `.tcm` file, whole or not, rather than as an ONNX model."""
+    if isinstance(model, bytes):
+        return model.startswith(_MAGIC)
+    with suppress(OSError):
+        if model.suffix != ".tcm" and model.is_file():
+            with model.open("rb") as file:
+                return is_compiled(file.read(len(_MAGIC)))
+    return model.suffix == ".tcm"
+
+
+def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
+    """Linux caches a file in pages no larger than its writes; models run faster from huge ones."""
+    page = bytearray()
+    for piece in map(memoryview, pieces):
+        while piece:
+            room = _HUGE_PAGE - len(page)
+            page += piece[:room]
+            piece = piece[room:]
+            if len(page) == _HUGE_PAGE:
+                yield page
+                page = bytearray()
+    yield page
 
 
 class ModelFile:
