@@ -1,5 +1,6 @@
 """What a loop nest computes, in NumPy, with floats as float64."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ _FUNCTIONS: dict[Function, Callable[..., Array]] = {
     "shift_left": np.left_shift, "shift_right": np.right_shift,
     "floor_div": np.floor_divide, "floor_mod": np.mod,
     "less": np.less, "less_equal": np.less_equal, "equal": np.equal, "select": np.where,
-    "cast": np.asarray,
+    "cast": np.asarray, "clock": lambda x: x + time.perf_counter_ns(),
 }
 _REDUCERS: dict[Reducer, np.ufunc] = {
     "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "peak": np.fmax,

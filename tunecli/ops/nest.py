@@ -28,6 +28,8 @@ Function: TypeAlias = Literal[
     "and", "or", "xor", "not", "shift_left", "shift_right",
     # Index arithmetic, by a positive size, rounding down.
     "floor_div", "floor_mod",
+    # The processor's counter, as a seed. The operand only gives the type.
+    "clock",
     "less", "less_equal", "equal", "select", "cast", "bitcast",
 ]
 # fmt: on

@@ -72,6 +72,7 @@ _BUILT: dict[Function, Callable[..., Value]] = {
     "floor": math.floor, "ceil": math.ceil, "round": math.nearest,
     "shift_left": _shift_left, "shift_right": _shift_right,
     "floor_div": _floor_divide, "floor_mod": _floor_modulo,
+    "clock": lambda k, x: k.call("llvm.readcyclecounter", x.type),
     "select": lambda k, condition, chosen, other: k.select(condition, chosen, other),
 }
 # fmt: on

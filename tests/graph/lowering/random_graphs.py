@@ -1,10 +1,12 @@
 """Seeded random graphs, in which any value may have several readers and also be an output."""
 
 import math
+import operator
 
 import numpy as np
 
 from tests.graph.lowering.running import model
+from tunecli.sizes import Symbol, Symbolic, typical
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 20, 33)
 LARGEST = 60_000
@@ -22,9 +24,9 @@ class RandomGraph:
     def choose(self, options):
         return options[self.rng.integers(len(options))]
 
-    def input(self, shape):
+    def input(self, shape, kind="float"):
         name = f"x{len(self.inputs)}"
-        self.inputs.append(f"float[{listed(shape)}] {name}" if shape else f"float {name}")
+        self.inputs.append(f"{kind}[{listed(shape)}] {name}" if shape else f"{kind} {name}")
         return name
 
     def constant(self, values, kind="int64"):
@@ -39,8 +41,9 @@ class RandomGraph:
     def add(self, call, shape):
         name = f"v{len(self.lines)}"
         self.lines.append(f"{name} = {call}")
-        if math.prod(shape) <= LARGEST:
-            self.shapes[name] = tuple(int(size) for size in shape)
+        shape = tuple(size if isinstance(size, Symbolic) else int(size) for size in shape)
+        if typical(math.prod(shape)) <= LARGEST:
+            self.shapes[name] = shape
         return name
 
     def axis(self, shape):
@@ -99,12 +102,23 @@ class RandomGraph:
 
     def tile(self, x, shape):
         repeats = [self.choose((1, 1, 2, 3)) for _ in shape]
-        self.add(f"Tile({x}, {self.constant(repeats)})", np.multiply(shape, repeats))
+        self.add(f"Tile({x}, {self.constant(repeats)})", map(operator.mul, shape, repeats))
 
     def gather(self, x, shape):
         axis, count = self.axis(shape), self.choose(SIZES)
         indices = self.constant(self.rng.integers(-shape[axis], shape[axis], count))
         self.add(f"Gather<axis={axis}>({x}, {indices})", resized(shape, axis, count))
+
+    def look_up(self, x, shape):
+        """At indices that come with the inputs, which are from -3 to 2."""
+        axis, count = self.axis(shape), self.choose(SIZES)
+        if shape[axis] >= 3:
+            indices = self.input([count], "int64")
+            self.add(f"Gather<axis={axis}>({x}, {indices})", resized(shape, axis, count))
+
+    def mask(self, x, shape):
+        condition = self.input([self.choose((1, size)) for size in shape], "bool")
+        self.add(f"Where({condition}, {x}, {self.input(())})", shape)
 
     def reduce(self, x, shape):
         axes = sorted({self.axis(shape), self.axis(shape)})
@@ -149,23 +163,121 @@ class RandomGraph:
             mode = self.choose(("nearest", "linear"))
             self.add(f'Resize<mode="{mode}">({x}, "", "", {self.constant(sizes)})', sizes)
 
+    def operators(self):
+        common = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.window]
+        rare = [self.slice, self.concat, self.pad, self.tile, self.gather, self.look_up, self.mask]
+        rare += [self.reduce, self.softmax, self.norm, self.scan, self.matmul, self.resize]
+        return 2 * common + rare
+
+    def first_shape(self):
+        shape = [self.choose(SIZES) for _ in range(self.choose((1, 2, 3, 4, 4)))]
+        while math.prod(shape) > LARGEST // 4:
+            shape[np.argmax(shape)] //= 2
+        return tuple(shape)
+
+    def model(self):
+        shape = self.first_shape()
+        self.shapes[self.input(shape)] = shape
+        while len(self.shapes) < 10:
+            x = self.choose(list(self.shapes)[-self.choose((1, 1, 4)) :])
+            self.choose(self.operators())(x, self.shapes[x])
+        *values, last = list(self.shapes)[1:]
+        outputs = [name for name in values if self.rng.random() < 0.2]
+        return model(listed(self.inputs), "\n".join(self.lines), listed([*outputs, last]))
+
+
+class ExactGraph(RandomGraph):
+    """Given whole numbers, every value is one, and any change in rounding shows in a step."""
+
+    def weight(self, shape):
+        return self.constant(self.rng.integers(-1, 2, shape), "float")
+
+    def unary(self, x, shape):
+        self.add(f"{self.choose(('Relu', 'Neg', 'Abs', 'Sign'))}({x})", shape)
+
+    def window(self, x, shape):
+        if len(shape) == 4 and shape[1] <= 20:
+            weight = self.weight((channels := self.choose(SIZES), shape[1], 3, 3))
+            y = self.add(f"Conv<pads={[1] * 4}>({x}, {weight})", resized(shape, 1, channels))
+            self.step(y, resized(shape, 1, channels))
+
+    def step(self, x, shape):
+        self.lines.append(f"q{x}_{len(self.lines)} = Div({x}, {self.divisor()})")
+        quotient = self.lines[-1].partition(" ")[0]
+        self.add(f"{self.choose(('Floor', 'Ceil', 'Round'))}({quotient})", shape)
+
+    def divisor(self):
+        return self.constant(self.choose((3, 6, 7, 41, 49)), "float")
+
+    def operators(self):
+        views = [self.transpose, self.reshape, self.slice, self.concat, self.pad]
+        return [*views, self.unary, self.binary, self.matmul, self.window, self.window, self.step]
+
+
+class OpenGraph(RandomGraph):
+    """Some axes are the open sizes `a` and `b`."""
+
+    OPEN = (Symbol("a", typical=20).size, Symbol("b", typical=20).size)
+
+    def first_shape(self):
+        shape = [self.choose(SIZES[:9]) for _ in range(self.choose((1, 2, 3, 4, 4)))]
+        for size in self.OPEN:
+            shape[self.axis(shape)] = size
+        return tuple(shape)
+
+    def input(self, shape, kind="float"):
+        return super().input(
+            [n if n in self.OPEN or isinstance(n, int) else 1 for n in shape], kind
+        )
+
+    def reshape(self, x, shape):
+        """Merges neighbouring axes, or takes the shape that a transpose would give."""
+        name, order = f"s{len(self.lines)}", self.rng.permutation(len(shape))
+        self.lines.append(f"{name} = Shape({x})")
+        if self.rng.random() < 0.4:
+            self.lines.append(f"{name}n = Gather({name}, {self.constant(order)})")
+            self.add(f"Reshape<allowzero=1>({x}, {name}n)", [shape[axis] for axis in order])
+        else:
+            axis = self.axis(shape)
+            self.add(f"Flatten<axis={axis}>({x})", map(math.prod, (shape[:axis], shape[axis:])))
+
+    def slice(self, x, shape):
+        axis, step = self.axis(shape), self.choose((1, 2, 3, -1, -2))
+        bounds = listed(self.constant([n]) for n in (-(step < 0), 2**60 * step, axis, step))
+        self.add(f"Slice({x}, {bounds})", resized(shape, axis, -(-shape[axis] // abs(step))))
+
+    def pad(self, x, shape):
+        mode = self.choose(("constant", "constant", "edge", "reflect", "wrap"))
+        pads = [int(self.rng.integers(2)) * (size != 1) for size in shape * 2]
+        padded = [size + pads[at] + pads[at + len(shape)] for at, size in enumerate(shape)]
+        self.add(f'Pad<mode="{mode}">({x}, {self.constant(pads)})', padded)
+
+    def gather(self, x, shape):
+        axis, count = self.axis(shape), self.choose((1, 1, 5))
+        indices = self.constant(self.rng.integers(-1, 1, count))
+        self.add(f"Gather<axis={axis}>({x}, {indices})", resized(shape, axis, count))
+
+    look_up = gather
+
+    def matmul(self, x, shape):
+        if isinstance(shape[-1], int):
+            super().matmul(x, shape)
+        elif len(shape) > 1:
+            name, order = f"t{len(self.lines)}", [*range(len(shape) - 2), len(shape) - 1]
+            self.lines.append(f"{name} = Transpose<perm={[*order, len(shape) - 2]}>({x})")
+            self.add(f"MatMul({x}, {name})", resized(shape, len(shape) - 1, shape[-2]))
+
+    def window(self, x, shape):
+        if len(shape) > 1 and isinstance(shape[1], int):
+            super().window(x, shape)
+
+    def resize(self, x, shape):
+        if len(shape) == 4:
+            mode, scale = self.choose(("nearest", "linear")), self.choose((2, 1.5))
+            scales = self.constant([1, 1, scale, scale], "float")
+            sizes = [*shape[:2], *(size * int(2 * scale) // 2 for size in shape[2:])]
+            self.add(f'Resize<mode="{mode}">({x}, "", {scales})', sizes)
+
 
 def resized(shape, axis, size):
     return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def random_model(seed):
-    graph = RandomGraph(seed)
-    shape = [graph.choose(SIZES) for _ in range(graph.choose((1, 2, 3, 4, 4)))]
-    while math.prod(shape) > LARGEST // 4:
-        shape[np.argmax(shape)] //= 2
-    graph.shapes[graph.input(shape)] = tuple(shape)
-    common = [graph.unary, graph.binary, graph.binary, graph.transpose, graph.reshape, graph.window]
-    rare = [graph.slice, graph.concat, graph.pad, graph.tile, graph.gather, graph.reduce]
-    rare += [graph.softmax, graph.norm, graph.scan, graph.matmul, graph.resize]
-    while len(graph.shapes) < 10:
-        x = graph.choose(list(graph.shapes)[-graph.choose((1, 1, 4)) :])
-        graph.choose(2 * common + rare)(x, graph.shapes[x])
-    *values, last = list(graph.shapes)[1:]
-    outputs = [name for name in values if graph.rng.random() < 0.2]
-    return model(listed(graph.inputs), "\n".join(graph.lines), listed([*outputs, last]))

@@ -1,5 +1,8 @@
 """Small models in ONNX's text syntax, run by tunecli and by ONNX Runtime."""
 
+import math
+from contextlib import closing
+
 import numpy as np
 import onnx.parser
 from onnx import helper
@@ -8,6 +11,8 @@ from tests.kernel_harness import host_targets
 from tunecli.compiler.compile import compile_program
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import prepare
+from tunecli.graph.program import IfStep, KernelStep, LoopStep, SizeStep, Slot
+from tunecli.sizes import substitute, symbols_in
 
 
 def model(inputs, body, outputs="y", opset=23):
@@ -21,15 +26,13 @@ def model(inputs, body, outputs="y", opset=23):
     return proto
 
 
-def sample(proto, seed=0):
-    """Floats around zero, and small integers."""
+def sample(proto, seed=0, **sizes):
+    """Floats around zero, and small integers. Open axes take their sizes by name."""
     rng, feed = np.random.default_rng(seed), {}
     for value in proto.graph.input:
         kind = value.type.tensor_type
-        dtype, shape = (
-            helper.tensor_dtype_to_np_dtype(kind.elem_type),
-            [d.dim_value for d in kind.shape.dim],
-        )
+        dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type)
+        shape = [sizes.get(axis.dim_param, axis.dim_value) for axis in kind.shape.dim]
         low, high = {"b": (0, 2), "i": (-3, 3), "u": (0, 9), "f": (0, 1)}[dtype.kind]
         values = rng.normal(size=shape) if dtype.kind == "f" else rng.integers(low, high, shape)
         feed[value.name] = np.asarray(values).astype(dtype)
@@ -37,33 +40,76 @@ def sample(proto, seed=0):
 
 
 def program_of(proto, target=None):
-    return prepare(load_graph(proto), target or host_targets()[0])
+    return prepare(load_graph(proto, open_axes=True), target or host_targets()[0])
+
+
+def compiled(proto, target=None):
+    """A model of generated code alone, to use in a `with`."""
+    target = target or host_targets()[0]
+    return closing(compile_program(program_of(proto, target), target, fallback=False))
 
 
 def generated(proto, feed, target=None):
-    """The outputs from generated code alone."""
-    target = target or host_targets()[0]
-    compiled = compile_program(program_of(proto, target), target, fallback=False)
-    try:
-        return compiled.run(None, feed)
-    finally:
-        compiled.close()
+    with compiled(proto, target) as runnable:
+        return runnable.run(None, feed)
 
 
 def interpreted(proto, feed):
     """The outputs from the NumPy references of the program's tasks, with no LLVM."""
-    program = program_of(proto)
-    memory = {name: np.zeros(b.shape, b.dtype).ravel() for name, b in program.buffers.items()}
-    memory |= {name: np.ravel(array) for name, array in {**program.constants, **feed}.items()}
-    for step in program.steps:
+    return Interpreter(program_of(proto), feed).outputs()
+
+
+class Interpreter:
+    def __init__(self, program, feed):
+        self.program, self.sizes = program, {}
+        self.memory = {name: np.ravel(one) for name, one in {**program.constants, **feed}.items()}
+        for name, array in feed.items():
+            for axis, size in zip(program.buffers[name].shape, array.shape, strict=True):
+                self.sizes |= {one.name: size for one in symbols_in(axis) if one.size == axis}
+
+    def outputs(self):
+        self.run(self.program.steps)
+        return [
+            self.at(Slot(name)).reshape(self.shape(name)) for name in self.program.outputs.values()
+        ]
+
+    def shape(self, name):
+        return substitute(self.program.buffers[name].shape, self.sizes)
+
+    def at(self, slot):
+        size = math.prod(self.shape(slot.buffer))
+        if slot.buffer not in self.memory or self.memory[slot.buffer].size != size:
+            self.memory[slot.buffer] = np.zeros(size, self.program.buffers[slot.buffer].dtype)
+        return self.memory[slot.buffer][substitute(slot.offset, self.sizes) :]
+
+    def run(self, steps):
+        for step in steps:
+            match step:
+                case KernelStep():
+                    self.kernel(step)
+                case SizeStep(symbol, Slot() as source):
+                    self.sizes[symbol.name] = int(self.at(source)[0])
+                case SizeStep(symbol, size):
+                    self.sizes[symbol.name] = substitute(size, self.sizes)
+                case IfStep():
+                    self.run(step.then if self.at(step.condition)[0] else step.otherwise)
+                case LoopStep(counter, trips, condition):
+                    self.sizes[counter.name] = 0
+                    for _ in range(substitute(trips, self.sizes)):
+                        if condition and not self.at(condition)[0]:
+                            break
+                        self.run(step.body)
+                        self.sizes[counter.name] += 1
+
+    def kernel(self, step):
+        task = step.task.at(self.sizes)
         inputs = {
-            operand.name: memory[slot.buffer][slot.offset :][: operand.size].reshape(operand.shape)
-            for operand, slot in zip(step.task.inputs, step.inputs, strict=True)
+            operand.name: self.at(slot)[: operand.size].reshape(operand.shape)
+            for operand, slot in zip(task.inputs, step.inputs, strict=True)
         }
-        results = step.task.reference(inputs)
-        for operand, slot in zip(step.task.outputs, step.outputs, strict=True):
-            memory[slot.buffer][:] = results[operand.name].ravel()
-    return [memory[name].reshape(program.buffers[name].shape) for name in program.outputs.values()]
+        results = task.reference(inputs)
+        for operand, slot in zip(task.outputs, step.outputs, strict=True):
+            self.at(slot)[: operand.size] = results[operand.name].ravel()
 
 
 def assert_same(outputs, expected, message=""):

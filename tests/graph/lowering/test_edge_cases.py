@@ -206,12 +206,12 @@ def test_outputs_that_are_inputs_constants_or_each_other():
     assert_same(generated(proto, feed), run_peer(proto, feed))
 
 
-def test_a_shape_that_depends_on_data_takes_its_readers_into_the_fallback():
+def test_a_fallback_takes_only_itself():
     body = "t = Transpose(x) n = NonZero(t) y = Neg(n) same = Identity(y) d = Det(t) z = Exp(d)"
     proto = model("float[4,4] x", body, "y, same, z, t")
     program, feed = program_of(proto), sample(proto)
     fallbacks = {step.op_types[0] for step in program.steps if isinstance(step, FallbackStep)}
-    assert fallbacks - {"Identity"} == {"NonZero", "Neg", "Det"}
+    assert fallbacks == {"Det"}
     assert_same(compile_program(program, host_targets()[0]).run(None, feed), run_peer(proto, feed))
 
 

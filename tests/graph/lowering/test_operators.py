@@ -14,6 +14,12 @@ from tests.graph.lowering.running import assert_same, generated, interpreted, mo
 from tunecli.graph.lowering import DIRECT_OPERATORS
 
 OLDEST_OPSET = 9
+# fmt: off
+TESTED_ON_THEIR_OWN = {
+    "Compress", "If", "Loop", "Multinomial", "NonMaxSuppression", "NonZero", "RandomNormal",
+    "RandomNormalLike", "RandomUniform", "RandomUniformLike", "RoiAlign", "Unique",
+}
+# fmt: on
 PEER_REFUSALS = (peer_errors.NotImplemented, peer_errors.InvalidGraph, peer_errors.Fail)
 
 
@@ -63,4 +69,4 @@ def test_operator(case):
 
 
 def test_every_operator_has_a_case():
-    assert set(map(op_type, CASES)) == DIRECT_OPERATORS - {"If", "Loop"}
+    assert set(map(op_type, CASES)) == DIRECT_OPERATORS - TESTED_ON_THEIR_OWN

@@ -249,7 +249,9 @@ def reindex(indices: Sequence[Index], shape: Shape, other: Shape) -> Indices:
     result: list[Index] = []
     start = 0
     for stop in range(len(shape) + 1):
-        if (end := ends.get(math.prod(shape[:stop]))) is not None:
+        # Open sizes may be equal in all without being spelt alike.
+        end = len(other) if stop == len(shape) else ends.get(math.prod(shape[:stop]))
+        if end is not None:
             position = flatten(indices[start:stop], shape[start:stop])
             result += unflatten(position, other[len(result) : end])
             start = stop

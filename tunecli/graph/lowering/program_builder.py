@@ -31,16 +31,24 @@ from tunecli.ops.nest import OUTPUT
 from tunecli.ops.task import Array, Operand, Shape
 from tunecli.sizes import Size, Symbol, symbols_in
 
+_GPU_ALIGNMENT = 16
+_TYPICAL_COUNT = 32
+
 
 class ProgramBuilder:
-    def __init__(self, inputs: Iterable[Buffer], alignment: int) -> None:
+    def __init__(self, inputs: Iterable[Buffer], on_cpu: bool) -> None:
         self.buffers = {buffer.name: buffer for buffer in inputs}
         self.inputs = tuple(self.buffers)
-        self.alignment = alignment
+        self.on_cpu = on_cpu
+        """Elsewhere no size may depend on the data, and there are no branches or loops."""
+        self.alignment = 1 if on_cpu else _GPU_ALIGNMENT
         """In bytes, of where an operand starts."""
         self.constants: dict[str, Array] = {}
         self._weights: dict[tuple[int, Shape], tuple[Array, str]] = {}
         self.steps = StepList(symbols_in([buffer.shape for buffer in self.buffers.values()]))
+        self.counters: list[Symbol] = []
+        """Of the model's loops that are open around the node."""
+        self._symbols = 0
         self.node = Node("Identity", (), (), name="output")
         """The node being lowered, which is named for copies that no other node accounts for."""
 
@@ -52,6 +60,11 @@ class ProgramBuilder:
             name += "_"
         self.buffers[name] = Buffer(name, kind, shape, dtype)
         return name
+
+    def new_symbol(self, most: int) -> Symbol:
+        """A size that a rule needs for itself."""
+        self._symbols += 1
+        return Symbol(f"{self.node.name}#{self._symbols}", 0, most, min(most, _TYPICAL_COUNT))
 
     def weight(self, array: Array, shape: Shape) -> str:
         """The one buffer of a constant that templates pack, however many steps read it."""

@@ -144,10 +144,22 @@ class Call:
 
         return [output(at, one) if self.wants(at) else None for at, one in enumerate(computes)]
 
-    def run(self, order: Order, statements: Callable[[Tensor], list[Statement]]) -> Tensor:
-        """The first output, filled at once by statements that may read it back."""
-        shape, dtype = self.output_shape, self.output_dtype
+    def fill(
+        self,
+        shape: Shape,
+        dtype: str,
+        order: Order,
+        statements: Callable[[Tensor], list[Statement]],
+    ) -> Tensor:
+        """A tensor that is filled at once, by statements that may read it back."""
         return strided(self.builder.run(shape, dtype, order, statements, self.nodes), shape, dtype)
+
+    def measure(self, value: Tensor, most: int) -> Size:
+        """One int64 as a size. A run in which it is more than `most` ends with an error."""
+        self.require(self.builder.on_cpu)
+        symbol = self.builder.new_symbol(most)
+        self.builder.set_size(symbol, value)
+        return symbol.size
 
     @property
     def nodes(self) -> tuple[Node, ...]:

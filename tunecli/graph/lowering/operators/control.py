@@ -51,7 +51,9 @@ def loop(call: Call, *, carried: int = 0) -> list[Tensor]:
     with builder.steps.body() as steps:
         builder.steps.bind([counter], call.node.name)
         inputs = [tensor for _, _, tensor in state[len(conditions) :]]
+        builder.counters.append(counter)
         results = call.lower_body(body, _private(inputs + outer))[1 - len(conditions) :]
+        builder.counters.pop()
         updates = list(zip(state, results, strict=False))
         updates = [(old, new) for old, new in updates if new.view != old[2].view]
         # Every new value is computed from the old ones, so none may be replaced until all are.

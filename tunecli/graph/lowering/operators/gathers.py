@@ -146,7 +146,8 @@ def _scatter(
             Statement(tuple(variables(at)), old, new, ordered, overwrites=True),
         ]
 
-    return call.run(natural_order(data) if data.view else row_major(data.rank), statements)
+    order = natural_order(data) if data.view else row_major(data.rank)
+    return call.fill(call.output_shape, call.output_dtype, order, statements)
 
 
 @lowers("ScatterElements", limits="the mean")

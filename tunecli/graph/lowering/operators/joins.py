@@ -86,9 +86,11 @@ def pad(call: Call, *, mode: str = "constant") -> Tensor:
     # Negative pads crop, and they come first.
     sides = list(zip(axes, pads, pads[len(axes) :], strict=False))
     kept = {at: x.shape[at] + minimum(before, 0) + minimum(after, 0) for at, before, after in sides}
-    for axis, before, after in sides if mode != "constant" else ():
+    for axis, before, after in sides:
+        if mode == "constant" or before == after == 0:
+            continue
         call.assume_elements(kept[axis])
-        if mode == "reflect" and isinstance(kept[axis], Symbolic) and (before or after):
+        if mode == "reflect" and isinstance(kept[axis], Symbolic):
             call.assume(maximum(before, after) + 1, kept[axis], "a pad must be less than its axis")
 
     def element(at: Indices) -> Expr:

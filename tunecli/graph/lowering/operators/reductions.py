@@ -7,7 +7,6 @@ from tunecli.graph.lowering.expression import (
     Expr,
     apply,
     cast,
-    reduce,
     within,
     working_dtype,
 )
@@ -17,11 +16,8 @@ from tunecli.graph.lowering.operators.elementwise import as_float
 from tunecli.graph.lowering.operators.rows import Row, Slabs
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
-from tunecli.graph.lowering.tensor import Tensor, natural_order, row_major, strided
+from tunecli.graph.lowering.tensor import Order, Tensor, natural_order
 from tunecli.ops.nest import Function, Reducer
-
-_LONGEST_RANKED_ROW = 1024
-
 
 _REDUCTIONS: dict[str, Callable[[Row], Expr]] = {
     "ReduceProd": lambda row: row.reduce("mul"),
@@ -97,41 +93,23 @@ def hardmax(call: Call, *, axis: int = -1) -> Tensor:
     )
 
 
-@lowers("TopK", static=(1,), limits=f"rows of more than {_LONGEST_RANKED_ROW}")
-def top(call: Call, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
-    """Counts the elements that come before each one. That is quadratic, but has no branches."""
-    x, axis = call.stored(0), call.axis(axis)
-    length = x.shape[axis]
-    call.require(length <= _LONGEST_RANKED_ROW)
-    shape = call.graph.shape(next(filter(None, call.node.outputs)))
-    call.require(shape[axis] <= length)
-
-    def rank(at: Indices) -> Expr:
-        (other,) = new_axes([length])
-        mine, theirs = x(at), x(replaced(at, axis, other))
-        high, low = (theirs, mine) if largest else (mine, theirs)
-        high_nan, low_nan = ~high.equals(high), ~low.equals(low)
-        tied = high.equals(low) | high_nan & low_nan
-        before = (high > low) | high_nan & ~low_nan | tied & other.below(at[axis])
-        return reduce("add", cast(before, "int32"), variables([other]))
-
-    ranks = call.reusable(Tensor(x.shape, "int32", rank))
-
-    def invert(output: Tensor) -> list[Statement]:
-        at = new_axes(x.shape)
-        place = replaced(at, axis, Index.of(cast(ranks(at), "int64")))
-        axes, along = tuple(variables(at)), tuple(variables([at[axis]]))
-        return [Statement(axes, output(place), as_value(at[axis]), along)]
-
-    order = call.builder.run(x.shape, "int64", row_major(x.rank), invert, call.nodes)
-    places = strided(order, shape, "int64")
-    return [Tensor(shape, x.dtype, lambda at: x(replaced(at, axis, Index.of(places(at))))), places]
-
-
 @lowers("CumSum", "CumProd", static=(1,))
 def scan(call: Call, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     x, (axis,) = call.input(0), map(call.axis, call.static(1) or [])
     function: Function = "add" if call.node.op_type == "CumSum" else "mul"
+    return scanned(call, x, axis, function, natural_order(x), bool(exclusive), bool(reverse))
+
+
+def scanned(
+    call: Call,
+    x: Tensor,
+    axis: int,
+    function: Function,
+    order: Order,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Tensor:
+    """The running sums or products along an axis."""
     start = int(function == "mul")
 
     def statements(output: Tensor) -> list[Statement]:
@@ -148,4 +126,4 @@ def scan(call: Call, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
             value = apply(function, within(later, output(previous), start), x(at))
         return [Statement(tuple(variables(axes)), output(at), value, tuple(variables([step])))]
 
-    return call.run(natural_order(x), statements)
+    return call.fill(x.shape, x.dtype, order, statements)

@@ -1,66 +1,30 @@
-"""Resize, one axis at a time, through tables of positions and weights made at compile time."""
+"""Resize, one axis at a time, through tables of positions and weights."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
-
-from tunecli.graph.lowering.expression import Expr, reduce, select, working_dtype
+from tunecli.graph.lowering.expression import Expr, constant, reduce, select
+from tunecli.graph.lowering.factors import exact_quotient
 from tunecli.graph.lowering.indices import Index, Indices, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import fold
-from tunecli.graph.lowering.operators.gathers import table
+from tunecli.graph.lowering.operators.resize_taps import (
+    CROPPING,
+    ROUNDINGS,
+    Method,
+    Stretch,
+    Taps,
+    taps_of,
+)
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order
-from tunecli.ops.task import Array
+from tunecli.sizes import Size, symbols_in
 
 _MOST_FUSED_TAPS = 4
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    """What becomes of one axis."""
-
-    size: int
-    resized: int
-    scale: float
-    start: float
-    end: float
-
-    def positions(self, mode: str, dtype: type[np.floating]) -> Array | None:
-        """Where each output lies in the input, or None for an unknown mode."""
-        at, scale = np.arange(self.resized, dtype=dtype), dtype(self.scale)
-        last, steps = self.size - 1, max(self.resized - 1, 1)
-        centred = (at + 0.5) / scale - 0.5
-        along = at * (self.end - self.start) * last / steps
-        if self.resized == 1:
-            along += (self.end - self.start) * last / 2
-        return {
-            "half_pixel": centred,
-            "half_pixel_symmetric": centred + (self.size - self.resized / self.scale) / 2,
-            "pytorch_half_pixel": centred * (self.resized > 1),
-            "align_corners": at * last / steps,
-            "asymmetric": at / scale,
-            "tf_half_pixel_for_nn": (at + 0.5) / scale,
-            "tf_crop_and_resize": self.start * last + along,
-        }.get(mode)
-
-
-def _cubic_weight(distance: Array, sharpness: float) -> Array:
-    """Keys' cubic convolution kernel."""
-    near = ((sharpness + 2) * distance - (sharpness + 3)) * distance**2 + 1
-    far = sharpness * (distance - 1) * (distance - 2) ** 2
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-
-
-@lowers("Resize", static=(1, 2, 3), limits="interpolating integers")
+@lowers(
+    "Resize",
+    static=(1, 2, 3),
+    limits="interpolating integers, and `antialias` with a scale that varies",
+)
 def resize(
     call: Call,
     *,
@@ -74,49 +38,25 @@ def resize(
     axes: tuple[int, ...] = (),
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
-    x, transformation = call.stored(0), coordinate_transformation_mode
-    call.require(x.size and mode in ("nearest", "linear", "cubic") and nearest_mode in _ROUNDINGS)
+    x = call.stored(0)
+    call.require(x.size and mode in ("nearest", "linear", "cubic") and nearest_mode in ROUNDINGS)
     call.require(mode == "nearest" or x.dtype.startswith("float"))
-    stretches = _stretches(call, axes, keep_aspect_ratio_policy)
+    flags = bool(exclude_outside), bool(antialias)
+    method = Method(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, *flags)
+    stretches = _stretches(call, axes, keep_aspect_ratio_policy, method)
     order, fused, outside = natural_order(x), 1, {}
     for axis in reversed(order):
-        stretch = stretches.get(axis)
-        if stretch is None:
+        taps = taps_of(call, stretches[axis], method) if axis in stretches else None
+        if taps is None:
             continue
-        # Which neighbour is nearest can hang on rounding, which ONNX Runtime does in float32.
-        positions = stretch.positions(
-            transformation, np.float32 if mode == "nearest" else np.float64
-        )
-        call.require(positions is not None)
-        assert positions is not None
-        if transformation == "tf_crop_and_resize":
-            beyond = (positions < 0) | (positions > stretch.size - 1)
-            outside[axis] = call.builder.constant(beyond)
-        if np.array_equal(positions, np.arange(stretch.size)):
-            continue
-        if mode == "nearest":
-            x = _pick(
-                call, x, axis, np.clip(_ROUNDINGS[nearest_mode](positions), 0, stretch.size - 1)
-            )
-            continue
-        squeeze = min(stretch.scale, 1) if antialias else 1
-        reach = math.ceil((1 if mode == "linear" else 2) / squeeze)
-        places = np.floor(positions)[:, None] + np.arange(1 - reach, reach + 1)
-        distance = np.abs(places - positions[:, None]) * squeeze
-        weights = (
-            np.maximum(1 - distance, 0)
-            if mode == "linear"
-            else _cubic_weight(distance, cubic_coeff_a)
-        )
-        if exclude_outside:
-            weights *= (places >= 0) & (places < stretch.size)
-        totals = weights.sum(axis=1, keepdims=True)
-        weights /= np.where(totals == 0, 1, totals)
-        if fused > 1 and fused * 2 * reach > _MOST_FUSED_TAPS:
+        if taps.outside:
+            outside[axis] = taps.outside
+        if fused > 1 and fused * taps.count > _MOST_FUSED_TAPS:
             x, fused = call.reusable(x), 1
-        x = _blend(call, x, axis, np.clip(places, 0, stretch.size - 1), weights)
-        # Along the contiguous axis each lane loads for itself, which is worth doing only once.
-        fused *= _MOST_FUSED_TAPS if axis == order[-1] else 2 * reach
+        x = _resized(x, axis, stretches[axis].resized, taps)
+        if taps.weights:
+            # Along the contiguous axis each lane loads for itself, which is worth doing only once.
+            fused *= _MOST_FUSED_TAPS if axis == order[-1] else taps.count
 
     def element(at: Indices) -> Expr:
         value = x(at)
@@ -128,49 +68,55 @@ def resize(
     return call.result(element)
 
 
-def _stretches(call: Call, named: tuple[int, ...], policy: str) -> dict[int, _Stretch]:
+def _numbers(call: Call, position: int) -> list[float | Expr]:
+    """The elements of a short input, which may be known only when the model runs."""
+    if not call.has(position) or call.known(position) is not None:
+        return call.static(position) or []
+    tensor = call.stored(position)
+    return [tensor([Index(at)]) for at in range(tensor.size)]
+
+
+def _ratio(resized: Size, size: Size) -> float | Expr:
+    if not symbols_in((resized, size)):
+        return resized / size
+    whole = exact_quotient(resized, size)
+    if isinstance(whole, int):
+        return whole
+    return constant(resized, "float64") / constant(size, "float64")
+
+
+def _stretches(
+    call: Call, named: tuple[int, ...], policy: str, method: Method
+) -> dict[int, Stretch]:
     shape, resized = call.shape(), call.output_shape
     axes = [call.axis(axis) for axis in named or range(len(shape))]
-    scales, sizes = call.static(2), call.static(3)
-    if sizes:
-        scales = [size / shape[axis] for axis, size in zip(axes, sizes, strict=True)]
-        if policy != "stretch":
-            scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
-    crops = call.node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    region = (call.static(1) if crops else None) or [0] * len(axes) + [1] * len(axes)
-    call.require(scales and len(scales) == len(axes) and len(region) == 2 * len(axes))
-    stretches = zip(axes, scales or (), region, region[len(axes) :], strict=False)
+    scales, sizes = _numbers(call, 2), call.static(3)
+    if sizes and policy == "stretch":
+        scales = [_ratio(resized[axis], shape[axis]) for axis in axes]
+    elif sizes:
+        call.require(not symbols_in((sizes, [shape[axis] for axis in axes])))
+        ratios = [size / shape[axis] for axis, size in zip(axes, sizes, strict=True)]
+        scales = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
+    whole: list[float | Expr] = [*[0] * len(axes), *[1] * len(axes)]
+    region = (_numbers(call, 1) if method.transformation == CROPPING else None) or whole
+    call.require(len(scales) == len(axes) and len(region) == 2 * len(axes))
     return {
-        axis: _Stretch(shape[axis], resized[axis], scale, start, end)
-        for axis, scale, start, end in stretches
+        axis: Stretch(shape[axis], resized[axis], scale, start, end)
+        for axis, scale, start, end in zip(axes, scales, region, region[len(axes) :], strict=False)
         if (scale, start, end) != (1, 0, 1)
     }
 
 
-def _with_axis(x: Tensor, axis: int, size: int) -> tuple[int, ...]:
-    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
-
-
-def _pick(call: Call, x: Tensor, axis: int, places: Array) -> Tensor:
-    shape, repeats = _with_axis(x, axis, len(places)), max(len(places) // x.shape[axis], 1)
-    if np.array_equal(places, np.arange(len(places)) // repeats):
-        return Tensor(shape, x.dtype, lambda at: x(replaced(at, axis, at[axis] // repeats)))
-    place = table(call, places.astype(np.int64))
-    return Tensor(shape, x.dtype, lambda at: x(replaced(at, axis, place([at[axis]]))))
-
-
-def _blend(call: Call, x: Tensor, axis: int, places: Array, weights: Array) -> Tensor:
-    dtype, (size, taps) = working_dtype(x.dtype), places.shape
-    place = table(call, places.T.astype(np.int64))
-    weight = call.builder.constant(weights.T.astype(dtype))
-
+def _resized(x: Tensor, axis: int, size: Size, taps: Taps) -> Tensor:
     def element(at: Indices) -> Expr:
         def term(tap: Index) -> Expr:
-            return x(replaced(at, axis, place((tap, at[axis])))) * weight((tap, at[axis]))
+            value = x(replaced(at, axis, taps.places((tap, at[axis]))))
+            return value * taps.weights((tap, at[axis])) if taps.weights else value
 
-        if taps <= _MOST_FUSED_TAPS:
-            return fold("add", *(term(Index(tap)) for tap in range(taps)))
-        (tap,) = new_axes([taps])
+        if taps.count <= _MOST_FUSED_TAPS:
+            return fold("add", *(term(Index(tap)) for tap in range(taps.count)))
+        (tap,) = new_axes([taps.count])
         return reduce("add", term(tap), variables([tap]))
 
-    return Tensor(_with_axis(x, axis, size), dtype, element)
+    shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+    return Tensor(shape, taps.weights.dtype if taps.weights else x.dtype, element)

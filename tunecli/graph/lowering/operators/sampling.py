@@ -6,6 +6,7 @@ from tunecli.graph.lowering.expression import TRUE, Expr, apply, cast, reduce, s
 from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import clip
 from tunecli.graph.lowering.operators.joins import reflected
+from tunecli.graph.lowering.operators.resize_taps import cubic_weights
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
 
@@ -59,6 +60,5 @@ def _mirrored(index: Index, size: int) -> Index:
 
 
 def _cubic(distance: Expr) -> Expr:
-    near = ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
-    far = _SHARPNESS * (distance - 1) * (distance - 2) * (distance - 2)
+    near, far = cubic_weights(distance, _SHARPNESS)
     return select(distance <= 1, near, far)
