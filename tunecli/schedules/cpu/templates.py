@@ -8,6 +8,7 @@ from tunecli.schedules.cpu.attention import DecodingAttention, FusedAttention
 from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
 from tunecli.schedules.cpu.blockwise import Blockwise
 from tunecli.schedules.cpu.depthwise import Depthwise
+from tunecli.schedules.cpu.depthwise_interleaved import InterleavedDepthwise
 from tunecli.schedules.cpu.direct import Direct
 from tunecli.schedules.cpu.narrow import NarrowDirect
 from tunecli.schedules.cpu.separable import FusedSeparable
@@ -21,6 +22,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     Winograd(),
     CompactWinograd(),
     Depthwise(),
+    InterleavedDepthwise(),
     FusedSeparable(),
     Blockwise(),
     PackedBatchMatmul(),
