@@ -16,7 +16,7 @@ from tunecli.schedules.cpu.attention_cache import KeyRows
 from tunecli.schedules.cpu.attention_softmax import LOWEST, masked, share
 from tunecli.schedules.cpu.blocks import Remembered, Split, fill, unravel, vector_steps
 from tunecli.schedules.cpu.packing import pack_panel, panel_rows
-from tunecli.schedules.cpu.tile import Tile, tile_shape
+from tunecli.schedules.cpu.tile import LINE_FLOATS, Tile, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config
 from tunecli.sizes import Size, maximum
@@ -68,6 +68,9 @@ class AttentionNest(ABC):
         self.mask: Pointer | None = None
         if strides is not None and not self.mask_by_key:
             self.mask = k.thread_scratch(maximum(blocking.keys, panel_rows(k, task.keys)) * width)
+        self._by_key: list[tuple[Pointer, Size, int]] = []
+        self._by_query: list[tuple[Pointer, Size, int]] = []
+        """What to prefetch along with each key and each query: its first row, pitch and length."""
         self.biased = self.mask_by_key or blocking.keys != task.keys
 
     @abstractmethod
@@ -102,8 +105,36 @@ class AttentionNest(ABC):
             stop = k.minimum(visible.get(), self._pack_mask([image, head, first], queries))
             if task.causal:
                 stop = k.minimum(stop, first + queries + (task.keys - task.queries))
+            self._plan_prefetches(image, head, first)
             self.attend(first, queries, stop)
-            self._write(image * task.queries + first, head, queries)
+            self._write(self._y(image, head, first), queries)
+
+    def _y(self, image: Index, head: Index, query: Index) -> Pointer:
+        task = self.task
+        row = (image * task.queries + query) * task.heads + head
+        return self.k.operands["y"] + row * task.value_depth
+
+    def _plan_prefetches(self, image: Index, head: Index, first_query: Index) -> None:
+        """Of the next head, since a head's rows lie too far apart for the hardware to follow."""
+        k, task = self.k, self.task
+        last = k.compare("==", head, task.heads - 1)
+        next_image, next_head = image + k.cast(last, "int64"), k.select(last, 0, head + 1)
+        shared = next_image, next_head // task.heads_per_key, 0
+        self._by_key = [
+            (self.rows.at(name, *shared), self.rows.pitch(name), depth)
+            for name, depth in (("k", task.key_depth), ("v", task.value_depth))
+        ]
+        q = k.operands["q"] + dot([next_image, next_head, first_query], task.q_strides)
+        self._by_query = [
+            (q, task.q_strides[2], task.key_depth),
+            (self._y(image, head, first_query), task.heads * task.value_depth, task.value_depth),
+        ]
+
+    def _prefetch(self, operands: list[tuple[Pointer, Size, int]], first: Value, rows: int) -> None:
+        with self.k.loop(first, first + rows) as row:
+            for start, pitch, depth in operands:
+                for column in range(0, depth, LINE_FLOATS):
+                    self.k.prefetch(start + (row * pitch + column), level=2)
 
     def _pack_key_bias(self, image: Index, head: Index) -> Index:
         """What is added to all scores of each key. Returns how many keys can have weight."""
@@ -165,6 +196,8 @@ class AttentionNest(ABC):
         k, task, lanes, width = self.k, self.task, self.lanes, self.blocking.width
         with k.loop(0, keys.count, self.blocking.scores.rows) as start:
             key = start + keys.first
+            with k.when(k.compare("==", first_query, 0)):
+                self._prefetch(self._by_key, key, self.blocking.scores.rows)
             products = self.products(key, vectors)
             for vector, column in enumerate(range(0, vectors * lanes, lanes)):
                 largest = k.load(self.largest + column, lanes)
@@ -187,15 +220,16 @@ class AttentionNest(ABC):
         k, blocking, rows = self.k, self.blocking, self.blocking.values.rows
         lower, pitch = ceil_div(rows, 2), blocking.value_pitch
         with k.loop(0, pitch, blocking.value_width) as column, k.loop(0, queries, rows) as query:
+            self._prefetch(self._by_query, query, rows)
             for height in k.cases(k.select(queries - query > lower, rows, lower), (rows, lower)):
                 yield query, column, Tile(k, height, blocking.values.vectors, blocking.dot)
 
-    def _write(self, first_row: Index, head: Index, queries: Value) -> None:
+    def _write(self, first_row: Pointer, queries: Value) -> None:
         k, task = self.k, self.task
         with k.loop(0, queries, self.lanes) as column:
             k.store(self.total + column, share(k, task, k.load(self.total + column, self.lanes)))
         with k.loop(queries) as query:
-            y = k.operands["y"] + ((first_row + query) * task.heads + head) * task.value_depth
+            y = first_row + query * (task.heads * task.value_depth)
             sums, factor = self.sums + query * self.blocking.value_pitch, k.load(self.total + query)
             for start, mask in vector_steps(k, task.value_depth):
                 k.store(y + start, k.load(sums + start, self.lanes) * factor, mask)
