@@ -129,6 +129,20 @@ def narrow_depthwise_convs(draw, lanes, opened=False):
 
 
 @st.composite
+def integer_depthwise_convs(draw, opened=False):
+    channels = draw(sizes.filter(lambda size: size > 1) | st.sampled_from([32, 96, 144]))
+    rows, columns = (draw(axes(name=opened and name)) for name in "hw")
+    window = rows, replace(columns, dilation=1)
+    epilogue = replace(draw(epilogues()), residual="none")
+    conv = Conv(draw(batches(opened)), window, channels, channels, channels, epilogue)
+    precision, stored = draw(st.sampled_from([("int8", "uint8"), ("int16", "uint16")]))
+    short = precision == "int8" and draw(st.booleans())
+    return narrowed(
+        conv, Formats(precision, "fixed", stored, stored, y=stored, short_weights=short)
+    )
+
+
+@st.composite
 def separables(draw, opened=False):
     batch, channels = draw(batches(opened)), draw(sizes.filter(lambda size: size > 1))
     expands, projects = draw(st.sampled_from([(True, True), (True, False), (False, True)]))

@@ -11,6 +11,7 @@ from tests.schedules.cpu import strategies
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.registry import space_for
+from tunecli.targets.cpu.narrowing import has_narrowing
 
 # Raise it for a long search after changing a template.
 EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "12"))
@@ -22,6 +23,10 @@ OPEN_CASES = {
     ),
     "depthwise": ("depthwise", strategies.depthwise_convs),
     "narrow_depthwise": ("depthwise", strategies.narrow_depthwise_convs),
+    "interleaved": (
+        "interleaved_depthwise",
+        lambda _, opened: strategies.integer_depthwise_convs(opened),
+    ),
     "separable": ("separable", lambda lanes, opened: strategies.separables(opened)),
     "batch_matmul": ("batch_matmul", lambda lanes, opened: strategies.batch_matmuls(opened)),
     "attention": ("attention", lambda lanes, opened: strategies.attentions(opened)),
@@ -36,13 +41,23 @@ CASES = {
     "conv": ("direct", lambda lanes, opened: strategies.convs()),
     **OPEN_CASES,
 }
+
+
+def targets_of(case):
+    return [one for one in host_targets() if case != "interleaved" or has_narrowing(one)]
+
+
 on_every_width = pytest.mark.parametrize(
-    "target", host_targets(), ids=lambda one: f"{one.lanes}lanes"
+    ("case", "target"),
+    [
+        pytest.param(case, one, id=f"{case}-{one.lanes}lanes")
+        for case in CASES
+        for one in targets_of(case)
+    ],
 )
 
 
 @on_every_width
-@pytest.mark.parametrize("case", CASES)
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
 @given(data=st.data())
 def test_random_configs_match_the_reference(case, target, data):
@@ -54,12 +69,12 @@ def test_random_configs_match_the_reference(case, target, data):
     assert_matches_reference(task, config, target)
 
 
-@pytest.mark.parametrize("case", OPEN_CASES)
+@pytest.mark.parametrize("case", [case for case in OPEN_CASES if targets_of(case)])
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])
 @given(data=st.data())
 def test_one_kernel_is_right_at_every_size(case, data):
     template, tasks = CASES[case]
-    target = data.draw(st.sampled_from(host_targets()))
+    target = data.draw(st.sampled_from(targets_of(case)))
     task = data.draw(tasks(target.lanes, True))
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     ends = [{one.name: getattr(one, end) for one in task.symbols} for end in ("least", "typical")]
@@ -68,7 +83,6 @@ def test_one_kernel_is_right_at_every_size(case, data):
 
 
 @on_every_width
-@pytest.mark.parametrize("case", CASES)
 @settings(max_examples=4)
 @given(data=st.data())
 def test_every_task_has_a_default_inside_its_space(case, target, data):
