@@ -13,5 +13,6 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def private_library(tmp_path, monkeypatch):
-    """No test reads or writes the user's own library."""
+    """No test reads or writes the user's own library or cache."""
+    monkeypatch.setenv("TUNECLI_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TUNECLI_LIBRARY", str(tmp_path / "library"))

@@ -5,31 +5,75 @@ from typing import TYPE_CHECKING, Any
 
 from tunecli.api import compile, describe, load, report, resume, tune
 from tunecli.errors import TunecliError
+from tunecli.targets.forks import no_fork
 
 if TYPE_CHECKING:
     from tunecli.records.summary import TuningSummary
     from tunecli.runtime.model import Model
+    from tunecli.session.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        disable_telemetry_events,
+        enable_telemetry_events,
+        preload_dlls,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
+    )
+    from tunecli.session.providers import get_all_providers, get_available_providers, get_device
+    from tunecli.session.session import InferenceSession, ModelMetadata, NodeArg
+    from tunecli.session.values import IOBinding, OrtValue
 
 __all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
     "Model",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
     "TunecliError",
     "TuningSummary",
     "compile",
     "describe",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
     "load",
+    "preload_dlls",
     "report",
     "resume",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
     "tune",
 ]
 
-_LAZY = {"Model": "tunecli.runtime.model", "TuningSummary": "tunecli.records.summary"}
+_LAZY = {
+    "Model": "runtime.model",
+    "TuningSummary": "records.summary",
+    **dict.fromkeys(("InferenceSession", "ModelMetadata", "NodeArg"), "session.session"),
+    **dict.fromkeys(("IOBinding", "OrtValue"), "session.values"),
+    **dict.fromkeys(
+        ("get_all_providers", "get_available_providers", "get_device"), "session.providers"
+    ),
+}
+"""The other names that are imported on demand are options."""
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
-    if name == "backend":
-        return import_module("tunecli.backend")
+    if name in __all__:
+        with no_fork:
+            return getattr(import_module(f"tunecli.{_LAZY.get(name, 'session.options')}"), name)
+    if name in ("backend", "capi"):
+        return import_module(f"tunecli.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("tunecli")
     raise AttributeError(f"module 'tunecli' has no attribute {name!r}")

@@ -118,10 +118,13 @@ class Library:
         """One target's entries, or all of them."""
         if target is None:
             return [entry for path in self._files() for entry in read_entries(path)]
-        key = target_key(target)
-        path = self._file(key)
+        key, path = target_key(target), self.file_for(target)
         found = read_entries(path) if os.path.exists(path) else []
         return [entry for entry in found if entry_key(entry) == key]
+
+    def file_for(self, target: Target) -> Path:
+        """It may not exist."""
+        return self._file(target_key(target))
 
     def add(self, offers: Iterable[Offer]) -> Changes:
         by_key: dict[str, list[Offer]] = defaultdict(list)

@@ -1,0 +1,238 @@
+"""`InferenceSession`, with the methods and the descriptions of ONNX Runtime's."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tunecli.errors import DeviceError, InputError, TunecliError, UnsupportedError, UsageError
+from tunecli.runtime.inputs import TensorInfo
+from tunecli.runtime.model import Model
+from tunecli.session.options import RunOptions, SessionOptions
+from tunecli.session.providers import CPU, CUDA, Providers, chosen_targets
+from tunecli.session.source import Source
+from tunecli.session.values import IOBinding, OrtValue, unwrapped
+from tunecli.targets.cpu.cores import usable_cores
+from tunecli.targets.cpu.system import require_supported
+from tunecli.targets.forks import no_fork
+from tunecli.targets.target import CpuTarget
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+    """An open axis has its name, or None if it has none."""
+
+
+@dataclass
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """An ONNX model, compiled with the library's configs and kept in the cache, or a `.tcm` file.
+
+    Any number of threads may call it at once.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **settings: Any,
+    ) -> None:
+        """`settings`, such as `disabled_optimizers`, concern ONNX Runtime's insides."""
+        require_supported()
+        if not isinstance(sess_options, SessionOptions | None):
+            raise UsageError(
+                f"the second argument is a tunecli.SessionOptions, not a "
+                f"{type(sess_options).__name__}; give providers by name, as in providers=[...]"
+            )
+        self._sess_options = options = sess_options or SessionOptions()
+        self._dims, self._threads = dict(options.dims), max(int(options.intra_op_num_threads), 0)
+        if options.enable_profiling:
+            _logger.warning("enable_profiling writes nothing; session.model.profile(feed) does")
+        if options.optimized_model_filepath:
+            _logger.warning("optimized_model_filepath is not written; tunecli has its own cache")
+        source = Source(path_or_bytes)
+        self._model_path = source.path and str(source.path)
+        self._source: Source | None = source
+        self._compiled = source.compiled
+        self._open(source, providers, provider_options)
+        if source.path is None and not self._defaults and CUDA not in self.get_providers():
+            self._source = None  # Its bytes would hold a second copy of the weights.
+
+    @property
+    def model(self) -> Model:
+        """The compiled model, for `tasks`, `fallback_ops`, `profile` and `save`."""
+        return self._models[()]
+
+    def run(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        _require_going(run_options)
+        feed = unwrapped(input_feed) if isinstance(input_feed, Mapping) else input_feed
+        return self._run(output_names, feed)
+
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """`callback(results, user_data, error)` is called on another thread. No error is ""."""
+        names, feed = output_names and list(output_names), dict(input_feed)
+
+        def run_and_call() -> None:
+            try:
+                results, message = self.run(names, feed, run_options), ""
+            except Exception as error:
+                results, message = [], str(error) or repr(error)
+            try:
+                callback(results, user_data, message)
+            except Exception:
+                _logger.exception("the callback of run_async raised")
+
+        _callers(os.getpid()).submit(run_and_call)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        _require_going(run_options)
+        iobinding.fill(self._run)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [self._described(one, not self._compiled) for one in self.model.get_inputs()]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [self._described(one, as_declared=False) for one in self.model.get_outputs()]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return [
+            self._described(TensorInfo(name, one["shape"], one["dtype"]), as_declared=True)
+            for name, one in self._defaults.items()
+        ]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        said = self.model.description
+        texts = ("producer_name", "graph_name", "graph_description", "domain", "description")
+        return ModelMetadata(
+            **{name: said.get(name, "") for name in texts},
+            version=said.get("version", 0),
+            custom_metadata_map=dict(said.get("custom_metadata", {})),
+        )
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return [CPU] if isinstance(self.model.target, CpuTarget) else [CUDA, CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self.get_providers()}
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        if self._source is not None:
+            self._open(self._source, providers, provider_options)
+        elif CUDA in chosen_targets(providers, provider_options, self._threads):
+            raise UsageError("this session no longer has its model's bytes; start one for the GPU")
+
+    def enable_fallback(self) -> None:
+        """It concerns a provider that fails in the middle of a run, which here is an error."""
+
+    disable_fallback = enable_fallback
+
+    def end_profiling(self) -> str:
+        """No profile is written, and so there is no path to give."""
+        return ""
+
+    def _open(
+        self, source: Source, providers: Providers | None, options: Sequence[Any] | None
+    ) -> None:
+        targets, model = chosen_targets(providers, options, self._threads), None
+        with no_fork:
+            if source.compiled:
+                model = source.load(self._threads or None)
+            elif CUDA in targets:
+                try:
+                    model = source.compile(targets[CUDA], self._dims)
+                except (UnsupportedError, DeviceError) as error:
+                    _logger.warning(f"the model runs on the CPU, as the GPU cannot: {error}")
+            model = model or source.compile(targets[CPU], self._dims)
+        self._models: dict[tuple[str, ...], Model] = {(): model}
+        """By the inputs with a default that a call feeds."""
+        self._defaults: Mapping[str, Any] = model.description.get("defaults", {})
+
+    def _run(self, names: Iterable[str] | None, feed: Any, **outputs: Any) -> list[Any]:
+        fed = tuple([name for name in self._defaults if name in feed])
+        return (self._models.get(fed) or self._with_fed(fed)).run(names, feed, **outputs)
+
+    def _with_fed(self, fed: tuple[str, ...]) -> Model:
+        """A default is compiled in as a constant, so feeding it takes a build of its own."""
+        if self._compiled or self._source is None:
+            raise InputError(
+                f"the default of input {fed[0]!r} is compiled into this model; "
+                "make the session from the ONNX file to feed it"
+            )
+        with no_fork:
+            if fed not in self._models:
+                self._models[fed] = self._source.compile(self.model.target, self._dims, fed)
+        return self._models[fed]
+
+    def _described(self, tensor: TensorInfo, as_declared: bool) -> NodeArg:
+        """Sizes that the compiler has worked out are given too, unless `as_declared`."""
+        described = self.model.description.get("axes", {})
+        declared = described.get(tensor.name)
+        if tensor.shape is None or (as_declared and declared is not None):
+            shape = [self._dims.get(axis, axis) for axis in declared or ()]
+        else:
+            names = {axis for axes in described.values() for axis in axes or ()}
+            shape = [one if isinstance(one, int) or one in names else None for one in tensor.shape]
+        return NodeArg(tensor.name, tensor.type, shape)
+
+
+def _require_going(options: RunOptions | None) -> None:
+    if options is not None and options.terminate:
+        raise TunecliError("the run was refused, as its RunOptions have terminate set")
+
+
+@cache
+def _callers(process: int) -> ThreadPoolExecutor:
+    """The threads of `run_async`. A forked child has none of its parent's, and gets its own."""
+    return ThreadPoolExecutor(usable_cores(), "tunecli")

@@ -1,0 +1,131 @@
+"""What a session is made from, compiled through the cache. A hit imports no compiler."""
+
+import logging
+import mmap
+import os
+import tempfile
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import xxhash
+
+from tunecli.artifact.tcm import is_compiled
+from tunecli.errors import ModelError, UsageError
+from tunecli.records.library import Library, default_folder
+from tunecli.runtime.model import Model, load
+from tunecli.session.cache import Build, Cache
+from tunecli.targets.parse import target_text
+from tunecli.targets.target import Target
+
+_logger = logging.getLogger(__name__)
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Source:
+    """An ONNX model or a compiled one, in a file or in memory."""
+
+    def __init__(self, given: Any) -> None:
+        self._model: Path | bytes
+        if isinstance(given, str | os.PathLike):
+            self._model = Path(os.fsdecode(given)).absolute()
+        elif isinstance(given, bytes | bytearray | memoryview):
+            self._model = bytes(given)
+        elif hasattr(given, "SerializeToString"):
+            self._model = given.SerializeToString()
+        else:
+            raise UsageError(
+                f"a session takes a path, bytes or a ModelProto, not a {type(given).__name__}"
+            )
+        self.path = self._model if isinstance(self._model, Path) else None
+        self.compiled = is_compiled(self._model)
+        self._digest = "" if self.compiled else _digest(self._model)
+
+    def load(self, threads: int | None) -> Model:
+        """The model, if it is `compiled`."""
+        if isinstance(self._model, Path):
+            return load(self._model, threads)
+        with tempfile.NamedTemporaryFile(suffix=".tcm") as file:
+            file.write(self._model)
+            file.flush()
+            return load(file.name, threads)
+
+    def compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...] = ()) -> Model:
+        """`fed` names the inputs with a default that the caller gives."""
+        settings = (self._digest, target, sorted(dims.items()), fed, _own_digest())
+        store, key = Cache(), _digest(repr(settings).encode())
+        if model := self._cached(store, key, target):
+            return model
+        with store.building(key):
+            if model := self._cached(store, key, target):
+                return model
+            name = os.fsencode(self.path or "a model in memory").decode(errors="backslashreplace")
+            build = Build(name, target_text(target), self._data_files())
+            content = self._content(build, target)
+            model = self._compile(target, dims, fed)
+            if _digest(self._model) != self._digest:
+                raise ModelError(f"{name} has changed since the session began; start a new one")
+            if self._content(build, target) != content:
+                return model.open()
+            store.store(key, content, build, model)
+        # From the file its weights are mapped, and so shared with other processes.
+        return store.load(key, content) or model.open()
+
+    def _cached(self, store: Cache, key: str, target: Target) -> Model | None:
+        build = store.build(key)
+        return store.load(key, self._content(build, target)) if build else None
+
+    def _content(self, build: Build, target: Target) -> str:
+        """Of what may change while the model's own file stays the same."""
+        files = [self.path.parent / name for name in build.data_files] if self.path else []
+        digests = map(_digest, [Library(default_folder()).file_for(target), *files])
+        return _digest(repr(list(digests)).encode())
+
+    def _data_files(self) -> tuple[str, ...]:
+        from tunecli.graph.loading.onnx_file import read_model
+        from tunecli.graph.semantics.tensors import external_tensors
+
+        tensors = external_tensors(read_model(self.path)) if self.path else ()
+        entries = (entry for tensor in tensors for entry in tensor.external_data)
+        return tuple(dict.fromkeys(entry.value for entry in entries if entry.key == "location"))
+
+    def _compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...]) -> Model:
+        from tunecli.compiler.compile import compile_program
+        from tunecli.schedules.plugins import load_plugins
+        from tunecli.tuning.lookup import Knowledge
+        from tunecli.workloads.fallbacks import fallback_warning
+        from tunecli.workloads.resolve import declared_inputs, load_program
+
+        workload = self._model if isinstance(self._model, bytes) else str(self._model)
+        if dims:
+            # One set of options often serves several models, each with some of the names.
+            named = {axis for axes, _ in declared_inputs(workload).values() for axis in axes or ()}
+            dims = {name: size for name, size in dims.items() if name in named}
+        load_plugins([])
+        program = load_program(workload, None, dims, target, open_axes=True, fed=fed)
+        if warning := fallback_warning(program):
+            _logger.warning(warning)
+        knowledge = Knowledge(target, [], Library(default_folder()))
+        return compile_program(program, target, knowledge.choices(program.tasks()))
+
+
+def _digest(data: Path | bytes) -> str:
+    """Empty for a file that cannot be read, of which whatever needs it will say why."""
+    if isinstance(data, bytes):
+        return xxhash.xxh3_128_hexdigest(data)
+    if not os.path.isfile(data):
+        return ""
+    try:
+        with data.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as pages:
+            return xxhash.xxh3_128_hexdigest(pages)
+    except (OSError, ValueError):
+        return ""
+
+
+@cache
+def _own_digest() -> str:
+    """Of the source, since a checkout or a git URL changes without a new version number."""
+    source = b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+    return _digest(source + llvmlite.__version__.encode())
