@@ -6,6 +6,7 @@ loading a model pulls in neither ONNX nor XGBoost.
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,11 +21,14 @@ if TYPE_CHECKING:
     from tunecli.records.summary import TuningSummary
     from tunecli.records.types import Options, Record
     from tunecli.runtime.model import Model
+    from tunecli.tuning.precision.error import Metric
+    from tunecli.tuning.precision.samples import Samples, SampleSource
     from tunecli.tuning.workload import ProgramLoader, Workload
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 Shapes: TypeAlias = str | Mapping[str, Sequence[int]]
+Dims: TypeAlias = Mapping[str, int | str | range | Sequence[int]]
 
 
 def tune(
@@ -41,7 +45,7 @@ def tune(
     tuner: str = "xgb",
     tasks: str | int | Iterable[int] | None = None,
     input_shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
     build_timeout: float | str | None = None,
     run_timeout: float | str | None = None,
     measure: bool = True,
@@ -50,6 +54,10 @@ def tune(
     records: Paths | None = (),
     plugins: Paths | None = (),
     cluster: str | None = None,
+    samples: SampleSource | None = None,
+    max_error: float | str | None = None,
+    precision: str | Iterable[str] | None = None,
+    metric: Metric | None = None,
     on_record: Callable[[Record], None] | None = None,
 ) -> TuningSummary:
     """Search for a workload's fastest kernels, and write every trial to a log.
@@ -57,17 +65,21 @@ def tune(
     The arguments are those of `tunecli tune`. Durations are seconds, or text such as "10m".
     `library` is a folder, True for the default one or False for none. `on_record` is called with
     each line once it is in the log. On SIGINT or SIGTERM the log is closed, and KeyboardInterrupt
-    is raised.
+    is raised. `metric(outputs, reference_outputs)`, averaged over the samples, takes the place of
+    the error that `max_error` bounds.
     """
     started = time.monotonic()
     from tunecli.records.summary import summarize
     from tunecli.records.types import Options
+    from tunecli.tuning.precision.options import Given, parse_formats, parse_max_error
     from tunecli.tuning.start import start_run
     from tunecli.workloads.resolve import workload_name
 
-    folder = _library_folder(library)
+    folder, name = _library_folder(library), workload_name(workload)
+    allowed_error, formats = parse_max_error(max_error), parse_formats(precision, str(target))
+    given = Given(_read_samples(name, samples), metric)
     options = Options(
-        workload=workload_name(workload),
+        workload=name,
         target=target,
         threads=_plain_int(threads),
         trials=_plain_int(trials),
@@ -77,7 +89,7 @@ def tune(
         tuner=tuner,
         tasks=_tasks_text(tasks),
         input_shapes=_shapes_text(input_shapes),
-        dims=_plain_dims(dims),
+        dims=_sizes(name, given.samples, dims),
         build_timeout_s=_seconds(build_timeout),
         run_timeout_s=_seconds(run_timeout),
         measure=measure,
@@ -86,10 +98,20 @@ def tune(
         records=tuple(map(os.path.abspath, _paths(records))),
         plugins=tuple(map(os.path.abspath, _paths(plugins))),
         cluster=cluster,
+        samples=os.path.abspath(samples) if isinstance(samples, str | os.PathLike) else None,
+        max_error=allowed_error,
+        precision=formats,
+        metric=metric is not None,
     )
     path = None if output is None else Path(output)
     log = start_run(
-        options, _loader(options), path, overwrite=overwrite, started=started, watcher=on_record
+        options,
+        _loader(options),
+        path,
+        given,
+        overwrite=overwrite,
+        started=started,
+        watcher=on_record,
     )
     return summarize(log.absolute() if os.fspath(log) == "-" else log)
 
@@ -102,12 +124,23 @@ def resume(
     build_timeout: float | str | None = None,
     run_timeout: float | str | None = None,
     cluster: str | None = None,
+    samples: SampleSource | None = None,
+    metric: Metric | None = None,
     on_record: Callable[[Record], None] | None = None,
 ) -> TuningSummary:
-    """Finish a run's own budget, or give it that many more trials or that much more time."""
+    """Finish a run's own budget, or give it that many more trials or that much more time.
+
+    A run that is still choosing its precision needs its `metric` again, and its `samples` unless
+    they are still in their folder.
+    """
     started = time.monotonic()
     from tunecli.records.summary import summarize
+    from tunecli.tuning.precision.options import Given
     from tunecli.tuning.resume import Extension, resume_run
+
+    def given(options: Options) -> Given:
+        source = options.samples if samples is None else samples
+        return Given(_read_samples(options.workload, source), metric)
 
     extension = Extension(
         _plain_int(trials),
@@ -116,7 +149,7 @@ def resume(
         _seconds(run_timeout),
         cluster,
     )
-    resume_run(Path(log), extension, _loader, started=started, watcher=on_record)
+    resume_run(Path(log), extension, _loader, given, started=started, watcher=on_record)
     return summarize(log, -1)
 
 
@@ -147,32 +180,53 @@ def compile(
     records: Paths | None = (),
     library: StrPath | bool | None = True,
     strict: bool = False,
-    target: str = "llvm",
+    target: str | Iterable[str] = "llvm",
     threads: int | None = None,
     input_shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
     plugins: Paths | None = (),
     fallback: bool = True,
+    samples: SampleSource | None = None,
+    max_error: float | str | None = None,
+    precision: str | None = None,
 ) -> Model:
-    """Build a model with the records' configs, or else the library's, or else the defaults."""
+    """Build a model with the records' configs, or else the library's, or else the defaults.
+
+    It has the precision that the records chose, and their sizes unless it is given others. Several
+    targets give one model that runs the best build for the machine that it is on.
+    """
     from tunecli.compiler.compile import compile_program, require_tuned
     from tunecli.records.library import Library
+    from tunecli.runtime.model import Model
     from tunecli.schedules.plugins import load_plugins
-    from tunecli.targets.parse import parse_target
+    from tunecli.targets.parse import parse_targets
     from tunecli.tuning.lookup import Knowledge
+    from tunecli.tuning.precision.choice import Request
+    from tunecli.workloads.fallbacks import fallback_warning
     from tunecli.workloads.resolve import load_program, workload_text
 
-    parsed, folder = parse_target(target, _plain_int(threads)), _library_folder(library)
+    texts = [target] if isinstance(target, str) else list(target)
+    targets, folder = parse_targets(texts, _plain_int(threads)), _library_folder(library)
+    source, logs = workload_text(workload), _paths(records)
+    read = _read_samples(source, samples)
+    request = Request.of(max_error, precision, texts[0], read)
     load_plugins(_paths(plugins))
-    knowledge = Knowledge(parsed, _paths(records), None if folder is None else Library(folder))
-    source, shapes = workload_text(workload), _shapes_text(input_shapes)
-    if not shapes and not dims:
-        shapes, dims = knowledge.tuned_shapes(knowledge.runs_of(source))
-    program = load_program(source, shapes, dims or {}, parsed)
-    model = compile_program(program, parsed, knowledge.choices(program.tasks()), fallback=fallback)
-    if strict:
-        require_tuned(model)
-    return model
+    models: list[Model] = []
+    for one in targets:
+        knowledge = Knowledge(one, logs, None if folder is None else Library(folder))
+        runs = knowledge.runs_of(source)
+        shapes, sizes = _shapes_text(input_shapes), _sizes(source, read, dims)
+        if not shapes and not sizes:
+            shapes, sizes = knowledge.tuned_shapes(runs)
+        loader = partial(load_program, source, shapes, sizes, open_axes=True)
+        program = request.applied(loader, runs, one)
+        choices = knowledge.choices(program.tasks())
+        models.append(compile_program(program, one, choices, fallback=fallback))
+        if len(models) == 1 and (warning := fallback_warning(program)):
+            logging.getLogger(__name__).warning(warning)
+        if strict:
+            require_tuned(models[-1])
+    return models[0] if len(models) == 1 else Model.combined(models)
 
 
 def load(path: StrPath, *, threads: int | None = None) -> Model:
@@ -192,14 +246,17 @@ def list_tasks(
     target: str = "llvm",
     threads: int | None = None,
     input_shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
+    samples: SampleSource | None = None,
 ) -> Workload:
     """What `tune --tasks list` shows."""
     from tunecli.targets.parse import parse_target
     from tunecli.tuning.workload import Workload
     from tunecli.workloads.resolve import load_program, workload_text
 
-    loader = partial(load_program, workload_text(workload), _shapes_text(input_shapes), dims or {})
+    source = workload_text(workload)
+    sizes = _sizes(source, _read_samples(source, samples), dims)
+    loader = partial(load_program, source, _shapes_text(input_shapes), sizes)
     return Workload.load(loader, parse_target(target, _plain_int(threads)))
 
 
@@ -241,10 +298,28 @@ def _shapes_text(shapes: Shapes | None) -> str | None:
     return " ".join(spelt) or None
 
 
-def _plain_dims(dims: Mapping[str, int] | None) -> dict[str, int]:
-    from tunecli.graph.loading.input_shapes import parse_dims
+def _read_samples(workload: str, source: SampleSource | None) -> Samples | None:
+    if source is None:
+        return None
+    from tunecli.tuning.precision.samples import read_samples
+    from tunecli.workloads.resolve import declared_inputs
 
-    return parse_dims(f"{name}={size}" for name, size in (dims or {}).items())
+    return read_samples(source, declared_inputs(workload))
+
+
+def _sizes(workload: str, samples: Samples | None, dims: Dims | None) -> dict[str, int | str]:
+    """Those that are named, and for the other axes those of the samples."""
+    from tunecli.graph.loading.input_shapes import parse_dims
+    from tunecli.workloads.resolve import sample_dims
+
+    named = parse_dims(f"{name}={_dim_text(size)}" for name, size in (dims or {}).items())
+    return {**(sample_dims(workload, samples.shapes) if samples else {}), **named}
+
+
+def _dim_text(size: object) -> str:
+    if isinstance(size, range) and size.step == 1:
+        return f"{size.start}..{size.stop - 1}"
+    return ",".join(map(str, size)) if isinstance(size, list | tuple | range) else str(size)
 
 
 def _library_folder(library: StrPath | bool | None) -> Path | None:

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tunecli.cli.options import FILE, chosen_library, examples, json_option, workload_options
+from tunecli.cli.options import (
+    FILE,
+    TARGET_HELP,
+    chosen_library,
+    examples,
+    json_option,
+    workload_options,
+)
 from tunecli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -22,6 +29,8 @@ _CHECK_FAILED = 1
     epilog=examples(
         "tunecli compile model.onnx --records run.jsonl -o model.tcm",
         "tunecli compile model.onnx -o model.tcm --dim batch_size=1 --strict",
+        "tunecli compile model.onnx -o model.tcm --dim sequence_length=1..512 --target portable",
+        "tunecli compile model.onnx -o model.tcm --records run.jsonl --max-error 3%",
         "tunecli compile model.onnx -o build/model --format c",
         'tunecli compile model.onnx -o arm.tcm --target "llvm -mtriple=aarch64-linux-gnu"',
     ),
@@ -42,6 +51,24 @@ _CHECK_FAILED = 1
     metavar="LOG",
     help="A tuning log whose configs come ahead of the library's. May be repeated.",
 )
+@click.option(
+    "--max-error",
+    metavar="ERROR",
+    help="Take the fastest precision that the log measured within this error, such as 1%.",
+)
+@click.option(
+    "--precision",
+    metavar="FORMAT",
+    help="Use one format, such as int8, wherever it applies, with no promise about the error.",
+)
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    default=["llvm"],
+    metavar="TARGET",
+    help=f"{TARGET_HELP} Repeat it, or say portable, for one file that serves several CPUs.",
+)
 @workload_options
 @click.option("--strict", is_flag=True, help="Write nothing and exit 1 if any task is not tuned.")
 @click.option(
@@ -55,17 +82,20 @@ _CHECK_FAILED = 1
 @click.option(
     "--no-fallback",
     is_flag=True,
-    help="Refuse operators that would run in ONNX's reference evaluator.",
+    help="Refuse operators that have no generated code, and would run as fallbacks.",
 )
 @json_option
 def command(
     workload: str,
     output: str,
     records: tuple[Path, ...],
-    target: str,
+    max_error: str | None,
+    precision: str | None,
+    targets: tuple[str, ...],
     threads: int | None,
     input_shapes: str | None,
     dims: tuple[str, ...],
+    samples: Path | None,
     library: Path | None,
     no_library: bool,
     plugins: tuple[Path, ...],
@@ -77,7 +107,7 @@ def command(
     """Compile a model with its tuned kernels.
 
     WORKLOAD is an ONNX file, a built-in network or an operator. A task without a record runs its
-    default kernel.
+    default kernel, and an axis without a size stays open.
     """
     from tunecli import api
     from tunecli.c_export.export import export_stem
@@ -87,18 +117,27 @@ def command(
 
     first_file = Path(f"{export_stem(output)}.h") if output_format == "c" else Path(output)
     require_writable(first_file, sources=(Path(workload), *records, *plugins))
-    if output_format == "c" and target.strip().lower().startswith("cuda"):
-        raise UsageError("--format c is for CPU targets; compile a CUDA model as a .tcm file")
+    if output_format == "c":
+        kinds = [text.strip().lower() for text in targets]
+        if any(kind.startswith("cuda") for kind in kinds):
+            raise UsageError("--format c is for CPU targets; compile a CUDA model as a .tcm file")
+        if len(kinds) > 1 or kinds[0].startswith("portable"):
+            raise UsageError(
+                "--format c is for one target; export once for each, or use a .tcm file"
+            )
     model = api.compile(
         workload,
         records=records,
         library=chosen_library(library, no_library),
-        target=target,
+        target=targets,
         threads=threads,
         input_shapes=input_shapes,
         dims=parse_dims(dims),
         plugins=plugins,
         fallback=not no_fallback,
+        samples=samples,
+        max_error=max_error,
+        precision=precision,
     )
     misses = sum(task.source == "default" for task in model.tasks)
     if strict and misses:
@@ -113,12 +152,6 @@ def command(
         print_json(_document(model, files))
     else:
         _describe(model, files)
-    if model.fallback_ops:
-        note(
-            f"warning: no generated code for {', '.join(model.fallback_ops)}: they run in ONNX's "
-            "reference evaluator, which is slow and needs the onnx package",
-            style="yellow",
-        )
     if not files:
         note(
             f"error: {misses} of {len(model.tasks)} tasks are not tuned, so nothing was written; "
@@ -134,6 +167,8 @@ def _document(model: "Model", files: list[Path]) -> dict[str, Any]:
     return {
         "files": [str(file) for file in files],
         "target": target_text(model.target),
+        "targets": list(map(target_text, model.targets)),
+        "precision": _precisions(model),
         "tasks": [{**asdict(task), "reason": task.reason or None} for task in model.tasks],
         "fallback_ops": model.fallback_ops,
         "inputs": [asdict(tensor) for tensor in model.get_inputs()],
@@ -143,8 +178,18 @@ def _document(model: "Model", files: list[Path]) -> dict[str, Any]:
     }
 
 
+def _precisions(model: "Model") -> dict[str, int]:
+    """How many kernel calls have each format other than float32."""
+    plan = model.artifact.plan
+    calls = (call for stage in plan.stages for call in stage.calls)
+    counts = Counter(plan.kernels[call.kernels[0]].precision for call in calls)
+    return {name: count for name, count in counts.most_common() if name != "float32"}
+
+
 def _describe(model: "Model", files: list[Path]) -> None:
+    from tunecli.artifact.bytecode import range_text
     from tunecli.cli.output import say
+    from tunecli.reports.precision import formats_text
     from tunecli.reports.text import printable
     from tunecli.reports.units import counted, format_bytes
     from tunecli.targets.parse import target_text
@@ -157,6 +202,13 @@ def _describe(model: "Model", files: list[Path]) -> None:
         f"{format_bytes(plan.arena_bytes)}",
         style="bold",
     )
+    if others := [target_text(one) for one in model.targets if one != model.target]:
+        say(f"Also for: {'; '.join(others)}")
+    if precisions := _precisions(model):
+        say(f"Kernel calls in lower precision: {formats_text(precisions)}")
+    if plan.symbols:
+        ranges = (f"{one.name} ({range_text(one)})" for one in plan.symbols)
+        say(f"Open sizes: {printable(', '.join(ranges))}")
     say(
         f"{len(model.tasks) - sources['default']} of {counted(len(model.tasks), 'task')} tuned: "
         f"{sources['tuned']} from records, {sources['library']} from the library, "

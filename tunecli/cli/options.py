@@ -40,14 +40,9 @@ json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout."
 )
 
+TARGET_HELP = 'The hardware: llvm (this CPU), cuda, "llvm -mcpu=haswell", "cuda -arch=sm_90".'
+
 _WORKLOAD_OPTIONS = (
-    click.option(
-        "--target",
-        default="llvm",
-        show_default=True,
-        metavar="TARGET",
-        help='The hardware: llvm (this CPU), cuda, "llvm -mcpu=haswell", "cuda -arch=sm_90".',
-    ),
     click.option(
         "--threads",
         type=click.IntRange(min=1),
@@ -64,7 +59,13 @@ _WORKLOAD_OPTIONS = (
         "dims",
         multiple=True,
         metavar="NAME=SIZE",
-        help="Bind a symbolic dimension in every input. May be repeated.",
+        help="Give an axis a size (1), a range (1..512) or some sizes (1,8,32). May be repeated.",
+    ),
+    click.option(
+        "--samples",
+        type=FILE,
+        metavar="DIR",
+        help="Real inputs, which give the sizes: .npz files, or ONNX's test_data_set_* folders.",
     ),
     click.option(
         "--library",
@@ -85,7 +86,7 @@ _WORKLOAD_OPTIONS = (
 
 
 def workload_options(function: Function) -> Function:
-    """Adds `target`, `threads`, `input_shapes`, `dims`, `library`, `no_library` and `plugins`."""
+    """Adds `threads`, `input_shapes`, `dims`, `samples`, `library`, `no_library` and `plugins`."""
     for option in reversed(_WORKLOAD_OPTIONS):
         function = option(function)
     return function

@@ -22,6 +22,12 @@ from tunecli.cli.tuning_command import run_tuning, tuning_options
 @click.argument("log", type=FILE)
 @click.option("--trials", type=click.IntRange(min=0), metavar="N", help="Try N more candidates.")
 @click.option("--time-budget", type=DURATION, help="Go on for this long, such as 90s, 10m or 2h.")
+@click.option(
+    "--samples",
+    type=FILE,
+    metavar="DIR",
+    help="Where the samples are now, for a run that is still choosing its precision.",
+)
 @tuning_options
 def command(log: Path, verbose: bool, as_json: bool, **options: Any) -> None:
     """Go on with the run in LOG, with its options, its tried configs and its cost model.

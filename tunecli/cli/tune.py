@@ -6,17 +6,25 @@ from typing import Any
 import click
 
 from tunecli import api
-from tunecli.cli.options import DURATION, FILE, chosen_library, examples, workload_options
+from tunecli.cli.options import (
+    DURATION,
+    FILE,
+    TARGET_HELP,
+    chosen_library,
+    examples,
+    workload_options,
+)
 from tunecli.cli.tuning_command import run_tuning, tuning_options
 
-_WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims")
+_WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples")
 
 
 @click.command(
     "tune",
     short_help="Search for a workload's fastest kernels.",
     epilog=examples(
-        "tunecli tune resnet18 --time-budget 60s",
+        "tunecli tune resnet18 --max-error 2% --time-budget 60s",
+        "tunecli tune model.onnx -o run.jsonl --samples inputs/ --max-error 1%",
         "tunecli tune model.onnx -o run.jsonl --dim batch_size=1 --time-budget 2m",
         "tunecli tune model.onnx --tasks list",
         "tunecli tune matmul:m=128,k=384,n=1536 --trials 100",
@@ -73,6 +81,17 @@ _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims")
     metavar="LOG",
     help="Start from an earlier run's trials. May be repeated.",
 )
+@click.option(
+    "--max-error",
+    metavar="ERROR",
+    help="Lower layers' precision while the error on the samples stays within this, such as 1%.",
+)
+@click.option(
+    "--precision",
+    metavar="LIST",
+    help="The formats that --max-error may choose, such as int8,int16.  [default: all that pay]",
+)
+@click.option("--target", default="llvm", show_default=True, metavar="TARGET", help=TARGET_HELP)
 @workload_options
 @tuning_options
 def command(

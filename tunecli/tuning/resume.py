@@ -24,6 +24,8 @@ from tunecli.schedules.plugins import load_plugins
 from tunecli.targets.parse import target_text
 from tunecli.tuning.invocation import Invocation, update_library
 from tunecli.tuning.options import check_options, measure_options
+from tunecli.tuning.precision.options import Given, given_again
+from tunecli.tuning.precision.stage import precision_stage
 from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
@@ -64,6 +66,7 @@ def resume_run(
     log: Path,
     extension: Extension,
     loader_for: Callable[[Options], ProgramLoader],
+    given_for: Callable[[Options], Given],
     *,
     started: float,
     watcher: Watcher | None,
@@ -95,6 +98,11 @@ def resume_run(
                 )
             writer.mend()
             measurer.start(run.weight_bytes)
+            choose = None
+            if model or not run_state.has_tasks:
+                given = given_again(log, run_state, given_for)
+                loader, state = loader_for(options), run_state.precision
+                choose = precision_stage(options, given, loader, measurer, clock, state)
             recorder = Recorder(writer, run_state, clock, faults, watcher)
             resume = Resume(
                 started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -104,7 +112,7 @@ def resume_run(
             with stop.on_signals():
                 recorder.record(resume)
                 invocation = Invocation(
-                    recorder, measurer, Spaces(measurer.target, faults), stop, model
+                    recorder, measurer, Spaces(measurer.target, faults), stop, model, choose
                 )
                 invocation.run(_events(log, len(runs)))
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tunecli.errors import UsageError
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
+from tunecli.records.precision import PrecisionState
 from tunecli.records.run_state import RunState
 from tunecli.records.types import Options, Run, format_version
 from tunecli.records.writer import LogWriter, check_new_log
@@ -21,6 +22,8 @@ from tunecli.targets.parse import target_text
 from tunecli.targets.target import CpuTarget
 from tunecli.tuning.invocation import Invocation
 from tunecli.tuning.options import check_options, measure_options, repeat_command
+from tunecli.tuning.precision.options import Given, check_precision_options
+from tunecli.tuning.precision.stage import precision_stage
 from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
@@ -37,6 +40,7 @@ def start_run(
     options: Options,
     loader: ProgramLoader,
     output: Path | None,
+    given: Given,
     *,
     overwrite: bool,
     started: float,
@@ -44,6 +48,7 @@ def start_run(
 ) -> Path:
     """Tune, and return the log's path. `started` is when the command began."""
     check_options(options)
+    check_precision_options(options, given)
     _check_output(options, output or default_log(options.workload), overwrite)
     clock, faults, stop = Clock(started), Faults(), Stop()
     load_plugins(options.plugins)
@@ -59,6 +64,7 @@ def start_run(
         if busy := busy or options.max_error is not None:
             measurer.start(listed.weight_bytes)
         run = listed.applied_to(_header(options, measurer, clock, busy))
+        choose = precision_stage(options, given, loader, measurer, clock, PrecisionState())
         path = output or default_log(options.workload)
         with stop.on_signals(), closing(LogWriter(path, create=True)) as writer:
             writer.start(run, overwrite)
@@ -68,7 +74,7 @@ def start_run(
             for record in reused:
                 recorder.record(record)
             model = loader if run.whole_model else None
-            Invocation(recorder, measurer, spaces, stop, model).run()
+            Invocation(recorder, measurer, spaces, stop, model, choose).run()
     return path
 
 

@@ -1,0 +1,1 @@
+"""Choosing each layer's precision from measured error and measured time."""

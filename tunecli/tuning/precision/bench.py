@@ -1,0 +1,240 @@
+"""Builds and measures a model's variants. This runs in a worker, which keeps it between calls."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tunecli.comparison.example_inputs import example_inputs
+from tunecli.compiler.compile import compile_program
+from tunecli.compiler.kernels import KernelCache
+from tunecli.errors import InputError, TunecliError
+from tunecli.graph.precision.calibration import Calibration
+from tunecli.graph.precision.formats import paying_formats
+from tunecli.graph.precision.layers import Layers
+from tunecli.graph.program import Buffer, IfStep, Program, Slot
+from tunecli.measure.timing import time_in_turn
+from tunecli.records.precision import Formats, LayerList
+from tunecli.runtime.model import Model
+from tunecli.targets.target import Target
+from tunecli.tuning.precision.choice import calibrate, decode_calibration
+from tunecli.tuning.precision.error import output_gaps
+from tunecli.tuning.precision.samples import Sample
+from tunecli.tuning.workload import ProgramLoader
+
+_SEEDED_SAMPLES = 12
+_ERROR_S = 1.2
+"""About how long the samples of one variant may run, which decides how many are used."""
+_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
+_TIMED_SAMPLES = 4
+_TIMING_S = 0.6
+_LEAST_ROUNDS = 7
+_SWITCHES = "tunecli.switches"
+
+
+@dataclass(frozen=True)
+class Job:
+    loader: ProgramLoader
+    target: Target
+    samples: tuple[Sample, ...]
+    """Empty for a workload with seeded weights, which gets seeded inputs."""
+    samples_digest: str
+    seed: int
+    allowed: tuple[str, ...] | None
+    whole_outputs: bool
+    """Whether a sample's result is its outputs and the reference's, for a metric to judge."""
+    earlier: LayerList | None
+    """What the log already has."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A result for each sample, which is its gaps or its whole outputs, and the times."""
+
+    results: list[Any]
+    held_out_results: list[Any]
+    times_s: tuple[float, ...]
+    float32_times_s: tuple[float, ...]
+    savings_s: dict[str, float]
+
+
+class Bench:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._built: KernelCache = {}
+        self._layers = Layers(job.loader(job.target), job.target)
+        self._float32 = self._variant({}, {})
+        self._switched: dict[str, Model] = {}
+        self._samples, self._held_out = self._divided_samples()
+        self._references = {
+            sample.name: _run(self._float32, sample) for sample in self._samples + self._held_out
+        }
+        self._timed = _typical(self._samples)
+        self._listed = job.earlier or self._list_layers()
+        self._calibration = decode_calibration(self._listed.calibration)
+
+    def layers(self) -> LayerList:
+        return self._listed
+
+    def measure(self, formats: Formats, by_layer: bool) -> Measured:
+        with self._variant(formats, self._calibration) as model:
+            results, held_out = (
+                [self._result(model, sample) for sample in samples]
+                for samples in (self._samples, self._held_out)
+            )
+            old, new = self._in_turn(self._time, model)
+            savings_s = self._savings(model, formats) if by_layer else {}
+        return Measured(results, held_out, new, old, savings_s)
+
+    def _prepare_probes(self, name: str) -> None:
+        """One build serves every probe of a format: an input switches each layer to it."""
+        if name in self._switched:
+            return
+        while self._switched:
+            self._switched.popitem()[1].close()
+        program, alternatives = self._layers.side_by_side(self._calibration, (name,))
+        steps = list(program.steps)
+        for place, (layer, index) in enumerate(self._layers.steps.items()):
+            if (layer, name) in alternatives:
+                switch = Slot(_SWITCHES, place)
+                steps[index] = IfStep(switch, alternatives[layer, name], (steps[index],), layer)
+        switches = Buffer(_SWITCHES, "input", (len(self._layers.steps),), "bool")
+        self._switched[name] = self._compile(
+            replace(
+                program,
+                buffers={**program.buffers, _SWITCHES: switches},
+                inputs=(*program.inputs, _SWITCHES),
+                steps=tuple(steps),
+            )
+        )
+
+    def probe(self, name: str, layers: Sequence[str], samples: int) -> list[Any]:
+        """The results of the first samples with only these layers in a format."""
+        self._prepare_probes(name)
+        switches = {_SWITCHES: np.array([layer in layers for layer in self._layers.steps])}
+        return [
+            self._result(self._switched[name], replace(sample, feed=sample.feed | switches))
+            for sample in self._samples[:samples]
+        ]
+
+    def _compile(self, program: Program) -> Model:
+        return compile_program(program, self._job.target, built=self._built)
+
+    def _variant(self, formats: Formats, calibration: Calibration) -> Model:
+        """Each step is labelled with its layer, if it has one, so that a profile goes by layer."""
+        program, origins = self._layers.program(formats, calibration), self._layers.origins(formats)
+        steps = (
+            replace(step, label=origin) if origin else step
+            for step, origin in zip(program.steps, origins, strict=True)
+        )
+        return self._compile(replace(program, steps=tuple(steps)))
+
+    def _divided_samples(self) -> tuple[list[Sample], list[Sample]]:
+        """Those to choose on, and a third to keep aside. A slow model is run on fewer."""
+        rng, plan = np.random.default_rng(self._job.seed), self._float32.artifact.plan
+        samples = self._job.samples or [
+            Sample(f"seeded sample {index}", dict(example_inputs(plan, rng)))
+            for index in range(_SEEDED_SAMPLES)
+        ]
+        shuffled = [samples[index] for index in rng.permutation(len(samples))]
+        aside = max(1, len(shuffled) // 3)
+        chosen_on, held_out = shuffled[aside:], shuffled[:aside]
+        if earlier := self._job.earlier:
+            return chosen_on[: earlier.samples], held_out[: earlier.held_out]
+        affordable = int(_ERROR_S / self._time(self._float32, _typical(chosen_on)))
+        count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        return chosen_on[:count], held_out[: count // 2]
+
+    def _list_layers(self) -> LayerList:
+        allowed = self._job.allowed or paying_formats(self._job.target)
+        formats = {
+            layer: tuple(name for name in names if name in allowed)
+            for layer, names in self._layers.formats.items()
+        }
+        calibration = (
+            calibrate(self._layers, self._samples, self._compile) if any(formats.values()) else {}
+        )
+        return LayerList(
+            formats=formats,
+            calibration=msgspec.to_builtins(calibration),
+            samples=len(self._samples),
+            held_out=len(self._held_out),
+            samples_digest=self._job.samples_digest,
+        )
+
+    def _result(self, model: Model, sample: Sample) -> Any:
+        pair = _run(model, sample), self._references[sample.name]
+        return pair if self._job.whole_outputs else output_gaps(*pair)
+
+    def _in_turn(self, sampler: Any, model: Model) -> list[tuple[Any, ...]]:
+        """Samples of float32 and of the model."""
+        samplers = [partial(sampler, one, self._timed) for one in (self._float32, model)]
+        taken = time_in_turn(samplers, _TIMING_S)
+        while len(taken[0]) < _LEAST_ROUNDS:
+            more = time_in_turn(samplers, 0)
+            taken = [old + new for old, new in zip(taken, more, strict=True)]
+        return taken
+
+    @staticmethod
+    def _time(model: Model, samples: Sequence[Sample]) -> float:
+        # The first call takes the caches and the cores over from the other model.
+        _run(model, samples[0])
+        started = time.perf_counter()
+        for sample in samples:
+            _run(model, sample)
+        return (time.perf_counter() - started) / len(samples)
+
+    def _layer_times(self, model: Model, samples: Sequence[Sample]) -> dict[str, float]:
+        """A layer's time takes in the steps since the last layer, which may convert for it."""
+        _run(model, samples[0])
+        times_s: dict[str, float] = defaultdict(float)
+        for sample in samples:
+            waiting_s = 0.0
+            for step in model.profile(sample.feed):
+                waiting_s += step.time_s / len(samples)
+                if step.label in self._layers.steps:
+                    times_s[step.label] += waiting_s
+                    waiting_s = 0.0
+        return times_s
+
+    def _savings(self, model: Model, formats: Formats) -> dict[str, float]:
+        rounds = list(zip(*self._in_turn(self._layer_times, model), strict=True))
+        return {layer: median(old[layer] - new[layer] for old, new in rounds) for layer in formats}
+
+
+def _run(model: Model, sample: Sample) -> list[Any]:
+    try:
+        return model.run(None, sample.feed)
+    except InputError as error:
+        raise InputError(f"{sample.name}: {error}") from None
+
+
+def _typical(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples to time: one where all have one size, or else a few that span the sizes."""
+    sizes = [sum(array.size for array in sample.feed.values()) for sample in samples]
+    order = np.argsort(sizes, kind="stable")
+    count = min(len(set(sizes)), _TIMED_SAMPLES)
+    return [samples[order[int((part + 0.5) * len(order) / count)]] for part in range(count)]
+
+
+_bench: Bench | None = None
+
+
+def serve(job: Job | None, method: str, *arguments: Any) -> Any:
+    """Call the bench, which a job starts. A user's error comes back as a value.
+
+    NotImplemented asks for the job again, as a new worker has no bench.
+    """
+    global _bench
+    try:
+        if job is not None:
+            _bench = Bench(job)
+        return NotImplemented if _bench is None else getattr(_bench, method)(*arguments)
+    except TunecliError as error:
+        return error

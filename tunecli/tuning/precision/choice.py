@@ -1,0 +1,135 @@
+"""Applying a choice of formats to a program, be it a log's or the user's."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from tunecli.compiler.compile import compile_program
+from tunecli.errors import InputError, LogError, UsageError
+from tunecli.graph.precision.calibration import Calibration, Statistics
+from tunecli.graph.precision.layers import Layers
+from tunecli.graph.program import Program
+from tunecli.records.precision import FLOAT32, Formats, PrecisionState
+from tunecli.records.run_state import RunState
+from tunecli.records.target_keys import is_for
+from tunecli.runtime.model import Model
+from tunecli.targets.parse import parse_target
+from tunecli.targets.target import Target
+from tunecli.tuning.precision.options import parse_formats, parse_max_error
+from tunecli.tuning.precision.samples import Sample, Samples
+from tunecli.tuning.workload import ProgramLoader
+
+_logger = logging.getLogger(__name__)
+
+
+def calibrate(
+    layers: Layers, samples: Iterable[Sample], build: Callable[[Program], Model]
+) -> Calibration:
+    observer = layers.observer()
+    with build(layers.observed()) as model:
+        names = [output.name for output in model.get_outputs()]
+        for sample in samples:
+            try:
+                outputs = model.run(None, sample.feed)
+            except InputError as error:
+                raise InputError(f"{sample.name}: {error}") from None
+            observer.add(dict(zip(names, outputs, strict=True)), sample.feed)
+    return observer.calibration()
+
+
+def decode_calibration(stored: Mapping[str, Any]) -> Calibration:
+    try:
+        return msgspec.convert(stored, dict[str, Statistics])
+    except msgspec.ValidationError as error:
+        raise LogError(f"the log's calibration is damaged ({error}); tune again") from error
+
+
+def chosen_loader(loader: ProgramLoader, state: PrecisionState, formats: Formats) -> ProgramLoader:
+    if not formats:
+        return loader
+    if state.layers is None:
+        raise LogError("the log has lost its `layers` line, which its precision needs; tune again")
+    return partial(_load_with, loader, formats, decode_calibration(state.layers.calibration))
+
+
+def _load_with(
+    loader: ProgramLoader, formats: Formats, calibration: Calibration, target: Target
+) -> Program:
+    layers = Layers(loader(target), target)
+    usable = {
+        layer: name for layer, name in formats.items() if name in layers.formats.get(layer, ())
+    }
+    if lost := len(formats) - len(usable):
+        _logger.warning(
+            f"{lost} of the {len(formats)} layers that the log lowers stay in float32, as they "
+            "differ at these sizes or on this target; tune for these to choose their precision"
+        )
+    return layers.program(usable, calibration)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `compile` was told about precision."""
+
+    max_error: float | None
+    format: str | None
+    samples: Sequence[Sample]
+
+    @classmethod
+    def of(cls, max_error: Any, precision: Any, target: str, samples: Samples | None) -> "Request":
+        formats = parse_formats(precision, target)
+        if formats and len(formats) > 1:
+            raise UsageError("compile --precision takes one format; `tune` chooses among several")
+        if formats and max_error is not None:
+            raise UsageError(
+                "--precision promises no error, and --max-error does; give one of them"
+            )
+        only = formats[0] if formats else None
+        return cls(parse_max_error(max_error), only, samples.kept if samples else ())
+
+    def applied(self, loader: ProgramLoader, runs: Sequence[RunState], target: Target) -> Program:
+        """`runs` are this model's. The last that chose a precision counts, this target's first."""
+        choosing = [run for run in runs if run.options.max_error is not None]
+        choosing += [run for run in choosing if is_for(run.run, target)]
+        run = choosing[-1] if choosing else None
+        if self.format == FLOAT32:
+            return loader(target)
+        if self.format:
+            return self._uniform(self.format, loader, run, target)
+        if run is None:
+            if self.max_error is None:
+                return loader(target)
+            raise UsageError(
+                "--max-error picks from what a run has measured; name with --records a log of "
+                "this model from `tunecli tune --samples DIR --max-error E`"
+            )
+        state = run.precision
+        if self.max_error is None:
+            formats = state.chosen(run.options.max_error or 0.0)
+        elif not (formats := state.fastest_within(self.max_error)):
+            _logger.warning(
+                f"the log has no faster choice within an error of {100 * self.max_error:g}%, "
+                "so the model stays in float32"
+            )
+        return chosen_loader(loader, state, formats)(target)
+
+    def _uniform(
+        self, name: str, loader: ProgramLoader, run: RunState | None, target: Target
+    ) -> Program:
+        layers = Layers(loader(target), target)
+        formats = {layer: name for layer, offered in layers.formats.items() if name in offered}
+        if not formats:
+            _logger.warning(f"no layer of this model has {name} on this target; nothing changes")
+        if self.samples and formats:
+            # The ranges are those of float32, so this machine can find them for any other.
+            host = parse_target("llvm")
+            own = layers if host == target else Layers(loader(host), host)
+            calibration = calibrate(own, self.samples, partial(compile_program, target=host))
+        else:
+            listed = run and run.precision.layers
+            calibration = decode_calibration(listed.calibration if listed else {})
+        return layers.program(formats, calibration)

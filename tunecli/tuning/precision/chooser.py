@@ -1,0 +1,140 @@
+"""The search for the fastest variant of a model that is within an error.
+
+1. Measure the model with each format wherever it applies. That gives each layer's savings.
+2. Probe the error that each layer causes in the formats that matter.
+3. Take the trades that the error pays for, measure the result, and correct the aim.
+
+Whatever the log already has is not measured again, so a resumed search retraces its steps.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Protocol
+
+from tunecli.records.precision import Formats, PrecisionState, Variant
+from tunecli.tuning.precision.trades import Trades
+
+_LIKELY_FASTEST = ("int8", "float16", "int16", "tf32", "int4", "bfloat16")
+"""The order in which formats are measured, for when the time does not reach to all."""
+_NEGLIGIBLE = 1 / 3
+"""A format with this share of the error in all layers adds a ninth to the squared error."""
+_PROBING_SHARE = 0.4
+_FEWEST_PROBES = 6
+_PROBE_SAMPLES = 2, 8
+_ATTEMPTS = 6
+_AIM, _CLOSE_ENOUGH = 0.97, 0.92
+_OTHER_ERRORS = (2.0, 0.5, 4.0, 0.25)
+"""Times the run's own: what else is measured in spare time, for `compile --max-error`."""
+
+
+class Measurements(Protocol):
+    """Each adds what it measures to the state, and raises once the time is up."""
+
+    def measure(self, formats: Formats, by_layer: bool) -> Variant: ...
+
+    def probe(self, name: str, layers: Sequence[str], samples: int) -> bool:
+        """Whether it could be measured."""
+
+
+class Chooser:
+    def __init__(
+        self, state: PrecisionState, measurements: Measurements, max_error: float, aim: float
+    ) -> None:
+        """`aim` is the reading of `time.monotonic()` by which it would like to be done."""
+        assert state.layers is not None
+        self._state, self._measurements = state, measurements
+        self._max_error, self._aim = max_error, aim
+        self._open, self._samples = state.layers.formats, state.layers.samples
+        self._uniform: dict[str, Variant] = {}
+
+    def search(self) -> None:
+        halfway = (time.monotonic() + self._aim) / 2
+        names = {name for offered in self._open.values() for name in offered}
+        for name in [*(n for n in _LIKELY_FASTEST if n in names), *names - {*_LIKELY_FASTEST}]:
+            accurate = any(self._is_negligible(one) for one in self._uniform.values())
+            if not accurate or time.monotonic() < halfway:
+                formats = {layer: name for layer, offered in self._open.items() if name in offered}
+                self._uniform[name] = self._measured(formats, by_layer=True)
+        self._probe(name for name, one in self._uniform.items() if not self._is_negligible(one))
+        self._approach(self._max_error, _ATTEMPTS)
+        if self._has_time():
+            self._probe(self._state.fastest_within(self._max_error).values())
+        for factor in _OTHER_ERRORS:
+            if self._has_time():
+                self._approach(factor * self._max_error, 1)
+
+    def _has_time(self) -> bool:
+        return time.monotonic() < self._aim
+
+    def _is_negligible(self, variant: Variant) -> bool:
+        return variant.bound <= _NEGLIGIBLE * self._max_error
+
+    def _measured(self, formats: Formats, by_layer: bool = False) -> Variant:
+        return self._state.variant(formats) or self._measurements.measure(formats, by_layer)
+
+    def _probe(self, names: Iterable[str]) -> None:
+        """Layer by layer if the time allows, or else in groups of neighbours."""
+        known, savings_s = self._state.layer_errors(), self._state.layer_savings_s()
+        waiting = {
+            name: layers
+            for name in dict.fromkeys(names)
+            if (
+                layers := [
+                    layer
+                    for layer in self._open
+                    if savings_s.get((layer, name), 0) > 0 and (layer, name) not in known
+                ]
+            )
+        }
+        count = sum(map(len, waiting.values()))
+        probing_s = _PROBING_SHARE * max(self._aim - time.monotonic(), 0.0)
+        for name, layers in waiting.items():
+            runs = probing_s / median(self._uniform[name].float32_times_s)
+            fewest, most = _PROBE_SAMPLES
+            samples = min(max(int(runs / count), fewest), most, self._samples)
+            probes = max(runs / samples * len(layers) / count, _FEWEST_PROBES)
+            size = math.ceil(len(layers) / probes)
+            for start in range(0, len(layers), size):
+                if not self._measurements.probe(name, layers[start : start + size], samples):
+                    break
+
+    def _approach(self, max_error: float, attempts: int) -> None:
+        """Measure variants ever nearer to an error, on whichever side of it the last one fell."""
+        trades = Trades(self._layer_errors(), self._state.layer_savings_s())
+        allowance, met, missed = _AIM * max_error, 0.0, math.inf
+        for attempt in range(attempts):
+            formats, expected = trades.within(allowance)
+            if not formats or (attempt and met and not self._has_time()):
+                return
+            bound = self._measured(formats).bound
+            if bound > max_error:
+                missed = expected
+            elif bound >= _CLOSE_ENOUGH * max_error or expected == trades.within(math.inf)[1]:
+                return
+            else:
+                met = allowance
+            # The sum of the probes is off by a factor that changes slowly.
+            allowance = _AIM * max_error * expected / bound if bound else math.inf
+            if not met < allowance < missed:
+                allowance = (met + missed) / 2 if missed < math.inf else 2 * met
+
+    def _layer_errors(self) -> dict[tuple[str, str], float]:
+        """The probes' errors, scaled so that each format's add up to what it has as a whole."""
+        probed = self._state.layer_errors()
+        errors: dict[tuple[str, str], float] = {}
+        for name, variant in self._uniform.items():
+            own = {pair: error for pair, error in probed.items() if pair[1] == name}
+            if not own:
+                each = variant.bound / math.sqrt(len(variant.formats))
+                errors |= {(layer, name): each for layer in variant.formats}
+                continue
+            total = math.hypot(*own.values())
+            whole = len(own) == len(variant.formats) and 0 < total < math.inf
+            scale = variant.bound / total if whole and variant.bound < math.inf else 1.0
+            errors |= {pair: scale * error for pair, error in own.items()}
+            if not total and variant.bound:
+                # The probes' few samples all came out right, as a class label's often do.
+                errors |= dict.fromkeys(own, variant.bound / math.sqrt(len(own)))
+        return errors

@@ -1,0 +1,192 @@
+"""The first stage of a run with `--max-error`, which decides what the run's tasks are."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from tunecli.errors import TunecliError
+from tunecli.measure.protocol import Measurer
+from tunecli.records.limits import Limits
+from tunecli.records.precision import (
+    Formats,
+    LayerList,
+    PrecisionChoice,
+    PrecisionState,
+    Sensitivity,
+    Variant,
+)
+from tunecli.records.types import Failure, Fault, Options
+from tunecli.records.writer import resume_command
+from tunecli.tuning.loop import significant
+from tunecli.tuning.precision import bench
+from tunecli.tuning.precision.choice import chosen_loader
+from tunecli.tuning.precision.chooser import Chooser
+from tunecli.tuning.precision.error import Gap, metric_gaps, model_error, uncertainty
+from tunecli.tuning.precision.options import Given
+from tunecli.tuning.recorder import Clock, Recorder
+from tunecli.tuning.workload import ProgramLoader
+
+_logger = logging.getLogger(__name__)
+_AIMED_SHARE, _LARGEST_SHARE = 0.55, 0.88
+"""Of the time that is left. Precision gains far more than trials do, so it may take most."""
+_UNLIMITED_AIM_S = 90.0
+_LONGEST_CALL_S = 1800.0
+_LARGEST_ERROR = 1e30
+
+
+class _OutOfTimeError(Exception):
+    """Or a signal came."""
+
+
+def precision_stage(
+    options: Options,
+    given: Given,
+    loader: ProgramLoader,
+    measurer: Measurer,
+    clock: Clock,
+    state: PrecisionState,
+) -> Callable[[Recorder, threading.Event], ProgramLoader | None] | None:
+    """None for a run without `--max-error`. Raises if the model refuses a sample."""
+    if options.max_error is None:
+        return None
+    stage = _Stage(options, given, loader, measurer, clock, state.layers)
+    if state.choice is None and state.layers is None:
+        stage.list_layers()
+    return stage.run
+
+
+class _Stage:
+    def __init__(
+        self,
+        options: Options,
+        given: Given,
+        loader: ProgramLoader,
+        measurer: Measurer,
+        clock: Clock,
+        earlier: LayerList | None,
+    ) -> None:
+        assert options.max_error is not None
+        self._max_error, self._metric = options.max_error, given.metric
+        self._loader, self._measurer = loader, measurer
+        self._job = bench.Job(
+            loader=loader,
+            target=measurer.target,
+            samples=given.samples.kept if given.samples else (),
+            samples_digest=given.samples.digest if given.samples else "",
+            seed=options.seed,
+            allowed=options.precision,
+            whole_outputs=options.metric,
+            earlier=earlier,
+        )
+        now, total_s = time.monotonic(), Limits.of(options).seconds
+        left_s = math.inf if total_s is None else clock.deadline(total_s) - now
+        self._aim = now + (_UNLIMITED_AIM_S if total_s is None else _AIMED_SHARE * left_s)
+        self._deadline = now + _LARGEST_SHARE * left_s
+        self._recorder: Recorder
+
+    def list_layers(self) -> None:
+        started = time.monotonic()
+        try:
+            layers = self._call("layers")
+        except _OutOfTimeError:
+            return
+        if isinstance(layers, TunecliError):
+            raise layers
+        if isinstance(layers, Failure):
+            raise RuntimeError(f"running the samples failed: {layers.message}\n{layers.traceback}")
+        self._job = replace(self._job, earlier=structs.replace(layers, run_s=_since(started)))
+
+    def run(self, recorder: Recorder, stop: threading.Event) -> ProgramLoader | None:
+        """The model with the chosen formats, or None where the run ends before it has chosen."""
+        self._recorder, state = recorder, recorder.run_state.precision
+        if state.choice is None:
+            finished = self._search(state)
+            formats = state.fastest_within(self._max_error)
+            if stop.is_set():
+                return None
+            if not finished and not formats:
+                _logger.warning(
+                    "the time budget ended before a precision was chosen; to go on, run: "
+                    f"{resume_command(recorder.path)} --time-budget 2m"
+                )
+                return None
+            recorder.record(PrecisionChoice(formats=formats))
+        return chosen_loader(self._loader, state, state.chosen(self._max_error))
+
+    def _search(self, state: PrecisionState) -> bool:
+        if self._job.earlier is None:
+            return False
+        if state.layers is None:
+            self._recorder.record(self._job.earlier)
+        try:
+            Chooser(state, self, self._max_error, self._aim).search()
+        except _OutOfTimeError:
+            return False
+        return True
+
+    def measure(self, formats: Formats, by_layer: bool) -> Variant:
+        started = time.monotonic()
+        variant = Variant(formats=formats)
+        if measured := self._attempt("measure", formats, by_layer):
+            gaps = self._gaps(measured.results)
+            variant = Variant(
+                formats=formats,
+                error=_stored(model_error(gaps)),
+                uncertainty=_stored(uncertainty(gaps)) or 0.0,
+                held_out_error=_stored(model_error(self._gaps(measured.held_out_results))),
+                times_s=tuple(map(significant, measured.times_s)),
+                float32_times_s=tuple(map(significant, measured.float32_times_s)),
+                savings_s={name: significant(one) for name, one in measured.savings_s.items()},
+            )
+        self._recorder.record(structs.replace(variant, run_s=_since(started)))
+        return variant
+
+    def probe(self, name: str, layers: Sequence[str], samples: int) -> bool:
+        started = time.monotonic()
+        if results := self._attempt("probe", name, layers, samples):
+            error = _stored(model_error(self._gaps(results)))
+            probe = Sensitivity(
+                layers=tuple(layers), format=name, error=error, run_s=_since(started)
+            )
+            self._recorder.record(probe)
+        return bool(results)
+
+    def _gaps(self, results: list[Any]) -> list[list[Gap]]:
+        metric = self._metric
+        return [metric_gaps(metric, *pair) for pair in results] if metric else results
+
+    def _attempt(self, method: str, *arguments: Any) -> Any:
+        """None for a failure, which is logged and costs only that variant."""
+        result = self._call(method, *arguments)
+        if isinstance(result, TunecliError):
+            result = Failure("precision", str(result))
+        if isinstance(result, Failure):
+            _logger.warning("measuring a precision failed: %s", result.message)
+            self._recorder.record(Fault(error=result))
+            return None
+        return result
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        function = f"{bench.__name__}:{bench.serve.__name__}"
+        deadline = min(self._deadline, time.monotonic() + _LONGEST_CALL_S)
+        for job in (None, self._job):
+            result = self._measurer.call(function, (job, method, *arguments), deadline, keep=True)
+            if result is None:
+                raise _OutOfTimeError
+            if result is not NotImplemented:
+                break
+        return result
+
+
+def _stored(error: float) -> float | None:
+    return significant(error) if error < _LARGEST_ERROR else None
+
+
+def _since(started: float) -> float:
+    return round(time.monotonic() - started, 4)
