@@ -50,8 +50,8 @@ def test_records_come_ahead_of_the_library_and_strict_fails_on_a_miss(folder):
 
 def test_a_fallback_is_never_silent():
     result = invoke("compile fallbacks.onnx -o model.tcm --json")
-    assert json.loads(result.stdout)["fallback_ops"] == ["Det", "NonZero"]
-    assert "Det, NonZero" in result.stderr
+    assert json.loads(result.stdout)["fallback_ops"] == ["Det"]
+    assert "Det (node 'determinant')" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,9 @@ def test_the_c_format_lists_its_files(output, stem, folder):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("compile fallbacks.onnx -o model.tcm --no-fallback", "NonZero (node 'where')"),
-        ("compile fallbacks.onnx -o model --format c", "C has no reference evaluator"),
+        ("compile fallbacks.onnx -o model.tcm --no-fallback", "Det (node 'determinant')"),
+        ("compile fallbacks.onnx -o model --format c", "C has nothing to fall back on"),
+        ("compile dense.onnx -o model --format c --target portable", "is for one target"),
         ("compile dense.onnx -o model --format c --target cuda", "is for CPU targets"),
         ("compile dense.onnx -o dense.onnx", "also read by this command"),
         ("compile dense.onnx -o .", "it is a folder"),

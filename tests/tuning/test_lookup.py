@@ -8,7 +8,6 @@ import pytest
 
 import tunecli
 from tests.simulation import MATMUL, layers_model, toy_plugin, tried
-from tunecli.errors import TunecliError
 from tunecli.ops.matmul import Matmul
 from tunecli.records.library import Library, default_folder
 from tunecli.records.types import Trial
@@ -62,8 +61,7 @@ def test_compile_takes_its_shapes_from_the_runs_of_the_same_file(tune, tmp_path)
     assert rows(path, [five]) == 5
     assert rows(path, [five], dims={"rows": 2}) == 2
     for logs in ([three, five], [seven]):
-        with pytest.raises(TunecliError, match="no fixed size"):
-            rows(path, logs)
+        assert rows(path, logs) == "rows"
 
 
 def test_a_smoke_run_seeds_a_long_one_and_does_not_suppress_it(tune):
