@@ -1,4 +1,4 @@
-"""The runtimes that tunecli is timed against, set to float32 and the same threads."""
+"""The runtimes that tunecli is timed against, on the same threads."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,8 @@ def onnx_runtime(model: str | bytes, feeds: Mapping[str, Any], threads: int) -> 
     return lambda: session.run(None, feeds)
 
 
-def open_vino(model: str, feeds: Mapping[str, Any], threads: int) -> Run:
+def open_vino(model: str, feeds: Mapping[str, Any], threads: int, float32: bool = True) -> Run:
+    """Unless held to `float32`, it takes bfloat16 where the chip has it."""
     # With its telemetry package unimportable, OpenVINO uses a stub that sends nothing.
     sys.modules["openvino_telemetry"] = None
     import openvino
@@ -27,11 +28,8 @@ def open_vino(model: str, feeds: Mapping[str, Any], threads: int) -> Run:
     core = openvino.Core()
     graph = core.read_model(model)
     graph.reshape({name: list(value.shape) for name, value in feeds.items()})
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # Otherwise it takes bfloat16 where the chip has it.
-        "INFERENCE_NUM_THREADS": threads,
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if float32 else {}
     request = core.compile_model(graph, "CPU", settings).create_infer_request()
     return lambda: request.infer(dict(feeds), share_inputs=True, share_outputs=True).to_tuple()
 

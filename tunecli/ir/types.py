@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-import ml_dtypes  # noqa: F401  It gives NumPy the name bfloat16.
 import numpy as np
 
 Number: TypeAlias = bool | int | float
@@ -72,6 +71,8 @@ class Type:
         """A constant with this number in every lane."""
         if self.lanes > 1:
             return f"splat ({self.scalar.text} {self.scalar.literal(number)})"
+        if self.dtype == "bfloat16":
+            raise TypeError("the kernel IR has no bfloat16 constants: convert a float32")
         if self.floating:
             with np.errstate(over="ignore"):
                 rounded = float(np.dtype(self.dtype).type(number))

@@ -19,7 +19,7 @@ from tunecli.ops.quantisation import (
     steps_from_zero,
     to_float_format,
 )
-from tunecli.ops.task import Array, Operand, Task
+from tunecli.ops.task import Array, Operand, Task, numpy_type
 
 MOST_DEPTH = 1 << 16
 """Of an integer product, so that its int32 sums cannot overflow."""
@@ -161,7 +161,7 @@ class Narrow(Task):
                 values = 1 / gain if kind == "scale" else gain * (1.5 if role == "sum" else 1)
             else:
                 values = samples.get(operand.name, rng.uniform(-1, 1, operand.shape))
-            samples[operand.name] = np.asarray(values).astype(operand.dtype)
+            samples[operand.name] = np.asarray(values).astype(numpy_type(operand.dtype))
         if not formats.integer:
             return samples | {"weight": to_float_format(samples["weight"], formats.precision)}
         largest = min(_largest_weight(formats, depth), np.iinfo(formats.weight).max)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 
 TOPS = {"uint8": 255, "uint16": 4095}
 """The largest stored activation. Twelve bits leave room in an int32 sum for precise weights."""
@@ -17,7 +17,7 @@ LEAST_SPREAD = 1e-15
 def to_float_format(x: Array, precision: str) -> Array:
     """The nearest values of bfloat16, float16 or tf32. The last is held in float32."""
     if precision != "tf32":
-        return x.astype(precision)
+        return x.astype(numpy_type(precision))
     bits = np.asarray(x, np.float32).view(np.uint32)
     return np.where(np.isnan(x), x, ((bits + 0x1000) & ~np.uint32(0x1FFF)).view(np.float32))
 

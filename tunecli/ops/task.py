@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
-import ml_dtypes  # noqa: F401  It gives NumPy the name bfloat16.
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +14,19 @@ from tunecli.sizes import Size, Symbol, Symbolic, substitute, symbols_in, typica
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[Size, ...]
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    """The dtype of that name, which may be one that NumPy lacks, such as bfloat16."""
+    try:
+        return np.dtype(name)
+    except TypeError:
+        # Importing it takes longer than loading a model does.
+        import ml_dtypes
+
+        if not hasattr(ml_dtypes, name):
+            raise ValueError(f"there is no dtype {name}") from None
+        return np.dtype(getattr(ml_dtypes, name))
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Operand:
 
     @property
     def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+        return self.size * numpy_type(self.dtype).itemsize
 
 
 class Task(ABC):
@@ -108,7 +120,7 @@ class Task(ABC):
             operand.name: (
                 (rng.random(operand.shape, dtype=np.float32) - np.float32(0.5))
                 * np.float32(math.sqrt(12) * self.deviation(operand))
-            ).astype(operand.dtype, copy=False)
+            ).astype(numpy_type(operand.dtype), copy=False)
             for operand in self.inputs
         }
 

@@ -123,6 +123,8 @@ def _before_view(graph: Graph, view: Node, array: Array) -> Array | None:
 
 def _before_reshape(array: Array, before: Shape, after: Shape) -> Array | None:
     """Each run of axes with one product on both sides is taken on its own, since some are open."""
+    if math.prod(before) != math.prod(after):
+        return None  # They are equal only by a condition that each run checks.
     ends = {math.prod(before[:end]): end for end in range(len(before) + 1)}
     shape: list[int] = []
     start = 0
