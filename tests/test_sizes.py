@@ -62,6 +62,7 @@ def test_equal_sizes_have_one_spelling():
     assert (A + B) * 64 * B // (B * 32) == 2 * A + 2 * B
     assert A + B - A - B == 0 and (A * 8 + 3) // 4 == 2 * A
     assert -(-A // 2) == (A + 1) // 2 and (A + 1) // 2 // 2 == (A + 1) // 4
+    assert divmod(7, B) == (7 // B, 7 % B)
     assert str(A + B - 1) == "a + b - 1"
 
 

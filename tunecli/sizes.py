@@ -94,6 +94,7 @@ class Symbolic(_Integer):
         __mod__ = _arithmetic(lambda a, b: a - a // b * b)
         __rmod__ = _arithmetic(lambda a, b: b - b // a * a)
         __divmod__ = _arithmetic(lambda a, b: (a // b, a % b))
+        __rdivmod__ = _arithmetic(lambda a, b: (b // a, b % a))
         __lt__ = _arithmetic(lambda a, b: _decide(a + 1, b))
         __le__ = _arithmetic(lambda a, b: _decide(a, b))
         __gt__ = _arithmetic(lambda a, b: _decide(b + 1, a))
