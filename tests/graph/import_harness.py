@@ -6,12 +6,14 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from tunecli.compiler.compile import compile_program
 from tunecli.graph.loading.load import load_graph
-from tunecli.graph.pipeline import optimise
+from tunecli.graph.pipeline import optimise, prepare
 from tunecli.graph.semantics.evaluate import evaluate
 from tunecli.ops.attention import Attention
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import BatchMatmul
+from tunecli.targets.parse import parse_target
 from tunecli.targets.target import CpuTarget
 
 CPU = CpuTarget("x86_64-unknown-linux-gnu", "haswell", ("avx", "avx2", "fma"), threads=1)
@@ -23,7 +25,7 @@ class Sketch:
     def __init__(self, opset=17, dtype="float32"):
         self.opset, self.dtype = opset, dtype
         self.rng = np.random.default_rng(0)
-        self.nodes, self.weights, self.feeds = [], [], {}
+        self.nodes, self.weights, self.feeds, self.axes = [], [], {}, {}
 
     def random(self, *shape):
         return self.rng.standard_normal(shape).astype(self.dtype)
@@ -31,8 +33,10 @@ class Sketch:
     def input(self, *shape):
         return self.feed(self.random(*shape))
 
-    def feed(self, array):
+    def feed(self, array, axes=None):
+        """`axes` is what the model declares, where that is not the array's shape."""
         name = f"x{len(self.feeds)}"
+        self.axes[name] = np.shape(array) if axes is None else axes
         self.feeds[name] = np.asarray(array)
         return name
 
@@ -53,12 +57,17 @@ class Sketch:
 
     def model(self, *outputs):
         inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(x.dtype), self.axes.get(name, x.shape)
+            )
             for name, x in self.feeds.items()
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "sketch", inputs, results, self.weights)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [
+            helper.make_opsetid(name, 1) for name in {one.domain for one in self.nodes} if name
+        ]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def check(self, *outputs, target=CPU, tolerance=2e-5):
@@ -68,14 +77,32 @@ class Sketch:
 def checked(model, feeds, target=CPU, tolerance=2e-5):
     """The optimised graph, once it has given ONNX Runtime's answers."""
     graph = optimise(load_graph(model), target)
-    for got, expected in zip(interpret(graph, feeds), run_peer(model, feeds), strict=True):
+    assert_close(interpret(graph, feeds), run_peer(model, feeds), tolerance)
+    return graph
+
+
+def compiled(model, fallback=False, **options):
+    """The model as generated code for this machine, with its axes left open."""
+    target = parse_target("llvm", 1)
+    program = prepare(load_graph(model, open_axes=True, **options), target)
+    return compile_program(program, target, fallback=fallback)
+
+
+def check_calls(model, calls, tolerance=2e-5, **options):
+    """One compiled model gives ONNX Runtime's answers to each of the calls."""
+    with compiled(model, **options) as ours:
+        for feeds in calls:
+            assert_close(ours.run(None, feeds), run_peer(model, feeds), tolerance)
+
+
+def assert_close(outputs, wanted, tolerance=2e-5):
+    for got, expected in zip(outputs, wanted, strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         if expected.dtype.kind == "f":
             largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
             np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * largest)
         else:
             np.testing.assert_array_equal(got, expected)
-    return graph
 
 
 def run_peer(model, feeds):

@@ -1,8 +1,10 @@
 """What runs a fallback: ONNX Runtime if it is installed, or else ONNX's reference evaluator."""
 
-import importlib.util
+import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, defs, helper
 
 from tunecli.errors import UnsupportedError
 from tunecli.runtime.reference_operators import is_trusted
+from tunecli.targets.forks import no_fork
 
 INSTALL = "pip install 'tunecli[onnxruntime]'"
 ONNX_RUNTIME, REFERENCE = "ONNX Runtime", "ONNX's reference evaluator"
@@ -30,17 +33,27 @@ class Engine:
         return self.session.run(None, dict(zip(self.inputs, arrays, strict=True)))
 
 
-def has_onnx_runtime() -> bool:
-    return importlib.util.find_spec("onnxruntime") is not None
+@cache
+def onnx_runtime() -> Any:
+    """The real module, or None, even where a program has put tunecli in its place."""
+    with no_fork:
+        is_swapped = sys.modules.get("onnxruntime") is sys.modules["tunecli"]
+        names = [name for name in sys.modules if name.partition(".")[0] == "onnxruntime"]
+        swapped = {name: sys.modules.pop(name) for name in names if is_swapped}
+        try:
+            return importlib.import_module("onnxruntime")
+        except ImportError:
+            return None
+        finally:
+            sys.modules.update(swapped)
 
 
 def onnx_runtime_operators() -> set[tuple[str, str]]:
     """The domain and name of each operator that it has a schema for. Empty if it is missing."""
-    if not has_onnx_runtime():
+    if (module := onnx_runtime()) is None:
         return set()
-    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
-
-    return {(schema.domain, schema.name) for schema in get_all_operator_schema()}
+    schemas = module.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return {(schema.domain, schema.name) for schema in schemas}
 
 
 def every_node(graph: GraphProto) -> Iterator[NodeProto]:
@@ -74,12 +87,10 @@ def onnx_runtime_session(model: ModelProto) -> Any:
     subject = (
         f"The operator {node.op_type} (node {node.name!r}, domain {node.domain or 'ai.onnx'!r})"
     )
-    if not has_onnx_runtime():
+    if (onnxruntime := onnx_runtime()) is None:
         raise UnsupportedError(
             f"{subject} has no generated code here, and needs ONNX Runtime: {INSTALL}."
         )
-    import onnxruntime
-
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # A pool of its own would compete with the model's, and would not survive a fork.

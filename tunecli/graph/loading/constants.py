@@ -54,10 +54,7 @@ def _is_integer_weight(node: Node, graph: Graph) -> bool:
     if not node.is_a("DequantizeLinear"):
         return False
     codes = graph.constants[node.inputs[0]]
-    kinds = (
-        ("int8", "uint8", "int4", "uint4") if node.attributes["block_size"] else ("int8", "uint8")
-    )
-    return codes.ndim >= 2 and codes.dtype.name in kinds
+    return codes.ndim >= 2 and codes.dtype.name in ("int8", "uint8", "int4", "uint4")
 
 
 def _is_quick(step: object, node: Node, graph: Graph) -> bool:

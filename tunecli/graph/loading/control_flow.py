@@ -68,7 +68,7 @@ def _if(node: Node, emitter: Emitter, read: Read) -> list[str] | Obstacles:
         return ()
     forms = [[(len(graph.shape(one)), graph.types[one].dtype) for one in own] for own in results]
     if forms[0] == forms[1]:
-        return _branches(node, emitter, condition, blocks, results)
+        return join_branches(node, emitter, condition, blocks, results)
     if condition not in graph.sizes:
         return ()
     # This is how exporters write a squeeze, whose author expected the axis to be 1.
@@ -84,9 +84,10 @@ def _only(node: Node, emitter: Emitter, condition: str, at: int, block: Block, r
     emitter.block.absorb(block)
 
 
-def _branches(
+def join_branches(
     node: Node, emitter: Emitter, condition: str, blocks: list[Block], results: list[list[str]]
 ) -> list[str] | Obstacles:
+    """Add the If that runs one of two blocks, whose results have equal ranks and dtypes."""
     graph = emitter.graph
     inner = {symbol for block in blocks for one in block.nodes for symbol in one.binds}
     symbols: dict[tuple[int, int], Symbol] = {}
@@ -127,7 +128,7 @@ def _branches(
             tuple(outputs),
             name=node.name,
             opset=NEWEST_OPSET,
-            origins=node.origins,
+            origins=node.op_types,
             binds=tuple(symbols.values()),
             bodies=tuple(bodies),
         )

@@ -110,14 +110,17 @@ class Importer:
         finally:
             self.block = outer
 
-    def add(self, node: Node) -> Sequence[str]:
-        """The values of a node's outputs, whose names are so far only suggestions."""
+    def add(self, node: Node, ranks: Mapping[int, int] | None = None) -> Sequence[str]:
+        """The values of a node's outputs, whose names are so far only suggestions.
+
+        `ranks` are those expected of some outputs, for where inference finds none. A run checks.
+        """
         if (value := self._shortcut(node)) is not None:
             return [value]
         signature = node_signature(node)
         if signature in self.block.seen:
             return self.block.seen[signature]
-        node = self._typed(node)
+        node = self._typed(node, ranks or {})
         results = self._folded(node) or self._expanded(node)
         if results is None:
             self.block.nodes.append(node)
@@ -149,11 +152,14 @@ class Importer:
         training = self.graph.constants.get(dropout.input(2))
         return not dropout.input(2) or (training is not None and not training.any())
 
-    def _typed(self, node: Node) -> Node:
+    def _typed(self, node: Node, ranks: Mapping[int, int]) -> Node:
         """The node with its outputs declared under names of their own."""
         graph = self.graph
         outputs = tuple(name and graph.new_value(name, UNKNOWN) for name in node.outputs)
         node, found = self._inferred(replace(node, outputs=outputs))
+        for at, rank in ranks.items():
+            if (kind := found.get(outputs[at])) and kind.axes is None and kind.dtype != OPAQUE:
+                found[outputs[at]] = replace(kind, axes=(None,) * rank)
         unknown = sum((kind.axes or ()).count(None) for kind in found.values())
         usual = TYPICAL_LENGTH if unknown == 1 else _TYPICAL_AMONG_SEVERAL
         fresh = [self.new_symbol(node.name, 0, MOST_SIZE, usual) for _ in range(unknown)]

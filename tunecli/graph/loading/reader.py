@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto
@@ -23,7 +23,7 @@ from tunecli.graph.semantics.folding import is_repeatable
 from tunecli.graph.semantics.shape_inference import type_proto
 from tunecli.graph.semantics.tensors import TensorReader
 from tunecli.ops.task import Array
-from tunecli.runtime.fallback_engines import INSTALL, has_onnx_runtime, onnx_runtime_operators
+from tunecli.runtime.fallback_engines import INSTALL, onnx_runtime_operators
 from tunecli.sizes import Symbol
 
 _MOST_UNROLLED_NODES = 10_000
@@ -41,6 +41,8 @@ class Scope:
     """What its nodes' names start with."""
     operator: Node | None = None
     """The standard operator that it defines, which its nodes are named after."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """Of the values whose types the graph declares."""
 
 
 class Reader:
@@ -68,7 +70,9 @@ class Reader:
             for name, tensor in (*tensors.items(), *sparse.items())
             if name not in skipped
         }
-        inner = replace(scope, values=ChainMap(own, scope.values))
+        kinds = {one.name: one.type.tensor_type for one in (*proto.value_info, *proto.output)}
+        ranks = {name: len(kind.shape.dim) for name, kind in kinds.items() if kind.shape.dim}
+        inner = replace(scope, values=ChainMap(own, scope.values), ranks=ranks)
         return self._read_body(proto.node, [value.name for value in proto.output], inner)
 
     def _read_body(
@@ -106,7 +110,9 @@ class Reader:
         if node.is_a("Constant"):
             return [importer.add_constant(node.output, _constant_value(node))]
         if protos.find_schema(node.op_type, node.opset, node.domain) is None:
-            return rewrite(node, importer) or importer.add(node)
+            declared = (scope.ranks.get(name) for name in proto.output)
+            ranks = {at: rank for at, rank in enumerate(declared) if rank is not None}
+            return rewrite(node, importer) or importer.add(node, ranks)
         if any(protos.subgraphs(proto)):
             return self._read_control_flow(proto, node, scope)
         return importer.add(node if node.domain else upgrade(node, importer))
@@ -124,13 +130,17 @@ class Reader:
         if self.refusals:
             return self._refused_values(proto)
         alone = self_contained(proto, scope.opsets, self._functions.values(), self._tensors)
+        # ONNX infers no shape for a carried value. Its sizes may change, but hardly its rank.
+        carried = (self.importer.graph.types[name].shape for name in node.inputs[2:])
+        ranks = {at: len(shape) for at, shape in enumerate(carried) if shape is not None}
         return self.importer.add(
             replace(
                 self._decode(alone, scope, node.inputs, node.name),
                 captures={inner: scope.values[inner] for inner in captured_names(proto)},
                 origins=tuple(dict.fromkeys((*node.op_types, *results))),
                 opsets=scope.opsets,
-            )
+            ),
+            ranks if node.is_a("Loop") else {},
         )
 
     def _decode(self, proto: NodeProto, scope: Scope, inputs: tuple[str, ...], name: str) -> Node:
@@ -183,7 +193,7 @@ def _check_foreign(node: Node) -> None:
     """Refuse an operator that ONNX lacks, unless it is rewritten or ONNX Runtime has it."""
     if is_rewritten(node) or (node.domain, node.op_type) in onnx_runtime_operators():
         return
-    if node.domain.startswith("com.microsoft") and not has_onnx_runtime():
+    if node.domain.startswith("com.microsoft") and not onnx_runtime_operators():
         raise protos.unrunnable(node, f" without ONNX Runtime ({INSTALL})")
     raise protos.unrunnable(node, f" at opset {node.opset}")
 

@@ -6,6 +6,7 @@ The input's share of every step is one large matmul, and all the steps share one
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
+from typing import TypeAlias
 
 from tunecli.graph.loading.emitter import Emitter, stack
 from tunecli.graph.loading.repetition import Trip, repeat
@@ -24,8 +25,13 @@ _PARAMETERS = {
 _MOST_UNROLLED_STEPS = 1024
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL, _PEEPHOLES = range(8)
 
+Multiply: TypeAlias = Callable[[str, int, int], str]
+"""A value times the transposed weight at an input's position, for a direction."""
 
-def expand_recurrence(node: Node, emitter: Emitter) -> list[str] | None:
+
+def expand_recurrence(
+    node: Node, emitter: Emitter, multiply: Multiply | None = None
+) -> list[str] | None:
     """The outputs of a recurrent node, or None if it is none or its loop has no generated code."""
     if not node.is_a(*_GATES):
         return None
@@ -37,7 +43,9 @@ def expand_recurrence(node: Node, emitter: Emitter) -> list[str] | None:
         else node.inputs[_X]
     )
     passes = [
-        _Pass(node, emitter, at, x).run(backwards=bool(at) or direction == "reverse")
+        _Pass(node, emitter, at, x, multiply or partial(_multiply, node, emitter)).run(
+            backwards=bool(at) or direction == "reverse"
+        )
         for at in range(_PASSES[direction])
     ]
     if not all(passes):
@@ -46,6 +54,11 @@ def expand_recurrence(node: Node, emitter: Emitter) -> list[str] | None:
     y = stack(emitter, node, steps, 1)
     y = emitter.emit(node, "Transpose", y, perm=(2, 0, 1, 3)) if layout else y
     return [y, *(stack(emitter, node, states, layout) for states in last)]
+
+
+def _multiply(node: Node, emitter: Emitter, x: str, position: int, direction: int) -> str:
+    weight = emitter.emit(node, "Gather", node.inputs[position], emitter.constant(direction))
+    return emitter.emit(node, "MatMul", x, emitter.emit(node, "Transpose", weight))
 
 
 def _check_weights(node: Node, emitter: Emitter) -> None:
@@ -88,7 +101,9 @@ def _activation(node: Node, emitter: Emitter, name: str, given: dict[str, float]
 class _Pass:
     """One direction over the sequence."""
 
-    def __init__(self, node: Node, emitter: Emitter, direction: int, x: str) -> None:
+    def __init__(
+        self, node: Node, emitter: Emitter, direction: int, x: str, multiply: Multiply
+    ) -> None:
         self._node, self._emitter, self._direction = node, emitter, direction
         self._emit = partial(emitter.emit, node)
         self._steps, self._batch, _ = emitter.graph.shape(x)
@@ -97,9 +112,9 @@ class _Pass:
             direction * len(_ACTIVATIONS[node.op_type]) :
         ]
         self._dtype = emitter.graph.types[x].dtype
-        self._weight = self._emit("Transpose", self._own(_R))
+        self._multiply = multiply
         gates = _GATES[node.op_type]
-        self._projected = self._emit("MatMul", x, self._emit("Transpose", self._own(_W)))
+        self._projected = multiply(x, _W, direction)
         self._bias = ""
         if node.input(_BIAS):
             self._projected = self._emit(
@@ -191,7 +206,11 @@ class _Pass:
 
     def _recur(self, hidden: str, first: int, count: int) -> str:
         """The hidden state's share of some neighbouring gates."""
-        product = self._emit("MatMul", hidden, self._gate(self._weight, first, count))
+        if count == _GATES[self._node.op_type]:
+            product = self._multiply(hidden, _R, self._direction)
+        else:
+            weight = self._gate(self._emit("Transpose", self._own(_R)), first, count)
+            product = self._emit("MatMul", hidden, weight)
         return (
             self._emit("Add", product, self._gate(self._bias, first, count))
             if self._bias

@@ -11,7 +11,7 @@ from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import describe
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.graph.semantics.tensors import element_type
-from tunecli.ops.task import Array, Shape
+from tunecli.ops.task import Shape
 
 DOMAIN = "com.microsoft"
 
@@ -42,9 +42,6 @@ class Writer:
     def dtype(self, value: str) -> str:
         return self.emitter.graph.types[value].dtype
 
-    def known(self, value: str) -> Array | None:
-        return self.emitter.graph.constants.get(value)
-
     def integers(self, value: Any) -> str:
         return self.emitter.constant(value)
 
@@ -61,6 +58,9 @@ class Writer:
         for term in others:
             total = self.emit("Add", total, term)
         return total
+
+    def scaled(self, value: str, factor: float) -> str:
+        return value if factor == 1 else self.emit("Mul", value, self.number(factor, value))
 
     def reshape(self, value: str, *shape: int) -> str:
         return reshape(self.emitter, self.node, value, *shape)
