@@ -117,5 +117,5 @@ class PackedWeights:
     def _row(self, start: Pointer, itemsize: int, ahead: int) -> list[Value]:
         k, lanes = self.k, self.k.target.lanes
         for offset in range(0, self.width * itemsize if ahead else 0, _LINE_BYTES):
-            k.prefetch(start.as_dtype("uint8") + (ahead + offset))
+            k.prefetch(start.as_dtype("uint8") + (ahead + offset), level=2)
         return [k.load(start + vector * lanes, lanes) for vector in range(self.vectors)]
