@@ -65,7 +65,7 @@ def true_time_s(task, config):
         1.0 if config["prefetch"] == (config["depth"] > 32) else 1.12,
         1 + 0.02 * zlib.crc32(repr(sorted(config.items())).encode()) / 2**32,
     )
-    return task.flops * 1e-10 * math.prod(factors)
+    return task.typical.flops * 1e-10 * math.prod(factors)
 
 
 def toy_plugin(folder, body=""):
@@ -79,7 +79,7 @@ def toy_plugin(folder, body=""):
     return path
 
 
-def layers_model(path, widths=(64, 256, 256, 256, 8), seed=0):
+def layers_model(path, widths=(64, 256, 256, 256, 8), seed=0, rows=16):
     """Matmuls in a row. By default they are three tasks, and the heaviest has weight 2."""
     rng = np.random.default_rng(seed)
     shapes = list(pairwise(widths))
@@ -92,11 +92,13 @@ def layers_model(path, widths=(64, 256, 256, 256, 8), seed=0):
         for at in range(len(shapes))
     ]
     first, last = (
-        helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, [16, widths[at]])
+        helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, [rows, widths[at]])
         for at in (0, len(shapes))
     )
     graph = helper.make_graph(nodes, "layers", [first], [last], weights)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path
+    )
     return path
 
 
@@ -165,7 +167,7 @@ class SimulatedMachine:
     def call(self, function, arguments, deadline, keep=False):
         if function.endswith("measure_peak_flops"):
             return 1e11
-        _, _, finalists, seconds, _ = arguments
+        _, _, finalists, seconds, *_ = arguments
         self.now += seconds + 1
         return self.model(finalists)
 

@@ -67,8 +67,8 @@ def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
     program = models.program_of(models.dense(), TARGET)
     first, second = program.tasks()
     finalists = {first: other_configs(first, 2), second: other_configs(second, 1)}
-    # Kernels are numbered as built: each task's incumbent and default, then the runner-up.
-    cost = [5.0, 7.0, 1.0, 4.0, 2.0]
+    # Kernels are numbered as built: the incumbents, the defaults, then the runner-up.
+    cost = [5.0, 1.0, 7.0, 4.0, 2.0]
     script_times(monkeypatch, lambda kernels: [cost[kernel] for kernel in kernels])
     result = time_finalists(program, TARGET, finalists, seconds=600)
     assert result.winners == {first.name: finalists[first][1]} and not result.error

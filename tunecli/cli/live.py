@@ -165,6 +165,6 @@ class ProgressView:
     def _shown(self, run_state: RunState) -> list[TaskInfo]:
         """As many of the heaviest tasks as the terminal has rows for, in the model's order."""
         tasks, rows = run_state.run.tasks, max(1, self._console.height - _FRAME_ROWS - 1)
-        heaviest = sorted(tasks, key=lambda task: -task.weight * task.flops)[:rows]
+        heaviest = sorted(tasks, key=lambda task: -task.mean_weight * task.flops)[:rows]
         names = {task.name for task in heaviest}
         return [task for task in tasks if task.name in names]

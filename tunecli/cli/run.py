@@ -1,7 +1,7 @@
 """`tunecli run`: run a compiled model, time it, and compare it with ONNX Runtime."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
@@ -27,6 +27,7 @@ _TIE = 0.02
     epilog=examples(
         "tunecli run model.tcm",
         "tunecli run model.tcm --inputs in.npz --outputs out.npz",
+        "tunecli run model.tcm --dim batch_size=4 --dim sequence_length=32",
         "tunecli run model.tcm --profile --compare model.onnx",
     ),
 )
@@ -36,6 +37,13 @@ _TIE = 0.02
     type=FILE,
     metavar="IN.npz",
     help="An array for each input, by name.  [default: seeded random ones]",
+)
+@click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    metavar="NAME=SIZE",
+    help="The size of an open axis in the random inputs. May be repeated.",
 )
 @click.option("--outputs", type=FILE, metavar="OUT.npz", help="Write the outputs, by name.")
 @click.option("--profile", is_flag=True, help="Show each kernel's time, the slowest first.")
@@ -68,6 +76,7 @@ _TIE = 0.02
 def command(
     file: Path,
     inputs: Path | None,
+    dims: tuple[str, ...],
     outputs: Path | None,
     profile: bool,
     compare: Path | None,
@@ -88,18 +97,21 @@ def command(
     from tunecli.comparison.npz import read_arrays, write_arrays
     from tunecli.comparison.onnx_runtime import compare_with_onnxruntime
     from tunecli.files import require_writable
+    from tunecli.runtime.inputs import bind_inputs
     from tunecli.runtime.model import load
 
     if compare is None and (rtol, atol) != (None, None):
         raise UsageError("--rtol and --atol are the tolerances of --compare; give that too")
     if math.isnan((rtol or 0) + (atol or 0)):
         raise UsageError("--rtol and --atol must be numbers, such as 1e-4")
+    if dims and inputs is not None:
+        raise UsageError("--inputs has its own sizes; give either it or --dim")
     if outputs is not None:
         require_writable(outputs, sources=filter(None, (file, inputs, compare)))
     with load(file) as model:
         plan = model.artifact.plan
         if inputs is None:
-            feed = example_inputs(plan, np.random.default_rng(0))
+            feed = example_inputs(plan, np.random.default_rng(0), _chosen_sizes(model, dims))
         else:
             feed = read_arrays(inputs, model.get_inputs())
         results = dict(zip(plan.outputs, model.run(None, feed), strict=True))
@@ -113,13 +125,31 @@ def command(
             comparison = compare_with_onnxruntime(model, compare, feed, seconds, rtol, atol or 0.0)
             latency = comparison.ours
         steps = _profile(model, feed, len(latency.samples)) if profile else None
+        sizes = bind_inputs(plan, feed) if plan.symbols else {}
         if as_json:
-            print_json(_document(model, latency, steps, comparison))
+            print_json({**_document(model, latency, steps, comparison), "sizes": sizes})
         else:
-            _show(model, latency, steps, comparison)
+            _show(model, sizes, latency, steps, comparison)
     if comparison is not None and not comparison.matches:
         _explain_mismatch(comparison)
         raise SystemExit(_CHECK_FAILED)
+
+
+def _chosen_sizes(model: "Model", dims: Sequence[str]) -> dict[str, int]:
+    if not dims:
+        return {}
+    from tunecli.graph.loading.input_shapes import parse_dims
+    from tunecli.suggestions import suggestion
+
+    sizes, axes = {}, [symbol.name for symbol in model.artifact.plan.symbols]
+    for name, size in parse_dims(dims).items():
+        if name not in axes:
+            held = f"Its open axes are {', '.join(axes)}." if axes else "All its sizes are fixed."
+            raise UsageError(f"The model has no open axis {name!r}.{suggestion(name, axes)} {held}")
+        if isinstance(size, str):
+            raise UsageError(f"A run has one size for {name!r}; give a number, not {size!r}.")
+        sizes[name] = size
+    return sizes
 
 
 def _profile(model: "Model", feed: Mapping[str, Any], timed_runs: int) -> list["StepTime"]:
@@ -170,6 +200,7 @@ def _document(
 
 def _show(
     model: "Model",
+    sizes: Mapping[str, int],
     latency: "Latency",
     steps: list["StepTime"] | None,
     comparison: "Comparison | None",
@@ -180,6 +211,8 @@ def _show(
     if steps:
         _show_profile(steps)
     where = "the GPU" if model.threads is None else counted(model.threads, "thread")
+    if sizes:
+        where += " at " + " ".join(f"{name}={size}" for name, size in sizes.items())
     say(f"tunecli on {where}: {_latency_text(latency)}", style="bold")
     if model.fallback_ops:
         say(f"Fallbacks, outside generated code: {', '.join(model.fallback_ops)}", style="yellow")

@@ -132,16 +132,20 @@ def _list_tasks(workload: str, options: dict[str, Any], as_json: bool) -> None:
     tasks = list(enumerate(found.tasks.items()))
     if as_json:
         listed = [
-            {"index": index, "name": task.name, "weight": weight, "flops": task.flops}
+            {"index": index, "name": task.name, "weight": weight, "flops": task.typical.flops}
             for index, (task, weight) in tasks
         ]
         print_json({"tasks": listed, "untuned_ops": found.untuned_ops})
         return
-    total = sum(weight * task.flops for task, weight in found.tasks.items()) or 1
+    total = sum(weight * task.typical.flops for task, weight in found.tasks.items()) or 1
     rows = [
         Row(
             f"{index:>3}  {task.name}",
-            (str(weight), f"{task.flops:,}", format_share(weight * task.flops / total)),
+            (
+                str(weight),
+                f"{task.typical.flops:,}",
+                format_share(weight * task.typical.flops / total),
+            ),
         )
         for index, (task, weight) in tasks
     ]

@@ -103,7 +103,7 @@ def _rounded(
 
     written = onnx.load(path, format="protobuf", load_external_data=False)
     kernels = model.artifact.plan.kernels
-    error = rounding_error(written, {getattr(kernel, "precision", "") for kernel in kernels})
+    error = rounding_error(written, {kernel.precision for kernel in kernels})
     rng = np.random.default_rng(0)
     changed = (nudged(written, inputs, error, rng) for _ in range(_NUDGES if error else 0))
     return [run(proto.SerializeToString(), feed) for proto, feed in changed]

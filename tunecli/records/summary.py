@@ -35,6 +35,7 @@ from tunecli.records.types import (
     Record,
     Resume,
     Run,
+    SizeTiming,
     StoredConfig,
     TaskEnd,
     TaskInfo,
@@ -74,6 +75,13 @@ class TaskSummary:
     """Why it needs no more trials: `converged`, `exhausted` or `hopeless`."""
     rejections: Mapping[str, int] = field(default_factory=dict)
     """How many configs were turned down for each reason, at no cost in trials."""
+    share: float = 1.0
+    """Of the model's calls, for an open task at one band of sizes."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def mean_weight(self) -> float:
+        return self.weight * self.share
 
     @property
     def speedup(self) -> float | None:
@@ -102,6 +110,8 @@ class ModelSummary:
     rejected_s: float | None = None
     """The model with those configs."""
     blocks: tuple[Block, ...] = field(default=(), repr=False)
+    by_size: tuple[SizeTiming, ...] = ()
+    """With open sizes, the calls over which the times above are means."""
 
     @property
     def speedup(self) -> float | None:
@@ -165,7 +175,7 @@ class TuningSummary:
         if self.tvm_tool or not times_s or None in times_s:
             return None
         pairs = zip(self.timed_tasks, times_s, strict=True)
-        return sum(task.weight * (time_s or 0.0) for task, time_s in pairs)
+        return sum(task.mean_weight * (time_s or 0.0) for task, time_s in pairs)
 
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints, as plain data."""
@@ -324,6 +334,8 @@ class _Tally:
             times_s=tuple(filter(plausible_time, choice.times_s)) if choice else (),
             ending=state.ending,
             rejections=self._rejections.get(name, {}),
+            share=min(max(info.share, 0.0), 1.0) if info else 1.0,
+            sizes=info.sizes if info else {},
         )
 
 
@@ -335,7 +347,9 @@ def _model_summary(timing: ModelTiming) -> ModelSummary:
     skipped = timing.skipped or (timing.error.message if timing.error else None)
     kept = bool(rejected_s or timing.tuned_was_slower or (timing.error and timing.winners))
     blocks = (one for one in timing.blocks if all(map(plausible_time, astuple(one))))
-    return ModelSummary(default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks))
+    return ModelSummary(
+        default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks), timing.by_size
+    )
 
 
 def plausible_time(time_s: float | None) -> float | None:

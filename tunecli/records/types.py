@@ -92,6 +92,14 @@ class TaskInfo(Struct, frozen=True, kw_only=True):
     """What an untuned model uses. None where the task is skipped or has no valid config."""
     seeds: tuple[StoredConfig, ...] = ()
     """Configs from the library and from `--records`, which are tried right after the default."""
+    share: float = 1.0
+    """Of the model's calls. An open task is listed once for each band of sizes."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Those at which an open task is timed, and which `flops` is for."""
+
+    @property
+    def mean_weight(self) -> float:
+        return self.weight * self.share
 
 
 class Run(Struct, frozen=True, kw_only=True, tag="run"):
@@ -240,6 +248,15 @@ class TaskInModel(Struct, frozen=True, kw_only=True):
     tuned_times_s: tuple[float, ...]
 
 
+class SizeTiming(Struct, frozen=True, kw_only=True):
+    """The medians of a model with open sizes at one call."""
+
+    sizes: dict[str, int]
+    share: float
+    default_s: float
+    tuned_s: float
+
+
 class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     """The whole model, default against tuned, interleaved."""
 
@@ -251,6 +268,8 @@ class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     """The model with the search's configs, where it was no faster and the defaults were kept."""
     blocks: tuple[Block, ...] = ()
     tasks: dict[str, TaskInModel] = field(default_factory=dict)
+    by_size: tuple[SizeTiming, ...] = ()
+    """With open sizes, every other time of the model is a mean over these calls."""
     skipped: str | None = None
     """Why there are no times."""
     error: Failure | None = None

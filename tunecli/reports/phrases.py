@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tunecli.records.summary import ModelSummary, TaskSummary, TuningSummary, ratio
+from tunecli.records.summary import ModelSummary, TaskSummary, TuningSummary, plausible_time, ratio
 from tunecli.reports.baseline import Change, Comparison
 from tunecli.reports.precision import precision_text
 from tunecli.reports.units import (
@@ -19,6 +19,7 @@ from tunecli.reports.units import (
 TASK_HEADERS = (
     "weight", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "share", "source",
 )  # fmt: skip
+SIZE_HEADERS = ("calls", "default", "tuned", "speed-up")
 CHANGE_HEADERS = ("baseline", "now", "change", "noise", "verdict")
 
 
@@ -46,7 +47,7 @@ def _knob_text(value: object) -> str:
 
 def time_share(task: TaskSummary, estimated_s: float | None) -> float | None:
     """A task's part of the run's `estimated_s`."""
-    return ratio(task.best_s and task.best_s * task.weight, estimated_s)
+    return ratio(task.best_s and task.best_s * task.mean_weight, estimated_s)
 
 
 def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str, ...]]]:
@@ -66,6 +67,19 @@ def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str,
             "failed" if task.all_failed else task.source if own and mixed else ABSENT,
         )
         yield task, cells
+
+
+def size_cells(summary: TuningSummary) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each call at which an open model was timed, with its figures under `SIZE_HEADERS`."""
+    for call in summary.model.by_size if summary.model else ():
+        default_s, tuned_s = plausible_time(call.default_s), plausible_time(call.tuned_s)
+        cells = (
+            format_share(call.share),
+            format_time(default_s),
+            format_time(tuned_s),
+            format_ratio(ratio(default_s, tuned_s)),
+        )
+        yield " ".join(f"{name}={size}" for name, size in call.sizes.items()), cells
 
 
 def trials_text(summary: TuningSummary) -> str:
@@ -120,6 +134,7 @@ def _estimate_text(summary: TuningSummary) -> str:
 
 def _model_text(model: ModelSummary) -> str:
     text = f"{_gain(model.default_s, model.rejected_s or model.tuned_s)}, measured"
+    text += " as a mean over the sizes" * bool(model.by_size)
     return f"{text}; no clear gain, so the defaults are kept" if model.defaults_kept else text
 
 

@@ -53,9 +53,9 @@ class Progress:
 
 
 def progress(summary: TuningSummary) -> Progress:
-    weights = {task.name: task.weight for task in summary.tasks}
+    weights = {task.name: task.mean_weight for task in summary.tasks}
     tasks = {name: TaskProgress() for name in weights}
-    total = sum(task.weight * (task.best_s or 0) for task in summary.tasks if not task.trials)
+    total = sum(task.mean_weight * (task.best_s or 0) for task in summary.tasks if not task.trials)
     estimates: list[tuple[int, float]] = []
     for count, trial in enumerate(summary.trials, 1):
         task = tasks[trial.task]

@@ -19,7 +19,9 @@ def side_by_side(summaries: Sequence[TuningSummary]) -> tuple[Rows, Rows]:
     names = dict.fromkeys(name for best in bests for name in best)
     tasks = [(name, _times([best.get(name) for best in bests])) for name in names]
     # Sums and models are set against each other only where they cover the same work.
-    work = [{(task.name, task.weight) for task in summary.timed_tasks} for summary in summaries]
+    work = [
+        {(task.name, task.mean_weight) for task in summary.timed_tasks} for summary in summaries
+    ]
     alike = all(one == work[0] for one in work)
     models_s = [one.model.tuned_s if one.model else None for one in summaries]
     totals: Rows = [

@@ -50,6 +50,8 @@ def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
         for task, cells in phrases.task_cells(summary)
     ]
     table = Group(Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()) if rows else Group()
+    if sizes := [Row(label, cells) for label, cells in phrases.size_cells(summary)]:
+        table = Group(table, Listing("whole model at", phrases.SIZE_HEADERS, sizes), Text())
     precision = _precision_view(summary.precision, configs) if summary.precision else Group()
     title = line(phrases.title(summary), "bold")
     return Group(title, Text(), precision, table, labelled(phrases.totals(summary)))

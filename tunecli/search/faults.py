@@ -1,12 +1,12 @@
 """Keeping an exception in a template, a strategy or a fit from ending the run."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from tunecli.ops.task import Task
 from tunecli.records.types import Failure
-from tunecli.schedules.template import Config, Features, Knobs, Template
+from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.target import Target
 
 FaultHandler: TypeAlias = Callable[[Failure, Task | None, Config | None], None]
@@ -25,14 +25,14 @@ class GuardedTemplate(Template[Any, Any]):
     def __init__(self, template: Template[Any, Any], on_fault: FaultHandler) -> None:
         self.template = template
         self._on_fault = on_fault
-        declared = ("name", "version", "target_kind", "exclusive")
+        declared = Template.__annotations__
         vars(self).update({name: getattr(template, name) for name in declared})
 
     def supports(self, task: Task, target: Target) -> bool:
         try:
             if not self.template.supports(task, target):
                 return False
-            _check_knobs(self.knobs(task, target))
+            _check_knobs(self.knobs(task.typical, target))
         except SURVIVED as error:
             self._on_fault(failure_from("sample", error), task, None)
             return False
@@ -43,6 +43,13 @@ class GuardedTemplate(Template[Any, Any]):
 
     def emit(self, k: Any, task: Task, config: Config, target: Target) -> None:
         self.template.emit(k, task, config, target)
+
+    def packers(self, task: Task, config: Config, target: Target) -> Mapping[str, Packer]:
+        try:
+            return self.template.packers(task, config, target)
+        except SURVIVED as error:
+            self._on_fault(failure_from("sample", error), task, config)
+            return {}
 
     def rejects(self, task: Task, config: Config, target: Target) -> str | None:
         try:

@@ -14,7 +14,7 @@ _LEAST_COST_S = 0.02
 class Prospect:
     """A task that can take more trials."""
 
-    weight: int
+    weight: float
     flops: int
     trials: int
     """Those in flight included."""

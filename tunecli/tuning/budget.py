@@ -15,6 +15,8 @@ _MOST_FOR_FINALISTS = 0.2
 _MOST_FOR_MODEL = 0.35
 _MODEL_TIMING = 0.04
 _LONGEST_MODEL_TIMING_S = 60.0
+_MODEL_SAMPLES = 120
+_LONGEST_FOR_MODEL = 0.3
 _MODEL_MARGIN = 1.25
 _OVERRUN = 0.05
 """The share of the budget by which a stage that has begun may pass it, rather than be lost."""
@@ -53,7 +55,13 @@ class Budget:
         least_s = self._stage.least_s(self._recorder.run_state) if self._stage else 0.0
         limited = math.isfinite(self._total_s)
         run_s = self._share_of_s if limited else self._recorder.clock.elapsed_s
-        return _MODEL_MARGIN * least_s + min(_MODEL_TIMING * run_s, _LONGEST_MODEL_TIMING_S)
+        timing_s = min(_MODEL_TIMING * run_s, _LONGEST_MODEL_TIMING_S)
+        # A gain that too few rounds leave in doubt is lost, as the defaults are then kept.
+        enough_s = (
+            _MODEL_SAMPLES * self._stage.sample_s(self._recorder.run_state) if self._stage else 0.0
+        )
+        spare_s = _LONGEST_FOR_MODEL * run_s - _MODEL_MARGIN * least_s
+        return _MODEL_MARGIN * least_s + max(timing_s, min(enough_s, spare_s))
 
     def _end(self) -> float:
         return self._recorder.clock.deadline(self._total_s - min(_CLOSING_S, self._share_of_s / 5))

@@ -42,7 +42,7 @@ def retime_finalists(
 ) -> None:
     """The heaviest tasks go first, and all get shorter where time is short."""
     waiting = sorted(
-        filter(is_due, tasks), key=lambda progress: progress.info.weight * progress.best_s
+        filter(is_due, tasks), key=lambda progress: progress.info.mean_weight * progress.best_s
     )
     while waiting and not stop.is_set() and time.monotonic() < deadline:
         needed_s = max(sum(map(expected_s, waiting)), 1e-9)

@@ -96,7 +96,7 @@ class Invocation:
         tasks = {
             info.name: TaskProgress(
                 info,
-                self.spaces(decode_task(info.definition)),
+                self.spaces.sized(decode_task(info.definition), info.default),
                 run_state.task_states.tasks[info.name],
                 run_state.options.seed,
             )

@@ -2,11 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial, reduce
 from pathlib import Path
 
+from tunecli.artifact.plan import Source
 from tunecli.compiler.compile import Choice
+from tunecli.compiler.ranges import Ranges
+from tunecli.measure.open_sizes import typical_sizes, with_typical
 from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
 from tunecli.records.effort import Effort
@@ -21,6 +24,7 @@ from tunecli.schedules.template import Config
 from tunecli.search.similarity import transfers
 from tunecli.targets.codec import decode_target
 from tunecli.targets.target import CpuTarget, Target
+from tunecli.tuning.sized_tasks import current_config, ranges_of, unsized
 from tunecli.tuning.workload import file_hash
 
 _logger = logging.getLogger(__name__)
@@ -59,11 +63,45 @@ class Knowledge:
         return {task: self._choice(space_for(task, self._target)) for task in tasks}
 
     def _choice(self, space: Space) -> Choice:
-        if found := _best(self._recorded, space):
+        if space.task.symbols and (choice := self._choice_by_range(space)):
+            return choice
+        if found := _best(self._recorded.get(space.task.name, ()), space.current):
             return Choice(found[1], "tuned")
-        if found := _best(self._stored, space):
+        if found := _best(self._stored.get(space.task.name, ()), space.current):
             return Choice(found[1], "library")
         return Choice(None, "default", self._why_not(space))
+
+    def _choice_by_range(self, space: Space) -> Choice | None:
+        """From the same task at whatever sizes it was tuned, in this range or another."""
+        task, target = space.task, self._target
+        sources: dict[Source, dict[str, list[Entry]]] = {
+            "tuned": self._recorded,
+            "library": self._stored,
+        }
+        for source, held in sources.items():
+            configs = {}
+            for tuned in self._open_tasks.get(unsized(task), ()):
+                sized = with_typical(task, typical_sizes(tuned))
+                found = _best(
+                    held.get(tuned.name, ()), partial(current_config, task, sized, target=target)
+                )
+                if found and sized.typical == tuned.typical:
+                    configs[sized] = found[1]
+            if configs and space.defaults:
+                chosen = ranges_of(task, configs, space.defaults[0], target)
+                if isinstance(chosen, Ranges):
+                    return Choice(space.defaults[0], source, ranges=chosen)
+                return Choice(chosen, source)
+        return None
+
+    @cached_property
+    def _open_tasks(self) -> dict[Task, list[Task]]:
+        """The open tasks that have entries, by what they are at any size."""
+        families = defaultdict(list)
+        for task, _ in self._tuned:
+            if task.symbols:
+                families[unsized(task)].append(task)
+        return families
 
     def finished(self, space: Space, asked: Effort) -> tuple[Entry, Config] | None:
         """The library's entry, if its search had today's templates and went as far as is asked."""
@@ -73,11 +111,12 @@ class Knowledge:
             for entry in self._stored.get(space.task.name, ())
             if entry.templates.items() >= today and entry.effort.covers(asked)
         )
-        return _best(_by_task(thorough), space)
+        return _best(thorough, space.current)
 
     def seeds(self, space: Space) -> list[Config]:
         """The task's own earlier winners, or for a new one those of its nearest neighbours."""
-        own = [found[1] for held in (self._stored, self._recorded) if (found := _best(held, space))]
+        held = (one.get(space.task.name, ()) for one in (self._stored, self._recorded))
+        own = [found[1] for entries in held if (found := _best(entries, space.current))]
         return own or transfers(space, self._tuned, _NEIGHBOURS)
 
     @cached_property
@@ -116,13 +155,11 @@ def _by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     return dict(grouped)
 
 
-def _best(held: dict[str, list[Entry]], space: Space) -> tuple[Entry, Config] | None:
+def _best(
+    entries: Iterable[Entry], current: Callable[[Config], Config | None]
+) -> tuple[Entry, Config] | None:
     """The best entry that is not stale, with its config in today's version."""
-    usable = [
-        (entry, config)
-        for entry in held.get(space.task.name, ())
-        if (config := space.current(entry.config))
-    ]
+    usable = [(entry, config) for entry in entries if (config := current(entry.config))]
     if not usable:
         return None
     return reduce(lambda best, one: one if one[0].beats(best[0]) else best, usable)

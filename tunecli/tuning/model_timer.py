@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tunecli.comparison.example_inputs import example_inputs
-from tunecli.compiler.planner import Planner
+from tunecli.compiler.planner import Planner, default_config
+from tunecli.compiler.ranges import Ranges
+from tunecli.graph.program import Program
 from tunecli.measure.timing import time_in_turn
 from tunecli.measure.yardstick import Yardstick
 from tunecli.ops.task import Array, Task
@@ -20,35 +23,77 @@ from tunecli.runtime.model import Model
 from tunecli.schedules.template import Config
 from tunecli.targets.cpu.cores import allowed_cpus, threads_kept_apart
 from tunecli.targets.target import CpuTarget
+from tunecli.tuning.sized_tasks import nearest, ranges_of, sized_tasks
+from tunecli.tuning.traffic import Band
 
 Configs: TypeAlias = Mapping[Task, Config]
+"""By sized task."""
 
 _MOST_ROUNDS = 200
 _SHORTEST_S = 1e-9
 """A kernel that does next to nothing may read as zero on a coarse clock."""
 
 
-class ModelTimer:
-    """Every set runs on one pool, one arena and the same inputs."""
+class SizedModel:
+    """A program, and the tasks that stand for its own in tuning."""
 
-    def __init__(self, planner: Planner, first: Configs, target: CpuTarget, seed: int) -> None:
-        self._planner = planner
+    def __init__(self, program: Program, target: CpuTarget, bands: Sequence[Band]) -> None:
+        self.program, self.target, self.bands = program, target, bands
+        self.sized = {task: list(sized_tasks(task, bands)) for task in program.tasks()}
+        self.parents = {sized: task for task in self.sized for sized in self.sized[task]}
+        self.defaults = {
+            sized: default_config(task, target) for sized, task in self.parents.items()
+        }
+
+    def staged(self, configs: Configs) -> dict[Task, Config | Ranges]:
+        """Just as `compile` will have them."""
+        return {
+            task: ranges_of(
+                task, {one: configs[one] for one in sized}, self.defaults[sized[0]], self.target
+            )
+            for task, sized in self.sized.items()
+        }
+
+
+class ModelTimer:
+    """Every set runs on one pool, one arena and the same inputs.
+
+    A sample is the time of each step of each of the traffic's calls, scaled by that call's share.
+    So its sum is the mean latency.
+    """
+
+    def __init__(self, model: SizedModel, planner: Planner, seed: int) -> None:
+        self._sized, self._planner = model, planner
         self._artifact = planner.artifact(())
+        target, rng = model.target, np.random.default_rng(seed)
         self._executor = CpuExecutor(self._artifact, target.threads)
-        self._inputs = example_inputs(self._artifact.plan, np.random.default_rng(seed))
+        self.calls = [
+            (sizes, band.share / len(band.calls)) for band in model.bands for sizes in band.calls
+        ]
+        self._inputs = [example_inputs(self._artifact.plan, rng, sizes) for sizes, _ in self.calls]
         # A small model runs from the caches, so each set of kernels must first take them over.
         self._warm_up = self._artifact.weights.size < 2 * target.l3_bytes
         self._yardstick = Yardstick(target)
         _start_apart(self._yardstick.sample, target.threads)
-        steps = _start_apart(partial(self._model(first).profile, self._inputs), target.threads)
-        self._names = [step.task for step in steps]
+        untuned = self._model(model.defaults)
+        steps = _start_apart(partial(untuned.profile, self._inputs[-1]), target.threads)
+        self._columns: dict[Task, list[int]] = defaultdict(list)
+        self._shares = np.repeat([share for _, share in self.calls], len(steps))
+        places = [place for place, step in enumerate(steps) if step.task is not None]
+        for place, kernel in zip(places, model.program.kernels(), strict=True):
+            if kernel.task not in model.sized or not steps[place].runs:
+                continue
+            for call, (sizes, _) in enumerate(self.calls):
+                sized = nearest(model.sized[kernel.task], sizes)
+                self._columns[sized].append(call * len(steps) + place)
 
     def close(self) -> None:
         self._executor.close()
         self._yardstick.close()
 
     def outputs(self, configs: Configs) -> list[Any]:
-        return self._model(configs).run(None, self._inputs)
+        model = self._model(configs)
+        return [output for inputs in self._inputs for output in model.run(None, inputs)]
 
     def measure(self, config_sets: Sequence[Configs], deadline: float) -> tuple[Array, Array]:
         """Seconds by set, round and step, and the yardstick's by round and step."""
@@ -60,19 +105,30 @@ class ModelTimer:
             deadline - time.perf_counter(),
             most_rounds=_MOST_ROUNDS,
         )
-        return np.maximum(times_s, _SHORTEST_S), np.maximum(yardstick_s, _SHORTEST_S)
+        return np.maximum(times_s, _SHORTEST_S) * self._shares, np.maximum(yardstick_s, _SHORTEST_S)
 
-    def task_times(self, times_s: Array, task: Task) -> Array:
-        """The mean of one task's steps, which are the last axis."""
-        return times_s[..., [name == task.name for name in self._names]].mean(axis=-1)
+    def runs(self, sized: Task) -> bool:
+        return sized in self._columns
+
+    def task_times(self, times_s: Array, sized: Task) -> Array:
+        """The mean time of one task's steps, in place of the last axis."""
+        columns = self._columns[sized]
+        return times_s[..., columns].sum(axis=-1) / self._shares[columns].sum()
+
+    def call_times(self, times_s: Array) -> Array:
+        """Each call's latency, in place of the last axis."""
+        return (times_s / self._shares).reshape(*times_s.shape[:-1], len(self.calls), -1).sum(-1)
 
     def _time(self, model: Model) -> Array:
-        if self._warm_up:
-            model.run(None, self._inputs)
-        return np.array([step.time_s for step in model.profile(self._inputs)])
+        times_s = []
+        for inputs in self._inputs:
+            if self._warm_up:
+                model.run(None, inputs)
+            times_s += [step.time_s for step in model.profile(inputs)]
+        return np.array(times_s)
 
     def _model(self, configs: Configs) -> Model:
-        stages = self._planner.stages(configs)
+        stages = self._planner.stages(self._sized.staged(configs))
         artifact = replace(self._artifact, plan=replace(self._artifact.plan, stages=stages))
         return Model(artifact, lambda _: self._executor.restaged(stages))
 

@@ -68,7 +68,7 @@ class TaskProgress:
 
     def prospect(self) -> Prospect:
         return Prospect(
-            weight=self.info.weight,
+            weight=self.info.mean_weight,
             flops=self.info.flops,
             trials=self.state.trials + self.in_flight,
             since_gain=self.history.since_gain + self.in_flight,

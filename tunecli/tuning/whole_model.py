@@ -14,10 +14,10 @@ from tunecli.ops.task import Task
 from tunecli.records.run_state import RunState
 from tunecli.records.task_state import TaskState
 from tunecli.records.types import Failure, ModelTiming, Run
-from tunecli.schedules.registry import space_for
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
 from tunecli.tuning.progress import TaskProgress
+from tunecli.tuning.traffic import CALLS_A_BAND, traffic_bands
 from tunecli.tuning.workload import ProgramLoader
 
 _WORKER_START_S = 1.0
@@ -39,8 +39,6 @@ class ModelStage:
 
     def least_s(self, run_state: RunState) -> float:
         """About what it takes to build the default and the tuned model, and run each a little."""
-        choices = [(task, run_state.task_states.tasks[task.name].choice) for task in self.run.tasks]
-        latency_s = sum(task.weight * (choice.best_s or 0) for task, choice in choices if choice)
         known_s = [task.build_cost_s for task in self.tasks if task.state.trials]
         build_s = mean(known_s) if known_s else _KERNEL_BUILD_S
         kernels = 2 * len(self.run.tasks) + self.run.fixed_kernels
@@ -49,8 +47,14 @@ class ModelStage:
             + self.run.load_s
             + kernels * build_s
             + 2 * self.run.weight_bytes / _PACKED_BYTES_PER_S
-            + _LEAST_RUNS * latency_s
+            + _LEAST_RUNS * self.sample_s(run_state)
         )
+
+    def sample_s(self, run_state: RunState) -> float:
+        """About what it takes to time the model once, at each of its sizes."""
+        choices = [(task, run_state.task_states.tasks[task.name].choice) for task in self.run.tasks]
+        calls = CALLS_A_BAND if any(task.sizes for task in self.run.tasks) else 1
+        return calls * sum(task.weight * (one.best_s or 0) for task, one in choices if one)
 
     def measure(
         self, measurer: Measurer, run_state: RunState, wanted_s: float, deadline: float
@@ -66,7 +70,8 @@ class ModelStage:
         }
         # The worker aims short of the deadline, as it cannot stop in the middle of a round.
         seconds = min(wanted_s, 0.9 * (deadline - started)) - _WORKER_START_S
-        arguments = (self.loader, measurer.target, finalists, seconds, self.run.seed)
+        dims = self.run.options.dims
+        arguments = (self.loader, measurer.target, finalists, seconds, self.run.seed, dims)
         limit = min(deadline, started + _PATIENCE * wanted_s)
         result = measurer.call(f"{__name__}:{time_model.__name__}", arguments, limit)
         if result is None:
@@ -82,17 +87,16 @@ def time_model(
     finalists: Mapping[Task, Sequence[Config]],
     seconds: float,
     seed: int,
+    dims: Mapping[str, int | str],
 ) -> ModelTiming:
     """This runs in the worker, which alone needs the compiler."""
     started = time.monotonic()
     from tunecli.tuning.whole_model_timing import time_finalists
 
     program = loader(target)
-    entered = {
-        task: [config for config in map(space_for(task, target).current, configs) if config]
-        for task, configs in finalists.items()
-    }
-    return time_finalists(program, target, entered, seconds - (time.monotonic() - started), seed)
+    bands = traffic_bands(program, dims)
+    seconds -= time.monotonic() - started
+    return time_finalists(program, target, finalists, seconds, seed, bands)
 
 
 def _contenders(state: TaskState) -> Sequence[Config]:

@@ -10,17 +10,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 
 import numpy as np
+from msgspec.structs import replace
 
 from tunecli.comparison.outputs import agreement, is_floating
-from tunecli.compiler.planner import Planner, default_config
+from tunecli.compiler.planner import Planner
+from tunecli.compiler.ranges import Ranges, Variant
 from tunecli.graph.program import Program
 from tunecli.ops.task import Array, Task
 from tunecli.records.noise import pick_winner
-from tunecli.records.types import Block, Failure, ModelTiming, StoredConfig, TaskInModel
+from tunecli.records.types import Block, Failure, ModelTiming, SizeTiming, StoredConfig, TaskInModel
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
 from tunecli.tuning.loop import significant
-from tunecli.tuning.model_timer import Configs, ModelTimer
+from tunecli.tuning.model_timer import Configs, ModelTimer, SizedModel
+from tunecli.tuning.sized_tasks import current_config
+from tunecli.tuning.traffic import FIXED, Band
 
 _BUILDING_SHARE = 0.55
 _FINALISTS_SHARE = 0.5
@@ -43,36 +47,61 @@ def time_finalists(
     finalists: Mapping[Task, Sequence[Config]],
     seconds: float,
     seed: int = 0,
+    bands: Sequence[Band] = FIXED,
 ) -> ModelTiming:
     """Each task's first finalist is its incumbent, which stays unless beaten by more than noise.
 
     However few the seconds, the default and the tuned model are built and run a few times.
     """
     start = time.perf_counter()
-    defaults, incumbents = {}, {}
+    model = SizedModel(program, target, bands)
+    finalists = _current(model, finalists)
+    incumbents = {**model.defaults, **{task: configs[0] for task, configs in finalists.items()}}
     with Planner(program, target) as planner:
-        for task in program.tasks():
-            defaults[task] = default_config(task, target)
-            incumbents[task] = next(iter(finalists.get(task, ())), defaults[task])
-            planner.kernel(task, incumbents[task])
-            planner.kernel(task, defaults[task])
-        planner.stages(incumbents)
-        planner.stages(defaults)
+        planner.stages(model.staged(incumbents))
+        planner.stages(model.staged(model.defaults))
         building_end = start + _BUILDING_SHARE * seconds
-        built = _build_finalists(program, planner, finalists, incumbents, defaults, building_end)
-        timer = ModelTimer(planner, defaults, target, seed)
+        built = _build_finalists(model, planner, finalists, incumbents, building_end)
+        timer = ModelTimer(model, planner, seed)
     with closing(timer):
         now = time.perf_counter()
         winners = _pick_in_model(timer, built, now + (start + seconds - now) * _FINALISTS_SHARE)
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
-        config_sets: list[Configs] = [defaults]
+        config_sets: list[Configs] = [model.defaults]
         for configs in (winners, incumbents):
             config_sets += [configs] * (configs not in config_sets)
         if failure := _disagreement(program, timer, config_sets):
-            return ModelTiming(error=failure, winners=_changes(finalists, defaults))
+            return ModelTiming(error=failure, winners=_changes(finalists, model.defaults))
         times_s, yardstick_s = timer.measure(config_sets, start + seconds)
-    totals_s = times_s.sum(axis=2)
-    tuned = pick_winner(totals_s.tolist())
+    tuned = _pick_model(timer, times_s)
+    timing = _timing(timer, times_s, yardstick_s, tuned, filter(timer.runs, finalists))
+    return replace(timing, winners=_changes(finalists, config_sets[tuned]))
+
+
+def _current(
+    model: SizedModel, finalists: Mapping[Task, Sequence[Config]]
+) -> dict[Task, list[Config]]:
+    """In today's versions. A task that is left with none runs its default."""
+    kept = defaultdict(list)
+    for sized, task in model.parents.items():
+        for stored in finalists.get(sized, ()):
+            if config := current_config(task, sized, stored, model.target):
+                kept[sized].append(config)
+    return dict(kept)
+
+
+def _pick_model(timer: ModelTimer, times_s: Array) -> int:
+    """By the geometric mean over the calls, in which a small call's gain counts too."""
+    shares = [share for _, share in timer.calls]
+    tuned = pick_winner(np.exp(np.log(timer.call_times(times_s)) @ shares).tolist())
+    means_s = np.median(times_s.sum(axis=2), axis=1)
+    return tuned if means_s[tuned] < means_s[0] else 0
+
+
+def _timing(
+    timer: ModelTimer, times_s: Array, yardstick_s: Array, tuned: int, tasks: Iterable[Task]
+) -> ModelTiming:
+    totals_s, calls_s = times_s.sum(axis=2), np.median(timer.call_times(times_s), axis=1)
     blocks = np.array_split(range(len(yardstick_s)), min(_MOST_BLOCKS, len(yardstick_s)))
 
     def in_model(task: Task, which: int) -> tuple[float, ...]:
@@ -82,7 +111,6 @@ def time_finalists(
     return ModelTiming(
         default_times_s=_stored(totals_s[0]),
         tuned_times_s=_stored(totals_s[tuned]),
-        winners=_changes(finalists, config_sets[tuned]),
         rejected_times_s=() if tuned else _stored(min(totals_s[1:], key=np.median, default=())),
         blocks=tuple(
             Block(
@@ -96,9 +124,18 @@ def time_finalists(
             task.name: TaskInModel(
                 default_times_s=in_model(task, 0), tuned_times_s=in_model(task, tuned)
             )
-            for task, configs in finalists.items()
-            if configs and task in built
+            for task in tasks
         },
+        by_size=tuple(
+            SizeTiming(
+                sizes=dict(sizes),
+                share=significant(share),
+                default_s=significant(calls_s[0, call]),
+                tuned_s=significant(calls_s[tuned, call]),
+            )
+            for call, (sizes, share) in enumerate(timer.calls)
+            if sizes
+        ),
     )
 
 
@@ -114,6 +151,8 @@ def _pick_in_model(
     times_s, _ = timer.measure(config_sets, deadline)
     return {
         task: configs[pick_winner(timer.task_times(times_s[: len(configs)], task).tolist())]
+        if timer.runs(task)
+        else configs[0]
         for task, configs in built.items()
     }
 
@@ -143,7 +182,7 @@ def _changes(
     return {
         task.name: dict(chosen[task])
         for task, configs in finalists.items()
-        if configs and task in chosen and chosen[task] != configs[0]
+        if chosen[task] != configs[0]
     }
 
 
@@ -157,37 +196,36 @@ def _stored(times_s: Iterable[float]) -> tuple[float, ...]:
 
 
 def _build_finalists(
-    program: Program,
+    model: SizedModel,
     planner: Planner,
     finalists: Mapping[Task, Sequence[Config]],
     incumbents: Configs,
-    defaults: Configs,
     deadline: float,
 ) -> dict[Task, list[Config]]:
     """Each task's configs: runners-up before thirds, heavy tasks first, while there is room."""
     steps = defaultdict(list)
-    for step in program.kernels():
+    for step in model.program.kernels():
         steps[step.task].append(step)
     built = {task: [config] for task, config in incumbents.items()}
     waiting = [
-        (rank, -task.flops * len(steps[task]), task, config)
-        for task in built
-        for rank, config in enumerate(finalists.get(task, ()))
+        (rank, -task.typical.flops * len(steps[model.parents[task]]), task, config)
+        for task, configs in finalists.items()
+        for rank, config in enumerate(configs)
     ]
     most_bytes = planner.weight_bytes + _SPARE_WEIGHT_BYTES
     entered = 0
     for _, _, task, config in sorted(waiting, key=lambda item: item[:2]):
-        if config in built[task] or config == defaults[task]:
+        if config in built[task] or config == model.defaults[task]:
             continue
         if entered % _BUILT_AT_ONCE == 0:
             planner.code()
         if time.perf_counter() > deadline or planner.weight_bytes > most_bytes:
             break
-        for step in steps[task]:
-            planner.call(step, config)
+        for step in steps[model.parents[task]]:
+            planner.call(step, Ranges(0, (Variant(0, task, config),)))
         built[task].append(config)
         entered += 1
     for task, configs in built.items():
-        if defaults[task] not in configs:
-            configs.append(defaults[task])
+        if model.defaults[task] not in configs:
+            configs.append(model.defaults[task])
     return built

@@ -3,14 +3,15 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from tunecli.errors import UsageError
-from tunecli.graph.program import KernelStep, Program
+from tunecli.graph.program import Program
 from tunecli.ops.task import Task
 from tunecli.targets.target import Target
+from tunecli.tuning.traffic import Band, traffic_bands
 
 ProgramLoader: TypeAlias = Callable[[Target], Program]
 """It can be pickled, so that a worker imports the model for itself."""
@@ -25,14 +26,17 @@ class Workload:
     fixed_kernels: int
     """The distinct kernels that are not tuned."""
     load_s: float
+    bands: tuple[Band, ...]
 
     @classmethod
-    def load(cls, loader: ProgramLoader, target: Target) -> "Workload":
+    def load(
+        cls, loader: ProgramLoader, target: Target, dims: Mapping[str, int | str] | None = None
+    ) -> "Workload":
         started = time.monotonic()
         program = loader(target)
-        kernels = [step for step in program.steps if isinstance(step, KernelStep)]
+        kernels = program.kernels()
         # A node may take several steps, and is covered if one of them is tunable.
-        nodes = {(step.label, op_type) for step in program.steps for op_type in step.op_types}
+        nodes = {(step.label, op_type) for step in program.all_steps() for op_type in step.op_types}
         tunable = [step for step in kernels if step.task.tunable]
         nodes -= {(step.label, op_type) for step in tunable for op_type in step.op_types}
         untuned = Counter(op_type for _, op_type in nodes)
@@ -42,6 +46,7 @@ class Workload:
             weight_bytes=sum(constant.nbytes for constant in program.constants.values()),
             fixed_kernels=len({step.task for step in kernels if not step.task.tunable}),
             load_s=time.monotonic() - started,
+            bands=traffic_bands(program, dims or {}),
         )
 
 

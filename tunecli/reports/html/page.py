@@ -77,7 +77,7 @@ def _run_parts(
     yield map(_baseline_section, comparisons)
     if summary.precision:
         yield precision_section(summary.precision)
-    heaviest_first = sorted(summary.tasks, key=lambda task: -task.weight * (task.best_s or 0))
+    heaviest_first = sorted(summary.tasks, key=lambda task: -task.mean_weight * (task.best_s or 0))
     yield _tasks_section(summary, heaviest_first)
     searched = progress(summary)
     yield curves_section(summary, heaviest_first, searched)
@@ -107,7 +107,7 @@ def _cards(summary: TuningSummary) -> Iterator[Markup]:
     if estimated_s := summary.estimated_s:
         note = gain(summary.estimated_default_s, estimated_s)
         yield card("Sum of tasks, an estimate", format_time(estimated_s), note)
-        flops = sum(task.weight * (task.flops or 0) for task in summary.timed_tasks)
+        flops = sum(task.mean_weight * (task.flops or 0) for task in summary.timed_tasks)
         if share := ratio(flops / estimated_s, summary.run.peak_flops):
             note = f"{format_figure(flops / estimated_s / 1e9)} GFLOP/s over the tasks"
             yield card("Of the machine's peak", format_share(share), note)

@@ -1,0 +1,112 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import tunecli
+from tests.made_up_logs import tunecli as command
+from tests.models import assert_close, expected_outputs
+from tests.simulation import layers_model, lines_of, toy_plugin
+from tunecli.measure.open_sizes import with_typical
+from tunecli.ops.matmul import Matmul
+from tunecli.records.library import Library
+from tunecli.schedules.registry import space_for
+from tunecli.schedules.render import packers_for
+from tunecli.sizes import Symbol
+from tunecli.targets.parse import parse_target
+from tunecli.tuning.lookup import Knowledge
+from tunecli.tuning.sized_tasks import ranges_of
+
+TARGET = parse_target("llvm")
+OPEN_TOY = """
+open_sizes = True
+def packers(self, task, config, target):
+    return {"weight": (abs, round, float, int)[config["vectors"] - 1]}
+"""
+
+
+@pytest.fixture
+def model():
+    return layers_model("open.onnx", (32, 48), rows="rows")
+
+
+@pytest.fixture
+def tune(machine, model, tmp_path):
+    plugins = [toy_plugin(tmp_path, OPEN_TOY)]
+    return lambda rows, **options: tunecli.tune(
+        model, dims={"rows": rows}, plugins=plugins, tuner="random", **options
+    )
+
+
+def open_task(**bounds):
+    return Matmul(Symbol("rows", **bounds).size, 32, 48)
+
+
+def test_trials_go_where_the_traffic_is_and_share_one_packing(tune):
+    summary = tune("any:" + "40," * 47 + "200", trials=60, early_stopping=1000, library=False)
+    common, rare = summary.tasks
+    assert (common.sizes, rare.sizes) == ({"rows": 40}, {"rows": 200})
+    assert common.trials > rare.trials > 0
+    assert len({one.config["vectors"] for one in summary.trials}) == 1
+    assert summary.estimated_s == pytest.approx((47 * common.best_s + rare.best_s) / 48, rel=1e-3)
+
+
+def test_a_resumed_run_keeps_to_the_packing(tune):
+    tune("4,64", trials=10, output="run.jsonl", library=False)
+    summary = tunecli.resume("run.jsonl", trials=20)
+    assert summary.counts.ok == 30 and len({one.config["vectors"] for one in summary.trials}) == 1
+
+
+def test_the_library_serves_the_task_in_any_range(tune, tmp_path):
+    summary = tune("4,64", trials=60, library="library")
+    assert {task.source for task in tune("4,64", trials=60, library="library").tasks} == {"library"}
+    task = open_task(typical=16)
+    choice = Knowledge(TARGET, [], Library(tmp_path / "library")).choices([task])[task]
+    tuned = {one.task.typical.m: one.config for one in choice.ranges.variants}
+    assert choice.source == "library"
+    assert [tuned[4], tuned[64]] == [task.config for task in summary.tasks]
+
+
+def test_each_call_gets_the_nearest_config_and_a_far_one_the_default():
+    task = open_task(least=1, most=100_000, typical=16)
+    space = space_for(task, TARGET)
+    default = space.defaults[0]
+    packing = packers_for(task, default, TARGET)
+    others = list(space.neighbours(default))
+    small, large, *_ = (one for one in others if packers_for(task, one, TARGET) == packing)
+    unlike = next(one for one in others if packers_for(task, one, TARGET) != packing)
+    tuned = {16: small, 64: large, 128: unlike}
+    configs = {with_typical(task, {"rows": rows}): config for rows, config in tuned.items()}
+    variants = ranges_of(task, configs, default, TARGET).variants
+    assert [(one.most // task.at({"rows": 1}).flops, one.config) for one in variants] == [
+        (4, default), (32, small), (256, large), (100_000, default),
+    ]  # fmt: skip
+
+
+def test_a_real_run_over_a_range_reports_compiles_and_runs(model):
+    options = "--dim rows=2,50 --trials 6 --tuner random --no-library -o run.jsonl"
+    shown = command("tune", model, *options.split())
+    assert shown.exit_code == 0 and "0 failed" in shown.stdout and "rows=50" in shown.stdout
+    (timing,) = lines_of("run.jsonl", "model")
+    assert [one["sizes"] for one in timing["by_size"]] == [{"rows": 2}, {"rows": 50}]
+    with tunecli.compile(model, records="run.jsonl", library=False, strict=True) as compiled:
+        for rows in (2, 3, 11, 50):
+            inputs = {"x0": np.random.default_rng(rows).standard_normal((rows, 32), np.float32)}
+            assert_close(compiled.run(None, inputs), expected_outputs(onnx.load(model), inputs))
+        compiled.save("open.tcm")
+
+    def run(flags):
+        return command("run", "open.tcm", "--duration", "0.01s", *flags.split())
+
+    document = json.loads(run(f"--dim rows=7 --profile --compare {model} --json").stdout)
+    assert document["sizes"] == {"rows": 7} and document["compare"]["matches"]
+    assert document["profile"][0]["flops"] == 2 * 7 * 32 * 48
+    for flags, message in [
+        ("--dim rows=51", "rows"),
+        ("--dim row=3", "Its open axes are rows"),
+        ("--dim rows=2..9", "give a number"),
+        ("--dim rows=99999999999", "give other sizes"),
+    ]:
+        result = run(flags)
+        assert result.exit_code == 2 and message in result.stderr
