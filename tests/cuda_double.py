@@ -114,6 +114,7 @@ class Driver:
     def __init__(self, sources, cards=(), version=12_080):
         self.sources, self.cards, self.version = Path(sources), list(cards), version
         self.calls, self.launched = [], []
+        self.pinned = set()
         self.failures = {}
         """The error that each of these functions gives."""
         self.most_threads, self.launch_s, self.emulates_graphs = 1024, 2e-6, True
@@ -193,6 +194,15 @@ class Driver:
         for stream in self._streams():
             self._finish(stream)
         require(self.memory.pop(address, None) is not None, "INVALID_VALUE")
+
+    def cuMemAllocHost(self, size):
+        self.pinned.add(address := self.cuMemAlloc(size))
+        return address
+
+    def cuMemFreeHost(self, address):
+        require(address in self.pinned, "INVALID_VALUE")
+        self.pinned.remove(address)
+        self.cuMemFree(address)
 
     def cuMemcpyHtoDAsync(self, destination, source, size, stream):
         require(size <= self._room(destination), "INVALID_VALUE")

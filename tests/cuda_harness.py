@@ -93,6 +93,16 @@ def _real_device():
     return target, cuda.CudaDevice(target, matching_gpus(target)[0])
 
 
+@pytest.fixture(params=["double", pytest.param("gpu", marks=pytest.mark.gpu)])
+def any_gpu(request, tmp_path):
+    """The target of the driver's double, and then of a real GPU."""
+    if request.param == "gpu":
+        yield real_gpu()
+        return
+    with doubled_driver(tmp_path):
+        yield AMPERE
+
+
 def real_gpu():
     """The target of this machine's GPU. Skips the test where there is none."""
     try:

@@ -30,6 +30,7 @@ SIGNATURES = {
     "cuDeviceGetName": "Sii", "cuDeviceTotalMem": "Wi", "cuDeviceGetAttribute": "Iii",
     "cuDeviceGetUuid": "Si", "cuDevicePrimaryCtxRetain": "Wi", "cuDevicePrimaryCtxRelease": "i",
     "cuCtxPushCurrent": "w", "cuCtxPopCurrent": "W", "cuMemAlloc": "Ww", "cuMemFree": "w",
+    "cuMemAllocHost": "Ww", "cuMemFreeHost": "w",
     "cuMemcpyHtoDAsync": "wwww", "cuMemcpyDtoHAsync": "wwww", "cuMemcpyDtoDAsync": "wwww",
     "cuMemsetD8Async": "wiww", "cuModuleLoadDataEx": "Wwiww", "cuModuleUnload": "w",
     "cuModuleGetFunction": "Wws", "cuFuncGetAttribute": "Iiw", "cuFuncSetAttribute": "wii",

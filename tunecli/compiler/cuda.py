@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from tunecli.artifact.plan import Kernel
+from tunecli.compiler.kernels import plain
 from tunecli.ops.task import Task
 from tunecli.schedules.cuda.render import render_cuda
 from tunecli.targets.cuda.compile import compile_ptx
@@ -16,5 +17,7 @@ def build_kernel(
 ) -> tuple[Kernel, bytes]:
     source = render_cuda(task, config, target, symbol)
     launch = msgspec.json.decode(msgspec.json.encode(source.launches))
-    kernel = Kernel(task.name, int(task.flops), symbol, source.launches.scratch_bytes, launch)
+    kernel = Kernel(
+        task.name, plain(task.flops), symbol, plain(source.launches.scratch_bytes), launch
+    )
     return kernel, compile_ptx(source.text, target).encode()

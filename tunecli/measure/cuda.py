@@ -67,7 +67,7 @@ class CudaDevice:
         # A lone operator meets its weights as a timing loop leaves them, and so does a small model.
         own_bytes = sum(operand.nbytes for operand in task.inputs if operand.constant)
         cold = own_bytes > 0 and weight_bytes > max(own_bytes, self._l2_bytes // 2)
-        loaded, gpu = self._load(binary), Gpu(self._ordinal)
+        loaded, gpu = self._load(binary).at(typical_sizes(task)), Gpu(self._ordinal)
         try:
             return _Kernel(gpu, loaded, task, buffers, self._ballast if cold else None)
         except BaseException:
@@ -96,10 +96,8 @@ class _Kernel:
     ) -> None:
         """`ballast` is the address and size of memory whose filling empties the cache."""
         self._gpu, self._ballast = gpu, ballast
-        self._launch = partial(gpu.launch, loaded, sizes=typical_sizes(task))
-        self._scratch = GuardedBuffer(
-            (loaded.launches.at(typical_sizes(task)).scratch_bytes,), "uint8", writable=True
-        )
+        self._launch = partial(gpu.launch, loaded)
+        self._scratch = GuardedBuffer((loaded.launches.scratch_bytes,), "uint8", writable=True)
         self._buffers = [*(buffers[one.name] for one in task.inputs + task.outputs), self._scratch]
         self._starts = [gpu.allocate(buffer.raw.nbytes) for buffer in self._buffers]
         self._addresses = [start + GUARD_BYTES for start in self._starts]

@@ -1,24 +1,32 @@
-"""Runs a compiled model's kernels on a GPU, each stage as one CUDA graph."""
+"""Runs a compiled model on a GPU: kernels as CUDA graphs, and the steps between on the host."""
 
 import os
 import threading
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 import msgspec
 import numpy as np
+from cachetools import LRUCache
 
-from tunecli.artifact.plan import Artifact, Kernel
-from tunecli.artifact.steps import Address, Call
-from tunecli.errors import ModelError
+from tunecli.artifact.bytecode import condition_text, range_text
+from tunecli.artifact.plan import Artifact, Kernel, numpy_type
+from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
+from tunecli.errors import DeviceError, InputError, ModelError
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, Launches
 from tunecli.ops.task import Array, Shape
+from tunecli.runtime.cuda_calls import WEIGHTS, Layout, SizedCalls
+from tunecli.runtime.cuda_memory import GpuMemory
+from tunecli.sizes import Symbol, substitute, symbols_in
 from tunecli.targets.cuda.devices import gpu_that_runs
+from tunecli.targets.cuda.dlpack import DeviceArray
 from tunecli.targets.cuda.gpu import Gpu, Graph
 from tunecli.targets.target import CudaTarget
+
+_KEPT_GRAPHS = 512
 
 
 def open_executor(artifact: Artifact) -> "CudaExecutor":
@@ -33,104 +41,225 @@ def open_executor(artifact: Artifact) -> "CudaExecutor":
 
 
 class CudaExecutor:
-    """Host buffers have copies at fixed places on the GPU, so a graph is recorded only once."""
+    """It is its own only context, so runs take turns.
+
+    A host buffer's array may be a `DeviceArray`, which kernels then read or write where it lies.
+    """
 
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
-        self._gpu, self._plan = gpu, artifact.plan
-        weakref.finalize(self, _close_in_owner, gpu, os.getpid()).atexit = False
+        self.artifact, self.gpu, self.memory = artifact, gpu, GpuMemory(gpu)
+        gpu.close_with(self)
         self._kernels = [
             gpu.load(code, _launches(kernel))
-            for kernel, code in zip(self._plan.kernels, artifact.code, strict=True)
+            for kernel, code in zip(artifact.plan.kernels, artifact.code, strict=True)
         ]
-        self._regions = {
-            "weights": gpu.allocate(artifact.weights.nbytes),
-            "arena": gpu.allocate(self._plan.arenas[0].at({})[1]),
-        }
-        self._sections, self._turn = artifact.sections, threading.Lock()
-        self._scratch = gpu.allocate(
-            max((one.scratch_bytes for one in self._plan.kernels), default=0)
-        )
-        gpu.upload(self._regions["weights"], artifact.weights)
+        self.memory.reserve({WEIGHTS: artifact.weights.nbytes})
+        gpu.upload(self.memory.starts[WEIGHTS], artifact.weights)
         gpu.wait()
-        self._copies: dict[str, int] = {}
-        self._graphs: dict[int, Graph] = {}
-        self._single_graphs: dict[int, list[Graph]] = {}
-        self._faults = {name for name, one in self._plan.buffers.items() if one.kind == "fault"}
-        self._reads = [stage.reads for stage in self._plan.stages]
-        self._writes = [stage.writes for stage in self._plan.stages]
+        self._turn, self._process, self._closed = threading.Lock(), os.getpid(), False
+        self._symbols: dict[int, list[str]] = {}
+        self._sized = LRUCache[Hashable, SizedCalls](_KEPT_GRAPHS)
+        self._graphs: dict[Hashable, Graph | None] = {}
+        """With the latest in use last. None where the calls have been made only once."""
 
     @contextmanager
     def context(self) -> Iterator["CudaExecutor"]:
+        # In either case the pinned memory is gone, and a copy into it would end the process.
+        if os.getpid() != self._process:
+            raise DeviceError("CUDA does not survive a fork; start the process with 'spawn'")
         with self._turn:
-            yield self
+            if self._closed:
+                raise DeviceError("another thread has closed the model; run it again")
+            try:
+                yield self
+            except BaseException:
+                # Nothing may still be using the caller's arrays.
+                with suppress(DeviceError):
+                    self.memory.wait()
+                raise
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
 
     def run(self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]) -> None:
-        self._send(stage, buffers)
-        self._gpu.replay(self._graph(stage))
-        self._fetch(stage, buffers)
+        _StageRun(self, stage, buffers, sizes, None).run()
 
     def profile(
         self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]
     ) -> list[tuple[float, int]]:
         """Each time includes the few microseconds that starting a graph of its own takes."""
-        self._send(stage, buffers)
-        if stage not in self._single_graphs:
-            self._single_graphs[stage] = [
-                self._record([call]) for call in self._plan.stages[stage].calls
-            ]
-        times = self._gpu.time(self._single_graphs[stage])
-        self._fetch(stage, buffers)
-        return [(time_s, 1) for time_s in times]
+        times: dict[int, list[float]] = {
+            id(call): [] for call in self.artifact.plan.stages[stage].calls
+        }
+        _StageRun(self, stage, buffers, sizes, times).run()
+        return [(sum(own), len(own)) for own in times.values()]
 
     def close(self) -> None:
-        with self._turn:
-            self._gpu.close()
+        if os.getpid() == self._process:
+            with self._turn:
+                self._closed = True
+                self.gpu.close()
 
-    def _send(self, stage: int, buffers: Mapping[str, Array]) -> None:
-        reads, writes = self._reads[stage], self._writes[stage]
-        for name in dict.fromkeys(reads + writes):
-            if name not in self._copies:
-                self._copies[name] = self._gpu.allocate(buffers[name].nbytes)
-            # What kernels alone write is already there, from an earlier stage or from this one.
-            if name not in writes or name in self._faults:
-                self._gpu.upload(self._copies[name], buffers[name])
+    def queue(self, calls: Sequence[Call], sizes: dict[str, int]) -> None:
+        """A graph holds its sizes and addresses, so one is recorded only where those come again."""
+        sized, gpu, starts = self._prepared(calls, sizes), self.gpu, self.memory.starts
+        key = (sized, *(starts[region] for region in sized.regions))
+        again = key in self._graphs or not self._symbols[id(calls[0])]
+        graph = self._graphs.pop(key, None)
+        if graph is None and again:
+            graph = gpu.record(partial(sized.launch, gpu, starts))
+        self._graphs[key] = graph
+        if graph is None:
+            sized.launch(gpu, starts)
+        else:
+            gpu.replay(graph)
+        if len(self._graphs) > _KEPT_GRAPHS:
+            oldest = self._graphs.pop(next(iter(self._graphs)))
+            if oldest is not None:
+                gpu.free(oldest)
 
-    def _fetch(self, stage: int, buffers: Mapping[str, Array]) -> None:
-        for name in self._writes[stage]:
-            self._gpu.download(buffers[name], self._copies[name])
-        self._gpu.wait()
+    def time(self, calls: Sequence[Call], sizes: dict[str, int]) -> list[float]:
+        gpu, starts = self.gpu, self.memory.starts
+        sized = self._prepared(calls, sizes).calls
+        graphs = [gpu.record(partial(call.launch, gpu, starts)) for call in sized]
+        try:
+            return gpu.time(graphs)
+        finally:
+            for graph in graphs:
+                gpu.free(graph)
 
-    def _graph(self, stage: int) -> Graph:
-        if stage not in self._graphs:
-            self._graphs[stage] = self._record(self._plan.stages[stage].calls)
-        return self._graphs[stage]
+    def _prepared(self, calls: Sequence[Call], sizes: dict[str, int]) -> SizedCalls:
+        first, plan = id(calls[0]), self.artifact.plan
+        if first not in self._symbols:
+            blocks = {one.buffer for call in calls for one in call.inputs + call.outputs}
+            arenas = [one for one in plan.arenas if any(own.name in blocks for own in one.blocks)]
+            kernels = [plan.kernels[one].sizes for call in calls for one in call.kernels]
+            symbols = symbols_in([*calls, *kernels, *(arena.symbols for arena in arenas)])
+            self._symbols[first] = [symbol.name for symbol in symbols]
+        key = (first, *(sizes[name] for name in self._symbols[first]))
+        if key not in self._sized:
+            self._sized[key] = SizedCalls(self.artifact, self._kernels, calls, sizes)
+        self.memory.reserve(self._sized[key].needs)
+        return self._sized[key]
 
-    def _record(self, calls: Sequence[Call]) -> Graph:
-        return self._gpu.record(partial(self._launch, calls))
 
-    def _launch(self, calls: Sequence[Call]) -> None:
-        for call in calls:
-            addresses = [*map(self._address, call.inputs + call.outputs), self._scratch]
-            self._gpu.launch(self._kernels[call.kernel], addresses, {})
+class _IndexFaultError(Exception):
+    """A kernel has set its fault flag, so what the next step would read means nothing."""
+
+
+class _StageRun:
+    """The host waits for the GPU wherever a size, a branch or a loop depends on a result."""
+
+    def __init__(
+        self,
+        executor: CudaExecutor,
+        stage: int,
+        buffers: dict[str, Any],
+        sizes: dict[str, int],
+        times: dict[int, list[float]] | None,
+    ) -> None:
+        self._executor, self._memory, self._plan = executor, executor.memory, executor.artifact.plan
+        self._stage, self._buffers, self._times = self._plan.stages[stage], buffers, times
+        self._faults = [
+            name for name in self._stage.writes if self._plan.buffers[name].kind == "fault"
+        ]
+        self._sizes = sizes
+        for symbol in self._stage.sets:
+            sizes.setdefault(symbol.name, symbol.least)
+
+    def run(self) -> None:
+        stage, memory = self._stage, self._memory
+        for name in dict.fromkeys(stage.reads + stage.writes):
+            self._send(name)
+        with suppress(_IndexFaultError):
+            self._walk(stage.steps)
+            for name in stage.results:
+                buffer = self._plan.buffers[name]
+                shape = substitute(buffer.shape or (), self._sizes)
+                if min(shape, default=0) < 0:
+                    raise InputError(f"the inputs are too small for {name!r}; enlarge them")
+                self._buffers[name] = result = np.empty(shape, numpy_type(buffer.dtype))
+                memory.download(name, result, self._address(Address("arena", 0, name)))
+            for name in stage.writes:
+                self._fetch(name)
+        memory.wait()
+
+    def _send(self, name: str) -> None:
+        array, memory, region = self._buffers[name], self._memory, ("host", name)
+        if isinstance(array, DeviceArray) and array.address % OPERAND_ALIGNMENT == 0:
+            memory.starts[region] = array.address
+            return
+        memory.reserve({region: array.nbytes})
+        # What kernels alone write is already there, from an earlier stage or from this one.
+        if name in self._stage.writes and name not in self._faults:
+            return
+        if isinstance(array, DeviceArray):
+            self._executor.gpu.copy(memory.starts[region], array.address, array.nbytes)
+        else:
+            memory.upload(name, memory.starts[region], array)
+
+    def _fetch(self, name: str) -> None:
+        array, start = self._buffers[name], self._memory.starts["host", name]
+        if not isinstance(array, DeviceArray):
+            self._memory.download(name, array, start)
+        elif array.address != start:
+            self._executor.gpu.copy(array.address, start, array.nbytes)
+
+    def _walk(self, steps: Sequence[Step]) -> None:
+        for are_calls, group in groupby(steps, lambda step: isinstance(step, Call)):
+            calls = cast(list[Call], list(group))
+            if not are_calls:
+                for step in calls:
+                    self._control(step)
+            elif self._times is None:
+                self._executor.queue(calls, self._sizes)
+            else:
+                for call, spent in zip(calls, self._executor.time(calls, self._sizes), strict=True):
+                    self._times[id(call)].append(spent)
+
+    def _control(self, step: Step) -> None:
+        sizes = self._sizes
+        match step:
+            case SetSize(symbol, source, size):
+                value = substitute(size, sizes) if source is None else self._read(source, "int64")
+                if not symbol.least <= value <= symbol.most:
+                    wanted = f"a size in {step.node} must be {range_text(symbol)}"
+                    raise InputError(f"{wanted}, but it is {value}; check the model's inputs")
+                sizes[symbol.name] = value
+            case Check(condition):
+                left, right = substitute((condition.left, condition.right), sizes)
+                if left > right or (left < right and condition.relation == "=="):
+                    found = self._values(symbols_in(condition))
+                    raise InputError(
+                        f"{condition_text(condition)} in {step.node}, but {found}; "
+                        "check the model's inputs"
+                    )
+            case If(flag, then, otherwise):
+                self._walk(then if self._read(flag, "bool") else otherwise)
+            case Loop(counter, trips, flag, body):
+                count, sizes[counter.name] = substitute(trips, sizes), 0
+                while sizes[counter.name] < count and (flag is None or self._read(flag, "bool")):
+                    self._walk(body)
+                    sizes[counter.name] += 1
+
+    def _values(self, symbols: Sequence[Symbol]) -> str:
+        return " and ".join(f"{symbol} is {self._sizes[symbol.name]}" for symbol in symbols)
+
+    def _read(self, address: Address, dtype: str) -> int:
+        value = np.empty((), dtype)
+        self._memory.download(None, value, self._address(address))
+        for name in self._faults:
+            self._fetch(name)
+        self._memory.wait()
+        if any(self._buffers[name].any() for name in self._faults):
+            raise _IndexFaultError
+        return int(value)
 
     def _address(self, address: Address) -> int:
-        host = address.region == "host"
-        # A misaligned vector load would end the context, and every model that shares it.
-        if address.offset % OPERAND_ALIGNMENT and address.buffer not in self._faults:
-            raise ModelError("an operand of the model is misaligned for a GPU; compile it again")
-        start = self._copies[address.buffer] if host else self._regions[address.region]
-        if address.region == "weights":
-            start += self._sections[address.buffer].offset
-        return start + address.offset
-
-
-def _close_in_owner(gpu: Gpu, owner: int) -> None:
-    """A model that is dropped gives its memory back, but a forked child may not call the driver."""
-    if os.getpid() == owner:
-        gpu.close()
+        layout = Layout(self._executor.artifact, self._sizes)
+        region, offset = layout.place(address)
+        self._memory.reserve(layout.needs)
+        return self._memory.starts[region] + offset
 
 
 def _launches(kernel: Kernel) -> Launches:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunecli.artifact.plan import OPAQUE, Artifact, TaskChoice
 from tunecli.artifact.tcm import ModelFile, write_artifacts
@@ -23,6 +23,9 @@ from tunecli.runtime.variants import Variants, best_variant
 from tunecli.targets.forks import after_fork, no_fork
 from tunecli.targets.target import CpuTarget, Target
 
+if TYPE_CHECKING:
+    from tunecli.runtime.cuda_arrays import DeviceRuns
+
 __all__ = ["Model", "StepTime", "load", "open_device"]
 
 
@@ -32,6 +35,7 @@ class _Opened:
     fallbacks: list[list[FallbackRunner]]
     native: CpuExecutor | None
     """The executor, if generated code can do a whole run, with the checks of its inputs."""
+    on_gpu: "DeviceRuns | None"
 
 
 def open_device(artifact: Artifact, threads: int | None = None) -> Executor:
@@ -115,7 +119,8 @@ class Model:
     ) -> list[Any]:
         """The named outputs, or all of them. Raises InputError on bad inputs.
 
-        They are new arrays, but for those that `outputs` gives by name, which are filled.
+        They are new arrays, but for those that `outputs` gives by name, which are filled. A GPU
+        takes arrays that are already on it through DLPack, and then leaves its outputs there.
         """
         positions = None if output_names is None else self._positions_of(output_names)
         inputs = self._inputs_in(input_feed)
@@ -125,6 +130,8 @@ class Model:
         self.artifact.require_intact()
         native = (self._opened or self._open()).native
         results = native.call(inputs, outputs) if native else None
+        if results is None and (on_gpu := self._on_gpu(inputs, outputs)):
+            results = on_gpu.run(inputs, outputs or {}, None)
         if results is None:
             arrays = self._conformed(inputs)
             results = native.call(tuple(arrays.values()), outputs) if native else None
@@ -137,7 +144,11 @@ class Model:
         """Run once, and give the time of each step in order."""
         times: list[StepTime] = []
         self.artifact.require_intact()
-        self._run_stages(self._conformed(self._inputs_in(input_feed)), times)
+        inputs = self._inputs_in(input_feed)
+        if on_gpu := self._on_gpu(inputs, None):
+            on_gpu.run(inputs, {}, times)
+        else:
+            self._run_stages(self._conformed(inputs), times)
         return times
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -189,8 +200,19 @@ class Model:
                     for buffer in plan.buffers.values()
                 )
                 native = executor if whole and isinstance(executor, CpuExecutor) else None
-                self._opened = _Opened(executor, fallbacks, native)
+                on_gpu = None
+                if not isinstance(self.target, CpuTarget):
+                    from tunecli.runtime.cuda_arrays import DeviceRuns
+
+                    on_gpu = DeviceRuns(executor, fallbacks)
+                self._opened = _Opened(executor, fallbacks, native, on_gpu)
             return self._opened
+
+    def _on_gpu(
+        self, inputs: tuple[Any, ...], outputs: Mapping[str, Any] | None
+    ) -> "DeviceRuns | None":
+        runs = (self._opened or self._open()).on_gpu
+        return runs if runs and runs.serves(inputs, outputs or {}) else None
 
     def _info(self, name: str, buffer: str) -> TensorInfo:
         declared = self.description.get("axes", {}).get(name)

@@ -96,7 +96,7 @@ def on_a_gpu(capability, body, words):
         addresses = [gpu.allocate(words.nbytes) for _ in range(3)]
         gpu.upload(addresses[0], x)
         ptx = compile_ptx(k.module.text, architecture_target(capability))
-        gpu.launch(gpu.load(ptx.encode(), k.launches), addresses, {})
+        gpu.launch(gpu.load(ptx.encode(), k.launches), addresses)
         gpu.download(y, addresses[1])
         gpu.wait()
     return y.T

@@ -45,4 +45,6 @@ class Launches:
     def at(self, sizes: Mapping[str, int]) -> "Launches":
         """At these values of the symbols, without the grids that then have no block."""
         fixed = substitute(self, sizes) if self.symbols else self
-        return replace(fixed, grids=tuple(one for one in fixed.grids if one.blocks * one.parts))
+        return replace(
+            fixed, grids=tuple(one for one in fixed.grids if min(one.blocks, one.parts) > 0)
+        )

@@ -1,8 +1,11 @@
 """Memory, kernels, graphs and timing on one GPU."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -26,6 +29,12 @@ class LoadedKernel:
     launches: Launches
     functions: Mapping[str, Any]
     """The driver's handles, by the launch's symbol."""
+    sizes: tuple[int, ...] = ()
+
+    def at(self, sizes: Mapping[str, int]) -> "LoadedKernel":
+        """Ready to launch at these values of its symbols."""
+        values = tuple(sizes[name] for name in self.launches.symbols)
+        return replace(self, launches=self.launches.at(sizes), sizes=values)
 
 
 class Gpu:
@@ -36,7 +45,7 @@ class Gpu:
     """
 
     def __init__(self, ordinal: int) -> None:
-        self._driver = open_driver()
+        self.ordinal, self._driver = ordinal, open_driver()
         self._api = self._driver.api
         self._device = self._driver.call("cuDeviceGet", ordinal)
         self._context = self._driver.call("cuDevicePrimaryCtxRetain", self._device)
@@ -48,6 +57,22 @@ class Gpu:
         except CudaError:
             self.close()
             raise
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
+
+    def close_with(self, owner: object) -> None:
+        """Close when the owner is dropped, but not in a forked child, which may not use CUDA."""
+        process = os.getpid()
+        weakref.finalize(
+            owner, lambda: self.close() if os.getpid() == process else None
+        ).atexit = False
+
+    def pinned(self, size: int) -> Array:
+        """New bytes on the host that the GPU can reach by itself."""
+        address = int(self._own("cuMemFreeHost", self._call("cuMemAllocHost", size)))
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def allocate(self, size: int) -> int:
         """The address of new memory, which is a multiple of 256."""
@@ -65,7 +90,8 @@ class Gpu:
             self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        self._call("cuMemcpyDtoDAsync", destination, source, size, self._stream)
+        if size:
+            self._call("cuMemcpyDtoDAsync", destination, source, size, self._stream)
 
     def fill(self, address: int, size: int) -> None:
         """Queue the zeroing of some bytes."""
@@ -91,15 +117,12 @@ class Gpu:
             raise
         return LoadedKernel(module, launches, functions)
 
-    def launch(
-        self, kernel: LoadedKernel, addresses: Sequence[int], sizes: Mapping[str, int]
-    ) -> None:
+    def launch(self, kernel: LoadedKernel, addresses: Sequence[int]) -> None:
         """Queue a kernel on its operands and its scratch."""
-        launches = kernel.launches.at(sizes)
-        values = np.array([*addresses, *(sizes[name] for name in launches.symbols)], np.uint64)
+        values = np.array([*addresses, *kernel.sizes], np.uint64)
         # The driver takes the address of each argument, and has copied them when it returns.
         places = values.ctypes.data + values.itemsize * np.arange(len(values), dtype=np.uint64)
-        for launch in launches.grids:
+        for launch in kernel.launches.grids:
             function = kernel.functions[launch.symbol]
             shape = (launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes)
             self._call("cuLaunchKernel", function, *shape, self._stream, places.ctypes.data, 0)

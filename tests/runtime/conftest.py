@@ -1,0 +1,1 @@
+from tests.cuda_harness import any_gpu  # noqa: F401
