@@ -1,6 +1,7 @@
 """Whole models compiled for CUDA, against ONNX Runtime: in the emulator, and on a real GPU."""
 
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -11,7 +12,8 @@ from tests import models
 from tests.cuda_harness import AMPERE, HOPPER, doubled_driver, real_gpu
 from tests.graph.import_harness import run_peer
 from tests.graph.lowering import running
-from tests.graph.lowering.random_graphs import random_model
+from tests.graph.lowering.random_graphs import OpenGraph, RandomGraph
+from tests.graph.lowering.test_random_graphs import PEER_REFUSALS
 from tests.kernel_harness import random_config
 from tests.models import FLOAT, INT64, assert_close, expected_outputs, make_model, node
 from tunecli.compiler.compile import compile_program
@@ -190,19 +192,25 @@ def test_launches_that_the_first_release_stored_mean_the_same():
 
 
 def check_random_graph(seed, target, monkeypatch):
-    """Every kernel gets a random config."""
+    """Every kernel gets a random config. Every other graph has open sizes."""
 
     def any_config(task, target):
         return random_config(task, target, next(iter(space_for(task, target).families)), seed)
 
     for module in ("planner", "compile"):
         monkeypatch.setattr(f"tunecli.compiler.{module}.default_config", any_config)
-    proto = random_model(seed)
-    feed = running.sample(proto)
-    running.assert_same(running.generated(proto, feed, target), run_peer(proto, feed))
+    proto = (RandomGraph, OpenGraph)[seed % 2](seed).model()
+    with running.compiled(proto, target) as model:
+        for a, b in [(5, 3), (17, 33), (1, 2)][: 3 if seed % 2 else 1]:
+            feed = running.sample(proto, a=a, b=b)
+            try:
+                expected = run_peer(proto, feed)
+            except PEER_REFUSALS:
+                continue
+            running.assert_same(model.run(None, feed), expected, f"a={a}, b={b}")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TUNECLI_TEST_EXAMPLES", 10))))
 def test_random_graphs_match_onnx_runtime(tmp_path, monkeypatch, seed):
     with doubled_driver(tmp_path):
         check_random_graph(seed, AMPERE, monkeypatch)

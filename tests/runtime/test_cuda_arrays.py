@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,12 +49,11 @@ class OnGpu:
 def taken(output):
     """What a consumer sees of an output, with no copy."""
 
-    class OnHost:
-        def __dlpack__(self, **options):
-            return relabelled(output.__dlpack__(**options), 2, 1)
+    def on_the_host(**options):
+        return relabelled(output.__dlpack__(**options), 2, 1)
 
     assert output.__dlpack_device__() == (2, 0)
-    return np.from_dlpack(OnHost())
+    return np.from_dlpack(SimpleNamespace(__dlpack__=on_the_host))
 
 
 @pytest.fixture
