@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 
 from tests.kernel_harness import assert_matches_reference, host_targets, random_config, run_kernel
 from tests.schedules.cpu.strategies import epilogues, sizes
-from tests.schedules.cpu.test_templates import EXAMPLES, on_every_width
+from tests.schedules.cpu.test_templates import EXAMPLES
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.codec import decode_task, encode_task
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.sizes import Symbol
 
+on_every_width = pytest.mark.parametrize("target", host_targets(), ids=lambda one: str(one.lanes))
 ROWS = Symbol("rows", 0, 4096, 64).size
 tasks = st.builds(
     BlockwiseMatmul,
@@ -48,7 +49,7 @@ def test_random_configs_match_the_reference(target, task, threads, seed):
 def test_one_kernel_serves_every_number_of_rows(target, rounds_input):
     task = BlockwiseMatmul(ROWS, 150, 70, zero_points="uint8", rounds_input=rounds_input)
     config = {**default_of(task, target), "tiles": 4}
-    for rows in [*range(18), 29, 61]:
+    for rows in [*range(27), 29, 61]:
         assert_matches_reference(task, config, target, at={"rows": rows})
 
 

@@ -54,15 +54,13 @@ class Blockwise(Template[BlockwiseMatmul, CpuTarget]):
         weights = PackedWeights(k, task, plan.shape.vectors, config["prefetch"])
         nest = _Nest(k, plan, weights, Output.of(k, task.epilogue, task.n))
         least, most = bounds(task.m)
-        if task.rounds_input:
-            nest.by_codes(*plan.row_splits(plan.shape.rows, config["tiles"]))
-            return
-        if least <= plan.few_rows:
-            with k.when(most <= plan.few_rows or k.compare("<=", task.m, plan.few_rows)):
-                nest.by_codes(*plan.row_splits(plan.few_rows, 1))
-        if most > plan.few_rows:
-            with k.when(least > plan.few_rows or k.compare(">", task.m, plan.few_rows)):
-                nest.by_floats(*plan.row_splits(plan.shape.rows, config["tiles"]))
+        if task.rounds_input or most <= plan.few_rows:
+            nest.by_codes()
+        elif least > plan.few_rows:
+            nest.by_floats()
+        else:
+            for few in k.cases(k.select(k.compare("<=", task.m, plan.few_rows), 1, 0), (1, 0)):
+                (nest.by_codes if few else nest.by_floats)()
 
     def features(self, task: BlockwiseMatmul, config: Config, target: CpuTarget) -> Features:
         return BlockwisePlan(task, config, target).features()
@@ -75,8 +73,9 @@ class _Nest:
     weights: PackedWeights
     output: Output
 
-    def by_codes(self, tiles: Split, row_blocks: Split) -> None:
+    def by_codes(self) -> None:
         k, plan, task = self.k, self.plan, self.plan.task
+        tiles, row_blocks = plan.row_splits(by_codes=True)
         prepared = PreparedRows(k, task, plan.dot, row_blocks.largest * tiles.largest)
         remembered = Remembered(k)
         with k.parallel(row_blocks.parts * plan.panels) as item:
@@ -92,11 +91,13 @@ class _Nest:
                     for tile in self._tile(row, height, panel, True, True):
                         prepared.multiply(tile, row - top, self.weights, panel)
 
-    def by_floats(self, tiles: Split, row_blocks: Split) -> None:
+    def by_floats(self) -> None:
         k, plan, task, width = self.k, self.plan, self.plan.task, self.weights.width
-        depths = plan.depths
+        (tiles, row_blocks), depths = plan.row_splits(by_codes=False), plan.depths
         unpacked = k.thread_scratch(depths.largest * task.block * width)
-        lowest = min(plan.few_rows + 1, (tiles.largest + 1) // 2)
+        # Lower tiles come only from the calls of few rows, so they need no code here.
+        counts = range(plan.few_rows + 1, plan.few_rows + 1 + plan.shape.rows)
+        lowest = min(min(Split.at_most(rows, plan.shape.rows).sizes) for rows in counts)
         heights = [height for height in tiles.sizes if height >= lowest]
         with k.parallel(row_blocks.parts * plan.panels) as item, k.loop(depths.parts) as turn:
             row_block, panel = unravel(item, (row_blocks.parts, plan.panels))

@@ -11,7 +11,7 @@ from tunecli.schedules.template import Config, Features
 from tunecli.targets.cpu.dots import FMA, Dot, dot_named, dots_for
 from tunecli.targets.target import CpuTarget
 
-_MOST_FEW_ROWS = 4
+_MOST_FLOAT_ROWS = 4
 _MOST_ROUNDED_ROWS = 6
 _MOST_VECTORS = 4
 _BEST_PREFETCH = 4096
@@ -45,21 +45,23 @@ class BlockwisePlan:
         self.dot = dot_named("int8", config["dot"]) if task.rounds_input else FMA
         self.shape = tile_shape(config["tile"])
         self.panels = ceil_div(task.n, self.shape.vectors * target.lanes)
-        self.few_rows = min(_rows_in_registers(self.shape.vectors, target), _MOST_FEW_ROWS)
+        self._code_rows = self.shape.rows
+        if not task.rounds_input:
+            self._code_rows = min(_rows_in_registers(self.shape.vectors, target), _MOST_FLOAT_ROWS)
+        self.few_rows = max(self._code_rows**2, 3)
         """Up to this many float rows, unpacking a panel costs more than it saves."""
         self.depths = Split.at_most(task.blocks, ceil_div(config["depth"], task.block))
 
-    def row_splits(self, height: int, tiles: int) -> tuple[Split, Split]:
+    def row_splits(self, by_codes: bool) -> tuple[Split, Split]:
         """The rows in tiles, and the tiles in row blocks."""
-        rows = Split.at_most(self.task.m, height)
-        return rows, Split.at_most(rows.parts, tiles)
+        tiles = Split.at_most(self.task.m, self._code_rows if by_codes else self.shape.rows)
+        return tiles, Split.at_most(tiles.parts, self._config["tiles"])
 
     def features(self) -> Features:
         task, config, target = self.task, self._config, self._target
         vectors, width = self.shape.vectors, self.shape.vectors * target.lanes
         by_codes = task.rounds_input or task.m <= self.few_rows
-        tallest = self.few_rows if by_codes and not task.rounds_input else self.shape.rows
-        tiles, row_blocks = self.row_splits(tallest, config["tiles"])
+        tiles, row_blocks = self.row_splits(by_codes)
         height, block_rows = task.m / tiles.parts, task.m / row_blocks.parts
         items, depth = row_blocks.parts * self.panels, task.blocks * task.block
         packed = width * (depth * task.bits // 8 + 4 * task.blocks)

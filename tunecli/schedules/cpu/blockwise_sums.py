@@ -6,10 +6,13 @@ are taken once for all the columns, so a code costs one mask, and as a float one
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.blockwise import LARGEST_INPUT, LEAST_MAGNITUDE, BlockwiseMatmul
 from tunecli.schedules.cpu.blockwise_weights import PackedWeights, code_shifts
+from tunecli.schedules.cpu.narrow_input import ROUNDER
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.targets.cpu.dots import Dot
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -18,8 +21,7 @@ _PIECE = 16
 """The values of `x` that are prepared at a time: the smallest block."""
 # Each block of a prepared row is these words, and then its values.
 _START, _SCALE, _SUM, _VALUES = 0, 1, 2, 4
-# Adding this to a small float leaves the nearest integer in its lowest bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 def prepared_words(task: BlockwiseMatmul) -> int:
@@ -122,7 +124,7 @@ class PreparedRows:
         factor, scale = LARGEST_INPUT / largest, largest * (1 / LARGEST_INPUT)
         sums = k.variable(0, magnitudes.type)
         for at, values in self._pieces(row, start):
-            codes = k.bitcast(values * factor + _ROUNDER, "int32") - _ROUNDER_BITS
+            codes = k.bitcast(values * factor + ROUNDER, "int32") - _ROUNDER_BITS
             sums.set(sums.get() + codes)
             k.store((block + _VALUES).as_dtype("int8") + at, k.cast(codes, "int8"))
         total = k.fold_lanes(sums.get(), Value.__add__)
