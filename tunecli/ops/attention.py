@@ -9,7 +9,7 @@ import numpy as np
 
 from tunecli.ops.digest import digest
 from tunecli.ops.strided import span, view
-from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name
+from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name, numpy_type
 from tunecli.sizes import Size
 
 DROPPING = -1e20
@@ -176,7 +176,10 @@ class Attention(Task):
             seen["q"], seen["k"] = (_on_levels(seen[name], levels.scores, -1) for name in "qk")
             seen["v"] = _on_levels(seen["v"], levels.values, -2)
         elif self.precision != "float32":
-            seen |= {name: seen[name].astype(self.precision).astype(np.float64) for name in "qkv"}
+            seen |= {
+                name: seen[name].astype(numpy_type(self.precision)).astype(np.float64)
+                for name in "qkv"
+            }
         visible = np.tri(self.queries, self.keys, self.keys - self.queries, dtype=bool)
         y = np.empty(self.outputs[0].shape)
         for batch, head in np.ndindex(self.batch, self.heads):
@@ -193,7 +196,7 @@ class Attention(Task):
             if levels:
                 weights = np.rint(weights * levels.weights)
             elif self.precision != "float32":
-                weights = weights.astype(self.precision).astype(np.float64)
+                weights = weights.astype(numpy_type(self.precision)).astype(np.float64)
             weights /= weights.sum(axis=1, keepdims=True)
             if self.zero_masked_rows:
                 weights[np.isneginf(top[:, 0])] = 0

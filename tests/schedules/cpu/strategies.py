@@ -196,6 +196,7 @@ def attentions(draw, opened=False, few=False):
     cache = Cache(others, strides(shared, others, key_depth), strides(shared, others, value_depth))
     rotary = replace(cache, rotary_strides=strides(queries, key_depth))
     masks = [None, (keys, 0, 0, 1), (0, 0, keys, 1), (0, queries * keys, keys, 1), (0, 0, 1, 0)]
+    masks.append((queries * keys, 0, keys, 1))
     return Attention(
         *(batch, heads, queries, keys, key_depth, value_depth, 0.3),
         strides(heads, queries, key_depth),

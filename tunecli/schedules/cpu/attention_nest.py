@@ -9,23 +9,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tunecli.ir.math import any_lane
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.ops.attention import DROPPING, SUMMED_KEYS, Attention
+from tunecli.ops.attention import SUMMED_KEYS, Attention
 from tunecli.schedules.cpu.attention_cache import KeyRows
-from tunecli.schedules.cpu.attention_softmax import LOWEST, masked, share
+from tunecli.schedules.cpu.attention_mask import PackedMask, query_block
+from tunecli.schedules.cpu.attention_softmax import LOWEST, share
 from tunecli.schedules.cpu.blocks import Remembered, Split, fill, unravel, vector_steps
-from tunecli.schedules.cpu.packing import pack_panel, panel_rows
+from tunecli.schedules.cpu.packing import panel_rows
 from tunecli.schedules.cpu.tile import LINE_FLOATS, Tile, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config
-from tunecli.sizes import Size, maximum
+from tunecli.sizes import Size
 from tunecli.targets.cpu.dots import dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
-
-_COUNTING = -1e10
-"""Beside a key whose mask is above this, one at or below `DROPPING` gets no weight."""
 
 
 @dataclass(frozen=True)
@@ -59,19 +56,13 @@ class AttentionNest(ABC):
         self.lanes, width = k.target.lanes, blocking.width
         self.overhung = width + blocking.values.rows
         """The last value tile may hang over the block's queries. What it sums there is not used."""
-        self.key_bias = k.thread_scratch(blocking.keys)
         self.queries = k.thread_scratch(panel_rows(k, task.key_depth) * width)
         self.sums = k.thread_scratch(self.overhung * blocking.value_pitch)
         self.largest, self.total = k.thread_scratch(width), k.thread_scratch(width)
-        strides = task.mask_strides
-        self.mask_by_key = strides is not None and (strides[2] == 0 or task.queries == 1)
-        self.mask: Pointer | None = None
-        if strides is not None and not self.mask_by_key:
-            self.mask = k.thread_scratch(maximum(blocking.keys, panel_rows(k, task.keys)) * width)
+        self.mask = PackedMask(k, task, blocking.query_vectors, blocking.keys)
         self._by_key: list[tuple[Pointer, Size, int]] = []
         self._by_query: list[tuple[Pointer, Size, int]] = []
         """What to prefetch along with each key and each query: its first row, pitch and length."""
-        self.biased = self.mask_by_key or blocking.keys != task.keys
 
     @abstractmethod
     def pack_head(self, image: Index, key_head: Index) -> None:
@@ -90,19 +81,16 @@ class AttentionNest(ABC):
 
     def emit(self) -> None:
         k, task, blocking = self.k, self.task, self.blocking
-        blocks, packed, biased = blocking.query_vectors, Remembered(k), Remembered(k)
-        sizes, visible = (task.batch, task.heads, blocks.parts), k.variable(task.keys)
+        blocks, packed = blocking.query_vectors, Remembered(k)
+        sizes = (task.batch, task.heads, blocks.parts)
         with k.parallel(math.prod(sizes)) as item:
             image, head, block = unravel(item, sizes)
             key_head = head // task.heads_per_key
             with packed.unless_holding(image * task.key_heads + key_head):
                 self.pack_head(image, key_head)
-            with biased.unless_holding(dot([image, head], (task.mask_strides or (0, 0))[:2])):
-                visible.set(self._pack_key_bias(image, head))
-            first = blocks.begin(k, block) * self.lanes
-            queries = k.minimum(task.queries - first, blocks.size(k, block) * self.lanes)
+            first, queries = query_block(k, task, blocks, block)
             self._begin_queries([image, head, first], queries)
-            stop = k.minimum(visible.get(), self._pack_mask([image, head, first], queries))
+            stop = self.mask.select(image, head, block)
             if task.causal:
                 stop = k.minimum(stop, first + queries + (task.keys - task.queries))
             self._plan_prefetches(image, head, first)
@@ -136,41 +124,6 @@ class AttentionNest(ABC):
                 for column in range(0, depth, LINE_FLOATS):
                     self.k.prefetch(start + (row * pitch + column), level=2)
 
-    def _pack_key_bias(self, image: Index, head: Index) -> Index:
-        """What is added to all scores of each key. Returns how many keys can have weight."""
-        k, task = self.k, self.task
-        fill(k, self.key_bias + task.keys, self.blocking.keys - task.keys, -math.inf)
-        if task.mask_strides is None or not self.mask_by_key:
-            fill(k, self.key_bias, task.keys)
-            return task.keys
-        visible, largest = k.variable(0), k.variable(LOWEST)
-        with k.loop(task.keys) as key:
-            bias = k.load(k.operands["mask"] + dot([image, head, 0, key], task.mask_strides))
-            k.store(self.key_bias + key, bias)
-            visible.set(k.select(bias <= DROPPING, visible.get(), key + 1))
-            largest.set(k.maximum(largest.get(), bias))
-        return k.select(largest.get() > _COUNTING, visible.get(), task.keys)
-
-    def _pack_mask(self, position: list[Index], queries: Value) -> Index:
-        """A block's part of a mask by query. Returns how many keys can have weight."""
-        k, task, lanes, width = self.k, self.task, self.lanes, self.blocking.width
-        if task.mask_strides is None or self.mask is None:
-            return task.keys
-        *leading, key_stride = task.mask_strides
-        source = k.operands["mask"] + dot(position, leading)
-        pack_panel(k, self.mask, width, source, (task.keys, queries), (key_stride, leading[2]))
-        fill(k, self.mask + task.keys * width, (self.blocking.keys - task.keys) * width)
-        visible = k.variable(0)
-        with k.loop(0, queries, lanes) as column:
-            largest = k.variable(k.vector([LOWEST] * lanes, "float32"))
-            with k.loop(task.keys) as key:
-                mask = k.load(self.mask + (key * width + column), lanes)
-                seen = any_lane(k, ~(mask <= DROPPING))
-                visible.set(k.maximum(visible.get(), k.select(seen, key + 1, 0)))
-                largest.set(k.maximum(largest.get(), mask))
-            visible.set(k.select(any_lane(k, largest.get() <= _COUNTING), task.keys, visible.get()))
-        return visible.get()
-
     def _begin_queries(self, position: list[Index], queries: Value) -> None:
         k, task, width = self.k, self.task, self.blocking.width
         source, pitch = k.operands["q"] + dot(position, task.q_strides), task.q_strides[2]
@@ -202,11 +155,7 @@ class AttentionNest(ABC):
             for vector, column in enumerate(range(0, vectors * lanes, lanes)):
                 largest = k.load(self.largest + column, lanes)
                 for row, score in enumerate(one[vector] for one in products):
-                    if self.biased:
-                        score = masked(k, task, score, k.load(self.key_bias + (key + row)))
-                    if self.mask is not None:
-                        mask = k.load(self.mask + ((key + row) * width + column), lanes)
-                        score = masked(k, task, score, mask)
+                    score = self.mask.apply(score, key + row, column)
                     if task.causal:
                         lead = k.cast(key - first_query - (task.keys - task.queries), "int32")
                         query = k.vector(range(column - row, column - row + lanes), "int32")

@@ -10,7 +10,7 @@ from tunecli.ir.values import Pointer, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import NarrowConv
 from tunecli.ops.strided import dense_strides
-from tunecli.ops.task import Array, Task
+from tunecli.ops.task import Array, Task, numpy_type
 from tunecli.schedules.cpu.blocks import Split, doublings, unravel, within
 from tunecli.schedules.cpu.cost import Demand, spilled
 from tunecli.schedules.cpu.depthwise_line import TAPS_HELD, Inputs, LineWriter, tap_words
@@ -41,7 +41,7 @@ class VectorWeights:
 
     def __call__(self, weight: Array) -> Array:
         group, ends = self.dot.group, tap_words(weight.shape[-1], self.dot.group)
-        words = np.zeros((*weight.shape[:-1], len(ends), group), self.dot.precision)
+        words = np.zeros((*weight.shape[:-1], len(ends), group), numpy_type(self.dot.precision))
         for number, end in enumerate(ends):
             taps = weight[..., number * group : end + 1]
             words[..., number, group - taps.shape[-1] :] = taps
@@ -121,7 +121,7 @@ class Depthwise(Template[Conv, CpuTarget]):
         lines, channels = _blocks(task, config, target)
         x, y = task.inputs[0].nbytes, task.outputs[0].nbytes
         outer_taps, axis = math.prod(task.kernel[:-1]), task.axes[-1]
-        vector_bytes = np.dtype(task.inputs[0].dtype).itemsize * target.lanes
+        vector_bytes = numpy_type(task.inputs[0].dtype).itemsize * target.lanes
         per_line = line_cycles(task, config["pixels"], target, _dot(config, target))
         window = (
             (outer_taps * axis.size + axis.output + task.depth) * channels.largest * vector_bytes
