@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from tunecli.ops.task import Array, Shape
+from tunecli.ops.task import Array, Shape, numpy_type
 
 GUARD_BYTES = 16 << 10
 _HUGE_PAGE = 2 << 20
@@ -32,7 +32,7 @@ class GuardedBuffer:
 
     def __init__(self, shape: Shape, dtype: str, *, writable: bool, tight: bool = False) -> None:
         self.writable = writable
-        self.nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        self.nbytes = math.prod(shape) * numpy_type(dtype).itemsize
         size = (1 if tight else 2) * GUARD_BYTES + _round_up(self.nbytes, 8 * _DIGEST_WORDS)
         self.raw, self.footprint_bytes = _fenced_bytes(size, tight)
         self._start = start = size - self.nbytes if tight else GUARD_BYTES

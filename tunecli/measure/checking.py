@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
 from tunecli.measure.buffers import POISON, GuardedBuffer
 from tunecli.measure.device import WrongAnswerError
-from tunecli.ops.task import Array, Task
+from tunecli.ops.task import Array, Task, numpy_type
 
 # Shares of the largest output. In float32 a reordered sum errs near 1e-6 and Winograd's
 # F(4x4,3x3) near 1e-5; in float16, storing the result errs by 5e-4. One term dropped from a sum of
@@ -36,7 +35,7 @@ class Expectation:
         self, name: str, reference: Array, dtype: str, tolerance: float, rounded: bool = False
     ) -> None:
         self._name, self._rounded = name, rounded
-        self._floating = np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
+        self._floating = numpy_type(dtype).kind == "f" or dtype == "bfloat16"
         self._limit = 0.0
         if not self._floating:
             self.values: Array = np.ravel(reference).astype(dtype)
