@@ -1,9 +1,10 @@
 """Where attention's keys and values lie, and how a decoder's cache gets its new ones."""
 
 from tunecli.ir.values import Index, Pointer
-from tunecli.ops.attention import Attention
+from tunecli.ops.attention import Attention, Cache
 from tunecli.ops.strided import dense_strides
 from tunecli.schedules.cpu.blocks import Split, copy, unravel, vector_steps
+from tunecli.schedules.cpu.tile import LINE_FLOATS
 from tunecli.schedules.indexing import dot
 from tunecli.sizes import Size
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -48,9 +49,8 @@ class KeyRows:
         k, cache, depth = self.k, self.task.cache, self._depths[name]
         if cache is None:
             return
-        past_strides = cache.k_strides if name == "k" else cache.v_strides
         with k.loop(first, k.minimum(first + count, cache.past)) as key:
-            source = k.operands[f"past_{name}"] + dot([image, key_head, key], past_strides)
+            source = self._past(name, [image, key_head, key], cache)
             copy(k, self.at(name, image, key_head, key), source, depth)
         with k.loop(k.maximum(first, cache.past), first + count) as key:
             position, row = key - cache.past, self.at(name, image, key_head, key)
@@ -59,6 +59,21 @@ class KeyRows:
                 self.embed(row, source, image, position)
             else:
                 copy(k, row, source, depth)
+
+    def prefetch(self, name: str, position: list[Index], count: Index) -> None:
+        """The rows from an (image, key head, key) on, and the ones that they are copied from."""
+        k, cache = self.k, self.task.cache
+        with k.loop(position[2], position[2] + count) as key:
+            rows = [self.at(name, position[0], position[1], key)]
+            if cache:
+                rows.append(self._past(name, [*position[:2], key], cache))
+            for row in rows:
+                for column in range(0, self._depths[name], LINE_FLOATS):
+                    k.prefetch(row + column, level=2)
+
+    def _past(self, name: str, position: list[Index], cache: Cache) -> Pointer:
+        strides = cache.k_strides if name == "k" else cache.v_strides
+        return self.k.operands[f"past_{name}"] + dot(position, strides)
 
     def embed(self, destination: Pointer, source: Pointer, image: Index, position: Index) -> None:
         """Copy a query or a new key, with the rotary embedding where the task has one."""

@@ -70,12 +70,16 @@ class Decoding:
         k, task, lanes, (image, _, query) = self.k, self.task, self.lanes, position
         source = k.operands["q"] + dot(position, task.q_strides)
         self.rows.embed(self.query, source, image, query)
-        seen = count
+        seen, asked = count, ceil_div(lanes, task.heads_per_key)
         if task.causal:
             seen = k.minimum(count, query - first + (1 + task.keys - task.queries))
         largest = k.variable(k.vector([LOWEST] * lanes, "float32"))
         with k.loop(0, count, lanes) as start:
             keys = self.rows.at("k", image, key_head, first + start)
+            # Each head that shares these keys asks for its part of what is read next.
+            ahead = first + start + position[1] % task.heads_per_key * asked
+            self.rows.prefetch("v", [image, key_head, ahead], asked)
+            self.rows.prefetch("k", [image, key_head, ahead + self.chunk], asked)
             last, tile = count - start - 1, Tile(k, lanes, 1)
             rows = [keys + k.minimum(last, lane) * self.rows.pitch("k") for lane in range(lanes)]
             for column, mask in vector_steps(k, task.key_depth):
