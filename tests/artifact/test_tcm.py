@@ -9,6 +9,8 @@ import xxhash
 
 from tests import models
 from tests.models import assert_close, compiled, expected_outputs
+from tests.programs import counted_rows, evaluated
+from tunecli.artifact import tcm
 from tunecli.artifact.tcm import ModelFile, write_artifacts
 from tunecli.errors import ModelError, TargetError, UsageError
 from tunecli.runtime.model import load
@@ -16,6 +18,8 @@ from tunecli.targets.cpu.host import why_not_runnable
 
 SAMPLE = Path(__file__).parent / "samples" / "lookup-v1.tcm"
 """`models.lookup`, compiled for `llvm -mcpu=x86-64 -num-cores=2` in format version 1."""
+SAMPLE_2 = SAMPLE.with_name("counted-rows-v2.tcm")
+"""`programs.counted_rows`, compiled for that target and for x86-64-v3, in format version 2."""
 
 
 def test_a_file_of_version_1_still_runs():
@@ -23,6 +27,48 @@ def test_a_file_of_version_1_still_runs():
         pytest.skip(reason)
     inputs = {"ids": np.array([0, 49, -1, 7, 7, 20])}
     assert_close(load(SAMPLE, 2).run(None, inputs), expected_outputs(models.lookup(), inputs))
+
+
+def test_a_file_of_version_2_still_runs():
+    if reason := why_not_runnable(ModelFile(SAMPLE_2).targets[0]):
+        pytest.skip(reason)
+    feed = {"x": np.arange(28, dtype=np.float32).reshape(7, 4), "count": np.array(3)}
+    assert_close(load(SAMPLE_2, 2).run(None, feed), evaluated(counted_rows(), feed))
+
+
+def test_a_file_of_version_1_can_be_saved_as_the_latest(tmp_path):
+    old = ModelFile(SAMPLE).artifact(0)
+    write_artifacts([old], tmp_path / "new.tcm")
+    new = ModelFile(tmp_path / "new.tcm").artifact(0)
+    assert (new.plan, new.code, bytes(new.weights)) == (old.plan, old.code, bytes(old.weights))
+
+
+@pytest.mark.parametrize("newer", [models.dense, models.lookup])
+def test_mapped_weights_outlast_a_replaced_file_and_notice_an_overwritten_one(
+    newer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tcm, "_LEAST_MAPPED_BYTES", 0)
+    path, inputs = tmp_path / "model.tcm", models.inputs_of(compiled(models.dense))
+    compiled(models.dense).save(path)
+    replaced = load(path)
+    assert not replaced.artifact.weights.flags.writeable
+    assert replaced.artifact.weights.ctypes.data % 4096 == 0
+    compiled(models.dense).save(path)
+    overwritten = load(path)
+    compiled(newer).save(tmp_path / "newer.tcm")
+    data = (tmp_path / "newer.tcm").read_bytes()
+    path.write_bytes(data[::-1] if newer is models.dense else data)
+    assert_close(replaced.run(None, inputs), expected_outputs(models.dense(), inputs))
+    with pytest.raises(ModelError, match="overwritten while its weights were in use"):
+        overwritten.run(None, inputs)
+
+
+def test_a_compiled_model_is_told_from_an_onnx_one(tmp_path):
+    (tmp_path / "model").write_bytes(SAMPLE.read_bytes())
+    (tmp_path / "model.onnx").write_bytes(models.dense().SerializeToString())
+    for name, expected in {"model": True, "model.onnx": False, "no.tcm": True, "no": False}.items():
+        assert tcm.is_compiled(tmp_path / name) == expected
+    assert tcm.is_compiled(SAMPLE.read_bytes()) and not tcm.is_compiled(b"")
 
 
 def test_a_loaded_model_saves_the_same_bytes(tmp_path):
@@ -58,14 +104,19 @@ def test_a_missing_file_and_a_folder_are_explained(tmp_path):
             load(path)
 
 
-def test_no_damage_goes_unnoticed(tmp_path):
-    rng, data = np.random.default_rng(0), SAMPLE.read_bytes()
-    for at in [*range(48), *rng.integers(len(data), size=80)]:
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2], ids=["version 1", "version 2"])
+def test_no_damage_goes_unnoticed(sample, tmp_path):
+    rng, data = np.random.default_rng(0), sample.read_bytes()
+    for at in [
+        *range(48),
+        *range(len(data) - 1, len(data) - 600, -40),
+        *rng.integers(len(data), size=80),
+    ]:
         flipped = data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :]
         for damaged in (flipped, data[:at], data[:at] + data[at + 1 :]):
             (tmp_path / "bad.tcm").write_bytes(damaged)
             with pytest.raises(ModelError):
-                load(tmp_path / "bad.tcm")
+                ModelFile(tmp_path / "bad.tcm").artifacts()
 
 
 def test_a_malformed_header_under_a_right_checksum_is_read_or_refused(tmp_path):

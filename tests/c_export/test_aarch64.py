@@ -12,10 +12,12 @@ from tests.models import assert_close, expected_outputs, inputs_of
 from tunecli.compiler.compile import compile_program
 from tunecli.compiler.planner import Planner
 from tunecli.errors import TargetError
+from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.narrow import Formats, narrowed
 from tunecli.ops.separable import Separable
 from tunecli.runtime.model import Model, load
 from tunecli.schedules.registry import built_in_templates
@@ -27,10 +29,11 @@ needs_emulator = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
     reason="needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross",
 )
+X86_ONLY = ("amx", "interleaved_depthwise")
 TEMPLATES = [
     template
     for template in built_in_templates()
-    if template.target_kind == "llvm" and template.name != "amx"
+    if template.target_kind == "llvm" and template.name not in X86_ONLY
 ]
 TASKS_A_TEMPLATE = 3
 
@@ -41,6 +44,10 @@ AWKWARD_TASKS = [
     BlockwiseMatmul(13, 70, 23, zero_points="uint8", epilogue=FUSED),
     BlockwiseMatmul(2, 70, 23, 8),
     BlockwiseMatmul(7, 70, 23, rounds_input=True),
+    narrowed(Matmul(13, 70, 23, FUSED), Formats("int8", "rows")),
+    narrowed(Matmul(13, 70, 23), Formats("int16", "rows")),
+    narrowed(Conv(1, (Axis(9, 3, 1, 1, 1), Axis(7, 3, 2, 1, 1)), 10, 7), Formats("bfloat16")),
+    Attention(1, 2, 1, 37, 10, 6, 0.3, (20, 10, 10), (740, 370, 10), (444, 222, 6)),
     BatchMatmul.dense((3,), 7, 11, 13),
     Conv(1, (Axis(9, 3, 2, 1, 1), Axis(11, 3, 2, 1, 1)), 7, 7, groups=7, epilogue=FUSED),
     Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 18, 19, epilogue=FUSED),

@@ -1,3 +1,4 @@
+import platform
 import shutil
 import subprocess
 
@@ -7,10 +8,14 @@ import pytest
 from tests import models
 from tests.c_export.c_programs import build_example, run_example
 from tests.models import FLOAT, assert_close, compiled, expected_outputs, inputs_of, node
+from tests.programs import TARGET, WIDTH, counted_rows, evaluated
+from tunecli.c_export.cpu_check import ARM_BITS, X86_BITS
 from tunecli.compiler.compile import compile_program
 from tunecli.errors import UnsupportedError, UsageError
 from tunecli.runtime.model import load
+from tunecli.targets.cpu.features import KNOWN_FEATURES
 from tunecli.targets.cpu.host import host_target
+from tunecli.targets.parse import parse_targets
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -46,6 +51,93 @@ def test_bad_indices_and_wrong_weights_are_errors_in_c(tmp_path):
         assert "another export" in error(inputs_of(model))
     weights.unlink()
     assert "cannot be opened" in error(inputs_of(model))
+
+
+@needs_compiler
+def test_open_sizes_and_sizes_from_the_data_in_c(tmp_path):
+    program = counted_rows()
+    model = compile_program(program, TARGET)
+    model.export_c(tmp_path)
+    build_example(tmp_path)
+    for rows, count in ((7, 3), (0, 0), (300, 300)):
+        x = np.random.default_rng(0).standard_normal((rows, WIDTH), np.float32)
+        feed = {"x": x, "count": np.array(count)}
+        assert_close(run_example(tmp_path, model, feed)[1], evaluated(program, feed))
+    for change, message in (
+        ({"count": np.array(301)}, "count must be at most rows (too few rows) in node 'enough'"),
+        ({"x": x[:, :3]}, "axis 1 of input 'x' must be 4"),
+    ):
+        assert message in run_example(tmp_path, model, {**feed, **change})[0].stderr
+
+
+CONTEXTS = r"""
+#include <pthread.h>
+#include <string.h>
+#include "model.h"
+
+static float x[64][4], expected[64][4];
+
+static int differs(model_instance *model, int64_t rows, float (*all)[4]) {
+    const int64_t shape[] = {rows, 4}, *shapes[] = {shape, NULL};
+    const void *inputs[] = {x, &rows};
+    void *outputs[] = {NULL, all};
+    return model_set_shapes(model, shapes) || model_run(model, inputs, outputs) ||
+           memcmp(model_output_data(model, MODEL_OUTPUT_SOME), expected, rows * sizeof *x);
+}
+
+static void *serve(void *context) {
+    float all[64][4];
+    for (int call = 0; call < 300; call++) if (differs(context, call % 65, all)) return context;
+    model_destroy(context);
+    return NULL;
+}
+
+int main(void) {
+    model_instance *model, *contexts[3];
+    pthread_t threads[3];
+    const void *inputs[2] = {NULL};
+    void *outputs[2] = {NULL}, *failed;
+    for (int row = 0; row < 64; row++) x[row][row % 4] = row;
+    if (model_create(&model, "model.weights", 0)) return 1;
+    if (model_run(model, inputs, outputs) != TUNECLI_BAD_SIZE) return 2;
+    if (!strstr(model_error(model), "axis 0 of input 'x' (rows)")) return 3;
+    differs(model, 64, expected);
+    memcpy(expected, model_output_data(model, MODEL_OUTPUT_SOME), sizeof expected);
+    if (*model_error(model)) return 4;
+    for (int i = 0; i < 3; i++) if (model_create_context(&contexts[i], model, 1)) return 5;
+    model_destroy(model);
+    for (int i = 0; i < 3; i++) pthread_create(&threads[i], NULL, serve, contexts[i]);
+    for (int i = 0; i < 3; i++) if (pthread_join(threads[i], &failed) || failed) return 6;
+    return 0;
+}
+"""
+
+
+@needs_compiler
+def test_contexts_run_side_by_side_and_outlive_their_model(tmp_path):
+    compile_program(counted_rows(), TARGET).export_c(tmp_path)
+    (tmp_path / "serve.c").write_text(CONTEXTS)
+    subprocess.run(["cc", "serve.c", "model.o", "-lpthread", "-lm"], cwd=tmp_path, check=True)
+    assert subprocess.run("./a.out", cwd=tmp_path).returncode == 0
+
+
+@needs_compiler
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64"
+)
+def test_a_cpu_that_lacks_an_instruction_set_gets_an_error_in_c(tmp_path):
+    (target,) = parse_targets(["llvm -mcpu=x86-64-v3"], 1)
+    model = compile_program(models.program_of(models.dense(), target), target)
+    model.export_c(tmp_path)
+    build_example(tmp_path)
+    for cpu, fits in (("Haswell", True), ("Nehalem", False), ("Haswell,-fma", False)):
+        process, _ = run_example(tmp_path, model, inputs_of(model), ("qemu-x86_64", "-cpu", cpu))
+        assert (process.returncode, "this CPU lacks" in process.stderr) == (1 - fits, not fits)
+
+
+def test_the_check_of_the_cpu_knows_every_feature():
+    x86 = [entry.partition(":")[0] for entries in X86_BITS.values() for entry in entries.split()]
+    assert {"x86_64": tuple(sorted(x86)), "aarch64": tuple(sorted(ARM_BITS))} == KNOWN_FEATURES
 
 
 TWO_MODELS = r"""
@@ -90,7 +182,7 @@ def test_without_a_linker_the_rest_is_still_written(tmp_path, monkeypatch, caplo
 
 
 def test_what_cannot_be_exported_is_refused_before_anything_is_written(tmp_path):
-    with pytest.raises(UnsupportedError, match="Det, NonZero"):
+    with pytest.raises(UnsupportedError, match="for Det, and C"):
         compiled(models.with_fallbacks).export_c(tmp_path / "out" / "model")
     compiled(models.dense).save(tmp_path / "model.tcm")
     with pytest.raises(UsageError, match="compile its ONNX file again"):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tunecli.artifact.plan import numpy_type
 from tunecli.comparison.npz import read_arrays, write_arrays
 from tunecli.errors import InputError
+from tunecli.ops.task import numpy_type
 from tunecli.runtime.inputs import TensorInfo
 
 

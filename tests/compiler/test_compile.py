@@ -1,19 +1,52 @@
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests import models
 from tests.kernel_harness import random_config
 from tests.models import FLOAT, INT64, assert_close, expected_outputs, inputs_of, node
+from tests.programs import COUNT, ROWS, TARGET, WIDTH, Sketch
 from tunecli.compiler.compile import Choice, compile_program, require_tuned
 from tunecli.compiler.planner import default_config
 from tunecli.errors import InputError, UnsupportedError, UsageError
-from tunecli.targets.cpu.host import host_target
+from tunecli.graph.program import Buffer, FallbackStep, SizeStep, Slot
+from tunecli.sizes import Symbol
 
-TARGET = host_target(2)
+BOOL = TensorProto.BOOL
 
 
 def compile_model(proto, **options):
     return compile_program(models.program_of(proto, TARGET), TARGET, **options)
+
+
+def kernels_between_fallbacks():
+    """Some rows of x are picked by a fallback, and go through a kernel into another."""
+
+    def fallback(op_type, label, inputs, output, **attributes):
+        proto = models.make_model([node(op_type, inputs, [output], **attributes)], inputs, {})
+        proto.graph.output.add(name=output)
+        return FallbackStep(proto.SerializeToString(), tuple(inputs), (output,), label, (op_type,))
+
+    sketch, picked = Sketch(), Symbol("picked", typical=8).size
+    sketch.input("x", (ROWS.size, WIDTH))
+    sketch.input("count", (), "int64")
+    sketch.input("keep", (Symbol("flags").size,), "bool")
+    sketch.input("shape", (1,), "int64")
+    some, kept, y = (
+        sketch.temporary(COUNT.size),
+        sketch.temporary(picked),
+        sketch.output("y", picked),
+    )
+    sketch.buffers["flat"] = Buffer("flat", "output", None, "float32")
+    rows = (FLOAT, [None, WIDTH])
+    steps = [
+        SizeStep(COUNT, Slot("count"), "read"),
+        sketch.product("x", some),
+        fallback("Compress", "pick", {some: rows, "keep": (BOOL, [None])}, kept, axis=0),
+        sketch.product(kept, y),
+        fallback("Reshape", "fold", {y: rows, "shape": (INT64, [1])}, "flat"),
+    ]
+    return sketch.program(steps)
 
 
 def test_recorded_configs_are_applied_and_a_stale_one_is_explained():
@@ -48,9 +81,22 @@ def test_equal_layers_share_a_kernel_their_weights_and_the_arena():
 
 
 def test_every_fallback_is_listed_at_once():
-    assert models.compiled(models.with_fallbacks).fallback_ops == ["Det", "NonZero"]
-    with pytest.raises(UnsupportedError, match=r"Det .node 'determinant'., NonZero .node 'where'"):
-        compile_model(models.with_fallbacks(), fallback=False)
+    program = kernels_between_fallbacks()
+    assert compile_program(program, TARGET).fallback_ops == ["Compress", "Reshape"]
+    with pytest.raises(UnsupportedError, match=r"Compress .node 'pick'., Reshape .node 'fold'"):
+        compile_program(program, TARGET, fallback=False)
+
+
+def test_sizes_pass_from_steps_to_fallbacks_and_back():
+    program = kernels_between_fallbacks()
+    model, (first, second) = compile_program(program, TARGET), program.constants.values()
+    x = np.random.default_rng(0).standard_normal((9, WIDTH), np.float32)
+    for count, keep in ((3, [1, 0, 1]), (2, [0, 0]), (9, [1] * 8 + [0])):
+        feed = {"x": x, "count": count, "keep": np.array(keep, bool), "shape": [-1]}
+        expected = (x[:count] @ first)[feed["keep"]] @ second
+        assert_close(model.run(None, feed), [expected, expected.ravel()])
+    with pytest.raises(InputError, match=r"node 'fold' .Reshape. failed"):
+        model.run(None, {**feed, "shape": [5]})
 
 
 def test_outputs_that_are_inputs_constants_or_empty_are_arrays_of_their_own():
@@ -84,16 +130,3 @@ def test_of_two_gathers_the_one_with_the_bad_index_is_named():
     assert model.artifact.plan.index_limits == {"ids": 5}
     with pytest.raises(InputError, match="node 'short'"):
         model.run(None, {"ids": [1, 7]})
-
-
-def test_a_failing_fallback_names_its_node():
-    proto = models.make_model(
-        [node("Reshape", ["x", "shape"], ["y"], name="fold")],
-        {"x": (FLOAT, [6]), "shape": (INT64, [2])},
-        {"y": (FLOAT, [None, None])},
-    )
-    model, x = compile_model(proto), np.arange(6, dtype=np.float32)
-    (y,) = model.run(None, {"x": x, "shape": [2, 3]})
-    assert y.shape == (2, 3) and not np.shares_memory(x, y)
-    with pytest.raises(InputError, match=r"node 'fold' .Reshape. failed"):
-        model.run(None, {"x": x, "shape": [4, 4]})

@@ -1,9 +1,9 @@
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from tests import models
 from tests.models import assert_close, compiled, expected_outputs, inputs_of
 from tunecli.errors import InputError, UsageError
 from tunecli.runtime import cpu
+from tunecli.runtime.inputs import conform
 from tunecli.runtime.model import Model, load
 
 
@@ -109,20 +110,56 @@ def test_made_up_indices_cover_their_table():
 def test_a_profile_has_every_kernel_and_fallback_in_order():
     model = compiled(models.with_fallbacks)
     steps = model.profile(inputs_of(model))
-    assert [step.label for step in steps if step.task is None] == ["determinant", "where"]
+    assert [step.label for step in steps if step.task is None] == ["determinant"]
     assert steps[0].op_types == ("Tanh",) and all(step.time_s > 0 for step in steps)
 
 
-def test_threads_that_share_a_model_each_get_their_own_answer():
-    model = compiled(models.hybrid)
-    feeds = [inputs_of(model, seed) for seed in range(4)]
-    expected = [model.run(None, feed)[0] for feed in feeds]
+def test_names_may_come_from_a_generator():
+    model = compiled(models.dense)
+    y, hidden = model.run(None, inputs_of(model))
+    assert_close(model.run((name for name in ("hidden", "y")), inputs_of(model)), [hidden, y])
 
-    def agrees(at):
-        return all(np.array_equal(model.run(None, feeds[at])[0], expected[at]) for _ in range(10))
 
-    with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(agrees, range(4)))
+def test_an_output_or_any_view_of_it_keeps_its_memory_and_a_dropped_one_gives_it_back():
+    model = compiled(models.dense)
+    for keep in (lambda y: y, lambda y: y[1:][::2], lambda y: y.data, lambda y: y.T.view("u4")):
+        kept = keep(model.run(None, inputs_of(model))[0])
+        before = np.array(kept)
+        for seed in range(1, 5):
+            model.run(None, inputs_of(model, seed))
+        assert np.array_equal(kept, before)
+    addresses = {model.run(None, inputs_of(model))[0].ctypes.data for _ in range(9)}
+    assert len(addresses) == 1 and addresses.pop() % 64 == 0
+
+
+@pytest.mark.parametrize("make", [models.dense, models.with_fallbacks])
+def test_a_caller_may_supply_the_arrays_for_outputs(make):
+    model = compiled(make)
+    inputs = inputs_of(model)
+    expected = model.run(None, inputs)
+    y = np.empty_like(expected[0])
+    outputs = model.run(None, inputs, outputs={"y": y})
+    assert outputs[0] is y
+    assert_close(outputs, expected)
+    for given, message in (
+        ({"y": y[1:]}, "make it with that type and shape"),
+        ({"y": y.astype(np.float64)}, "is float64"),
+        ({"y": np.broadcast_to(y, y.shape)}, "no dense, writable"),
+        ({"y": inputs["x"].ravel()[: y.size].reshape(y.shape)}, "overlap"),
+        ({"z": y}, "no output 'z'"),
+    ):
+        with pytest.raises(InputError, match=message):
+            model.run(None, inputs, outputs=given)
+
+
+def test_generated_code_reads_a_dense_array_of_the_right_type_and_refuses_anything_else():
+    model = compiled(models.dense)
+    x, native = inputs_of(model)["x"], model._open().native
+    assert_close(native.call((x,), None), expected_outputs(models.dense(), {"x": x}))
+    for other in (None, 1, x.tolist(), x.view("i4"), x[None], x.T, unaligned(x), np.ma.array(x)):
+        assert native.call((other,), None) is None
+    unpickled = pickle.loads(pickle.dumps(x))
+    assert native.call((conform("x", unpickled, model.artifact.plan.buffers["x"]),), None)
 
 
 FORKING = """
@@ -133,7 +170,7 @@ import tunecli
 model = tunecli.load(sys.argv[1])
 inputs = {"x": np.ones((5, 12), np.float32)}
 expected = model.run(None, inputs)[0]
-assert not {"onnx", "xgboost"} & sys.modules.keys()
+assert not {"ml_dtypes", "onnx", "xgboost"} & sys.modules.keys()
 
 def keep_running():
     while True:

@@ -9,10 +9,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tunecli.artifact.assembler import Assembler, Operand, Value
-from tunecli.artifact.plan import ALIGNMENT, Plan, Section, Stage, numpy_type
+from tunecli.artifact.plan import ALIGNMENT, Plan, Section, Stage
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step, symbols_set
 from tunecli.ops.conditions import Condition
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 from tunecli.sizes import Size, Symbol, symbols_in, terms_of
 from tunecli.targets.cpu.interpreter_code import Op, Register
 

@@ -6,14 +6,12 @@ These classes are the header of a `.tcm` file, so a new field needs a default.
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property, reduce
+from functools import cached_property, reduce
 from typing import Any, Literal, TypeAlias, TypeVar
-
-import numpy as np
 
 from tunecli.artifact.steps import Address, Call, Step, addresses_read, flattened, symbols_set
 from tunecli.ops.conditions import Condition
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 from tunecli.sizes import Size, Symbol, substitute, symbols_in, typical
 from tunecli.targets.target import Target
 
@@ -250,19 +248,6 @@ class Artifact:
             offset, extent = place.offset, extents[place.region][place.buffer]
             if isinstance(offset, int) and isinstance(extent, int) and not 0 <= offset <= extent:
                 raise ValueError(f"an operand lies outside the buffer {place.buffer!r}")
-
-
-@cache
-def numpy_type(name: str) -> np.dtype[Any]:
-    """The dtype of that name, which may be one that NumPy lacks, such as bfloat16."""
-    try:
-        return np.dtype(name)
-    except TypeError:
-        import ml_dtypes
-
-        if not hasattr(ml_dtypes, name):
-            raise ValueError(f"there is no dtype {name}") from None
-        return np.dtype(getattr(ml_dtypes, name))
 
 
 def aligned(size: int) -> int:

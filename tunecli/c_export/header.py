@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from string import Template
 
-from tunecli.artifact.plan import HostBuffer, Plan, numpy_type
+from tunecli.artifact.plan import HostBuffer, Plan
 from tunecli.c_export.entry_points import Status
+from tunecli.ops.task import numpy_type
 from tunecli.targets.target import CpuTarget
 
 _LONGEST_IDENTIFIER = 48

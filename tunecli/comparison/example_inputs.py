@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tunecli.artifact.plan import OPAQUE, Plan, numpy_type
+from tunecli.artifact.plan import OPAQUE, Plan
 from tunecli.errors import InputError
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 from tunecli.sizes import substitute, typical
 from tunecli.targets.cpu.cores import memory_bytes
 

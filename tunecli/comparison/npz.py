@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.artifact.plan import numpy_type
 from tunecli.errors import InputError
 from tunecli.files import replacing
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 from tunecli.runtime.inputs import TensorInfo
 
 _REMEDY = "write one with numpy.savez(path, **{input_name: array})"

@@ -16,7 +16,6 @@ from tunecli.artifact.plan import (
     Plan,
     Stage,
     TaskChoice,
-    numpy_type,
 )
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
 from tunecli.compiler.arena import buffer_uses, plan_arena, plan_open_arenas
@@ -27,7 +26,7 @@ from tunecli.compiler.weights import WeightPacker
 from tunecli.errors import UnsupportedError
 from tunecli.graph import program as lowered
 from tunecli.graph.program import FallbackStep, KernelStep, Program, Slot
-from tunecli.ops.task import Shape, Task
+from tunecli.ops.task import Shape, Task, numpy_type
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config

@@ -10,8 +10,8 @@ import numpy as np
 
 from tunecli.artifact.assembler import Assembler, Operand, Value
 from tunecli.artifact.bytecode import Require
-from tunecli.artifact.plan import ALIGNMENT, HostBuffer, numpy_type
-from tunecli.ops.task import Array, Shape
+from tunecli.artifact.plan import ALIGNMENT, HostBuffer
+from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.targets.cpu.interpreter_code import Op, Register
 
 # Fields of PyObject, PyTupleObject and PyArrayObject, whose places every extension module has
@@ -22,7 +22,7 @@ _DATA, _RANK, _AXES, _DTYPE, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 5,
 _CONTIGUOUS_AND_ALIGNED = 0x101
 
 _KEPT_BLOCKS = 2
-"""A caller in a loop holds one output while the next is made."""
+"""A caller in a loop holds one output while the next is made. The largest is kept as well."""
 
 
 def address_of(array: Array) -> int:
@@ -80,7 +80,7 @@ class _Block:
 class OutputMemory:
     """One output's arrays, in memory that is used again once the caller has let go of it.
 
-    New memory costs a page fault every 4 KB, which for a decoder's cache is a tenth of a token.
+    New memory costs a page fault every 4 KB, and a decoder returns its whole cache each token.
     """
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
@@ -97,5 +97,7 @@ class OutputMemory:
         else:
             growing = any(one.capacity < nbytes for one in self._blocks)
             block = _Block(nbytes + nbytes // 4 * growing)
-            self._blocks = [block, *self._blocks[: _KEPT_BLOCKS - 1]]
+            kept = [block, *self._blocks[: _KEPT_BLOCKS - 1]]
+            largest = max([block, *self._blocks], key=lambda one: one.capacity)
+            self._blocks = kept if largest in kept else [*kept, largest]
         return np.ndarray(shape, self.dtype, block.memory, block.start), block.address

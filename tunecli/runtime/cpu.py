@@ -1,11 +1,11 @@
 """Runs a compiled model's kernels on this CPU."""
 
 import copy
+import itertools
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,14 @@ from tunecli.artifact.bytecode import assemble
 from tunecli.artifact.plan import Artifact, Plan, Stage
 from tunecli.errors import ModelError, TargetError
 from tunecli.ops.task import Array, Shape
-from tunecli.runtime.arrays import aligned_empty, read_array
+from tunecli.runtime.arrays import read_array
 from tunecli.runtime.contexts import Contexts, CpuContext
 from tunecli.runtime.frame import Frame, LoadedPlan
 from tunecli.targets.cpu.cores import memory_bytes, usable_cores
 from tunecli.targets.cpu.host import why_not_runnable
 from tunecli.targets.cpu.interpreter_code import INTERPRET, RELEASE, runtime_object
 from tunecli.targets.cpu.loader import LoadedCode
-from tunecli.targets.cpu.pool import POOL_SYMBOLS, Pool
+from tunecli.targets.cpu.pool import POOL_SYMBOLS, Pool, StepTable
 from tunecli.targets.target import CpuTarget
 
 _logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class CpuExecutor:
     def context(self) -> Iterator["_Run"]:
         context = self._contexts.take()
         try:
-            yield _Run(self._frame(context), context.pool, self._loaded.memory_bytes)
+            yield _Run(self._frame(context), context.pool)
         finally:
             self._contexts.give(context)
 
@@ -102,22 +102,18 @@ class CpuExecutor:
         )
 
 
-@dataclass(frozen=True)
 class _Run:
-    frame: Frame
-    pool: Pool
-    memory_bytes: int
+    def __init__(self, frame: Frame, pool: Pool) -> None:
+        self._frame, self._pool, self._arrays = frame, pool, itertools.count()
 
     def run(self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]) -> None:
-        self.frame.run(self.pool, stage, buffers, sizes)
+        self._frame.run(self._pool, stage, buffers, sizes)
 
     def profile(
         self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]
     ) -> list[tuple[float, int]]:
-        return self.frame.profile(self.pool, stage, buffers, sizes)
+        self._pool.run(StepTable([]))  # The first kernel is not charged for waking the threads.
+        return self._frame.profile(self._pool, stage, buffers, sizes)
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        # A system that overcommits would grant it, and end the process once it is written.
-        if math.prod(shape) * dtype.itemsize > self.memory_bytes:
-            raise MemoryError
-        return aligned_empty(shape, dtype)
+        return self._frame.host_array(next(self._arrays), shape, dtype)

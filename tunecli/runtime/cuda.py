@@ -13,11 +13,11 @@ import numpy as np
 from cachetools import LRUCache
 
 from tunecli.artifact.bytecode import condition_text, range_text
-from tunecli.artifact.plan import Artifact, Kernel, numpy_type
+from tunecli.artifact.plan import Artifact, Kernel
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
 from tunecli.errors import DeviceError, InputError, ModelError
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, Launches
-from tunecli.ops.task import Array, Shape
+from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.cuda_calls import WEIGHTS, Layout, SizedCalls
 from tunecli.runtime.cuda_memory import GpuMemory
 from tunecli.sizes import Symbol, substitute, symbols_in

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.artifact.plan import OPAQUE, numpy_type
+from tunecli.artifact.plan import OPAQUE
 from tunecli.errors import InputError
-from tunecli.ops.task import Shape
+from tunecli.ops.task import Shape, numpy_type
 from tunecli.runtime.cuda import CudaExecutor
 from tunecli.runtime.executor import Executor
 from tunecli.runtime.fallback import FallbackRunner

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer, numpy_type
+from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer
 from tunecli.errors import InputError, UnsupportedError
+from tunecli.ops.task import numpy_type
 
 
 class FallbackRunner:

@@ -1,6 +1,7 @@
 """One context's registers for one plan, and the native calls that run it."""
 
 import ctypes
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tunecli.artifact.bytecode import Bytecode
-from tunecli.artifact.plan import Plan, numpy_type
+from tunecli.artifact.plan import Plan
 from tunecli.errors import InputError
-from tunecli.ops.task import Array, Shape
+from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.arrays import OutputMemory, address_of, aligned_empty
 from tunecli.runtime.inputs import too_large
 from tunecli.runtime.outputs import checked_output, filled_output
@@ -36,7 +37,7 @@ class LoadedPlan:
 
 class Frame:
     def __init__(self, loaded: LoadedPlan, arenas: Array) -> None:
-        self._loaded = loaded
+        self._loaded, self._arenas = loaded, arenas
         self._plan, self._bytecode = plan, bytecode = loaded.plan, loaded.bytecode
         self._array = bytecode.registers.copy()
         # A memoryview takes half the time that NumPy needs for one element.
@@ -50,7 +51,6 @@ class Frame:
             (Register.KERNELS, loaded.kernels),
         ):
             self._registers[register] = array.ctypes.data
-        self._registers[Register.MEMORY] = loaded.memory_bytes
         self._interpret = ctypes.CFUNCTYPE(*_SIGNATURE)(loaded.interpreter)
         self._interpret_holding_gil = ctypes.PYFUNCTYPE(*_SIGNATURE)(loaded.interpreter)
 
@@ -65,6 +65,7 @@ class Frame:
             if own not in results
         }
         self._outputs: list[tuple[str, OutputMemory, Shape, int, int]] = []
+        self._host_memory: dict[tuple[int, np.dtype[Any]], OutputMemory] = {}
 
     def call(
         self, pool: Pool, inputs: tuple[Any, ...], given: Mapping[str, Any] | None
@@ -82,7 +83,10 @@ class Frame:
                 array = checked_output(name, given[name], shape, memory.dtype)
                 registers[register] = address_of(array)
             else:
-                array, registers[register] = memory.array(shape, nbytes)
+                try:
+                    array, registers[register] = memory.array(shape, nbytes)
+                except MemoryError as error:
+                    raise self._error(NO_MEMORY) from error
             outputs.append(array)
         registers[_POOL] = pool.address()
         if status := self._interpret(self._address, bytecode.stages[0]):
@@ -99,10 +103,15 @@ class Frame:
         for name, size in sizes.items():
             if name in bytecode.symbols:
                 registers[bytecode.symbols[name]] = size
-        for name in (*steps.reads, *steps.writes):
-            # The bytecode keeps the fault flags in registers, and checks them itself.
-            if self._plan.buffers[name].kind != "fault":
-                registers[bytecode.buffers[name]] = address_of(buffers[name])
+        # The bytecode keeps the fault flags in registers, and checks them itself.
+        kinds = self._plan.buffers
+        used = {
+            one: buffers[one] for one in steps.reads + steps.writes if kinds[one].kind != "fault"
+        }
+        for name, array in used.items():
+            registers[bytecode.buffers[name]] = address_of(array)
+        self._last_sizes = None
+        self._set_room(sum(used[name].nbytes for name in steps.writes if name in used))
         registers[_POOL] = pool.address()
         if status := self._interpret(self._address, bytecode.stages[stage]):
             raise self._error(status)
@@ -121,6 +130,11 @@ class Frame:
             self._array[[Register.TIMES, Register.RUNS]] = 0
         return [(spent * 1e-9, count) for spent, count in table.T[sum(counts[:-1]) :].tolist()]
 
+    def host_array(self, number: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """For `run`. Every run asks for its arrays in the same order, and `number` counts them."""
+        memory = self._host_memory.setdefault((number, dtype), OutputMemory(dtype))
+        return memory.array(shape, math.prod(shape) * dtype.itemsize)[0]
+
     def _shape(self, buffer: str) -> Shape:
         return tuple(self._registers[self._bytecode.shapes[buffer]].tolist())
 
@@ -130,9 +144,15 @@ class Frame:
             own = self._plan.outputs[name]
             shape, nbytes = self._shape(own), self._registers[self._bytecode.shapes[own].stop]
             outputs.append((name, memory, shape, nbytes, self._bytecode.buffers[own]))
-        if sum(output[3] for output in outputs) > self._loaded.memory_bytes:
-            raise self._error(NO_MEMORY)
+        self._set_room(sum(output[3] for output in outputs))
         return outputs
+
+    def _set_room(self, host_bytes: int) -> None:
+        """A system that overcommits would grant more, and end the process once it is written."""
+        room = self._loaded.memory_bytes - host_bytes
+        if room < 0:
+            raise self._error(NO_MEMORY)
+        self._registers[Register.MEMORY] = room - sum(self._arenas[:, 1].tolist())
 
     def _result(self, buffer: str) -> Array:
         array = aligned_empty(self._shape(buffer), numpy_type(self._plan.buffers[buffer].dtype))

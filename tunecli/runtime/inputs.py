@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tunecli.artifact.bytecode import condition_text, lone_symbol, range_text
-from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer, Plan, numpy_type
+from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer, Plan
 from tunecli.errors import InputError, UnsupportedError
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 from tunecli.sizes import Size, Symbol, Symbolic, substitute, symbols_in
 from tunecli.suggestions import suggestion
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tunecli.artifact.bytecode import index_text
-from tunecli.artifact.plan import Artifact, Stage, numpy_type
+from tunecli.artifact.plan import Artifact, Stage
 from tunecli.errors import InputError
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 from tunecli.runtime.executor import Context
 from tunecli.runtime.fallback import FallbackRunner
 from tunecli.runtime.inputs import bind_results, too_large
@@ -54,7 +54,7 @@ class _HostArrays(dict[str, Any]):
         else:
             try:
                 array = self._context.empty(shape, dtype)
-            except MemoryError as error:
+            except (MemoryError, ValueError) as error:
                 raise too_large(artifact.plan, self._sizes) from error
         self[name] = array
         return array

@@ -66,6 +66,16 @@ def test_cores_follow_the_affinity_mask(monkeypatch):
     assert cores.usable_cores() == 1
 
 
+@pytest.mark.parametrize(
+    ("groups", "folder", "name"),
+    [("0::/a/b", "", "memory.max"), ("4:memory:/a/b", "memory/", "memory.limit_in_bytes")],
+)
+def test_memory_follows_the_tightest_of_nested_limits(system, groups, folder, name):
+    limits = {"a/b": "max", "a": 1 << 20, ".": 1 << 62}
+    files = {f"sys/fs/cgroup/{folder}{path}/{name}": limit for path, limit in limits.items()}
+    assert cores.memory_bytes(system({"proc/self/cgroup": groups, **files})) == 1 << 20
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads sysfs")
 def test_cache_sizes_leave_out_instruction_caches(system):
     caches = [

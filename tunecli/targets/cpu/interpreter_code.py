@@ -42,7 +42,7 @@ class Register(IntEnum):
     KERNELS = 5
     """The address of a table of the kernels' addresses."""
     MEMORY = 6
-    """The most bytes that an arena may take."""
+    """The bytes by which the arenas may still grow."""
     TIMES = 7
     RUNS = 8
     """Both zero, or the addresses of each call's nanoseconds and runs, which are added to."""
@@ -208,11 +208,13 @@ class _Interpreter:
         capacity = k.load(arena + 1)
         with k.when((needed > capacity) | capacity.eq(0)):
             self._status.set(NO_MEMORY)
-            with k.when(needed <= k.load(self._registers + int(Register.MEMORY))):
+            room = self._registers + int(Register.MEMORY)
+            with k.when(needed - capacity <= k.load(room)):
                 _empty(k, arena)
                 # Sizes that have risen once tend to go on, as a decoder's do with every token.
                 size = needed + k.select(capacity.eq(0), 0, needed // 4)
                 k.store(arena + 1, allocate_pages(k, self._target, arena, size))
+                k.store(room, k.load(room) + capacity - k.load(arena + 1))
                 self._status.set(k.select(k.load(arena + 1) > 0, _RUNNING, NO_MEMORY))
         return k.load(arena)
 
