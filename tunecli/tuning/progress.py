@@ -67,10 +67,14 @@ class TaskProgress:
         return median(self.builds_s) if self.builds_s else self.trial_cost_s
 
     def prospect(self) -> Prospect:
+        trials = self.state.trials + self.in_flight
+        # The default was chosen for other sizes, so a band is new until its own has been tried.
+        if self.info.sizes and trials == 1 and self.history.openers:
+            trials = 0
         return Prospect(
             weight=self.info.mean_weight,
             flops=self.info.flops,
-            trials=self.state.trials + self.in_flight,
+            trials=trials,
             since_gain=self.history.since_gain + self.in_flight,
             best_s=self.best_s or None,
             cost_s=self.trial_cost_s,
