@@ -48,6 +48,7 @@ class Chooser:
         self._max_error, self._aim = max_error, aim
         self._open, self._samples = state.layers.formats, state.layers.samples
         self._uniform: dict[str, Variant] = {}
+        self._probed: set[str] = set()
 
     def search(self) -> None:
         halfway = (time.monotonic() + self._aim) / 2
@@ -77,17 +78,12 @@ class Chooser:
     def _probe(self, names: Iterable[str]) -> None:
         """Layer by layer if the time allows, or else in groups of neighbours."""
         known, savings_s = self._state.layer_errors(), self._state.layer_savings_s()
-        waiting = {
-            name: layers
-            for name in dict.fromkeys(names)
-            if (
-                layers := [
-                    layer
-                    for layer in self._open
-                    if savings_s.get((layer, name), 0) > 0 and (layer, name) not in known
-                ]
-            )
-        }
+        waiting = {}
+        for name in dict.fromkeys(names):
+            self._probed.add(name)
+            faster = (layer for layer in self._open if savings_s.get((layer, name), 0) > 0)
+            if layers := [layer for layer in faster if (layer, name) not in known]:
+                waiting[name] = layers
         count = sum(map(len, waiting.values()))
         probing_s = _PROBING_SHARE * max(self._aim - time.monotonic(), 0.0)
         for name, layers in waiting.items():
@@ -121,20 +117,20 @@ class Chooser:
                 allowance = (met + missed) / 2 if missed < math.inf else 2 * met
 
     def _layer_errors(self) -> dict[tuple[str, str], float]:
-        """The probes' errors, scaled so that each format's add up to what it has as a whole."""
+        """Each format's error as a whole, shared out as the probes show, or else evenly."""
         probed = self._state.layer_errors()
         errors: dict[tuple[str, str], float] = {}
         for name, variant in self._uniform.items():
-            own = {pair: error for pair, error in probed.items() if pair[1] == name}
-            if not own:
-                each = variant.bound / math.sqrt(len(variant.formats))
-                errors |= {(layer, name): each for layer in variant.formats}
-                continue
-            total = math.hypot(*own.values())
-            whole = len(own) == len(variant.formats) and 0 < total < math.inf
-            scale = variant.bound / total if whole and variant.bound < math.inf else 1.0
-            errors |= {pair: scale * error for pair, error in own.items()}
-            if not total and variant.bound:
-                # The probes' few samples all came out right, as a class label's often do.
-                errors |= dict.fromkeys(own, variant.bound / math.sqrt(len(own)))
+            each = variant.bound / math.sqrt(len(variant.formats))
+            errors |= dict.fromkeys(variant.formats.items(), each)
+            own = {
+                pair: one
+                for pair, one in probed.items()
+                if pair[1] == name and name in self._probed
+            }
+            # A class label may come out right on all of the probes' few samples.
+            if total := math.hypot(*own.values()):
+                complete = len(own) == len(variant.formats) and total + variant.bound < math.inf
+                scale = variant.bound / total if complete else 1.0
+                errors |= {pair: scale * error for pair, error in own.items()}
         return errors

@@ -1,0 +1,108 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import tunecli
+from tests.made_up_logs import tunecli as command
+from tests.models import FLOAT, make_model, node
+from tests.simulation import SimulatedMachine
+from tunecli.session.cache import Cache
+from tunecli.session.source import Source
+
+X = np.eye(4, dtype=np.float32)
+
+
+def save(path, value=1.0, **options):
+    nodes, shape = [node("MatMul", ["x", "w"], ["y"])], (FLOAT, [4, 4])
+    onnx.save(make_model(nodes, {"x": shape}, {"y": shape}, w=value * X), path, **options)
+    return path
+
+
+def answer(path):
+    return tunecli.InferenceSession(path).run(None, {"x": X})[0][0, 0]
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """One item for each model that is compiled."""
+    monkeypatch.chdir(tmp_path)
+    calls, compile_model = [], Source._compile
+    monkeypatch.setattr(Source, "_compile", lambda *given: calls.append(1) or compile_model(*given))
+    return calls
+
+
+def test_the_key_is_the_content_wherever_it_lies(compiled):
+    assert [answer(save(name)) for name in ("a.onnx", "b.onnx")] == [1, 1] and len(compiled) == 1
+    assert answer(save("a.onnx", 2.0)) == 2
+
+
+def test_external_data_is_part_of_the_content(compiled, tmp_path):
+    save("a.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    assert answer("a.onnx") == answer("a.onnx") == 1 and len(compiled) == 1
+    (tmp_path / "weights").write_bytes((3 * X).tobytes())
+    assert answer("a.onnx") == 3
+    (tmp_path / "weights").unlink()
+    with pytest.raises(tunecli.TunecliError, match="weights"):
+        answer("a.onnx")
+
+
+def test_the_next_session_takes_the_tuned_configs(compiled, monkeypatch):
+    def sources():
+        return [task.source for task in tunecli.InferenceSession("a.onnx").model.tasks]
+
+    save("a.onnx")
+    assert sources() == ["default"]
+    with monkeypatch.context() as patch:
+        SimulatedMachine(patch)
+        patch.setattr("tests.simulation.true_time_s", lambda task, config: 1e-6)
+        tunecli.tune("a.onnx", trials=2, tuner="random")
+    assert sources() == sources() == ["library"] and len(compiled) == 2
+
+
+@pytest.mark.parametrize("suffix", ["tcm", "json"])
+def test_a_damaged_entry_is_built_again(compiled, suffix):
+    answer(save("a.onnx"))
+    (file,) = Cache().folder.glob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:-20] + bytes(range(20)))
+    assert answer("a.onnx") == answer("a.onnx") == 1 and len(compiled) == 2
+
+
+def test_a_folder_that_cannot_be_written_still_runs(compiled, monkeypatch, caplog):
+    monkeypatch.setenv("TUNECLI_CACHE", f"{save('a.onnx')}/cache")
+    assert answer("a.onnx") == 1 and "compiled again at the next start" in caplog.text
+
+
+def test_the_least_recently_used_entry_goes_and_other_files_stay(compiled, monkeypatch):
+    def listed():
+        entries = json.loads(command("cache", "list", "--json").stdout)["entries"]
+        return [os.path.basename(entry["model"]) for entry in entries]
+
+    for age, name in enumerate(("a.onnx", "b.onnx")):
+        answer(save(name, age + 1.0))
+        os.utime(Cache().folder / Cache().entries()[0].file, (age, age))
+    (Cache().folder / "mine.tcm").touch()
+    monkeypatch.setenv("TUNECLI_CACHE_LIMIT", str(Cache().entries()[0].bytes * 2.5))
+    running = tunecli.InferenceSession("a.onnx")
+    answer(save("c.onnx", 3.0))
+    assert listed() == ["c.onnx", "a.onnx"] and "2 models" in command("cache", "list").stdout
+    assert "Removed 2 models" in command("cache", "clear").stdout
+    assert [path.name for path in Cache().folder.iterdir()] == ["mine.tcm"]
+    assert running.run(None, {"x": X})[0][0, 0] == 1
+    monkeypatch.setenv("TUNECLI_CACHE_LIMIT", "lots")
+    assert "such as 500M" in command("cache", "list").stderr
+
+
+def test_processes_that_start_together_compile_once_and_the_others_import_no_compiler(tmp_path):
+    code = """
+import sys, tunecli
+tunecli.InferenceSession(sys.argv[1])
+print(bool({"onnx", "ml_dtypes", "xgboost", "tunecli.schedules"} & set(sys.modules)))
+"""
+    arguments = [sys.executable, "-c", code, save(tmp_path / "a.onnx")]
+    processes = [subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    assert sorted(one.communicate()[0] for one in processes) == ["False\n", "False\n", "True\n"]
