@@ -97,10 +97,11 @@ def convs(draw):
 
 
 @st.composite
-def winograd_convs(draw, opened=False):
-    kernel = draw(st.sampled_from([(3, 3), (3, 3), (3, 3), (3,), (1, 3)]))
+def winograd_convs(draw, opened=False, long=False):
+    longer = [(7,), (5,), (11,), (5, 5), (1, 7), (4,), (6,), (9,), (13,)]
+    kernel = draw(st.sampled_from(longer if long else [(3, 3), (3, 3), (3, 3), (3,), (1, 3)]))
     window = tuple(
-        draw(axes(kernels=[taps], strides=[1], name=opened and name))
+        draw(axes(70 if len(kernel) == 1 else 17, [taps], [1], name=opened and name))
         for taps, name in zip(kernel, "hw", strict=False)
     )
     inputs, outputs = (draw(sizes.filter(lambda size: size >= 8)) for _ in range(2))

@@ -17,6 +17,7 @@ from tunecli.targets.cpu.narrowing import has_narrowing
 EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "12"))
 OPEN_CASES = {
     "winograd": ("winograd", lambda lanes, opened: strategies.winograd_convs(opened)),
+    "long_winograd": ("winograd", lambda _, opened: strategies.winograd_convs(opened, long=True)),
     "compact_winograd": (
         "compact_winograd",
         lambda lanes, opened: strategies.winograd_convs(opened),

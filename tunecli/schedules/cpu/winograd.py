@@ -1,4 +1,4 @@
-"""Winograd convolution for kernels of three taps: fewer multiplications, more data."""
+"""Winograd convolution with a stride of one: fewer multiplications, more data."""
 
 from collections.abc import Mapping
 
@@ -11,6 +11,18 @@ from tunecli.schedules.cpu.winograd_plan import Plan, patch_axes
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
+
+
+def _outputs(conv: Conv) -> tuple[int, ...]:
+    """The patches that suit a kernel. Larger ones would lose too much precision."""
+    match conv.kernel:
+        case (3,) | (1, 3) | (3, 3):
+            return 2, 4
+        case (5, 5):
+            return (2,)
+        case (taps,) | (1, taps) if taps > 3:
+            return (4,)
+    return ()
 
 
 class Winograd(Template[Conv, CpuTarget]):
@@ -27,7 +39,7 @@ class Winograd(Template[Conv, CpuTarget]):
         return (
             isinstance(task, Conv)
             and task.dtype == "float32"
-            and task.kernel in ((3,), (1, 3), (3, 3))
+            and bool(_outputs(task))
             and all(axis.stride == 1 for axis in task.axes)
             and task.groups == 1
             and not task.planar_input
@@ -36,10 +48,10 @@ class Winograd(Template[Conv, CpuTarget]):
         )
 
     def knobs(self, task: Conv, target: CpuTarget) -> Knobs:
-        rows, columns = patch_axes(task, 4)
+        rows, columns = patch_axes(task, _outputs(task)[-1])
         patches = task.batch * rows.patches * columns.patches
         return {
-            "outputs": (2, 4),
+            "outputs": _outputs(task),
             "tile": tile_choices(target, patches, task.out_channels),
             "tiles": tuple(size for size in (1, 2, 3, 4, 5, 7, 9, 13, 16) if size <= patches),
             "depth": doublings(task.in_channels, 32),
@@ -69,12 +81,13 @@ class Winograd(Template[Conv, CpuTarget]):
     def emit(self, k: CpuKernel, task: Conv, config: Config, target: CpuTarget) -> None:
         plan = Plan(task, config, target)
         nest, blocks = WinogradNest(k, plan), plan.blocks
+        overhang = plan.columns.overhang
         block_floats = plan.points * plan.input_plane
         if plan.shared:
             inputs = k.shared_scratch(blocks.parts * block_floats)
-            with k.parallel(blocks.parts * blocks.largest) as item:
-                block, member = unravel(item, (blocks.parts, blocks.largest))
-                with k.when(k.compare("<", member, blocks.size(k, block))):
+            with k.parallel(blocks.parts * plan.transformed) as item:
+                block, member = unravel(item, (blocks.parts, plan.transformed))
+                with k.when(k.compare("<", member, blocks.size(k, block) + overhang)):
                     nest.transform(inputs + block * block_floats, blocks.begin(k, block), member)
         else:
             inputs, scratch = k.thread_scratch(block_floats), Remembered(k)
@@ -87,7 +100,7 @@ class Winograd(Template[Conv, CpuTarget]):
             if plan.shared:
                 inputs += block * block_floats
             else:
-                with scratch.unless_holding(block), k.loop(count) as member:
+                with scratch.unless_holding(block), k.loop(count + overhang) as member:
                     nest.transform(inputs, first, member)
             nest.multiply(inputs, panel, count)
             with k.loop(count) as member:
@@ -102,6 +115,9 @@ class CompactWinograd(Winograd):
     """
 
     name = "compact_winograd"
+
+    def supports(self, task: Task, target: CpuTarget) -> bool:
+        return super().supports(task, target) and isinstance(task, Conv) and task.kernel[-1] == 3
 
     def knobs(self, task: Conv, target: CpuTarget) -> Knobs:
         knobs = {name: one for name, one in super().knobs(task, target).items() if name != "tile"}

@@ -1,7 +1,8 @@
-"""Winograd's F(m, 3) along one axis: three taps and m outputs from m + 2 products.
+"""Winograd's F(m, r) along one axis: r taps and m outputs from m + r - 1 products.
 
-It evaluates at 0, infinity and pairs of points (p, -p). With x and w evaluated there as
-polynomials, each pair shares its even and odd halves, and every scale is moved to the output.
+It evaluates at 0, at pairs of points (p, -p) and, if one more is needed, at infinity. With x and w
+evaluated there as polynomials, each pair shares its even and odd halves, and every scale is moved
+to the output.
 """
 
 from collections.abc import Sequence
@@ -15,27 +16,32 @@ from tunecli.ir.values import Value
 from tunecli.ops.task import Array
 
 # Points either side of one err several times less than the usual 1 and 2, for the same work.
-_PAIRS = {1: (), 2: (1.0,), 4: (0.75, 1.5)}
+_PAIRS = ((), (1.0,), (0.75, 1.5), (0.5, 1.0, 2.0))
 
 
 @dataclass(frozen=True)
 class Transform:
-    """With one output it is the identity, which is what an axis of one tap needs."""
+    """With one output and one tap it is the identity."""
 
     outputs: int
+    taps: int
 
     @property
     def pairs(self) -> tuple[float, ...]:
-        return _PAIRS[self.outputs]
+        return _PAIRS[(self.points - 1) // 2]
 
     @property
     def points(self) -> int:
         """In the order 0, p, -p, ..., infinity."""
-        return self.outputs + 2 if self.pairs else 1
+        return self.outputs + self.taps - 1
 
     @property
     def signed_points(self) -> list[float]:
         return [sign * point for point in self.pairs for sign in (1, -1)]
+
+    @property
+    def has_infinity(self) -> bool:
+        return self.points % 2 == 0
 
     def weight_matrix(self, evaluated: bool) -> Array:
         """Evaluates the taps, or only scales them as `weights` expects."""
@@ -43,10 +49,11 @@ class Transform:
             return np.ones((1, 1))
         if not evaluated:
             return np.diag(self.pairs[0] ** np.arange(3))
-        return np.array([[1, 0, 0], *([1, p, p * p] for p in self.signed_points), [0, 0, 1]])
+        finite = np.vander([0.0, *self.signed_points], self.taps, increasing=True)
+        return np.vstack([finite, np.eye(self.taps)[-1]])[: self.points]
 
     def weights(self, k: Builder, taps: Sequence[Value]) -> list[Value]:
-        """Evaluate scaled taps. The scaling leaves the first pair with additions alone."""
+        """Evaluate three scaled taps. The scaling leaves the first pair with additions alone."""
         first, middle, last = taps
         values = [first]
         for point in self.pairs:
@@ -71,13 +78,13 @@ class Transform:
             others = [square for square in squares if square != point * point]
             odd, even = vanishing(x[1:], others), vanishing(x[2:], others)
             values += [_sum(k, even, (odd, point)), _sum(k, even, (odd, -point))]
-        return [*values, vanishing(x[1:], squares)]
+        return [*values, vanishing(x[1:], squares)] if self.has_infinity else values
 
     def results(self, k: Builder, products: Sequence[Value], evaluated: bool) -> list[Value]:
         """The outputs. `evaluated` is what `weight_matrix` was given."""
         if not self.pairs:
             return list(products)
-        zero, *paired, infinity = products
+        zero, *paired = products[: 1 + 2 * len(self.pairs)]
         halves = [(a + b, a - b) for a, b in zip(paired[::2], paired[1::2], strict=True)]
         scales = [1 / _denominator(self, point) for point in self.pairs]
         values = []
@@ -88,8 +95,8 @@ class Transform:
             ]
             if power == 0:
                 terms.insert(0, (zero, 1 / _denominator(self, 0.0)))
-            if power == self.outputs - 1:
-                terms.insert(0, (infinity, 1.0 if evaluated else self.pairs[0] ** -2))
+            if power == self.outputs - 1 and self.has_infinity:
+                terms.insert(0, (products[-1], 1.0 if evaluated else self.pairs[0] ** -2))
             (value, factor), *rest = terms
             values.append(_sum(k, value if factor == 1 else value * factor, *rest))
         return values

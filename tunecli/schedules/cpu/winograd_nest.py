@@ -36,7 +36,7 @@ class WinogradNest:
             )
             start = number // spacing * (spacing * transform.outputs) + number % spacing
             positions = [start + (at * spacing - axis.pad_before * reading) for at in range(count)]
-            if not reading and size % (spacing * transform.outputs) == 0:
+            if not reading and not along.overhang and size % (spacing * transform.outputs) == 0:
                 return size, [(position, k.compare("==", 0, 0)) for position in positions]
             return size, [(position, within(k, position, size)) for position in positions]
 
@@ -48,9 +48,12 @@ class WinogradNest:
     def transform(self, inputs: Pointer, first: Index, member: Index) -> None:
         k, plan, channels = self.k, self.plan, self.plan.conv.in_channels
         down, along = plan.rows.transform, plan.columns.transform
+        patch = first + member
+        if plan.columns.overhang:
+            patch = k.minimum(patch, plan.patches - 1)
         sources = [
             k.select(exists, k.operands["x"] + pixel * channels, self.zeros)
-            for pixel, exists in self._pixels(first + member, reading=True)
+            for pixel, exists in self._pixels(patch, reading=True)
         ]
         destination = inputs + member * plan.input_pitch
         for start, mask in vector_steps(k, channels):
@@ -121,20 +124,25 @@ class WinogradNest:
     ) -> None:
         k, plan = self.k, self.plan
         channel = plan.depths.begin(k, depth)
-        block = weights + (point * plan.conv.in_channels + channel) * plan.width
+        groups, spacing = plan.columns.groups, plan.columns.spacing
+        step = groups * plan.width
+        block = weights + (point * plan.conv.in_channels + channel) * step
         for number, first, rows in self._tiles(count):
             tile = Tile(k, rows, ceil_div(columns, self.lanes))
             left = inputs + (point * plan.input_plane + first * plan.input_pitch + channel)
             products = self.products + (point * plan.product_plane + first * plan.width)
             self._resume(tile, products, plan.width, depth)
-            tile.multiply(
-                [left + row * plan.input_pitch for row in range(rows)],
-                block,
-                plan.depths.size(k, depth),
-                right_step=plan.width,
-                unroll=plan.unroll if len(plan.depths.sizes) == 1 else 1,
-                ahead=self._lookahead(block, plan.width, number, self._tiles_high),
-            )
+            with k.loop(groups) as group:
+                turn, turns = number * groups + group, self._tiles_high * groups
+                shifted = left + group * (spacing * plan.input_pitch)
+                tile.multiply(
+                    [shifted + row * plan.input_pitch for row in range(rows)],
+                    block + group * plan.width,
+                    plan.depths.size(k, depth),
+                    right_step=step,
+                    unroll=plan.unroll if len(plan.depths.sizes) == 1 else 1,
+                    ahead=self._lookahead(block, step, turn, turns),
+                )
             tile.store(products, plan.width)
 
     def _multiply_row(

@@ -1,7 +1,7 @@
 """What a Winograd config makes of a convolution: its blocks, its packed weights and its cost."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,28 +21,57 @@ from tunecli.targets.target import CpuTarget
 
 @dataclass(frozen=True)
 class PatchAxis:
-    """Patches along one axis. A dilated axis is several interleaved undilated ones."""
+    """Patches along one axis. A dilated axis is several interleaved undilated ones.
+
+    A long kernel is cut into groups of taps that lie one patch apart, so each group reads what has
+    been transformed for a later patch.
+    """
 
     axis: Axis
     transform: Transform
+
+    @classmethod
+    def of(cls, axis: Axis, outputs: int) -> "PatchAxis":
+        if axis.kernel == 1:
+            return cls(axis, Transform(1, 1))
+        return cls(
+            axis,
+            Transform(outputs, axis.kernel if axis.kernel <= 5 else 4 + (axis.kernel % 4 == 1)),
+        )
 
     @property
     def spacing(self) -> int:
         return self.axis.dilation if self.axis.kernel > 1 else 1
 
     @property
+    def groups(self) -> int:
+        return 1 + ceil_div(self.axis.kernel - self.transform.taps, self.transform.outputs)
+
+    @property
+    def overhang(self) -> int:
+        """The further patches that a patch's last group reaches."""
+        return (self.groups - 1) * self.spacing
+
+    @property
     def patches(self) -> Size:
-        if self.spacing == 1:
-            return ceil_div(self.axis.output, self.transform.outputs)
         whole, rest = divmod(self.axis.output, self.transform.outputs * self.spacing)
-        return whole * self.spacing + minimum(rest, self.spacing)
+        if self.spacing == 1:
+            return ceil_div(self.axis.output, self.transform.outputs) + self.overhang
+        return whole * self.spacing + minimum(rest, self.spacing) + self.overhang
+
+    def weight_matrix(self, evaluated: bool) -> Array:
+        """`[point, group, tap of the kernel]`. Where two groups overlap, the later has the tap."""
+        own, shift = self.transform.weight_matrix(evaluated), self.transform.outputs
+        matrix = np.zeros((len(own), self.groups, self.axis.kernel))
+        for group in range(self.groups):
+            taps = shift if group < self.groups - 1 else self.axis.kernel - group * shift
+            matrix[:, group, group * shift : group * shift + taps] = own[:, :taps]
+        return matrix
 
 
 def patch_axes(conv: Conv, outputs: int) -> tuple[PatchAxis, PatchAxis]:
     rows, columns = (Axis(1), *conv.axes)[-2:]
-    return PatchAxis(rows, Transform(outputs if rows.kernel > 1 else 1)), PatchAxis(
-        columns, Transform(outputs)
-    )
+    return PatchAxis.of(rows, outputs), PatchAxis.of(columns, outputs)
 
 
 def _odd_lines(floats: int) -> int:
@@ -75,14 +104,17 @@ class Plan:
         self.rows_first: bool = config["order"] == "rows" or outgrows
         self.prefetch: bool = config["prefetch"]
         self.unroll: int = config["unroll"]
+        self.transformed = self.blocks.largest + self.columns.overhang
+        """The patches of a block's input."""
+        self.depth = conv.in_channels * self.columns.groups
         self.input_pitch = _odd_lines(conv.in_channels)
-        self.input_plane = _odd_lines(self.blocks.largest * self.input_pitch)
+        self.input_plane = _odd_lines(self.transformed * self.input_pitch)
         self.product_plane = _odd_lines(self.blocks.largest * self.width)
         stored = [
             one.transform.points if evaluated else one.axis.kernel
             for one, evaluated in zip((self.rows, self.columns), self.evaluated, strict=True)
         ]
-        self.panel_floats = math.prod(stored) * conv.in_channels * self.width
+        self.panel_floats = math.prod(stored) * self.depth * self.width
 
     @property
     def tile_rows(self) -> tuple[int, ...]:
@@ -92,8 +124,11 @@ class Plan:
 
     @property
     def packer(self) -> "WinogradWeights":
-        transforms = (self.rows.transform, self.columns.transform)
-        return WinogradWeights(transforms, self.evaluated, self.width)
+        # Sizes are left out, so that layers that differ only in them share their packed weights.
+        rows, columns = (
+            replace(one, axis=Axis(1, one.axis.kernel)) for one in (self.rows, self.columns)
+        )
+        return WinogradWeights((rows, columns), self.evaluated, self.width)
 
     def demand(self) -> Demand:
         conv, target, threads, lanes = (
@@ -126,8 +161,11 @@ class Plan:
             repeats = self.panels
         outputs = self.rows.transform.outputs * self.columns.transform.outputs
         cycles = (
-            tiles * (conv.in_channels * per_step + self.depths.parts * (10 + sums))
-            + repeats * self.patches * self.points * (in_vectors * 10 + 2)
+            tiles * (self.depth * per_step + self.depths.parts * (10 + sums))
+            + repeats
+            * (self.patches + blocks.parts * self.columns.overhang)
+            * self.points
+            * (in_vectors * 10 + 2)
             + self.patches
             * out_vectors
             * (self.points * 2 + outputs * activation_cost(conv.epilogue))
@@ -137,7 +175,7 @@ class Plan:
         inputs = 4 * self.points * self.input_plane
         products, panel = 4 * self.points * self.product_plane, 4 * self.panel_floats
         weights = panel * self.panels
-        l1_footprint = 4 * self.depths.largest * (loaded + blocks.largest)
+        l1_footprint = 4 * self.depths.largest * (loaded * self.columns.groups + blocks.largest)
         reloads = 1 + (high - 1) * spilled(l1_footprint, target.l1_bytes)
         if not self.evaluated[0]:
             reloads += 3 * spilled(l1_footprint, target.l1_bytes)
@@ -165,7 +203,7 @@ class Plan:
         hidden = self.prefetch and (self.rows_first or blocks.parts == 1)
         return Demand(
             cycles=cycles,
-            multiplies=self.points * self.patches * conv.in_channels * out_vectors * lanes,
+            multiplies=self.points * self.patches * self.depth * out_vectors * lanes,
             items=items,
             barriers=1 + self.shared,
             l2_bytes=l2_bytes,
@@ -183,26 +221,24 @@ class Plan:
 class WinogradWeights:
     """Packs panels whose rows are in the order that the kernel reads them.
 
-    transformed  [panel, row point, column point, channel, width]
+    transformed  [panel, row point, column point, channel, group, width]
     half         [panel, row point, channel, column tap, width]
     raw          [panel, channel, row tap, column tap, width]
     """
 
-    transforms: tuple[Transform, Transform]
+    axes: tuple[PatchAxis, PatchAxis]
     evaluated: tuple[bool, bool]
     width: int
 
     def __call__(self, weight: Array) -> Array:
-        pairs = zip(self.transforms, self.evaluated, strict=True)
-        down, along = (transform.weight_matrix(evaluated) for transform, evaluated in pairs)
+        pairs = zip(self.axes, self.evaluated, strict=True)
+        down, along = (axis.weight_matrix(evaluated) for axis, evaluated in pairs)
         out_channels, in_channels = weight.shape[:2]
         taps = to_panels(
             weight.reshape(out_channels, in_channels, -1).transpose(2, 1, 0), self.width
         )
-        both = np.kron(down, along).astype(np.float32)
+        both = np.kron(down[:, 0], along.reshape(-1, along.shape[-1])).astype(np.float32)
         values = both @ taps.reshape(len(taps), both.shape[1], -1)
-        values = values.reshape(-1, len(down), len(along), in_channels, self.width)
-        if self.evaluated[1]:
-            return values
-        order = (0, 1, 3, 2, 4) if self.evaluated[0] else (0, 3, 1, 2, 4)
-        return np.ascontiguousarray(values.transpose(order))
+        values = values.reshape(-1, len(down), *along.shape[:2], in_channels, self.width)
+        channel_axis = 3 if self.evaluated[1] else 2 if self.evaluated[0] else 1
+        return np.ascontiguousarray(np.moveaxis(values, 4, channel_axis))
