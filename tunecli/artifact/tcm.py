@@ -104,7 +104,8 @@ def is_compiled(model: Path | bytes) -> bool:
 def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
     """Linux caches a file in pages no larger than its writes; models run faster from huge ones."""
     page = bytearray()
-    for piece in map(memoryview, pieces):
+    for whole in pieces:
+        piece = memoryview(whole)
         while piece:
             room = _HUGE_PAGE - len(page)
             page += piece[:room]

@@ -40,6 +40,10 @@ class CpuContext:
 class Contexts:
     """A lone caller gets `threads` threads. Several split the cores, and beyond those they wait."""
 
+    _crowd: int
+    """The most callers that there have lately been at once."""
+    _crowded_at: float
+
     def __init__(self, code: LoadedCode, arenas: int, threads: int, cores: int) -> None:
         self._code, self._arenas, self._threads, self._cores = code, arenas, threads, cores
         self._forget_callers()
@@ -114,11 +118,7 @@ class Contexts:
         self._idle: list[CpuContext] = []
         self._busy: set[CpuContext] = set()
         self._queue: deque[tuple[float, threading.Condition]] = deque()
-        self._free: int = self._cores
-        self._crowd: int = 1
-        """The most callers that there have lately been at once."""
-        self._crowded_at: float = 0.0
-        self._closing = False
+        self._free, self._crowd, self._crowded_at, self._closing = self._cores, 1, 0.0, False
 
 
 def _release(code: LoadedCode, arenas: Any) -> None:

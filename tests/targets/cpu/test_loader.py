@@ -18,10 +18,13 @@ def load_and_run():
 """
 LARGE_HEAP = """
 expected = load_and_run()
-pages = [mmap.mmap(-1, 4096) for _ in range(3000)]
-heap = mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, prot=0)
+heap, pages = np.empty(3 << 30, np.uint8), []
+while not pages or np.frombuffer(pages[-1], np.uint8).ctypes.data > heap.ctypes.data:
+    pages.append(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE))
+    if len(pages) > 100_000:  # This system does not map from the top down.
+        break
 # With these the only free pages above the heap, a kernel's code and constants can land either side.
-for page in pages[:40:2]:
+for page in pages[:20:2]:
     page.close()
     assert load_and_run() == expected
 """
