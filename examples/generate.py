@@ -1,6 +1,6 @@
 """Generate text with a decoder that has `past_key_values.*` inputs and `present.*` outputs.
 
-    pip install tokenizers
+    pip install 'tokenizers>=1'
     python examples/generate.py smollm2/model.onnx smollm2/tokenizer.json "Once upon a time"
 
 export_decoder.py writes both files. The loop is the one that ONNX Runtime's users have: it runs
@@ -46,7 +46,7 @@ def greedy_tokens(session: Any, prompt: Sequence[int]) -> Iterator[int]:
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
+    from tokenizers import DecodeStream, Tokenizer
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="an .onnx or .tcm file")
@@ -55,22 +55,19 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--stop", default="<|endoftext|>", help="the token that ends a text")
     options = parser.parse_args()
-    tokenizer = Tokenizer.from_file(options.tokenizer)
-    prompt = tokenizer.encode(options.prompt).ids
+    tokenizer = Tokenizer.from_file(options.tokenizer).compile()
+    prompt = list(tokenizer.encode(options.prompt).ids)
     if not prompt or options.tokens < 1:
         parser.error("give a prompt, and ask for at least one token")
     session = tunecli.InferenceSession(options.model)
 
-    tokens, shown, times = list(prompt), "", [time.perf_counter()]
+    print(options.prompt, end="", flush=True)
+    stream, times = DecodeStream(tokenizer, prompt), [time.perf_counter()]
     for token in itertools.islice(greedy_tokens(session, prompt), options.tokens):
         times.append(time.perf_counter())
-        if token == tokenizer.token_to_id(options.stop):
+        if (text := stream.step(token)) == options.stop:
             break
-        tokens.append(token)
-        # A character may take several tokens, and shows as U+FFFD until it is whole.
-        text = tokenizer.decode(tokens).rstrip("\ufffd")
-        print(text[len(shown) :], end="", flush=True)
-        shown = text
+        print(text or "", end="", flush=True)
     first, *others = np.diff(times) * 1e3
     rest = f", then {np.median(others):.1f} ms a token" if others else ""
     print(f"\n\n{first:.0f} ms for the prompt{rest}", file=sys.stderr)

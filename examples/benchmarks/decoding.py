@@ -1,5 +1,6 @@
 """Language models: a prompt and then one token at a time, beside ONNX Runtime on the same file.
 
+    pip install onnx-ir
     python examples/benchmarks/decoding.py smollm2.onnx --int4
 
 Both run the loop of examples/generate.py from an empty cache, taking turns at whole generations.
