@@ -16,6 +16,7 @@ from tunecli.ops.quantisation import (
     TOPS,
     by_rows,
     by_tensor,
+    mixed,
     steps_from_zero,
     to_float_format,
 )
@@ -42,6 +43,8 @@ class Formats:
     """The biased sum goes through uint8 before the residual is added, as in a QDQ model."""
     short_weights: bool = False
     """Its int8 weights lie within SHORT_WEIGHT of zero, which x86 without VNNI does faster."""
+    mixed: Literal[1, 2, 4, 8, 16] = 1
+    """A row is rounded after `mixed` with this count. Its length is a multiple of 16 times that."""
 
     @property
     def integer(self) -> bool:
@@ -58,6 +61,7 @@ class Formats:
             self.precision,
             self.scaling * (self.scaling != "fixed"),
             "12bit" * (self.levels == "uint16"),
+            f"mixed{self.mixed}" * (self.mixed > 1),
             "short" * self.short_weights,
             "rounded" * self.rounded_sum,
             *(f"{role}_{dtype}" for role, dtype in stored.items() if dtype != "float32"),
@@ -166,7 +170,7 @@ class Narrow(Task):
             return samples | {"weight": to_float_format(samples["weight"], formats.precision)}
         largest = min(_largest_weight(formats, depth), np.iinfo(formats.weight).max)
         weight = rng.integers(-largest, largest + 1, samples["weight"].shape, formats.weight)
-        spread = 1 if formats.scaling == "tensor" else tops["x"] / 3
+        spread = 1 if formats.scaling == "tensor" else tops["x"] / 3 * math.sqrt(formats.mixed)
         scale = rng.uniform(0.5, 1.5, self.channels[1]) / (math.sqrt(depth / 3) * largest * spread)
         return samples | {
             "weight": weight,
@@ -201,7 +205,8 @@ class Narrow(Task):
         if formats.scaling == "tensor":
             return by_tensor(x, formats.levels)
         if formats.scaling == "rows":
-            return by_rows((x - inputs["x_mean"]) * inputs["x_gain"], formats.precision)
+            smoothed = (x - inputs["x_mean"]) * inputs["x_gain"]
+            return by_rows(mixed(smoothed, formats.mixed), formats.precision)
         planar = isinstance(self, Conv) and self.planar_input
         gain = inputs["x_gain"].reshape(-1, *(1,) * (x.ndim - 2) * planar)
         return steps_from_zero(x * gain, inputs["x_zero"], formats.levels)

@@ -12,6 +12,8 @@ ROW_NORM, COLUMN_NORM = 32000, 65000
 """The L2 norms of an int16 product's rows and columns, whose product bounds every sum."""
 LEAST_SPREAD = 1e-15
 """A row that spreads less counts as this, so that its gain is finite."""
+MIXED_SPACING = 16
+"""Between the channels that `mixed` combines, so that no vector has to be shuffled."""
 
 
 def to_float_format(x: Array, precision: str) -> Array:
@@ -33,6 +35,17 @@ def by_tensor(x: Array, dtype: str) -> Array:
     scale = (high - low) / np.float32(TOPS[dtype]) or np.float32(1)
     zero = np.rint(np.clip(-low / scale, 0, TOPS[dtype]))
     return steps_from_zero(x / scale, zero, dtype).astype(np.float64) * scale
+
+
+def mixed(x: Array, count: int) -> Array:
+    """Hadamard transforms of `count` channels each, which share an outlier out among them.
+
+    Mixing twice multiplies by `count`, and so does the product of two mixed operands.
+    """
+    for stage in range(count.bit_length() - 1):
+        first, second = np.moveaxis(x.reshape(-1, 2, MIXED_SPACING << stage), 1, 0)
+        x = np.stack([first + second, first - second], 1).reshape(x.shape)
+    return x
 
 
 def by_rows(x: Array, precision: str) -> Array:

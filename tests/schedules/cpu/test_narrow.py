@@ -123,3 +123,10 @@ def test_avx_vnni_is_a_choice_but_never_the_default(precision, instruction):
     config = {**space.defaults[0], "dot": "avx_vnni"}
     assert space.defaults[0]["dot"] == "pmaddwd" and config in space
     assert instruction in compile_assembly(target, render_cpu(task, config, target).text)
+
+
+@pytest.mark.parametrize("target", host_targets(), ids=lambda one: f"{one.lanes}lanes")
+@pytest.mark.parametrize("mixed", [2, 16])
+def test_rows_that_are_mixed_before_they_are_rounded(mixed, target):
+    task = narrowed(Matmul(5, 512, 9), Formats("int8", "rows", mixed=mixed))
+    assert_matches_reference(task, space_for(task, target).defaults[0], target)

@@ -1,7 +1,7 @@
 """What the samples show of each layer's input, and the integer scales that follow from that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,10 +22,10 @@ class Statistics:
     low: bytes
     high: bytes
     mean: bytes
+    deviation: bytes
 
-    def arrays(self) -> tuple[Array, Array, Array]:
-        low, high, mean = (np.frombuffer(one, "<f4") for one in (self.low, self.high, self.mean))
-        return low, high, mean
+    def arrays(self) -> list[Array]:
+        return [np.frombuffer(one, "<f4") for one in astuple(self)]
 
 
 Calibration: TypeAlias = Mapping[str, Statistics]
@@ -45,7 +45,9 @@ class Observer:
 
     def __init__(self, probes: Mapping[str, Probe]) -> None:
         self._probes = probes
-        self._seen: dict[str, list[tuple[Array, Array, Array, int]]] = {name: [] for name in probes}
+        self._seen: dict[str, list[tuple[Array, Array, Array, Array, int]]] = {
+            name: [] for name in probes
+        }
 
     def add(self, outputs: Mapping[str, Array], feed: Mapping[str, Any]) -> None:
         arrays = {**feed, **outputs}
@@ -53,15 +55,17 @@ class Observer:
             x = np.asarray(arrays[probe.array])
             x = (np.moveaxis(x, 1, -1) if probe.planar else x).reshape(-1, probe.channels)
             if len(x):
-                self._seen[name].append((x.min(0), x.max(0), x.sum(0), len(x)))
+                self._seen[name].append((x.min(0), x.max(0), x.mean(0), x.var(0), len(x)))
 
     def calibration(self) -> dict[str, Statistics]:
         """A tensor that was ever NaN or infinite is left out."""
         found = {}
         for name, seen in self._seen.items():
             if seen:
-                lows, highs, sums, counts = zip(*seen, strict=True)
-                arrays = np.min(lows, 0), np.max(highs, 0), np.sum(sums, 0) / sum(counts)
+                lows, highs, means, variances, counts = map(np.array, zip(*seen, strict=True))
+                mean = np.average(means, 0, counts)
+                deviation = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
+                arrays = lows.min(0), highs.max(0), mean, deviation
                 if np.isfinite(arrays).all():
                     found[name] = Statistics(*(one.astype("<f4").tobytes() for one in arrays))
         return found
@@ -81,7 +85,7 @@ def fixed_encoding(statistics: Statistics, dtype: str) -> Encoding:
 
     The weights that read it shrink by as much, so this shares the error between the two.
     """
-    low, high, _ = statistics.arrays()
+    low, high, *_ = statistics.arrays()
     low, high = np.minimum(low, 0).astype(float), np.maximum(high, 0).astype(float)
     share = np.sqrt(_shares(high - low))
     least, spread = (low / share).min(), (high / share).max() - (low / share).min()
@@ -97,9 +101,9 @@ def smoothing(statistics: Statistics | None, weight: Array) -> tuple[Array, Arra
     """
     if statistics is None:
         return np.zeros(len(weight), np.float32), np.ones(len(weight), np.float32)
-    low, high, mean = statistics.arrays()
+    *_, mean, deviation = statistics.arrays()
     norms = np.sqrt(np.einsum("kn,kn->k", weight, weight))
-    gain = np.sqrt(_shares(norms) / _shares(high - low))
+    gain = np.sqrt(_shares(norms) / _shares(deviation))
     return mean.astype(np.float32), gain.astype(np.float32)
 
 

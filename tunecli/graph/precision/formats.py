@@ -1,5 +1,6 @@
 """The formats that a layer can have on a target, and its task in each."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import MOST_DEPTH, Formats, narrowed
+from tunecli.ops.quantisation import MIXED_SPACING
 from tunecli.ops.task import Task
 from tunecli.schedules.registry import templates
 from tunecli.schedules.template import can_compute
@@ -16,6 +18,8 @@ from tunecli.targets.cpu.dots import dots_for
 from tunecli.targets.target import CpuTarget, Target
 
 FORMATS = ("tf32", "float16", "bfloat16", "int16", "int8", "int4")
+_MOST_MIXED = 16
+"""Channels, which are all in registers at once."""
 
 
 def paying_formats(target: Target) -> tuple[str, ...]:
@@ -64,6 +68,9 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
     formats = replace(formats, short_weights=precision == "int8" and wants_short_weights(target))
     if isinstance(task, Matmul):
         formats = replace(formats, scaling="rows")
+        if precision == "int8" and isinstance(target, CpuTarget) and task.k % MIXED_SPACING == 0:
+            count: Any = math.gcd(task.k // MIXED_SPACING, _MOST_MIXED)
+            formats = replace(formats, mixed=count)
     else:
         formats = replace(formats, scaling="fixed" if calibrated else "tensor")
         formats = replace(formats, levels="uint16" if precision == "int16" else "uint8")

@@ -6,7 +6,7 @@ from tunecli.graph.precision.calibration import Statistics, fixed_encoding, smoo
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import SHORT_WEIGHT, Formats, NarrowConv, NarrowMatmul
-from tunecli.ops.quantisation import COLUMN_NORM, TOPS, to_float_format
+from tunecli.ops.quantisation import COLUMN_NORM, TOPS, mixed, to_float_format
 from tunecli.ops.task import Array
 
 
@@ -34,6 +34,7 @@ def narrow_constants(
     by_output = weight if isinstance(task, Conv) else weight.T
     scaled = by_output.reshape(groups, outputs // groups, inputs // groups, -1)
     scaled = scaled / gain.reshape(groups, 1, -1, 1)
+    scaled = mixed(scaled, formats.mixed) / np.float32(formats.mixed)
     scale = _weight_scales(formats, scaled.reshape(outputs, -1))
     scaled /= scale.reshape(groups, -1, 1, 1)
     rounded = np.rint(scaled)

@@ -1,7 +1,7 @@
 """A narrow task's input as the 32-bit words that a register tile reads, channels last."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Scalar, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow
-from tunecli.ops.quantisation import LEAST_SPREAD, ROW_NORM, ROW_STEPS, TOPS
+from tunecli.ops.quantisation import LEAST_SPREAD, MIXED_SPACING, ROW_NORM, ROW_STEPS, TOPS
 from tunecli.schedules.cpu.blocks import Split, edge_mask, unravel, vector_steps
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.sizes import Size
@@ -135,7 +135,8 @@ class _Conversion:
             first = piece * (4 * _ELEMENTS_PER_ITEM)
             count = k.minimum(size - first, 4 * _ELEMENTS_PER_ITEM)
             found = self._range(
-                count, lambda at, mask: k.load(self.x + (first + at), self.lanes, mask)
+                k.load(self.x + (first + at), self.lanes, mask)
+                for at, mask in vector_steps(k, count)
             )
             for at, end in enumerate(found):
                 k.store(ends + (2 * piece + at), end)
@@ -156,17 +157,10 @@ class _Conversion:
         zeros = None if wide else k.shared_scratch(self.rows, "int32")
         held = k.thread_scratch(round_up(self.channels, lanes))
         with self._each_row() as row:
-
-            def smoothed(column: Index, mask: Value | None) -> Value:
-                rows = self.x + row * self.channels, k.operands["x_mean"], k.operands["x_gain"]
-                x, mean, gain = (k.load(pointer + column, lanes, mask) for pointer in rows)
-                k.store(held + column, value := (x - mean) * gain)
-                return value
-
             if wide:
-                low, spread = k.constant(0, Type("float32")), self._norm(smoothed)
+                low, spread = k.constant(0, Type("float32")), self._norm(self._smoothed(row, held))
             else:
-                low, high = self._range(self.channels, smoothed)
+                low, high = self._range(self._smoothed(row, held))
                 spread = high - low
             gain = (ROW_NORM if wide else ROW_STEPS) / k.maximum(spread, LEAST_SPREAD)
             k.store(scales + row, 1 / gain)
@@ -178,24 +172,49 @@ class _Conversion:
                 self._store(row, column, steps if wide else steps + zero, mask)
         return NarrowInput(self.result.as_dtype("float32"), zeros, scales)
 
-    def _range(
-        self, count: Index, element: Callable[[Index, Value | None], Value]
-    ) -> tuple[Value, Value]:
+    def _smoothed(self, row: Value, held: Pointer) -> Iterator[Value]:
+        """Emits a `for` body with each vector of a row as it is to be rounded, and holds it."""
+        k, lanes, count = self.k, self.lanes, self.task.formats.mixed
+        sources = self.x + row * self.channels, k.operands["x_mean"], k.operands["x_gain"]
+
+        def smoothed(column: Index, mask: Value | None) -> Value:
+            x, mean, gain = (k.load(pointer + column, lanes, mask) for pointer in sources)
+            return (x - mean) * gain
+
+        if count == 1:
+            for column, mask in vector_steps(k, self.channels):
+                k.store(held + column, value := smoothed(column, mask))
+                yield value
+            return
+        with (
+            k.loop(0, self.channels, count * MIXED_SPACING) as block,
+            k.loop(0, MIXED_SPACING, lanes) as lane,
+        ):
+            columns = [block + lane + at * MIXED_SPACING for at in range(count)]
+            values = [smoothed(column, None) for column in columns]
+            for apart in (1 << stage for stage in range(count.bit_length() - 1)):
+                values = [
+                    values[at ^ apart] - value if at & apart else value + values[at ^ apart]
+                    for at, value in enumerate(values)
+                ]
+            for column, value in zip(columns, values, strict=True):
+                k.store(held + column, value)
+                yield value
+
+    def _range(self, elements: Iterable[Value]) -> tuple[Value, Value]:
         """The least and the greatest of zero and the elements. The latter is NaN if any is."""
         k = self.k
         low, high, total = (k.variable(0, Type("float32", self.lanes)) for _ in range(3))
-        for at, mask in vector_steps(k, count):
-            x = element(at, mask)
+        for x in elements:
             low.set(k.minimum(low.get(), x))
             high.set(k.maximum(high.get(), x))
             total.set(total.get() + x)
         lost = k.fold_lanes(total.get() * 0.0, lambda a, b: a + b)
         return k.fold_lanes(low.get(), k.minimum), k.fold_lanes(high.get(), k.maximum) + lost
 
-    def _norm(self, element: Callable[[Index, Value | None], Value]) -> Value:
+    def _norm(self, elements: Iterable[Value]) -> Value:
         k = self.k
         total = k.variable(0, Type("float32", self.lanes))
-        for at, mask in vector_steps(k, self.channels):
-            x = element(at, mask)
+        for x in elements:
             total.set(total.get() + x * x)
         return k.intrinsic("sqrt", k.fold_lanes(total.get(), lambda a, b: a + b))
