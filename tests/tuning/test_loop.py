@@ -213,12 +213,12 @@ def test_finalists_that_fail_their_second_timing_give_way_to_others(tune, machin
 def test_the_winner_inside_the_model_is_the_one_that_is_kept(tune, model, machine):
     chosen = {}
 
-    def contest(finalists):
+    def time_model(finalists):
         chosen.update({task.name: configs[-1] for task, configs in finalists.items()})
         assert any(len(configs) > 1 for configs in finalists.values())
         return ModelTiming(default_times_s=(2.0,), tuned_times_s=(1.0,), winners=chosen)
 
-    machine.model = contest
+    machine.model = time_model
     assert {task.name: task.config for task in tune(model, trials=90).tasks} == chosen
     assert {task.name: task.config for task in tune(model, trials=90).tasks} == chosen
 

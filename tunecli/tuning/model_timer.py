@@ -1,5 +1,6 @@
 """Running one model with several sets of configs, in turn, and timing each kernel in it."""
 
+import math
 import os
 import time
 from collections import defaultdict
@@ -30,6 +31,7 @@ Configs: TypeAlias = Mapping[Task, Config]
 """By sized task."""
 
 _MOST_ROUNDS = 200
+_YARDSTICK_S = 2e-3
 _SHORTEST_S = 1e-9
 """A kernel that does next to nothing may read as zero on a coarse clock."""
 
@@ -77,6 +79,8 @@ class ModelTimer:
         _start_apart(self._yardstick.sample, target.threads)
         untuned = self._model(model.defaults)
         steps = _start_apart(partial(untuned.profile, self._inputs[-1]), target.threads)
+        costs_s = [self._time(untuned, inputs).sum() + _YARDSTICK_S for inputs in self._inputs]
+        self._largest_share = float(costs_s[-1] / sum(costs_s))
         self._columns: dict[Task, list[int]] = defaultdict(list)
         self._shares = np.repeat([share for _, share in self.calls], len(steps))
         places = [place for place, step in enumerate(steps) if step.task is not None]
@@ -97,15 +101,21 @@ class ModelTimer:
 
     def measure(self, config_sets: Sequence[Configs], deadline: float) -> tuple[Array, Array]:
         """Seconds by set, round and step, and the yardstick's by round and step."""
-        samplers: list[Callable[[], Array]] = [
-            partial(self._time, self._model(configs)) for configs in config_sets
-        ]
-        *times_s, yardstick_s = time_in_turn(
-            [*samplers, self._yardstick.sample],
-            deadline - time.perf_counter(),
-            most_rounds=_MOST_ROUNDS,
-        )
-        return np.maximum(times_s, _SHORTEST_S) * self._shares, np.maximum(yardstick_s, _SHORTEST_S)
+        models = [self._model(configs) for configs in config_sets]
+        rounds, times_s, yardstick_s = _MOST_ROUNDS, list[Array](), []
+        duration_s = (deadline - time.perf_counter()) * self._largest_share
+        # One call at a time, so that rivals run close together. The largest sets the rounds.
+        for inputs in reversed(self._inputs):
+            samplers: list[Callable[[], Array]] = [
+                partial(self._time, one, inputs) for one in models
+            ]
+            *call_s, beside_s = time_in_turn(
+                [*samplers, self._yardstick.sample], duration_s, most_rounds=rounds
+            )
+            rounds, duration_s = len(beside_s), math.inf
+            times_s.insert(0, np.maximum(call_s, _SHORTEST_S))
+            yardstick_s.append(np.maximum(beside_s, _SHORTEST_S))
+        return np.concatenate(times_s, axis=2) * self._shares, np.mean(yardstick_s, axis=0)
 
     def runs(self, sized: Task) -> bool:
         return sized in self._columns
@@ -119,13 +129,10 @@ class ModelTimer:
         """Each call's latency, in place of the last axis."""
         return (times_s / self._shares).reshape(*times_s.shape[:-1], len(self.calls), -1).sum(-1)
 
-    def _time(self, model: Model) -> Array:
-        times_s = []
-        for inputs in self._inputs:
-            if self._warm_up:
-                model.run(None, inputs)
-            times_s += [step.time_s for step in model.profile(inputs)]
-        return np.array(times_s)
+    def _time(self, model: Model, inputs: Mapping[str, Array]) -> Array:
+        if self._warm_up:
+            model.run(None, inputs)
+        return np.array([step.time_s for step in model.profile(inputs)])
 
     def _model(self, configs: Configs) -> Model:
         stages = self._planner.stages(self._sized.staged(configs))

@@ -27,6 +27,8 @@ _LEAST_RUNS = 15
 _CONTENDER = 1.15
 """A finalist this much slower than the winner alone will not overtake it in the model."""
 _MOST_CONTENDERS = 3
+_SAMPLES_FOR_CONTENDERS = 60
+"""With time for fewer, it all goes to telling whether the tuned model is the faster."""
 _PATIENCE = 20
 """How many times its expected length the stage may take in a run without a time budget."""
 
@@ -64,12 +66,15 @@ class ModelStage:
             return ModelTiming(
                 skipped=f"it needs about {math.ceil(least_s)} s, which the time budget cannot spare"
             )
-        finalists = {
-            decode_task(task.definition): _contenders(run_state.task_states.tasks[task.name])
-            for task in self.run.tasks
-        }
         # The worker aims short of the deadline, as it cannot stop in the middle of a round.
         seconds = min(wanted_s, 0.9 * (deadline - started)) - _WORKER_START_S
+        spare_s = seconds + _WORKER_START_S - least_s
+        crowded = spare_s < _SAMPLES_FOR_CONTENDERS * self.sample_s(run_state)
+        count, states = 1 if crowded else _MOST_CONTENDERS, run_state.task_states.tasks
+        finalists = {
+            decode_task(task.definition): _contenders(states[task.name])[:count]
+            for task in self.run.tasks
+        }
         dims = self.run.options.dims
         arguments = (self.loader, measurer.target, finalists, seconds, self.run.seed, dims)
         limit = min(deadline, started + _PATIENCE * wanted_s)
@@ -109,4 +114,4 @@ def _contenders(state: TaskState) -> Sequence[Config]:
         (one for one in state.finalists if one.times_s), key=lambda one: median(one.times_s)
     )
     close = [one.config for one in timed if median(one.times_s) <= slowest_s]
-    return [choice.config, *(one for one in close if one != choice.config)][:_MOST_CONTENDERS]
+    return [choice.config, *(one for one in close if one != choice.config)]

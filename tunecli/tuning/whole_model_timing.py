@@ -65,7 +65,9 @@ def time_finalists(
         timer = ModelTimer(model, planner, seed)
     with closing(timer):
         now = time.perf_counter()
-        winners = _pick_in_model(timer, built, now + (start + seconds - now) * _FINALISTS_SHARE)
+        winners: Configs = incumbents
+        if any(len(configs) > 1 for configs in finalists.values()):
+            winners = _pick_in_model(timer, built, now + (start + seconds - now) * _FINALISTS_SHARE)
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         config_sets: list[Configs] = [model.defaults]
         for configs in (winners, incumbents):
