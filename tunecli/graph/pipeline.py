@@ -12,6 +12,7 @@ from tunecli.graph.passes.activations import recognise_activations
 from tunecli.graph.passes.attention import fuse_attention
 from tunecli.graph.passes.blockwise import make_blockwise_tasks
 from tunecli.graph.passes.cache import fuse_caches
+from tunecli.graph.passes.channel_gates import fuse_channel_gates
 from tunecli.graph.passes.duplicates import merge_duplicates
 from tunecli.graph.passes.epilogues import fuse_epilogues
 from tunecli.graph.passes.norms import recognise_norms
@@ -48,6 +49,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         fuse_epilogues,
         fuse_quantisation,
         merge_sibling_matmuls,
+        fuse_channel_gates,
         *([widen_tasks] if isinstance(target, CpuTarget) else []),
         simplify,
         merge_duplicates,

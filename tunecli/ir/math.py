@@ -216,11 +216,20 @@ def any_lane(k: Builder, mask: Value) -> Value:
 def _turns(k: Builder, x: Value) -> Value:
     """An angle as a float64 part of a turn, in [-1/2, 1/2]. Right for sizes up to 2 ** 128."""
     wide = k.cast(x, "float64")
-    parts = [wide]
     if x.type.dtype == "float64":
         high = k.bitcast(k.bitcast(wide, "int64") & -(1 << 27), "float64")
-        parts = [high, wide - high]
-    total = k.constant(0, wide.type)
+        return _exact_turns(k, [high, wide - high])
+    product = wide * (1 / math.tau)
+    turns = k.variable(product - nearest(k, product))
+    # Up to here the rounding of that one product is far below a float32's own.
+    far = _size(k, x) > 2.0**24
+    with k.when(any_lane(k, far)):
+        turns.set(k.select(far, _exact_turns(k, [wide]), turns.get()))
+    return turns.get()
+
+
+def _exact_turns(k: Builder, parts: list[Value]) -> Value:
+    total = k.constant(0, parts[0].type)
     # Each product has at most 53 bits, so whole turns drop out of it with no rounding.
     for end in range(26, 192, 26):
         digits = math.ldexp((_TURNS_PER_RADIAN >> (192 - end)) % 2**26, -end)

@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[Activation, Callable[..., Array]] = {
     "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
     "sigmoid": sigmoid,
     "tanh": np.tanh,
-    "silu": lambda x: x * sigmoid(x),
+    "silu": lambda x, slope=1: x * sigmoid(x * slope),
     "hard_sigmoid": lambda x, slope, offset: np.clip(x * slope + offset, 0, 1),
     "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "gelu": lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))),
@@ -44,10 +44,12 @@ class Epilogue:
     """`activation(sum + bias)`, with a residual added before or after the activation."""
 
     bias: bool = False
-    residual: Literal["none", "before", "after"] = "none"
+    residual: Literal["none", "before", "after", "times"] = "none"
+    """`times` multiplies by it after the activation, as a gated layer does."""
     activation: Activation = "none"
     parameters: tuple[float, ...] = ()
-    """Finite numbers: clip's bounds, leaky_relu's slope, or hard_sigmoid's slope and offset."""
+    """Finite numbers: clip's bounds, leaky_relu's slope, hard_sigmoid's slope and offset, or the
+    slope of silu's sigmoid where that is not 1."""
 
     @property
     def name(self) -> str:
@@ -57,7 +59,7 @@ class Epilogue:
             "add" if self.residual == "before" else "",
             "" if self.activation == "none" else self.activation,
             *numbers,
-            "add" if self.residual == "after" else "",
+            {"after": "add", "times": "mul"}.get(self.residual, ""),
         )
         return "_".join(part for part in parts if part)
 
@@ -73,4 +75,6 @@ class Epilogue:
         if self.residual == "before":
             total = total + inputs["residual"]
         total = _ACTIVATIONS[self.activation](total, *self.parameters)
+        if self.residual == "times":
+            return total * inputs["residual"]
         return total + inputs["residual"] if self.residual == "after" else total

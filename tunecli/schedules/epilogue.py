@@ -14,7 +14,8 @@ def apply_epilogue(k: Builder, epilogue: Epilogue, biased: Value, residual: Valu
         return _activate(k, epilogue, biased)
     if epilogue.residual == "before":
         return _activate(k, epilogue, biased + residual)
-    return _activate(k, epilogue, biased) + residual
+    activated = _activate(k, epilogue, biased)
+    return activated * residual if epilogue.residual == "times" else activated + residual
 
 
 def _activate(k: Builder, epilogue: Epilogue, x: Value) -> Value:
@@ -36,6 +37,8 @@ def _activate(k: Builder, epilogue: Epilogue, x: Value) -> Value:
             return math.tanh(k, x)
         case "silu", ():
             return x * math.sigmoid(k, x)
+        case "silu", (slope,):
+            return x * math.sigmoid(k, x * slope)
         case "hard_sigmoid", (slope, offset):
             return clip(k.fma(x, slope, offset), 0, 1)
         case "hard_swish", ():

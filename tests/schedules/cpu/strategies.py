@@ -59,7 +59,7 @@ def batches(opened):
 @st.composite
 def epilogues(draw):
     activation = draw(st.sampled_from(["none", "relu", *ACTIVATIONS]))
-    residual = draw(st.sampled_from(["none", "before", "after"]))
+    residual = draw(st.sampled_from(["none", "before", "after", "times"]))
     return Epilogue(draw(st.booleans()), residual, activation, ACTIVATIONS[activation])
 
 

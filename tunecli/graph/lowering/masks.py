@@ -2,21 +2,23 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tunecli.graph.lowering.expression import FALSE, TRUE, Expr, walk
-from tunecli.graph.lowering.indices import Index, linear, new_axes
+from tunecli.graph.lowering.expression import FALSE, TRUE, Expr, make, rewrite, walk
+from tunecli.graph.lowering.indices import Index, linear, new_axes, unflatten, variables
 from tunecli.graph.lowering.rules import Call
 from tunecli.graph.lowering.tensor import Tensor
 from tunecli.ops.attention import Attention
-from tunecli.sizes import MOST_SIZE, at_most
+from tunecli.sizes import MOST_SIZE, at_most, minimum
 
 _Value: TypeAlias = Index | float | None
 """An integer or a bool, a float that is the same everywhere, or unknown."""
 
 _NEGLIGIBLE = -1e9
+_MOST_INLINED = 4
 _ARITHMETIC: dict[str, Callable[..., _Value]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -28,11 +30,12 @@ def mask_kind(call: Call, mask: Tensor, task: Attention) -> Literal["causal", "e
     """The formula is simplified twice: for the keys up to a query's own, and for those after it."""
     if not at_most(task.queries, task.keys):
         return "other"
-    *stack, query, distance = new_axes((task.batch, task.heads, task.queries, MOST_SIZE))
-    own = query + (task.keys - task.queries)
+    *_, query, key = at = new_axes((task.batch, task.heads, task.queries, task.keys))
+    formula = _inlined(call, mask.broadcast(at), _MOST_INLINED)
+    own, (distance,) = query + (task.keys - task.queries), new_axes([MOST_SIZE])
     seen, later = (
-        _Side(call, task, own, key).value(mask.broadcast((*stack, query, key)))
-        for key in (own - distance, own + distance + 1)
+        _Side(call, task, own, variables([key]), place).value(formula)
+        for place in (own - distance, own + distance + 1)
     )
     if seen != 0 or not isinstance(later, float):
         return "other"
@@ -40,11 +43,30 @@ def mask_kind(call: Call, mask: Tensor, task: Attention) -> Literal["causal", "e
     return "empty" if later == 0 else "causal" if later <= hidden else "other"
 
 
+def _inlined(call: Call, root: Expr, depth: int) -> Expr:
+    """The expression, with what was stored on the way to it spelt out again."""
+
+    def rule(expr: Expr, arguments: list[Expr]) -> Expr:
+        stored = call.builder.formulas.get(expr.detail) if expr.kind == "load" else None
+        if stored is not None and depth and len(arguments) == 1:
+            at = unflatten(Index.of(expr.arguments[0]), stored.shape)
+            return _inlined(call, stored(at), depth - 1)
+        return make(expr.kind, expr.dtype, arguments, expr.detail) if arguments else expr
+
+    return rewrite([root], rule)[0]
+
+
+@dataclass(frozen=True)
 class _Side:
     """The values that are the same all over one side of the diagonal."""
 
-    def __init__(self, call: Call, task: Attention, own: Index, key: Index) -> None:
-        self.call, self.task, self.own, self.key = call, task, own, key
+    call: Call
+    task: Attention
+    own: Index
+    """The key that a query is."""
+    key_axes: list[Expr]
+    key: Index
+    """Any key on this side."""
 
     def value(self, root: Expr) -> _Value:
         known: dict[Expr, _Value] = {}
@@ -54,7 +76,7 @@ class _Side:
 
     def _evaluate(self, expr: Expr, arguments: list[_Value]) -> _Value:
         if expr.kind == "axis":
-            return Index.of(expr)
+            return self.key if expr in self.key_axes else Index.of(expr)
         if expr.number is not None:
             return _typed(expr.number, expr)
         if expr.kind == "index":
@@ -71,7 +93,9 @@ class _Side:
         if array is None or array.ndim < 2 or array.size != (side := array.shape[-1]) ** 2:
             return None
         square = array.reshape(side, side)
-        if index != self.own * side + self.key:
+        # A slice's start is clamped, which changes nothing while the keys fit.
+        rows = self.own, Index(minimum(self.own.offset, side), self.own.terms)
+        if index not in [row * side + self.key for row in rows]:
             return None
         if not np.array_equal(square, np.where(np.tri(side), square[0, 0], square[0, -1])):
             return None

@@ -44,6 +44,8 @@ class ProgramBuilder:
         self.alignment = 1 if on_cpu else _GPU_ALIGNMENT
         """In bytes, of where an operand starts."""
         self.constants: dict[str, Array] = {}
+        self.formulas: dict[str, Tensor] = {}
+        """What was stored in a buffer, with the axes in the buffer's order."""
         self._weights: dict[tuple[int, Shape], tuple[Array, str]] = {}
         self.steps = StepList(symbols_in([buffer.shape for buffer in self.buffers.values()]))
         self.counters: list[Symbol] = []
@@ -143,6 +145,9 @@ class ProgramBuilder:
     def copy(self, tensor: Tensor, order: Order) -> View:
         view = self.fill(None, tensor, order)
         tensor.copies[order] = view
+        self.formulas[view.buffer] = Tensor(tensor.shape, tensor.dtype, tensor.compute).transposed(
+            order
+        )
         if self.view(tensor) is None:
             _settle(tensor, view)
         return view

@@ -27,7 +27,12 @@ class StepList:
 
     def bind(self, symbols: Iterable[Symbol], label: str) -> None:
         """Notes that the last step has set these symbols."""
-        self._set |= {symbol.name for symbol in symbols}
+        changed = set(symbols)
+        if not self._set.isdisjoint(symbol.name for symbol in changed):
+            self._checked = frozenset(
+                one for one in self._checked if changed.isdisjoint(symbols_in(one))
+            )
+        self._set |= {symbol.name for symbol in changed}
         waiting, self._waiting = self._waiting, []
         self.assume(waiting, label)
 

@@ -41,7 +41,7 @@ def _fused(editor: Editor, node: Node) -> str | None:
         return _batch_norm(site, node) if site else None
     elif activation := _activation(editor, node):
         site = _site(editor, node, node.inputs[0])
-        if site and site.task.epilogue.activation == "none":
+        if site and _is_linear(site):
             kind, parameters = activation
             return site.rebuilt(
                 node, replace(site.task.epilogue, activation=kind, parameters=parameters)
@@ -54,6 +54,11 @@ def _rounds_alike(editor: Editor, node: Node) -> bool:
     is_residual = node.is_a("Add") and editor.graph.constants.keys().isdisjoint(node.inputs)
     in_steps = is_residual or node.is_a("Relu", "Clip", "LeakyRelu")
     return in_steps and editor.dtype(node.output) == "float32"
+
+
+def _is_linear(site: Site) -> bool:
+    """Whether the task ends in a sum, to which a bias or an activation can still be added."""
+    return site.task.epilogue.activation == "none" and site.task.epilogue.residual != "times"
 
 
 def _site(editor: Editor, node: Node, value: str) -> Site | None:
@@ -74,7 +79,7 @@ def _arithmetic(site: Site, node: Node, other: str) -> str | None:
                 None,
             )
     if (
-        not node.is_a("Add")
+        not node.is_a("Add", "Mul")
         or epilogue.residual != "none"
         or editor.shape(other) != editor.shape(node.output)
     ):
@@ -82,6 +87,8 @@ def _arithmetic(site: Site, node: Node, other: str) -> str | None:
     if (residual := site.before_views(other)) is None:
         return None
     fused = replace(epilogue, residual="before" if epilogue.activation == "none" else "after")
+    if node.is_a("Mul"):
+        fused = replace(epilogue, residual="times")
     return site.rebuilt(node, fused, residual=residual)
 
 
@@ -104,7 +111,7 @@ def _batch_norm(site: Site, node: Node) -> str | None:
 def _affine(site: Site, node: Node, scale: Array | None, shift: Array | None) -> str | None:
     """The site's value times `scale` plus `shift`, by way of its weight and bias."""
     editor, task, operands = site.editor, site.task, site.operands
-    if task.epilogue.activation != "none":
+    if not _is_linear(site):
         return None
     if scale is not None and (isinstance(task, BatchMatmul) or task.epilogue.residual != "none"):
         return None
@@ -142,8 +149,8 @@ def _activation(editor: Editor, node: Node) -> tuple[Activation, tuple[float, ..
             found = _PLAIN[name], ()
         case "Gelu" if attributes["approximate"] in _GELUS:
             found = _GELUS[attributes["approximate"]], ()
-        case "Swish" if attributes["alpha"] == 1:
-            found = "silu", ()
+        case "Swish":
+            found = "silu", () if attributes["alpha"] == 1 else (attributes["alpha"],)
         case "LeakyRelu":
             found = "leaky_relu", (attributes["alpha"],)
         case "PRelu" if (slope := editor.scalar(node.inputs[1])) is not None:

@@ -88,7 +88,7 @@ class _Channels:
         self.early = (
             formats.y in TOPS
             and epilogue.activation in ("none", "relu", "clip")
-            and epilogue.residual != "after"
+            and epilogue.residual in ("none", "before")
         )
         scale, bias = self._vector("scale", 1.0), self._vector("bias", 0.0)
         if isinstance(output.source.scale, Value):
@@ -147,6 +147,8 @@ class _Channels:
             value = apply_epilogue(k, epilogue, value, None)
         if epilogue.residual == "after":
             value = k.fma(self._residual(row) - self.residual_zero, self.residual_scale, value)
+        if epilogue.residual == "times":
+            value *= (self._residual(row) - self.residual_zero) * self.residual_scale
         if formats.y in TOPS:
             scaled = value if self.early else value * self.gain
             value = to_levels(k, scaled, *self.bounds, self.zero, formats.y)

@@ -1,11 +1,14 @@
 """Branches and loops, whose bodies are lowered into steps of their own."""
 
-import math
+import itertools
+from dataclasses import dataclass
 
 from tunecli.graph.lowering.expression import walk
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Order, Tensor, View, natural_order, row_major, strided
 from tunecli.graph.program import IfStep, LoopStep, Slot
+from tunecli.ops.task import Shape
+from tunecli.sizes import Size, Symbol, substitute
 
 
 def _outer(call: Call, first: int) -> list[Tensor]:
@@ -40,50 +43,89 @@ def branch(call: Call) -> list[Tensor]:
     return [strided(view, result.shape, result.dtype) for result, (view, _) in pairs]
 
 
-@lowers("Loop", attributes=("body",), limits="a body that falls back or changes a carried shape")
+@dataclass(frozen=True)
+class _Variable:
+    """A buffer that the loop writes over."""
+
+    slot: Slot
+    order: Order
+    value: Tensor
+
+    @classmethod
+    def of(cls, call: Call, initial: Tensor, shape: Shape) -> "_Variable":
+        """`shape` is that of the initial value, as the body spells it."""
+        order = natural_order(initial)
+        view = call.builder.allocate(shape, initial.dtype, order)
+        call.builder.fill(Slot(view.buffer), initial, order)
+        return cls(Slot(view.buffer), order, strided(view, shape, initial.dtype))
+
+    def holds(self, tensor: Tensor) -> bool:
+        return (tensor.shape, tensor.view) == (self.value.shape, self.value.view)
+
+
+@lowers("Loop", attributes=("body",), limits="a body that falls back")
 def loop(call: Call, *, carried: int = 0) -> list[Tensor]:
     call.require(call.node.bodies)
-    builder, (body,), (counter,) = call.builder, call.node.bodies, call.node.binds
+    builder, (body,), (counter, *growing) = call.builder, call.node.bodies, call.node.binds
     (trips,), outer = call.static(0) or [], _outer(call, 2 + carried)
-    conditions = [1] * call.has(1)
-    state = [_variable(call, call.lazy(at)) for at in (*conditions, *range(2, 2 + carried))]
-    stacks = []
+    condition = _Variable.of(call, call.lazy(1), call.shape(1)) if call.has(1) else None
+    state = [
+        _Variable.of(call, call.lazy(2 + at), body.shape(body.inputs[at])) for at in range(carried)
+    ]
+    values, stacks = [variable.value for variable in state], []
     with builder.steps.body() as steps:
-        builder.steps.bind([counter], call.node.name)
-        inputs = [tensor for _, _, tensor in state[len(conditions) :]]
+        builder.steps.bind(call.node.binds, call.node.name)
         builder.counters.append(counter)
-        results = call.lower_body(body, _private(inputs + outer))[1 - len(conditions) :]
+        going, *results = call.lower_body(body, _private(values + outer))
         builder.counters.pop()
-        updates = list(zip(state, results, strict=False))
-        updates = [(old, new) for old, new in updates if new.view != old[2].view]
-        # Every new value is computed from the old ones, so none may be replaced until all are.
-        buffers = {slot.buffer for (slot, _, _), _ in updates}
-        updates = [(old, _detached(call, new, old[1], buffers)) for old, new in updates]
-        for row in results[len(state) :]:
+        pairs = [*zip(state, results, strict=False), *([(condition, going)] if condition else [])]
+        updates = {old: new for old, new in pairs if not old.holds(new)}
+        if not growing:
+            updates = _detached(call, updates)
+        for row in results[carried:]:
             shape = (trips, *row.shape)
             view = builder.allocate(shape, row.dtype, row_major(len(shape)))
-            slot = Slot(view.buffer, counter.size * math.prod(row.shape))
-            builder.fill(slot, row, row_major(row.rank))
+            builder.fill(Slot(view.buffer, counter.size * row.size), row, row_major(row.rank))
             stacks.append(strided(view, shape, row.dtype))
-        for (slot, order, _), new in updates:
-            builder.fill(slot, new, order)
-    condition = state[0][0] if conditions else None
-    name, op_types = call.node.name, call.node.op_types
-    builder.steps.append(LoopStep(counter, trips, condition, tuple(steps), name, op_types))
-    return inputs + stacks
+        for old, new in (_grown(call, updates, growing) if growing else updates).items():
+            builder.fill(old.slot, new, old.order)
+    slot, name = condition.slot if condition else None, call.node.name
+    builder.steps.append(LoopStep(counter, trips, slot, tuple(steps), name, call.node.op_types))
+    return values + stacks
 
 
-def _variable(call: Call, initial: Tensor) -> tuple[Slot, Order, Tensor]:
-    """A buffer that the loop may write over, filled with its first value."""
-    order = natural_order(initial)
-    view = call.builder.allocate(initial.shape, initial.dtype, order)
-    call.builder.fill(Slot(view.buffer), initial, order)
-    return Slot(view.buffer), order, strided(view, initial.shape, initial.dtype)
+def _detached(call: Call, updates: dict[_Variable, Tensor]) -> dict[_Variable, Tensor]:
+    """The new values in a form that reads none of the old ones, which they are to replace."""
+    buffers = {old.slot.buffer for old in updates}
+
+    def detached(new: Tensor, order: Order) -> Tensor:
+        if buffers.isdisjoint(one.detail for one in walk(new.probe()[1]) if one.kind == "load"):
+            return new
+        return strided(call.builder.copy(new, order), new.shape, new.dtype)
+
+    return {old: detached(new, old.order) for old, new in updates.items()}
 
 
-def _detached(call: Call, tensor: Tensor, order: Order, buffers: set[str]) -> Tensor:
-    """The tensor in a form that reads none of these buffers."""
-    loads = (expr for expr in walk(tensor.probe()[1]) if expr.kind == "load")
-    if buffers.isdisjoint(load.detail for load in loads):
-        return tensor
-    return strided(call.builder.copy(tensor, order), tensor.shape, tensor.dtype)
+def _grown(
+    call: Call, updates: dict[_Variable, Tensor], growing: list[Symbol]
+) -> dict[_Variable, Tensor]:
+    """The same where shapes change. It also sets their sizes for the next trip.
+
+    That loses every buffer with such a size in its shape, so the new values wait in buffers whose
+    shapes are spelt in other symbols.
+    """
+    builder, sizes, waiting = call.builder, dict[str, Size](), {}
+    for (old, new), symbol in itertools.product(updates.items(), growing):
+        if symbol.size in old.value.shape and symbol.name not in sizes:
+            interim = builder.new_symbol(symbol.most)
+            builder.set_size(interim, new.shape[old.value.shape.index(symbol.size)])
+            sizes[symbol.name] = interim.size
+    for old, new in updates.items():
+        shape = substitute(old.value.shape, sizes)
+        view = builder.allocate(shape, new.dtype, old.order)
+        builder.fill(Slot(view.buffer), new, old.order)
+        waiting[old] = strided(view, shape, new.dtype)
+    for symbol in growing:
+        if symbol.name in sizes:
+            builder.set_size(symbol, sizes[symbol.name])
+    return waiting

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from tunecli.graph.lowering.expression import (
     Expr,
@@ -16,7 +16,7 @@ from tunecli.graph.lowering.expression import (
     select,
     walk,
 )
-from tunecli.graph.lowering.indices import Indices, new_axes
+from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes
 from tunecli.graph.lowering.rules import RULES, Call, Rule, keywords, lowers
 from tunecli.graph.lowering.tensor import Tensor
 from tunecli.ops.nest import Function
@@ -69,7 +69,7 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
 
 # fmt: off
 _PRIMITIVES: dict[str, Function] = {
-    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Neg": "neg", "Abs": "abs",
+    "Div": "div", "Neg": "neg", "Abs": "abs",
     "Sqrt": "sqrt", "Exp": "exp", "Expm1": "expm1", "Log1p": "log1p",
     "Tanh": "tanh", "Sigmoid": "sigmoid", "Sin": "sin", "Cos": "cos", "Atan": "atan",
     "Floor": "floor", "Ceil": "ceil", "Round": "round",
@@ -81,6 +81,9 @@ _PRIMITIVES: dict[str, Function] = {
 for _op_type, _function in _PRIMITIVES.items():
     formula(_op_type)(functools.partial(apply, _function))
 
+formula("Add")(lambda a, b: arithmetic("add", a, b))
+formula("Sub")(lambda a, b: arithmetic("sub", a, b))
+formula("Mul")(lambda a, b: arithmetic("mul", a, b))
 formula("Greater")(lambda a, b: a > b)
 formula("GreaterOrEqual")(lambda a, b: a >= b)
 formula("Where")(select)
@@ -92,6 +95,18 @@ formula("Sum")(lambda *terms: fold("add", *terms))
 formula("Mean")(lambda *terms: fold("add", *terms) / len(terms))
 formula("Erf")(lambda x: cast(apply("erf", as_float(x)), x.dtype))
 formula("Sign")(lambda x: select(x > 0, 1, select(x < 0, constant(-1, x.dtype), x)))
+
+
+def arithmetic(function: Literal["add", "sub", "mul"], a: Expr, b: Expr) -> Expr:
+    """Sums and multiples of positions and sizes stay indices, which cost nothing to read again."""
+    kinds = {a.kind, b.kind}
+    if a.dtype == "int64" and "index" in kinds and kinds <= {"index", "constant"}:
+        first, second = Index.of(a), Index.of(b)
+        if function != "mul":
+            return as_value(first + second if function == "add" else first - second)
+        if not first.terms or not second.terms:
+            return as_value(first * second.offset if first.terms else second * first.offset)
+    return apply(function, a, b)
 
 
 def fold(function: Function, *terms: Expr) -> Expr:

@@ -15,6 +15,7 @@ from tunecli.graph.lowering.expression import (
 )
 from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
 from tunecli.graph.lowering.nests import Statement
+from tunecli.graph.lowering.operators.elementwise import arithmetic
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
@@ -153,4 +154,8 @@ def fill_shape(call: Call, *, value: Array | None = None) -> Tensor:
 @lowers("Range", static=(0, 1, 2))
 def count_up(call: Call, *, stash_type: int = 1) -> Tensor:
     start, step = scalar(call.stored(0)), scalar(call.stored(2))
-    return call.result(lambda at: start + cast(as_value(at[0]), start.dtype) * step)
+
+    def element(at: Indices) -> Expr:
+        return arithmetic("add", start, arithmetic("mul", cast(as_value(at[0]), start.dtype), step))
+
+    return call.result(element)
