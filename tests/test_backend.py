@@ -54,10 +54,10 @@ def test_it_compiles_for_each_shape_but_never_for_the_data(monkeypatch):
         assert np.array_equal(
             prepared.run([x, -np.array(shape)])[0], np.maximum(x, 0).reshape(shape)
         )
-    assert compiled_inputs == [("x",)] * 3
+    assert compiled_inputs == [("x", "negated")] * 2
 
 
-def test_data_that_decides_a_shape_is_not_computed_by_the_reference_evaluator():
+def test_data_that_decides_a_shape_is_read_by_generated_code():
     proto = models.make_model(
         [
             node("NonZero", ["x"], ["places"]),
@@ -68,8 +68,18 @@ def test_data_that_decides_a_shape_is_not_computed_by_the_reference_evaluator():
         {"y": (FLOAT, [None])},
         axis=np.array([1]),
     )
-    with pytest.raises(UnsupportedError, match="NonZero"):
-        backend.run_model(proto, [X])
+    assert backend.run_model(proto, [X])[0].shape == (np.flatnonzero(X)[-1],)
+
+
+def test_an_input_that_must_be_a_constant_is_compiled_for():
+    proto = models.make_model(
+        [node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)],
+        {"x": (FLOAT, [2, 3]), "axes": (INT64, [1])},
+        {"y": (FLOAT, [None])},
+    )
+    prepared, x = backend.prepare(proto), X.reshape(2, 3)
+    for axis in (0, 1):
+        assert np.allclose(prepared.run([x, np.array([axis])])[0], x.sum(axis))
 
 
 def test_a_sequence_input_is_refused_by_name():

@@ -12,7 +12,9 @@ from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError, TargetError
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.loading.shape_inputs import deciding_inputs
+from tunecli.graph.nodes import Graph
 from tunecli.graph.pipeline import prepare as prepare_program
+from tunecli.graph.program import FallbackStep
 from tunecli.ops.task import Array
 from tunecli.runtime.inputs import wrong_inputs
 from tunecli.runtime.model import Model
@@ -33,10 +35,10 @@ _KEPT_MODELS = 8
 
 
 class BackendRep(base.BackendRep):
-    """A model that is compiled at once if its shapes are static, and otherwise when it is run.
+    """A model that is compiled at once if its shapes are fixed, and otherwise when it is run.
 
-    Then it is compiled for the shapes that it is given, and for the values of the inputs that
-    decide a shape, such as Reshape's second. All other inputs are read by the kernels.
+    Then it is compiled for the shapes that it is given. Where only a constant has generated code,
+    as for a reduction's axes, it is also compiled for the values of those inputs.
     """
 
     def __init__(self, model: ModelProto, target: Target) -> None:
@@ -54,10 +56,7 @@ class BackendRep(base.BackendRep):
         self._dynamic = {value.name for value in inputs if _is_dynamic(value.type)}
         # Import refuses an input that is no tensor, whatever the shapes of the others.
         if not self._dynamic or not all(value.type.HasField("tensor_type") for value in inputs):
-            imported = load_graph(model)
-            if not deciding_inputs(imported):
-                program = prepare_program(imported, target)
-                self._static = compile_program(program, target, fallback=False)
+            self._static = self._generated(load_graph(model))
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name, for inputs in a list or a dict."""
@@ -97,11 +96,17 @@ class BackendRep(base.BackendRep):
         while True:
             shapes = {name: feed[name].shape for name in self._dynamic - self._bound}
             constants = {name: feed[name].copy() for name in self._bound}
-            graph = load_graph(self._proto, shapes, constants=constants)
-            if not (more := deciding_inputs(graph)):
-                program = prepare_program(graph, self._target)
-                return compile_program(program, self._target, fallback=False)
+            if model := self._generated(load_graph(self._proto, shapes, constants=constants)):
+                return model
+
+    def _generated(self, graph: Graph) -> Model | None:
+        """None once more inputs are marked to be bound, which may then do away with a fallback."""
+        program = prepare_program(graph, self._target)
+        falls_back = any(isinstance(step, FallbackStep) for step in program.steps)
+        if falls_back and (more := deciding_inputs(graph)):
             self._bound |= more
+            return None
+        return compile_program(program, self._target, fallback=False)
 
 
 class Backend(base.Backend):

@@ -124,7 +124,7 @@ def interpret(graph, feeds):
             kind = graph.types[name]
             if kind.dtype != "object":
                 result = np.asarray(result).astype(kind.dtype)
-                assert kind.shape in (None, result.shape), node.name
+                assert node.binds or kind.shape in (None, result.shape), node.name
             known.constants[name] = result
     return [known.constants[value] for value in graph.outputs.values()]
 

@@ -54,10 +54,11 @@ class Node:
       outputs, in equal types. Each body sets the symbols that the node `binds`.
     - `Loop` reads `(trips, condition, *carried, *outer)` and gives `(*carried, *stacked)`. `trips`
       is one known size. The condition may be left out, and then all the trips are made. The body
-      takes `(*carried, *outer)` and gives `(condition, *carried, *rows)`; a carried value keeps
-      its type. The attribute `carried` counts them. The symbol that it `binds` is the trip's
-      number in the body, and the number of trips made afterwards. A stacked output is
-      `[trips, *row]`, and is not defined past the trips made.
+      takes `(*carried, *outer)` and gives `(condition, *carried, *rows)`; the attribute `carried`
+      counts them. The first symbol that it `binds` is the trip's number in the body, and the number
+      of trips made afterwards. Any others are axes of carried values, which are set before the
+      loop and again from each trip's results. A stacked output is `[trips, *row]`, and is not
+      defined past the trips made.
     """
 
     op_type: str

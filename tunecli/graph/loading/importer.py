@@ -121,7 +121,7 @@ class Importer:
         if signature in self.block.seen:
             return self.block.seen[signature]
         node = self._typed(node, ranks or {})
-        results = self._folded(node) or self._expanded(node)
+        results = self._expanded(node) or self._folded(node)
         if results is None:
             self.block.nodes.append(node)
             self._producers.update(dict.fromkeys(filter(None, node.outputs), node))

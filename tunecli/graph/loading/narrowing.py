@@ -116,7 +116,10 @@ def _read_ranges(graph: Graph) -> dict[str, Symbol]:
         symbols = symbols_in(condition)
         if len(symbols) == 1 and (name := symbols[0].name) in read:
             ranges[name] = _feasible(ranges.get(name, read[name]), condition)
-    ranges = {name: symbol for name, symbol in ranges.items() if symbol != read[name]}
+    # A condition that leaves one value stays a condition, whose message says why.
+    ranges = {
+        name: one for name, one in ranges.items() if one != read[name] and one.least < one.most
+    }
     for node in graph.nodes:
         # What both branches set must be one symbol, whatever one of them assumes of it.
         shared = {symbol.name for symbol in node.binds}

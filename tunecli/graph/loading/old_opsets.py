@@ -211,6 +211,16 @@ def _range(node: Node, emitter: Emitter) -> Node:
     return replace(node, inputs=tuple(inputs))
 
 
+def _slice(node: Node, emitter: Emitter) -> Node:
+    """ONNX Runtime takes the largest integer for "to the end" when walking backwards too."""
+    ends, steps = (emitter.graph.constants.get(node.input(at)) for at in (2, 4))
+    if ends is None or steps is None or ends.shape != steps.shape:
+        return node
+    endless = np.isin(ends, (np.iinfo(np.int32).max, np.iinfo(np.int64).max)) & (steps < 0)
+    mended = emitter.constant(np.where(endless, -ends, ends), ends.dtype.name)
+    return replace(node, inputs=(*node.inputs[:2], mended, *node.inputs[3:]))
+
+
 def _stft(node: Node, emitter: Emitter) -> Node:
     """PyTorch leaves out the last axis of a real signal, and ONNX Runtime takes that."""
     shape = emitter.graph.types[node.inputs[0]].shape
@@ -245,6 +255,7 @@ _RULES: dict[str, tuple[int, Callable[[Node, Emitter], Node]]] = {
         lambda node, _: _with(node, coordinate_transformation_mode="output_half_pixel"),
     ),
     "Scatter": (_EVERY_OPSET, lambda node, _: replace(node, op_type="ScatterElements")),
+    "Slice": (_EVERY_OPSET, _slice),
     "STFT": (_EVERY_OPSET, _stft),
     "Tile": (6, _too_old),
     "Upsample": (_EVERY_OPSET, _resize),

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tunecli.graph.loading.bodies import closed, is_tensor, obstacles
 from tunecli.graph.loading.emitter import Emitter, cut, reshape, stack
-from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH, set_symbol
+from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH, respelt, set_symbol
 from tunecli.graph.nodes import Graph, Node, TensorType
 from tunecli.graph.semantics.folding import is_repeatable
 from tunecli.graph.semantics.protos import NEWEST_OPSET
@@ -14,6 +14,7 @@ from tunecli.sizes import MOST_SIZE, Symbol, bounds, symbols_in, typical
 
 # A loop that may end early has room made for this many rows. Beyond it, the trips are counted.
 _MOST_SPARE_ROWS = 1024
+_TYPICAL_CARRIED = 32
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Trip:
 
 Step: TypeAlias = Callable[[int, Sequence[str]], Trip]
 """Adds the nodes of the trip with this number, on these carried values."""
+Axes: TypeAlias = frozenset[tuple[int, int]]
+"""Each is the position of a carried value, and one of its axes."""
 Obstacles: TypeAlias = tuple[str, ...]
 """The operators, if any, for whose sake a whole loop must go to the fallback."""
 
@@ -87,20 +90,36 @@ def _unrolled(
     return Trip(last.carried, stacked) if rows else None
 
 
-def _looped(emitter: Emitter, like: Node, trips: int, start: Trip, step: Step) -> Trip | Obstacles:
+def _looped(
+    emitter: Emitter, like: Node, trips: int, start: Trip, step: Step, varying: Axes = frozenset()
+) -> Trip | Obstacles:
+    """The `varying` axes of the carried values are those found so far to change their size."""
     graph = emitter.graph
     if not all(is_tensor(graph, value) for value in start.carried):
         return ()
     most = min(max(bounds(trips)[1], 1), MOST_SIZE)
     counter = emitter.new_symbol(like.name, 0, most, min(typical(trips), TYPICAL_LENGTH) // 2)
-    given = [graph.new_value(value, graph.types[value]) for value in start.carried]
+    symbols = {
+        one: emitter.new_symbol(like.name, 0, MOST_SIZE, _TYPICAL_CARRIED)
+        for one in sorted(varying)
+    }
+    given = []
+    for at, value in enumerate(start.carried):
+        sizes = enumerate(graph.shape(value))
+        shape = tuple(
+            symbols[at, axis].size if (at, axis) in varying else size for axis, size in sizes
+        )
+        given.append(graph.new_value(value, TensorType(shape, graph.types[value].dtype)))
     with emitter.inside(emitter.block.inner()) as block:
         block.assume.note(counter.size + 1, trips)
         trip = step(counter.size, given)
         going = reshape(emitter, like, trip.going or emitter.constant(True, "bool"))
-    own = {counter, *(symbol for node in block.nodes for symbol in node.binds)}
-    if [graph.types[value] for value in trip.carried] != [graph.types[value] for value in given]:
+    changed = _changed_axes(graph, given, trip.carried)
+    if changed is None:
         return ()
+    if not changed <= varying:
+        return _looped(emitter, like, trips, start, step, varying | changed)
+    own = {counter, *symbols.values(), *(symbol for node in block.nodes for symbol in node.binds)}
     if not all(
         is_tensor(graph, row) and own.isdisjoint(symbols_in(graph.shape(row))) for row in trip.rows
     ):
@@ -111,8 +130,13 @@ def _looped(emitter: Emitter, like: Node, trips: int, start: Trip, step: Step) -
     (body,) = closed(emitter, [block], given, [[going, *trip.carried, *rows]])
     if (found := obstacles([body])) or (counts_first and _is_random(body)):
         return found
+    for (at, axis), symbol in symbols.items():
+        set_symbol(emitter, like, symbol, emitter.constant(graph.shape(start.carried[at])[axis]))
+    pairs = zip(start.carried, given, strict=True)
+    first = [respelt(emitter, like, value, graph.shape(formal)) for value, formal in pairs]
     condition = reshape(emitter, like, start.going or emitter.constant(True, "bool"))
-    results = _add_loop(emitter, like, counter, trips, condition if ends_early else "", start, body)
+    binds = (counter, *symbols.values())
+    results = _add_loop(emitter, like, binds, trips, Trip(first, [], condition * ends_early), body)
     if counts_first:
         made = emitter.new_symbol(like.name, 0, most, min(TYPICAL_LENGTH, most))
         set_symbol(emitter, like, made, emitter.constant(counter.size))
@@ -121,12 +145,24 @@ def _looped(emitter: Emitter, like: Node, trips: int, start: Trip, step: Step) -
             trip = step(number, carried)
             return Trip(trip.carried, trip.rows)
 
-        return _looped(emitter, like, made.size, Trip(start.carried, []), again)
+        return _looped(emitter, like, made.size, Trip(start.carried, []), again, varying)
     stacked = results[len(given) :]
     if ends_early:
         emitter.block.assume.note(counter.size, trips)
         stacked = [cut(emitter, like, value, 0, 0, counter.size) for value in stacked]
     return Trip(results[: len(given)], stacked)
+
+
+def _changed_axes(graph: Graph, given: Sequence[str], results: Sequence[str]) -> Axes | None:
+    """None if a carried value changes its rank or its dtype."""
+    changed = set()
+    for at, pair in enumerate(zip(given, results, strict=True)):
+        before, after = (graph.types[value] for value in pair)
+        old, new = before.shape or (), after.shape
+        if new is None or (len(old), before.dtype) != (len(new), after.dtype):
+            return None
+        changed |= {(at, axis) for axis, size in enumerate(old) if size != new[axis]}
+    return frozenset(changed)
 
 
 def _is_random(body: Graph) -> bool:
@@ -137,22 +173,23 @@ def _is_random(body: Graph) -> bool:
 
 
 def _add_loop(
-    emitter: Emitter, like: Node, counter: Symbol, trips: int, going: str, start: Trip, body: Graph
+    emitter: Emitter, like: Node, binds: tuple[Symbol, ...], trips: int, start: Trip, body: Graph
 ) -> list[str]:
     graph, count = emitter.graph, len(start.carried)
-    kinds = [graph.types[value] for value in body.outputs.values()][1:]
-    kinds[count:] = [TensorType((trips, *(row.shape or ())), row.dtype) for row in kinds[count:]]
+    rows = [graph.types[value] for value in body.outputs.values()][1 + count :]
+    kinds = [graph.types[value] for value in start.carried]
+    kinds += [TensorType((trips, *(row.shape or ())), row.dtype) for row in rows]
     outputs = [graph.new_value(f"{like.name}/Loop", kind) for kind in kinds]
     emitter.block.nodes.append(
         Node(
             "Loop",
-            (emitter.constant(trips), going, *start.carried, *body.inputs[count:]),
+            (emitter.constant(trips), start.going, *start.carried, *body.inputs[count:]),
             tuple(outputs),
             {"carried": count},
             like.name,
             NEWEST_OPSET,
             origins=like.op_types,
-            binds=(counter,),
+            binds=binds,
             bodies=(body,),
         )
     )

@@ -1,6 +1,5 @@
-"""Finds the inputs whose values decide shapes, which a static compiler must know in advance."""
+"""Finds the inputs whose values decide shapes, such as axes, which may have to be constants."""
 
-from tunecli.errors import UnsupportedError
 from tunecli.graph.lowering import DIRECT_OPERATORS, static_inputs
 from tunecli.graph.nodes import Graph, Node
 
@@ -10,7 +9,7 @@ _MOST_SHAPE_VALUES = 64
 def deciding_inputs(graph: Graph) -> set[str]:
     """The inputs to bind to their values. Binding them may reveal more.
 
-    Raises UnsupportedError where that would have import compute on data, in place of kernels.
+    There are none where that would have import compute on data, in place of kernels.
     """
     deciding: set[str] = set()
     for node in reversed(graph.nodes):
@@ -21,29 +20,24 @@ def deciding_inputs(graph: Graph) -> set[str]:
     inputs = deciding.intersection(graph.inputs)
     for name in sorted(inputs):
         if len(graph.shape(name)) > 1 or graph.size(name) > _MOST_SHAPE_VALUES:
-            raise UnsupportedError(
-                f"a shape depends on the data in input {name!r}, and generated code has static "
-                "shapes; use tunecli.compile, which falls back on ONNX's reference evaluator"
-            )
-    known = {*inputs, *graph.constants}
+            return set()
+    known = {*inputs, *graph.constants, *graph.sizes}
     for node in graph.nodes:
         if inputs and known.issuperset(node.reads):
-            if not node.is_a("Shape", "Size", "Flatten", "Squeeze", "Unsqueeze", *DIRECT_OPERATORS):
-                raise UnsupportedError(
-                    f"there is no generated code for {node.op_type} (node {node.name!r}); "
-                    "use tunecli.compile, which falls back on ONNX's reference evaluator"
-                )
+            if not node.is_size_read and not node.is_a("Shape", "Size", *DIRECT_OPERATORS):
+                return set()
             known.update(node.outputs)
     return inputs
 
 
 def _deciding_values(node: Node, graph: Graph) -> list[str]:
+    if node.is_size_read:
+        return list(node.inputs)
     if node.is_a(*DIRECT_OPERATORS):
         return [name for at in static_inputs(node.op_type) if (name := node.input(at))]
-    if graph.is_static(node):
+    if graph.is_static(node) and not node.binds:
         return []
-    # Its function body is inlined only once its output has a shape, and ONNX puts sizes and axes
-    # after the data, as int64.
+    # ONNX puts sizes and axes after the data, as int64.
     return [name for name in node.inputs[1:] if name and _is_list_of_sizes(name, graph)]
 
 

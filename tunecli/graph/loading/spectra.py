@@ -21,6 +21,8 @@ def expand_spectrum(node: Node, emitter: Emitter) -> list[str] | None:
     if not node.is_a("DFT", "STFT"):
         return None
     shape = emitter.graph.shape(node.inputs[0])
+    if shape and not isinstance(shape[-1], int):
+        return None
     if len(shape) < 2 or shape[-1] not in (1, 2):
         raise misfit(node, emitter.graph, "its last axis must hold one real or complex number")
     return _dft(node, emitter) if node.is_a("DFT") else _stft(node, emitter)

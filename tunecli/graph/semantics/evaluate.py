@@ -59,9 +59,13 @@ def _model(node: Node, graph: Graph, inputs: Iterable[str]) -> ModelProto:
     # Names of its own cannot collide with those inside a subgraph.
     names = {name: f"tunecli~{at}" for at, name in enumerate((*node.reads, *node.outputs))}
     names[""] = ""
+    given = [names[name] for name in node.inputs]
+    # ONNX Runtime counts the inputs of some standard operators, and takes an empty name for one.
+    while given and not given[-1] and not node.domain:
+        given.pop()
     renamed = replace(
         node,
-        inputs=tuple(names[name] for name in node.inputs),
+        inputs=tuple(given),
         outputs=tuple(names[name] for name in node.outputs),
     )
     aliases = [

@@ -87,7 +87,7 @@ def _columns_to_image(site: Site) -> list[Shape]:
 
 
 @shapes("Resize", always=True)
-def _resize(site: Site) -> list[Shape] | None:
+def _resize(site: Site) -> list[Shape]:
     shape = list(site.shape())
     axes = [site.axis(axis) for axis in site.attributes.get("axes", range(len(shape)))]
     if site.graph.size(site.node.inputs[3 if site.has(3) else 2]) != len(axes):
@@ -97,12 +97,21 @@ def _resize(site: Site) -> list[Shape] | None:
     elif site.attributes["keep_aspect_ratio_policy"] == "stretch":
         sizes = site.sizes(3)
     else:
-        return None
+        sizes = _in_proportion(site, [shape[axis] for axis in axes])
     for axis, size in zip(axes, sizes, strict=True):
         if size != shape[axis] and not isinstance(shape[axis], int):
             site.at_most(1, shape[axis], "an input that is not empty")
         shape[axis] = size
     return [tuple(shape)]
+
+
+def _in_proportion(site: Site, sizes: list[int]) -> list[int]:
+    if not all(isinstance(size, int) and size for size in sizes):
+        raise UnknowableError
+    own = np.array(sizes, np.float32)
+    scales = np.array(site.numbers(3), np.float32) / own
+    fits = site.attributes["keep_aspect_ratio_policy"] == "not_larger"
+    return np.floor(own * (scales.min() if fits else scales.max()) + 0.5).astype(int).tolist()
 
 
 def _scaled(site: Site, size: int, at: int) -> int:

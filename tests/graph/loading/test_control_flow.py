@@ -1,0 +1,86 @@
+"""If, Loop and Scan as steps of generated code."""
+
+import numpy as np
+import pytest
+
+from tests.graph.import_harness import assert_close, check_calls, compiled, run_peer, work
+from tests.graph.lowering.running import model
+from tunecli.errors import InputError
+from tunecli.graph.loading.load import load_graph
+
+X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(8, 3)
+ONE = "one = Constant <value_int = 1> () first = Constant <value_ints = [0]> ()"
+FLAGS = [np.array(True), np.array(False)]
+
+
+def branches(then, otherwise, condition="c", outputs="y", results=("p", "q")):
+    return (
+        f"{outputs} = If ({condition}) <then_branch = a () => ({results[0]}) {{ {then} }}, "
+        f"else_branch = b () => ({results[1]}) {{ {otherwise} }}>"
+    )
+
+
+def test_branches_may_give_other_shapes_and_keep_an_old_meaning():
+    choice = branches("p = Softmax <axis = 0> (n)", "q = Concat <axis = 0> (n, x)")
+    proto = model("float[N,3] x, bool c", f"n = Neg(x) {choice} z = Exp(y)", "z", opset=11)
+    check_calls(proto, [{"x": X[:rows], "c": flag} for rows in (1, 8) for flag in FLAGS])
+
+
+def test_a_loop_in_a_branch_holds_a_branch():
+    inner = branches("r = Add(a, x)", "s = Mul(a, x)", "early", "next", ("r", "s"))
+    loop = f"""p = Loop (n, "", x) <body = body (int64 i, bool going, a) => (going, next)
+        {{ early = Less(i, one) {inner} }}>"""
+    proto = model("float[8,3] x, bool c, int64 n", f"{ONE} {branches(loop, 'q = Neg(x)')}")
+    calls = [{"x": X, "c": flag, "n": np.array(n)} for flag in FLAGS for n in (-1, 0, 1, 4)]
+    check_calls(proto, calls)
+
+
+@pytest.mark.parametrize("limit", ['""', "most"])
+def test_a_loop_that_ends_by_its_data_stacks_only_the_trips_made(limit):
+    body = f"""go = Less(x, top) last, y = Loop ({limit}, go, x)
+        <body = b (int64 i, bool c, float a) => (bool d, float r, float s)
+        {{ r = Add(a, a) d = Less(r, top) s = Neg(r) }}>"""
+    proto = model("float x, float top, int64 most = {6}", body, "last, y")
+    feeds = [{"x": np.array(1, "float32"), "top": np.array(top, "float32")} for top in (2, 9, 999)]
+    check_calls(proto, feeds)
+
+
+def test_a_carried_value_may_grow():
+    body = """y = Loop (n, "", x) <body = b (int64 i, bool c, a) => (c, r)
+        { total = ReduceSum(a, first) r = Concat <axis = 0> (a, total) }>"""
+    proto = model("float[N,3] x, int64 n", f"{ONE} {body}")
+    check_calls(proto, [{"x": X[:rows], "n": np.array(n)} for rows, n in ((2, 0), (1, 5), (8, 2))])
+
+
+def test_a_scan_has_any_length():
+    body = """last, y = Scan (start, x) <num_scan_inputs = 1, scan_input_axes = [-1],
+        scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
+        body = b (float[8] a, float[8] item) => (float[8] r, float[8] s)
+        { r = Add(a, item) s = Exp(r) }>"""
+    proto = model("float[8] start, float[8,N] x", body, "last, y")
+    check_calls(proto, [{"start": X[:, 0].copy(), "x": X[:, :n].copy()} for n in (1, 3)])
+
+
+def test_a_branch_for_other_shapes_fails_only_when_it_is_taken():
+    proto = model("float[8,3] x, bool c", branches("p = MatMul(x, x)", "q = Neg(x)"))
+    with compiled(proto) as ours:
+        with pytest.raises(InputError, match="MatMul"):
+            ours.run(None, {"x": X, "c": FLAGS[0]})
+        assert_close(ours.run(None, {"x": X, "c": FLAGS[1]}), [-X])
+
+
+def test_an_exported_squeeze_takes_its_axis_to_be_one():
+    test = f"{ONE} s = Shape <end = 1> (x) c = Equal(s, one)"
+    proto = model("float[N,3] x", test + branches("p = Squeeze(x, first)", "q = Identity(x)"))
+    graph = load_graph(proto, open_axes=True)
+    assert (graph.shape("x"), work(graph)) == ((1, 3), {})
+
+
+def test_a_fallback_in_a_body_takes_the_whole_node_and_no_more():
+    choice = branches("p = Det(n)", "q = ReduceMax <keepdims = 0> (n)")
+    proto = model("float[3,3] x, bool c", f"n = Neg(x) {choice} z = Exp(y)", "z", opset=13)
+    with compiled(proto, fallback=True) as ours:
+        assert sorted(ours.fallback_ops) == ["Det", "If"]
+        for flag in FLAGS:
+            feeds = {"x": X[:3] ** 2, "c": flag}
+            assert_close(ours.run(None, feeds), run_peer(proto, feeds))

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from onnx import ModelProto, TensorProto
+
+from tests.graph.import_harness import Sketch, interpret, run_peer
+from tests.graph.sweep import POSITIONS, assert_agree, check, onnx_runtime, op_type, versions
+from tests.graph.sweep_cases import CASES
+from tunecli.graph.loading.load import load_graph
+from tunecli.runtime.fallback_engines import REFERENCE, open_engine
+from tunecli.runtime.reference_operators import TRUSTED
+
+CASES_IN_EACH_POSITION = 8
+
+
+@pytest.mark.parametrize("position", POSITIONS)
+def test_some_operators_in_a_position(position):
+    rng = np.random.default_rng(POSITIONS.index(position))
+    for at in rng.choice(len(CASES), CASES_IN_EACH_POSITION, replace=False):
+        if found := list(versions(*CASES[at])):
+            check(found[rng.integers(len(found))], position)
+
+
+@pytest.mark.parametrize("name", sorted(name for _, name in TRUSTED))
+def test_the_reference_evaluator_is_right_where_it_is_trusted(name):
+    found = [list(versions(*case)) for case in CASES if op_type(case) == name]
+    # Import restates a node in the newest opset, so the older spellings do not reach it.
+    newest = [known[-1] for known in found if known and known[-1][0].opset_import[0].version > 12]
+    newest = newest or [known[-1] for known in found if known]
+    assert newest
+    for original, feed, expected in newest:
+        proto = ModelProto.FromString(original.SerializeToString())
+        proto.opset_import[0].version = max(proto.opset_import[0].version, 19)
+        with onnx_runtime(installed=False), np.errstate(all="ignore"):
+            engine = open_engine(proto.SerializeToString())
+            assert engine.name == REFERENCE
+            results = engine.run([feed[name] for name in engine.inputs])
+        assert_agree(
+            [one if isinstance(one, list) else np.asarray(one) for one in results], expected
+        )
+
+
+@pytest.mark.parametrize("kind", ["BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4"])
+def test_the_reference_evaluator_converts_narrow_types(kind):
+    m, code = Sketch(21), getattr(TensorProto, kind)
+    x = m.feed(m.random(40) * 9)
+    if kind == "BFLOAT16":
+        y = m.Cast(m.Cast(x, to=code), to=TensorProto.FLOAT)
+    else:
+        zero = m.constant(0)
+        m.weights[-1].CopyFrom(TensorProto(name=zero, data_type=code, int32_data=[0]))
+        y = m.DequantizeLinear(m.QuantizeLinear(x, 0.7, zero), 0.7, zero)
+    model = m.model(y)
+    with onnx_runtime(installed=False):
+        outputs = interpret(load_graph(model), m.feeds)
+    assert_agree(outputs, run_peer(model, m.feeds))
