@@ -1,13 +1,12 @@
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 from onnx import helper
 
 from tests.graph.import_harness import CPU, Sketch, run_peer, tasks, work
 from tests.kernel_harness import host_targets
 from tunecli.compiler.compile import compile_program
-from tunecli.errors import ModelError, UnsupportedError
+from tunecli.errors import ModelError
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import optimise, prepare
 from tunecli.graph.precision.weights import blockwise_constants
@@ -159,35 +158,46 @@ def test_gather_block_quantized(dtype, bits, zero_points):
 
 
 @pytest.mark.parametrize(
-    ("changes", "error", "message"),
+    ("changes", "message"),
     [
-        ({"K": 33}, ModelError, "K is 33"),
-        ({"N": 9}, ModelError, "B must have 144 values"),
-        ({"N": -1}, ModelError, "N is -1"),
-        ({"block_size": 0}, ModelError, "power of two"),
-        ({"block_size": 1 << 40}, ModelError, "B must have"),
-        ({"bits": 3}, UnsupportedError, "3 bits"),
-        ({"weight_prepacked": 1}, UnsupportedError, "packed for one GPU"),
-        ({"acuracy_level": 1}, UnsupportedError, "accuracy_level"),
+        ({"K": 33}, "K, which is 33"),
+        ({"K": "32"}, "K must be a positive integer"),
+        ({"N": 9}, "must have 144 values"),
+        ({"N": -1}, "N must be a positive integer"),
+        ({"block_size": 24}, "power of two"),
+        ({"block_size": 1 << 40}, "must have"),
     ],
 )
-def test_attributes_that_do_not_fit_are_named(changes, error, message):
+def test_attributes_that_do_not_fit_are_named(changes, message):
     m = Sketch()
     y = nbits(m, m.input(2, 32), 32, 8)
     (node,) = m.nodes
     given = {one.name: one.i for one in node.attribute} | changes
     node.ClearField("attribute")
-    node.attribute.extend(onnx.helper.make_attribute(*pair) for pair in given.items())
-    with pytest.raises(error, match=message):
+    node.attribute.extend(helper.make_attribute(*pair) for pair in given.items())
+    with pytest.raises(ModelError, match=message):
         load_graph(model_of(m, y))
 
 
-def test_a_weight_that_is_an_input_is_refused():
+def test_a_weight_that_is_an_input_is_left_to_onnx_runtime():
     m = Sketch()
     inputs = m.input(2, 32), m.feed(random_bytes(m, 8, 1, 16)), m.random(8, 1)
-    y = m.MatMulNBits(*inputs, K=32, N=8, block_size=32, **MICROSOFT)
-    with pytest.raises(UnsupportedError, match="unless B is a constant"):
-        load_graph(model_of(m, y))
+    model = model_of(m, m.MatMulNBits(*inputs, K=32, N=8, block_size=32, **MICROSOFT))
+    compiled = compile_program(prepare(load_graph(model), HOST), HOST)
+    assert compiled.fallback_ops == ["MatMulNBits"]
+    np.testing.assert_allclose(compiled.run(None, m.feeds), run_peer(model, m.feeds), rtol=1e-5)
+
+
+def test_open_rows():
+    m = Sketch()
+    model = model_of(m, nbits(m, m.input(2, 3, 40), 40, 8))
+    for axis, name in zip(model.graph.input[0].type.tensor_type.shape.dim, "bs", strict=False):
+        axis.dim_param = name
+    program = prepare(load_graph(model, open_axes=True), HOST)
+    compiled = compile_program(program, HOST, fallback=False)
+    for shape in [(1, 1), (3, 11), (2, 0)]:
+        feeds = {"x0": m.random(*shape, 40)}
+        np.testing.assert_allclose(compiled.run(None, feeds), run_peer(model, feeds), atol=1e-4)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -65,12 +65,6 @@ class Importer:
             self.block.seen[signature] = name
         return name
 
-    def add_fused(self, node: Node, kind: TensorType) -> str:
-        """Add a node of one output, whose type is given, with no inference or folding."""
-        output = self.graph.new_value(node.output, kind)
-        self.block.nodes.append(replace(node, outputs=(output,)))
-        return output
-
     def constant(self, value: Any, dtype: str = "int64") -> str:
         array = np.asarray(value)
         if array.dtype != object or not any(isinstance(size, Symbolic) for size in array.flat):

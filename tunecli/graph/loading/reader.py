@@ -9,7 +9,6 @@ from onnx import FunctionProto, GraphProto, NodeProto, TypeProto
 
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.loading import functions
-from tunecli.graph.loading.blockwise import is_blockwise, read_blockwise
 from tunecli.graph.loading.control_flow import import_control_flow
 from tunecli.graph.loading.importer import UNKNOWN, Importer
 from tunecli.graph.loading.microsoft import is_rewritten, rewrite
@@ -102,8 +101,6 @@ class Reader:
         name = _name(proto, scope)
         if function := self._functions.get(functions.key_of(proto)):
             return self._call(function, proto, inputs, Scope({}, scope.opsets, f"{name}/"))
-        if is_blockwise(proto) and self._refused.isdisjoint(inputs):
-            return [read_blockwise(proto, inputs, name, importer)]
         node = self._decode(proto, scope, inputs, name)
         if not self._refused.isdisjoint(inputs):
             return self._refused_values(proto)

@@ -1,6 +1,7 @@
 """ONNX Runtime's own operators, which its optimiser and quantiser write, as standard ones."""
 
 from tunecli.graph.loading.microsoft import attention as attention
+from tunecli.graph.loading.microsoft import blockwise as blockwise
 from tunecli.graph.loading.microsoft import fused as fused
 from tunecli.graph.loading.microsoft import grouped_attention as grouped_attention
 from tunecli.graph.loading.microsoft import quantised as quantised
