@@ -3,7 +3,7 @@
     pip install torch transformers onnx onnxscript
     python examples/export_decoder.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2/
 
-The folder gets `model.onnx` and `tokenizer.json`. The inputs and outputs have the names that
+The folder gets `model.onnx` and the tokenizer. The inputs and outputs have the names that
 Optimum gives them, so its exports serve as well.
 """
 
@@ -65,8 +65,7 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     with torch.no_grad():
         export(model, options.folder / "model.onnx")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    tokenizer.backend_tokenizer.save(str(options.folder / "tokenizer.json"))
+    transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(options.folder)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Generate text with a decoder that has `past_key_values.*` inputs and `present.*` outputs.
 
-    pip install 'tokenizers>=1'
-    python examples/generate.py smollm2/model.onnx smollm2/tokenizer.json "Once upon a time"
+    pip install transformers
+    python examples/generate.py smollm2/model.onnx smollm2 "Once upon a time"
 
-export_decoder.py writes both files. The loop is the one that ONNX Runtime's users have: it runs
+export_decoder.py writes such a folder. The loop is the one that ONNX Runtime's users have: it runs
 unchanged on a session of either.
 """
 
@@ -46,31 +46,32 @@ def greedy_tokens(session: Any, prompt: Sequence[int]) -> Iterator[int]:
 
 
 def main() -> None:
-    from tokenizers import DecodeStream, Tokenizer
+    from transformers import AutoTokenizer, TextStreamer
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="an .onnx or .tcm file")
-    parser.add_argument("tokenizer", help="its tokenizer.json")
+    parser.add_argument("tokenizer", help="its tokenizer's folder, or its name on Hugging Face")
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
-    parser.add_argument("--stop", default="<|endoftext|>", help="the token that ends a text")
     options = parser.parse_args()
-    tokenizer = Tokenizer.from_file(options.tokenizer).compile()
-    prompt = list(tokenizer.encode(options.prompt).ids)
+    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
+    prompt = tokenizer.encode(options.prompt)
     if not prompt or options.tokens < 1:
         parser.error("give a prompt, and ask for at least one token")
     session = tunecli.InferenceSession(options.model)
 
-    print(options.prompt, end="", flush=True)
-    stream, times = DecodeStream(tokenizer, prompt), [time.perf_counter()]
+    printer = TextStreamer(tokenizer, skip_special_tokens=True)
+    printer.put(np.array(prompt))
+    times = [time.perf_counter()]
     for token in itertools.islice(greedy_tokens(session, prompt), options.tokens):
         times.append(time.perf_counter())
-        if (text := stream.step(token)) == options.stop:
+        if token == tokenizer.eos_token_id:
             break
-        print(text or "", end="", flush=True)
+        printer.put(np.array([token]))
+    printer.end()
     first, *others = np.diff(times) * 1e3
     rest = f", then {np.median(others):.1f} ms a token" if others else ""
-    print(f"\n\n{first:.0f} ms for the prompt{rest}", file=sys.stderr)
+    print(f"{first:.0f} ms for the prompt{rest}", file=sys.stderr)
 
 
 if __name__ == "__main__":
