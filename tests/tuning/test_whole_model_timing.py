@@ -2,16 +2,21 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tests import models
 from tests.kernel_harness import random_config
+from tests.simulation import layers_model
 from tunecli.compiler.planner import default_config
 from tunecli.runtime.cpu import CpuExecutor
 from tunecli.schedules.registry import register, unregister
 from tunecli.schedules.template import Template
 from tunecli.targets.cpu.host import host_target
 from tunecli.tuning import model_timer
+from tunecli.tuning.sized_tasks import sized_tasks
+from tunecli.tuning.traffic import traffic_bands
 from tunecli.tuning.whole_model_timing import time_finalists
+from tunecli.workloads.resolve import load_program
 
 TARGET = host_target(1)
 
@@ -75,6 +80,28 @@ def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
     assert (result.default_times_s, result.tuned_times_s) == ((11.0,) * 6, (3.0,) * 6)
     assert result.tasks[first.name].tuned_times_s == (2.0,) * 5
     assert {(one.default_s, one.tuned_s) for one in result.blocks} == {(11.0, 3.0)}
+
+
+def test_a_config_that_loses_at_the_other_sizes_of_its_band_is_dropped(monkeypatch):
+    program = load_program(
+        str(layers_model("m.onnx", (8, 8), rows="n")), None, {"n": "4..64"}, TARGET
+    )
+    (task,) = program.tasks()
+    bands = traffic_bands(program, {"n": "4..64"})
+    small, *_, large = sized_tasks(task, bands)
+    default = default_config(task, TARGET)
+    other = {**default, "prefetch": "none" if default["prefetch"] != "none" else "both"}
+
+    def time_call(timer, model, inputs):
+        (call,) = model.artifact.plan.stages[0].calls
+        tuned, rows = bool(call.smaller), len(inputs["x0"])
+        return np.array([rows * (1.0 if not tuned else 0.8 if rows > 24 else 1.01)])
+
+    monkeypatch.setattr(model_timer.ModelTimer, "_time", time_call)
+    monkeypatch.setattr(model_timer, "_MOST_ROUNDS", 6)
+    result = time_finalists(program, TARGET, {small: [other], large: [other]}, 600, bands=bands)
+    assert result.winners == {small.name: default}
+    assert result.by_size[-1].tuned_s == pytest.approx(0.8 * result.by_size[-1].default_s)
 
 
 class Zeros(Template):

@@ -49,7 +49,7 @@ def time_finalists(
     seed: int = 0,
     bands: Sequence[Band] = FIXED,
 ) -> ModelTiming:
-    """Each task's first finalist is its incumbent, which stays unless beaten by more than noise.
+    """A fixed task's first finalist stays unless it is beaten by more than the noise.
 
     However few the seconds, the default and the tuned model are built and run a few times.
     """
@@ -65,12 +65,10 @@ def time_finalists(
         timer = ModelTimer(model, planner, seed)
     with closing(timer):
         now = time.perf_counter()
-        winners: Configs = incumbents
-        if any(len(configs) > 1 for configs in finalists.values()):
-            winners = _pick_in_model(timer, built, now + (start + seconds - now) * _FINALISTS_SHARE)
+        winners = _pick_in_model(timer, built, now + (start + seconds - now) * _FINALISTS_SHARE)
         # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
         config_sets: list[Configs] = [model.defaults]
-        for configs in (winners, incumbents):
+        for configs in (winners, incumbents) if bands == FIXED else (winners,):
             config_sets += [configs] * (configs not in config_sets)
         if failure := _disagreement(program, timer, config_sets):
             return ModelTiming(error=failure, winners=_changes(finalists, model.defaults))
@@ -93,11 +91,11 @@ def _current(
 
 
 def _pick_model(timer: ModelTimer, times_s: Array) -> int:
-    """By the geometric mean over the calls, in which a small call's gain counts too."""
-    shares = [share for _, share in timer.calls]
-    tuned = pick_winner(np.exp(np.log(timer.call_times(times_s)) @ shares).tolist())
-    means_s = np.median(times_s.sum(axis=2), axis=1)
-    return tuned if means_s[tuned] < means_s[0] else 0
+    """By the mean latency, or else by the geometric mean, in which a small call's gain counts."""
+    totals_s, shares = times_s.sum(axis=2), [share for _, share in timer.calls]
+    geometric_s = np.exp(np.log(timer.call_times(times_s)) @ shares)
+    tuned = pick_winner(totals_s.tolist()) or pick_winner(geometric_s.tolist())
+    return tuned if np.median(totals_s[tuned]) < np.median(totals_s[0]) else 0
 
 
 def _timing(
@@ -228,6 +226,10 @@ def _build_finalists(
         built[task].append(config)
         entered += 1
     for task, configs in built.items():
-        if model.defaults[task] not in configs:
-            configs.append(model.defaults[task])
+        default = model.defaults[task]
+        if task.symbols:
+            # A config may fit only the size of its trials, so it must win again at the others.
+            configs[:] = [default, *(config for config in configs if config != default)]
+        elif default not in configs:
+            configs.append(default)
     return built
