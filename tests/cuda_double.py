@@ -53,6 +53,7 @@ class Enumerations:
     CUjit_option = enumeration(
         "CUjit_option", "CU_JIT", ERROR_LOG_BUFFER=5, ERROR_LOG_BUFFER_SIZE_BYTES=6
     )
+    CUevent_record_flags = enumeration("CUevent_record_flags", "CU_EVENT_RECORD", EXTERNAL=1)
     CUstream_flags = enumeration("CUstream_flags", "CU_STREAM", NON_BLOCKING=1)
     CUstreamCaptureMode = enumeration(
         "CaptureMode", "CU_STREAM_CAPTURE_MODE", GLOBAL=0, THREAD_LOCAL=1, RELAXED=2
@@ -290,6 +291,11 @@ class Driver:
         return self._new([])
 
     def cuEventRecord(self, event, stream):
+        self.cuEventRecordWithFlags(event, stream, 0)
+
+    def cuEventRecordWithFlags(self, event, stream, flags):
+        # In a capture, any other event only orders streams, and is never given a time.
+        require(flags == (self._object(stream).captured is not None), "INVALID_VALUE")
         readings = self._object(event)
         readings.clear()
         self._queue(stream, lambda: readings.append(self._clock // EVENT_RESOLUTION_S))

@@ -38,6 +38,7 @@ SIGNATURES = {
     "cuStreamSynchronize": "w", "cuStreamBeginCapture": "wi", "cuStreamEndCapture": "wW",
     "cuGraphInstantiateWithFlags": "Www", "cuGraphLaunch": "ww", "cuGraphDestroy": "w",
     "cuGraphExecDestroy": "w", "cuEventCreate": "Wi", "cuEventDestroy": "w",
+    "cuEventRecordWithFlags": "wwi",
     "cuEventRecord": "ww", "cuEventElapsedTime": "Fww", "cuGetErrorString": "iW",
 }
 # fmt: on
@@ -93,7 +94,9 @@ def _function(driver, name):
         if name == "cuGetErrorString":
             result, output = 0, ctypes.addressof(DESCRIPTION)
         else:
-            result, output = driver.call(name.removesuffix("WithFlags"), *inputs)
+            result, output = driver.call(
+                name.replace("InstantiateWithFlags", "Instantiate"), *inputs
+            )
         for letter, address in pairs:
             if letter == "S" and not result:
                 text = getattr(output, "bytes", output)

@@ -107,7 +107,7 @@ def compare(spec, target, device, time_budget):
         expected = call().float().cpu().numpy()
         if not np.abs(buffers["y"].array - expected).max() <= TOLERANCE * np.abs(expected).max():
             sys.exit(f"{spec}: the output differs from PyTorch's")
-        samples = time_in_turn([kernel.sample, pytorch_sampler(call)], duration_s=2)
+        samples = time_in_turn([kernel.sample, pytorch_sampler(call)], duration_s=1)
     ours, peer = map(statistics.median, samples)
     figures = (
         f"{ours * 1e6:.1f} | {peer * 1e6:.1f} | {task.flops / ours / 1e12:.1f} | {peer / ours:.2f}"
@@ -117,7 +117,7 @@ def compare(spec, target, device, time_budget):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--time-budget", type=float, default=35, help="seconds for each operator")
+    parser.add_argument("--time-budget", type=float, default=12, help="seconds for each operator")
     options = parser.parse_args()
     try:
         target = detect_target()

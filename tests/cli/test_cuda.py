@@ -43,6 +43,12 @@ runner.CONFIG.update(warps="4x1", warp_rows=32, depth=32, stages=3)
 with runner.bind(device, weight_bytes=1 << 30) as kernel:
     assert kernel.sample() == pytest.approx(4e-6, rel=0.03)
 runner.test_the_assembler_s_complaint_is_reported(None, device)
+
+from tests.runtime.test_cuda_steps import chain, compile_program, rows
+
+with compile_program(chain(), detect_target()) as model:
+    assert model.run(None, {"x": rows(3)})[0].shape == (3, 4)
+    assert [step.time_s for step in model.profile({"x": rows(9)})] == pytest.approx([2e-6] * 2, 0.3)
 """
 
 
@@ -114,6 +120,6 @@ def test_a_network_is_tuned_compiled_and_run_on_a_gpu(tmp_path):
     real_gpu()
     onnx.save(builtin_network("resnet18").model(), tmp_path / "model.onnx")
     workload = ["model.onnx", "--target", "cuda"]
-    tunecli(tmp_path, "tune", *workload, "--time-budget", "40s", "-o", "run.jsonl")
+    tunecli(tmp_path, "tune", *workload, "--time-budget", "30s", "-o", "run.jsonl")
     tunecli(tmp_path, "compile", *workload, "--records", "run.jsonl", "-o", "model.tcm")
     tunecli(tmp_path, "run", "model.tcm", "--profile", "--compare", "model.onnx")

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
+import onnx
 import pytest
 
+import tunecli
 from tests import models
 from tests.cuda_harness import AMPERE, HOPPER, doubled_driver, real_gpu
 from tests.graph.import_harness import run_peer
@@ -116,6 +118,29 @@ def test_a_model_matches_onnx_runtime_on_a_gpu(make):
     with compiled(make, real_gpu()) as model:
         assert_matches_onnx_runtime(model, make)
         assert all(step.time_s > 0 for step in model.profile(models.inputs_of(model)))
+
+
+@pytest.mark.parametrize(
+    ("make", "precision", "most"),
+    [
+        (transformer, "tf32", 2e-3),
+        (transformer, "int8", 0.05),
+        (cnn, "float16", 2e-3),
+        (cnn, "bfloat16", 0.02),
+        (cnn, "int8", 0.05),
+    ],
+)
+def test_a_float32_model_runs_on_the_tensor_cores(any_gpu, tmp_path, make, precision, most):
+    if any_gpu.capability < 80 and precision in ("tf32", "bfloat16"):
+        pytest.skip(f"this GPU has no {precision}")
+    proto, path = make(), tmp_path / "model.onnx"
+    onnx.save(proto, path)
+    feed, *samples = (running.sample(proto, seed) for seed in range(9))
+    target = f"cuda -arch=sm_{any_gpu.capability}"
+    with tunecli.compile(path, target=target, precision=precision, samples=samples) as model:
+        assert sum(kernel.precision == precision for kernel in model.artifact.plan.kernels) == 3
+        (got,), (expected,) = model.run(None, feed), expected_outputs(proto, feed)
+    assert 0 < np.linalg.norm(got - expected) < most * np.linalg.norm(expected)
 
 
 def test_values_cross_to_fallbacks_and_back(tmp_path):

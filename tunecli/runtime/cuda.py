@@ -87,7 +87,6 @@ class CudaExecutor:
     def profile(
         self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]
     ) -> list[tuple[float, int]]:
-        """Each time includes the few microseconds that starting a graph of its own takes."""
         times: dict[int, list[float]] = {
             id(call): [] for call in self.artifact.plan.stages[stage].calls
         }
@@ -121,12 +120,7 @@ class CudaExecutor:
     def time(self, calls: Sequence[Call], sizes: dict[str, int]) -> list[float]:
         gpu, starts = self.gpu, self.memory.starts
         sized = self._prepared(calls, sizes).calls
-        graphs = [gpu.record(partial(call.launch, gpu, starts)) for call in sized]
-        try:
-            return gpu.time(graphs)
-        finally:
-            for graph in graphs:
-                gpu.free(graph)
+        return gpu.time_each([partial(call.launch, gpu, starts) for call in sized])
 
     def _prepared(self, calls: Sequence[Call], sizes: dict[str, int]) -> SizedCalls:
         first, plan = id(calls[0]), self.artifact.plan

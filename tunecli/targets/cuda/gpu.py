@@ -153,15 +153,33 @@ class Gpu:
 
         An idle GPU also counts the host's delay in submitting one, so queue other work first.
         """
-        while len(self._events) <= len(graphs):
-            self._events.append(self._own("cuEventDestroy", self._call("cuEventCreate", 0)))
-        events = self._events[: len(graphs) + 1]
+        events = self._events_around(len(graphs))
         self._call("cuEventRecord", events[0], self._stream)
         for graph, end in zip(graphs, events[1:], strict=True):
             self.replay(graph)
             self._call("cuEventRecord", end, self._stream)
-        self.wait()
-        return [self._call("cuEventElapsedTime", *pair) / 1e3 for pair in pairwise(events)]
+        return self._between(events)
+
+    def time_each(self, steps: Sequence[Callable[[], None]]) -> list[float]:
+        """Run what each step queues once, and give its seconds.
+
+        They are all one graph, because the host takes longer to queue most kernels than they run.
+        """
+        events = self._events_around(len(steps))
+        as_node = int(self._api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+
+        def queue() -> None:
+            self._call("cuEventRecordWithFlags", events[0], self._stream, as_node)
+            for step, end in zip(steps, events[1:], strict=True):
+                step()
+                self._call("cuEventRecordWithFlags", end, self._stream, as_node)
+
+        graph = self.record(queue)
+        try:
+            self.replay(graph)
+            return self._between(events)
+        finally:
+            self.free(graph)
 
     def wait(self) -> None:
         """Finish all that is queued. A kernel's fault is raised here."""
@@ -184,6 +202,15 @@ class Gpu:
         with suppress(CudaError):
             self._driver.call("cuDevicePrimaryCtxRelease", self._device)
         self._context = None
+
+    def _events_around(self, count: int) -> list[Any]:
+        while len(self._events) <= count:
+            self._events.append(self._own("cuEventDestroy", self._call("cuEventCreate", 0)))
+        return self._events[: count + 1]
+
+    def _between(self, events: Sequence[Any]) -> list[float]:
+        self.wait()
+        return [self._call("cuEventElapsedTime", *pair) / 1e3 for pair in pairwise(events)]
 
     def _function(self, module: Any, launch: Launch) -> Any:
         attribute = self._api.CUfunction_attribute
