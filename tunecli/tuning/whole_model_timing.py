@@ -74,8 +74,10 @@ def time_finalists(
             return ModelTiming(error=failure, winners=_changes(finalists, model.defaults))
         times_s, yardstick_s = timer.measure(config_sets, start + seconds)
     tuned = _pick_model(timer, times_s)
-    timing = _timing(timer, times_s, yardstick_s, tuned, filter(timer.runs, finalists))
-    return replace(timing, winners=_changes(finalists, config_sets[tuned]))
+    chosen = config_sets[tuned]
+    changed = {task: chosen[task] != model.defaults[task] for task in filter(timer.runs, finalists)}
+    timing = _timing(timer, times_s, yardstick_s, tuned, changed)
+    return replace(timing, winners=_changes(finalists, chosen))
 
 
 def _current(
@@ -99,7 +101,7 @@ def _pick_model(timer: ModelTimer, times_s: Array) -> int:
 
 
 def _timing(
-    timer: ModelTimer, times_s: Array, yardstick_s: Array, tuned: int, tasks: Iterable[Task]
+    timer: ModelTimer, times_s: Array, yardstick_s: Array, tuned: int, changed: Mapping[Task, bool]
 ) -> ModelTiming:
     totals_s, calls_s = times_s.sum(axis=2), np.median(timer.call_times(times_s), axis=1)
     blocks = np.array_split(range(len(yardstick_s)), min(_MOST_BLOCKS, len(yardstick_s)))
@@ -122,9 +124,11 @@ def _timing(
         ),
         tasks={
             task.name: TaskInModel(
-                default_times_s=in_model(task, 0), tuned_times_s=in_model(task, tuned)
+                # Two timings of one kernel would differ only by noise.
+                default_times_s=in_model(task, 0 if changed[task] else tuned),
+                tuned_times_s=in_model(task, tuned),
             )
-            for task in tasks
+            for task in changed
         },
         by_size=tuple(
             SizeTiming(
