@@ -18,27 +18,34 @@ from onnx.backend.test.loader import load_model_tests
 import tunecli.backend
 from tunecli.errors import TunecliError
 
+RANDOM = ("Bernoulli", "RandomUniformLike")
+
 
 def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
 
 
 def outcome(case) -> tuple[str, str]:
-    """`passed`, `refused`, `wrong` or `crashed`, and the reason."""
+    """`passed`, `refused`, `wrong` or `crashed`, and the reason.
+
+    A test that expects one generator's random numbers is `random` if its shapes and types fit.
+    """
+    is_random = any(node.op_type in RANDOM for node in case.model.graph.node)
     try:
         model = tunecli.backend.prepare(case.model, threads=1)
         for inputs, expected in case.data_sets:
             outputs = model.run([as_array(value) for value in inputs])
             for got, wanted in zip(outputs, map(as_array, expected), strict=True):
                 assert np.shape(got) == np.shape(wanted) and got.dtype == wanted.dtype
-                np.testing.assert_allclose(got, wanted, rtol=case.rtol, atol=case.atol)
+                if not is_random:
+                    np.testing.assert_allclose(got, wanted, rtol=case.rtol, atol=case.atol)
     except TunecliError as error:
         return "refused", str(error)
     except AssertionError as error:
         return "wrong", " ".join(str(error).split())
     except Exception as error:
         return "crashed", repr(error)
-    return "passed", ""
+    return "random" if is_random else "passed", ""
 
 
 def main() -> int:

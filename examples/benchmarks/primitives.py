@@ -33,6 +33,8 @@ CASES = {
     "add": ("float[512,768] x, float[512,768] z", "y = Add(x, z)"),
     "gelu": ("float[512,768] x", "y = Gelu(x)"),
     "softmax": ("float[12,197,197] x", "y = Softmax(x)"),
+    "softmax of 49": ("float[9408,49] x", "y = Softmax(x)"),
+    "softmax of 10": ("float[20000,10] x", "y = Softmax(x)"),
     "softmax over channels": ("float[1,21,128,128] x", "y = Softmax<axis=1>(x)"),
     "layer norm": (TOKENS, "y = LayerNormalization(x, s, b)"),
     "row sums": ("float[2048,512] x", "a = Constant<value_ints=[1]>() y = ReduceSum(x, a)"),
@@ -45,6 +47,10 @@ CASES = {
     "embedding": ("float[8000,768] x, int64[512] i", "y = Gather(x, i)"),
     "max pool": (IMAGE, f"y = {POOL}(x)"),
     "max pool last": (IMAGE_LAST, channels_last(f"u = {POOL}(t)")),
+    "wide max pool": (
+        "float[1,1,480,640] x",
+        "y = MaxPool<kernel_shape=[9,9], pads=[4,4,4,4]>(x)",
+    ),
     "global pool last": (IMAGE_LAST, channels_last("u = GlobalAveragePool(t)")),
     "instance norm last": (
         f"{IMAGE_LAST}, float[64] s, float[64] b",

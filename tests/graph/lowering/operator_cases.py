@@ -49,6 +49,7 @@ CASES = [
     (X, "ArgMax<axis=-1, select_last_index=1, keepdims=0>(x)"),
     (X, "Softmax<axis=1>(x)"),
     (X, "DynamicQuantizeLinear(x)", "y, s, z"),
+    (IMAGE, "MaxPool<kernel_shape=[7,7], pads=[3,2,3,4], dilations=[1,2]>(x)"),
     (X, "TopK<k=2>(x)", "y, i"),
     ("int32[3,19] x, int64[1] k = {5}", "TopK<largest=0>(x, k)", "y, i"),
     (f"{X}, int64 a = {{1}}", "CumSum<exclusive=1, reverse=1>(x, a)"),

@@ -78,30 +78,49 @@ def _pooled(call: Call) -> tuple[Tensor, tuple[Axis, ...]]:
     return call.stored(0) if overlaps else call.input(0), axes
 
 
+def _is_separable(axes: Sequence[Axis], planar: bool) -> bool:
+    """Whether two passes, each along a part of the window, are quicker than one."""
+    taps = [axis.kernel for axis in axes]
+    if len(axes) < 2 or min(taps) < 3:
+        return False
+    # Along the contiguous axis every tap takes an edge test, or a shuffle.
+    return planar or math.prod(taps) >= 3 * sum(taps) * max(axis.stride for axis in axes)
+
+
+def _peaks(call: Call, x: Tensor, axes: Sequence[Axis], along: Sequence[int]) -> Tensor:
+    """The largest element of each window, along some of the tensor's axes."""
+    along = sorted(along)
+    own = [axes[axis - 2] for axis in along]
+    # A tap outside the input may read the edge instead, which its window holds anyway. That needs
+    # no select, but is not contiguous along the window's own axes.
+    clamps = natural_order(x)[-1] not in along and all(
+        axis.dilation == 1 and at_most(maximum(axis.pad_before, axis.pad_after) + 1, axis.kernel)
+        for axis in own
+    )
+    if clamps:
+        call.assume_elements(math.prod(axis.size for axis in own))
+
+    def element(at: Indices) -> Expr:
+        window, places = Window.at([at[axis] for axis in along], own), list(at)
+        for axis, place in zip(along, window.places, strict=True):
+            places[axis] = place.clamped(0, x.shape[axis] - 1) if clamps else place
+        value = x(places)
+        value = value if clamps else within(window.inside, value, identity("peak", value.dtype))
+        return reduce("peak", value, variables(window.taps))
+
+    sizes = enumerate(zip(x.shape, call.output_shape, strict=True))
+    return Tensor(tuple(pair[axis in along] for axis, pair in sizes), x.dtype, element)
+
+
 @lowers("MaxPool", attributes=_POOL)
 def max_pool(call: Call, *, storage_order: int = 0) -> list[Tensor | None]:
     x, axes = _pooled(call)
     sizes = x.shape[2:]
-    # A tap outside the input may read the edge instead, which its window holds anyway. That needs
-    # no select, but is only contiguous along the channels.
-    clamps = natural_order(x)[-1] == 1 and all(
-        axis.dilation == 1 and at_most(maximum(axis.pad_before, axis.pad_after) + 1, axis.kernel)
-        for axis in axes
-    )
-    if clamps:
-        call.assume_elements(math.prod(sizes))
-
-    def largest(at: Indices) -> Expr:
-        window = Window.at(at[2:], axes)
-        if clamps:
-            places = (
-                place.clamped(0, n - 1) for place, n in zip(window.places, sizes, strict=True)
-            )
-            value = x((*at[:2], *places))
-        else:
-            value = x((*at[:2], *window.places))
-            value = within(window.inside, value, identity("peak", value.dtype))
-        return reduce("peak", value, variables(window.taps))
+    peaks, waiting = x, [axis for axis in natural_order(x) if axis > 1]
+    if not call.wants(1) and _is_separable(axes, waiting[-1] == natural_order(x)[-1]):
+        *first, last = waiting
+        peaks, waiting = call.reusable(_peaks(call, x, axes, first)), [last]
+    largest = _peaks(call, peaks, axes, waiting)
 
     def position(at: Indices) -> Expr:
         window = Window.at(at[2:], axes)

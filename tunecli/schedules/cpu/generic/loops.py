@@ -9,10 +9,13 @@ from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT, Apply, Load, Nest, Reduce
 from tunecli.schedules.cpu.generic.plan import Loop, Plan, power_of_two_up_to
 from tunecli.schedules.cpu.generic.vectors import VectorScope
+from tunecli.schedules.indexing import ceil_div
 from tunecli.sizes import typical
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _LONGEST_KEPT_ROW = 1 << 18
+_MOST_ROW_VECTORS = 16
+_MOST_ROW_NODES = 400
 _FAR_APART = 1024
 _VECTORS_AHEAD = 4
 
@@ -33,6 +36,21 @@ def keepable_bodies(nest: Nest, plan: Plan) -> list[int]:
     ]
 
 
+def _fits_registers(nest: Nest, plan: Plan) -> bool:
+    """Whether all reductions are along one short row, whose vectors can then be spelt out."""
+    reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
+    if not reductions or nest.ordered or nest.overwrites or plan.vector is None:
+        return False
+    extent = nest.extents[plan.vector]
+    return (
+        all(node.axes == (plan.vector,) for node in reductions)
+        and len(nest.row_axes) == nest.rank - 1
+        and isinstance(extent, int)
+        and extent <= _MOST_ROW_VECTORS * plan.lanes
+        and ceil_div(extent, plan.lanes) * len(nest.nodes) <= _MOST_ROW_NODES
+    )
+
+
 def emit_share(
     k: CpuKernel, task: Generic, nest: Nest, plan: Plan, keep: bool, item: Value, items: Value
 ) -> None:
@@ -48,7 +66,9 @@ def emit_item(
     k: CpuKernel, task: Generic, nest: Nest, plan: Plan, keep: bool, item: Value, chunks: Index
 ) -> None:
     scope = VectorScope(k, task, nest, plan)
-    if keep and plan.vector is not None:
+    if keep and _fits_registers(nest, plan):
+        scope.row = {}
+    elif keep and plan.vector is not None:
         length, bodies = nest.extents[plan.vector], keepable_bodies(nest, plan)
         scope.kept = {at: k.thread_scratch(length, nest.nodes[at].dtype) for at in bodies}
     chunk, rest = item % chunks, item // chunks
@@ -60,6 +80,10 @@ def emit_item(
         firsts = {}
         for depth, loop in enumerate(plan.loops, 1):
             scope.hoist(nest.value, nest.index)
+            if scope.row is not None and loop.axis == plan.vector:
+                for _, vector in scope.row_vectors(loop.axis):
+                    vector.write()
+                return
             if loop.axis in fixed:
                 step = fixed[loop.axis]
             elif depth == plan.shared and chunks != 1:

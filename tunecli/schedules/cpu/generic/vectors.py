@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Self
 
@@ -36,6 +36,19 @@ class VectorScope(Scope):
         self.width = 1
         self.kept: Mapping[int, Pointer] = {}
         """Bodies of reductions that the output needs again, with the rows that hold them."""
+        self.row: dict[int, dict[int, Value]] | None = None
+        """Where a row stays in registers: the values so far of each of its vectors."""
+
+    def row_vectors(self, axis: int) -> Iterator[tuple[int, Self]]:
+        """A scope for each vector of the row, with how many of its lanes the one before had."""
+        assert self.row is not None
+        extent = self.nest.extents[axis]
+        width = power_of_two_up_to(min(extent, self.plan.lanes))
+        for wanted in range(0, extent, width):
+            first = min(wanted, extent - width)
+            inner = self.across_lanes(axis, first, width)
+            inner.values = self.row[first] = self.row.get(first, {}) | inner.values
+            yield wanted - first, inner
 
     def across_lanes(self, axis: int, first: Position, width: int) -> Self:
         inner = self.bind({axis: first})
@@ -151,7 +164,21 @@ class VectorScope(Scope):
     def reduce(self, at: int, node: Reduce) -> Value:
         if self.vector in self.nest.free[at]:
             return self._reduce_each_lane(node)
-        return self._reduce_across_lanes(node)
+        return self._reduce_across_lanes(node) if self.row is None else self._reduce_row(node)
+
+    def _reduce_row(self, node: Reduce) -> Value:
+        k, terms = self.k, []
+        for repeated, scope in self.row_vectors(node.axes[0]):
+            term = k.broadcast(scope.value(node.body), scope.width)
+            if repeated:
+                term = k.select(k.lane_mask(repeated, scope.width), self.start(node), term)
+            terms.append(term)
+        combine = functools.partial(functions.combine, k, node.function)
+        if node.function == "peak":
+            terms = [combine(self.start(node, term.type.lanes), term) for term in terms]
+        while len(terms) > 1:
+            terms = [*terms[2:], combine(*terms[:2])]
+        return k.fold_lanes(terms[0], combine)
 
     def _add(self, node: Reduce, total: Variable, value: Value) -> None:
         total.set(functions.combine(self.k, node.function, total.get(), value))
