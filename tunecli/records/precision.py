@@ -8,6 +8,7 @@ from statistics import median
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tunecli.records.noise import beats
 
@@ -55,8 +56,6 @@ class Variant(Struct, frozen=True, kw_only=True, tag="variant"):
     times_s: _Times = ()
     float32_times_s: _Times = ()
     """Samples at equal positions were timed next to each other."""
-    savings_s: dict[str, Annotated[float, Meta(gt=-1e9, lt=1e9)]] = {}
-    """For a variant of one format: each layer's gain over float32, conversions included."""
     run_s: float = 0.0
     elapsed_s: float = 0.0
 
@@ -73,12 +72,30 @@ class Variant(Struct, frozen=True, kw_only=True, tag="variant"):
         return median(old / new for old, new in pairs) if pairs else None
 
 
+class ComparedVariant(Struct, frozen=True, omit_defaults=True):
+    formats: Formats
+    times_s: _Times
+    savings_s: dict[str, Annotated[float, Meta(gt=-1e9, lt=1e9)]] = {}
+    """For a variant of one format: each layer's gain over float32, conversions included."""
+
+
+class VariantTimes(Struct, frozen=True, kw_only=True, tag="variant_times"):
+    """Several variants timed in turn with each other. These times replace their earlier ones."""
+
+    variants: tuple[ComparedVariant, ...]
+    float32_times_s: _Times
+    final: bool
+    """Whether they are the contenders for the choice."""
+    run_s: float = 0.0
+    elapsed_s: float = 0.0
+
+
 class PrecisionChoice(Struct, frozen=True, kw_only=True, tag="precision"):
     formats: Formats
     elapsed_s: float = 0.0
 
 
-PrecisionEvent: TypeAlias = LayerList | Sensitivity | Variant | PrecisionChoice
+PrecisionEvent: TypeAlias = LayerList | Sensitivity | Variant | VariantTimes | PrecisionChoice
 
 
 @dataclass(frozen=True)
@@ -124,6 +141,9 @@ class PrecisionState:
         self.layers: LayerList | None = None
         self.sensitivities: list[Sensitivity] = []
         self.variants: list[Variant] = []
+        self.savings_s: dict[tuple[str, str], float] = {}
+        """By layer and format."""
+        self.has_final_times = False
         self.choice: PrecisionChoice | None = None
 
     def add(self, event: object) -> None:
@@ -133,8 +153,21 @@ class PrecisionState:
             self.sensitivities.append(event)
         elif isinstance(event, Variant):
             self.variants.append(event)
+        elif isinstance(event, VariantTimes):
+            self._add_times(event)
         elif isinstance(event, PrecisionChoice):
             self.choice = event
+
+    def _add_times(self, event: VariantTimes) -> None:
+        for timed in event.variants:
+            times = {"times_s": timed.times_s, "float32_times_s": event.float32_times_s}
+            self.variants = [
+                replace(one, **times) if one.formats == timed.formats else one
+                for one in self.variants
+            ]
+            for layer, saving_s in timed.savings_s.items():
+                self.savings_s[layer, timed.formats.get(layer, FLOAT32)] = saving_s
+        self.has_final_times |= event.final
 
     def variant(self, formats: Formats) -> Variant | None:
         return next((one for one in self.variants if one.formats == formats), None)
@@ -163,20 +196,8 @@ class PrecisionState:
             for layer in one.layers
         }
 
-    def layer_savings_s(self) -> dict[tuple[str, str], float]:
-        """By layer and format."""
-        return {
-            (layer, variant.formats.get(layer, FLOAT32)): saving_s
-            for variant in self.variants
-            for layer, saving_s in variant.savings_s.items()
-        }
-
     def summary(self, max_error: float) -> PrecisionSummary:
-        formats, errors, savings_s = (
-            self.chosen(max_error),
-            self.layer_errors(),
-            self.layer_savings_s(),
-        )
+        formats, errors = self.chosen(max_error), self.layer_errors()
         layers = self._every_layer(formats)
         times_s = [time_s for one in self.variants for time_s in one.float32_times_s]
         float32_s = median(times_s) if times_s else None
@@ -190,7 +211,7 @@ class PrecisionState:
             reason=None if formats else self._why_float32(max_error),
             float32_s=float32_s,
             by_layer=tuple(
-                LayerSummary(*pair, errors.get(pair), savings_s.get(pair))
+                LayerSummary(*pair, errors.get(pair), self.savings_s.get(pair))
                 for pair in layers.items()
             ),
             variants=tuple(

@@ -19,6 +19,7 @@ from tunecli.records.precision import (
     PrecisionSummary,
     Sensitivity,
     Variant,
+    VariantTimes,
 )
 from tunecli.records.reader import read_records
 from tunecli.records.task_state import TaskState, TaskStates
@@ -269,7 +270,7 @@ class _Tally:
         elif isinstance(event, ModelTiming):
             self._model = event
             self._profile_s["model"] = self._profile_s.get("model", 0.0) + event.run_s
-        elif isinstance(event, LayerList | Sensitivity | Variant):
+        elif isinstance(event, LayerList | Sensitivity | Variant | VariantTimes):
             self._profile_s["precision"] = self._profile_s.get("precision", 0.0) + event.run_s
         elif isinstance(event, TaskList):
             self._run = event.applied_to(self._run)

@@ -7,7 +7,14 @@ import time
 import numpy as np
 import pytest
 
-from tunecli.records.precision import LayerList, PrecisionState, Sensitivity, Variant
+from tunecli.records.precision import (
+    ComparedVariant,
+    LayerList,
+    PrecisionState,
+    Sensitivity,
+    Variant,
+    VariantTimes,
+)
 from tunecli.tuning.precision.chooser import Chooser
 
 
@@ -23,7 +30,7 @@ class MadeUp:
             self.errors |= {(name, "int8"): error, (name, "int16"): error / 30}
             self.savings_s |= {(name, "int8"): 0.7 * time_s, (name, "int16"): 0.4 * time_s}
         self.float32_s, self.power, self.unseen = 3.0 * layers, power, unseen
-        self.events = []
+        self.events, self.luck = [], lambda formats: 1.0
         self.state = PrecisionState()
         formats = dict.fromkeys(self.names, ("int16", "int8"))
         self.state.add(
@@ -36,17 +43,32 @@ class MadeUp:
     def saving_s(self, formats):
         return sum(self.savings_s[pair] for pair in formats.items())
 
-    def measure(self, formats, by_layer):
-        savings_s = {layer: self.savings_s[layer, name] for layer, name in formats.items()}
+    def times_s(self, formats):
+        return (self.float32_s - self.saving_s(formats),) * 7
+
+    def measure(self, formats):
         return self.record(
             Variant(
                 formats=formats,
                 error=self.error(formats),
                 held_out_error=self.unseen * self.error(formats),
-                times_s=(self.float32_s - self.saving_s(formats),) * 7,
-                float32_times_s=(self.float32_s,) * 7,
-                savings_s=savings_s if by_layer else {},
+                times_s=tuple(self.luck(formats) * one for one in self.times_s(formats)),
+                float32_times_s=self.times_s({}),
             )
+        )
+
+    def compare(self, variants, by_layer):
+        timed = tuple(
+            ComparedVariant(
+                formats,
+                self.times_s(formats),
+                {pair[0]: self.savings_s[pair] for pair in formats.items() if by_layer},
+            )
+            for formats in variants
+        )
+        float32_times_s = self.times_s({})
+        self.record(
+            VariantTimes(variants=timed, float32_times_s=float32_times_s, final=not by_layer)
         )
 
     def probe(self, name, layers, samples):
@@ -95,6 +117,12 @@ def test_a_layer_that_overflows_is_never_lowered():
 def test_the_samples_kept_aside_can_reject_a_choice():
     model = MadeUp(unseen=1.6)
     assert 0.005 < 1.6 * model.error(model.choose(0.012)) <= 0.012
+
+
+def test_a_lucky_first_timing_does_not_decide():
+    steady, lucky = MadeUp(), MadeUp()
+    lucky.luck = lambda formats: 1.0 if "int8" in formats.values() else 0.5
+    assert lucky.choose(0.012) == steady.choose(0.012)
 
 
 def test_nothing_is_lowered_for_no_error_or_for_no_gain():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +27,8 @@ def feeds(count, seed=0):
 
 
 def simulate(monkeypatch):
-    machine, call, measure = (
-        SimulatedMachine(monkeypatch),
-        SimulatedMachine.call,
-        bench.Bench.measure,
-    )
+    machine, call = SimulatedMachine(monkeypatch), SimulatedMachine.call
+    real_measure, compare = bench.Bench.measure, bench.Bench.compare
 
     def in_process(function, arguments, deadline, keep=False):
         if not function.endswith(":serve"):
@@ -38,16 +36,19 @@ def simulate(monkeypatch):
         machine.now += 1
         return bench.serve(*arguments) if machine.now < deadline else None
 
-    def made_up_times(self, formats, by_layer):
-        savings_s = {layer: SAVINGS_S[name] for layer, name in formats.items()}
-        measured = measure(self, formats, by_layer)
-        assert measured.savings_s.keys() == (formats.keys() if by_layer else set())
+    def made_up(timing):
+        savings_s = {layer: SAVINGS_S[name] for layer, name in timing.formats.items()}
         times_s = (1 - sum(savings_s.values()),) * 7
-        results = measured.results, measured.held_out_results
-        return bench.Measured(*results, times_s, (1.0,) * 7, savings_s if by_layer else {})
+        by_layer = {layer: savings_s[layer] for layer in timing.savings_s}
+        return bench.Timing(timing.formats, times_s, (1.0,) * 7, by_layer)
+
+    def measure(*arguments):
+        measured = real_measure(*arguments)
+        return replace(measured, timing=made_up(measured.timing))
 
     monkeypatch.setattr(bench, "_bench", None)
-    monkeypatch.setattr(bench.Bench, "measure", made_up_times)
+    monkeypatch.setattr(bench.Bench, "measure", measure)
+    monkeypatch.setattr(bench.Bench, "compare", lambda *given: [*map(made_up, compare(*given))])
     machine.call = in_process
     return machine
 
@@ -108,7 +109,7 @@ def test_a_killed_run_goes_on_to_the_same_choice_with_the_same_samples(tuned, mo
     folder, summary = tuned
     simulate(monkeypatch)
     lines = (folder / "run.jsonl").read_text().splitlines(keepends=True)
-    Path("cut.jsonl").write_text("".join(lines[:5]))
+    Path("cut.jsonl").write_text("".join(lines[:6]))
     assert not tunecli.report("cut.jsonl").precision.finished
     with pytest.raises(tunecli.TunecliError, match="needs the samples that it began with"):
         tunecli.resume("cut.jsonl", samples=feeds(18, seed=1))

@@ -3,10 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
-from typing import Any
+from statistics import fmean, median
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -18,8 +19,9 @@ from tunecli.errors import InputError, TunecliError
 from tunecli.graph.precision.calibration import Calibration
 from tunecli.graph.precision.formats import paying_formats
 from tunecli.graph.precision.layers import Layers
-from tunecli.graph.program import Buffer, IfStep, Program, Slot
+from tunecli.graph.program import Buffer, IfStep, KernelStep, Program, Slot
 from tunecli.measure.timing import time_in_turn
+from tunecli.ops.task import Task
 from tunecli.records.precision import Formats, LayerList
 from tunecli.runtime.model import Model
 from tunecli.targets.target import Target
@@ -33,9 +35,13 @@ _ERROR_S = 1.2
 """About how long the samples of one variant may run, which decides how many are used."""
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
 _TIMED_SAMPLES = 4
-_TIMING_S = 0.6
-_LEAST_ROUNDS = 7
+_FIRST_TIMING_S, _COMPARING_S = 0.3, 2.5
+_LEAST_FIRST_ROUNDS, _LEAST_ROUNDS = 5, 8
+_MOST_WEIGHT_BYTES = 1 << 30
 _SWITCHES = "tunecli.switches"
+
+_LayerTimes: TypeAlias = dict[str | None, float]
+"""None has the steps after the last layer."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +60,28 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Timing:
+    formats: Formats
+    times_s: tuple[float, ...]
+    float32_times_s: tuple[float, ...]
+    savings_s: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Measured:
     """A result for each sample, which is its gaps or its whole outputs, and the times."""
 
     results: list[Any]
     held_out_results: list[Any]
-    times_s: tuple[float, ...]
-    float32_times_s: tuple[float, ...]
-    savings_s: dict[str, float]
+    timing: Timing
 
 
 class Bench:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._built: KernelCache = {}
-        self._layers = Layers(job.loader(job.target), job.target)
+        self._program = job.loader(job.target)
+        self._layers = Layers(self._program, job.target)
         self._float32 = self._variant({}, {})
         self._switched: dict[str, Model] = {}
         self._samples, self._held_out = self._divided_samples()
@@ -82,22 +95,43 @@ class Bench:
     def layers(self) -> LayerList:
         return self._listed
 
-    def measure(self, formats: Formats, by_layer: bool) -> Measured:
+    def measure(self, formats: Formats) -> Measured:
         with self._variant(formats, self._calibration) as model:
             results, held_out = (
                 [self._result(model, sample) for sample in samples]
                 for samples in (self._samples, self._held_out)
             )
-            old, new = self._in_turn(self._time, model)
-            savings_s = self._savings(model, formats) if by_layer else {}
-        return Measured(results, held_out, new, old, savings_s)
+            old, new = self._in_turn(self._time, [model], _FIRST_TIMING_S, _LEAST_FIRST_ROUNDS)
+        return Measured(results, held_out, Timing(formats, new, old, {}))
+
+    def compare(self, variants: Sequence[Formats], by_layer: bool) -> list[Timing]:
+        """Time them in turn with each other: the first ones, as far as memory allows."""
+        self._close_switched()
+        with ExitStack() as stack:
+            models: list[Model] = []
+            for formats in variants:
+                held = sum(model.artifact.weights.size for model in models)
+                if len(models) < 2 or held < _MOST_WEIGHT_BYTES:
+                    models.append(stack.enter_context(self._variant(formats, self._calibration)))
+            sampler = self._layer_times if by_layer else self._time
+            old, *news = self._in_turn(sampler, models, _COMPARING_S, _LEAST_ROUNDS)
+        pairs = zip(variants, news, strict=False)
+        if not by_layer:
+            return [Timing(formats, new, old, {}) for formats, new in pairs]
+        return [
+            Timing(formats, _totals(new), _totals(old), self._savings(formats, old, new))
+            for formats, new in pairs
+        ]
+
+    def _close_switched(self) -> None:
+        while self._switched:
+            self._switched.popitem()[1].close()
 
     def _prepare_probes(self, name: str) -> None:
         """One build serves every probe of a format: an input switches each layer to it."""
         if name in self._switched:
             return
-        while self._switched:
-            self._switched.popitem()[1].close()
+        self._close_switched()
         program, alternatives = self._layers.side_by_side(self._calibration, (name,))
         steps = list(program.steps)
         for place, (layer, index) in enumerate(self._layers.steps.items()):
@@ -172,13 +206,14 @@ class Bench:
         pair = _run(model, sample), self._references[sample.name]
         return pair if self._job.whole_outputs else output_gaps(*pair)
 
-    def _in_turn(self, sampler: Any, model: Model) -> list[tuple[Any, ...]]:
-        """Samples of float32 and of the model."""
-        samplers = [partial(sampler, one, self._timed) for one in (self._float32, model)]
-        taken = time_in_turn(samplers, _TIMING_S)
-        while len(taken[0]) < _LEAST_ROUNDS:
-            more = time_in_turn(samplers, 0)
-            taken = [old + new for old, new in zip(taken, more, strict=True)]
+    def _in_turn(
+        self, sampler: Any, models: Sequence[Model], seconds: float, least_rounds: int
+    ) -> list[tuple[Any, ...]]:
+        """Samples of float32, and then of each model."""
+        samplers = [partial(sampler, one, self._timed) for one in (self._float32, *models)]
+        taken = time_in_turn(samplers, seconds)
+        while len(taken[0]) < least_rounds:
+            taken = [old + new for old, new in zip(taken, time_in_turn(samplers, 0), strict=True)]
         return taken
 
     @staticmethod
@@ -190,10 +225,10 @@ class Bench:
             _run(model, sample)
         return (time.perf_counter() - started) / len(samples)
 
-    def _layer_times(self, model: Model, samples: Sequence[Sample]) -> dict[str, float]:
+    def _layer_times(self, model: Model, samples: Sequence[Sample]) -> _LayerTimes:
         """A layer's time takes in the steps since the last layer, which may convert for it."""
         _run(model, samples[0])
-        times_s: dict[str, float] = defaultdict(float)
+        times_s: _LayerTimes = defaultdict(float)
         for sample in samples:
             waiting_s = 0.0
             for step in model.profile(sample.feed):
@@ -201,11 +236,28 @@ class Bench:
                 if step.label in self._layers.steps:
                     times_s[step.label] += waiting_s
                     waiting_s = 0.0
+            times_s[None] += waiting_s
         return times_s
 
-    def _savings(self, model: Model, formats: Formats) -> dict[str, float]:
-        rounds = list(zip(*self._in_turn(self._layer_times, model), strict=True))
-        return {layer: median(old[layer] - new[layer] for old, new in rounds) for layer in formats}
+    def _savings(
+        self, formats: Formats, old: Sequence[_LayerTimes], new: Sequence[_LayerTimes]
+    ) -> dict[str, float]:
+        """Equal layers are timed as one, so that noise does not give them different formats."""
+        equal: dict[Task, list[str]] = defaultdict(list)
+        for layer in formats:
+            step = self._program.steps[self._layers.steps[layer]]
+            assert isinstance(step, KernelStep)
+            equal[step.task].append(layer)
+        savings_s: dict[str, float] = {}
+        for layers in equal.values():
+            rounds = zip(old, new, strict=True)
+            gains = (fmean(before[one] - after[one] for one in layers) for before, after in rounds)
+            savings_s |= dict.fromkeys(layers, median(gains))
+        return savings_s
+
+
+def _totals(rounds: Sequence[_LayerTimes]) -> tuple[float, ...]:
+    return tuple(sum(times_s.values()) for times_s in rounds)
 
 
 def _run(model: Model, sample: Sample) -> list[Any]:

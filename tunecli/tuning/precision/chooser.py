@@ -1,8 +1,9 @@
 """The search for the fastest variant of a model that is within an error.
 
-1. Measure the model with each format wherever it applies. That gives each layer's savings.
+1. Measure the model with each format wherever it applies, and time those variants by layer.
 2. Probe the error that each layer causes in the formats that matter.
 3. Take the trades that the error pays for, measure the result, and correct the aim.
+4. Time the contenders in turn with each other.
 
 Whatever the log already has is not measured again, so a resumed search retraces its steps.
 """
@@ -10,6 +11,7 @@ Whatever the log already has is not measured again, so a resumed search retraces
 import math
 import time
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from statistics import median
 from typing import Protocol
 
@@ -22,9 +24,12 @@ _NEGLIGIBLE = 1 / 3
 """A format with this share of the error in all layers adds a ninth to the squared error."""
 _PROBING_SHARE = 0.4
 _FEWEST_PROBES = 6
-_PROBE_SAMPLES = 2, 8
+_PROBE_SAMPLES = 2, 4
 _ATTEMPTS = 6
 _AIM, _CLOSE_ENOUGH = 0.97, 0.92
+_FEWEST_FINALISTS = 4
+_FINAL_ROUND_S = 0.25
+"""About how long one call of every finalist may take together."""
 _OTHER_ERRORS = (2.0, 0.5, 4.0, 0.25)
 """Times the run's own: what else is measured in spare time, for `compile --max-error`."""
 
@@ -32,7 +37,9 @@ _OTHER_ERRORS = (2.0, 0.5, 4.0, 0.25)
 class Measurements(Protocol):
     """Each adds what it measures to the state, and raises once the time is up."""
 
-    def measure(self, formats: Formats, by_layer: bool) -> Variant: ...
+    def measure(self, formats: Formats) -> Variant: ...
+
+    def compare(self, variants: Sequence[Formats], by_layer: bool) -> None: ...
 
     def probe(self, name: str, layers: Sequence[str], samples: int) -> bool:
         """Whether it could be measured."""
@@ -48,7 +55,7 @@ class Chooser:
         self._max_error, self._aim = max_error, aim
         self._open, self._samples = state.layers.formats, state.layers.samples
         self._uniform: dict[str, Variant] = {}
-        self._probed: set[str] = set()
+        self._probed: set[tuple[str, str]] = set()
 
     def search(self) -> None:
         halfway = (time.monotonic() + self._aim) / 2
@@ -57,14 +64,20 @@ class Chooser:
             accurate = any(self._is_negligible(one) for one in self._uniform.values())
             if not accurate or time.monotonic() < halfway:
                 formats = {layer: name for layer, offered in self._open.items() if name in offered}
-                self._uniform[name] = self._measured(formats, by_layer=True)
-        self._probe(name for name, one in self._uniform.items() if not self._is_negligible(one))
+                self._uniform[name] = self._measured(formats)
+        timed = [one.formats for one in self._uniform.values() if one.times_s]
+        if timed and not self._state.savings_s:
+            self._measurements.compare(timed, by_layer=True)
+        self._probe(pair for pair in self._state.savings_s if self._matters(*pair))
         self._approach(self._max_error, _ATTEMPTS)
-        if self._has_time():
-            self._probe(self._state.fastest_within(self._max_error).values())
         for factor in _OTHER_ERRORS:
             if self._has_time():
                 self._approach(factor * self._max_error, 1)
+        if not self._state.has_final_times and (finalists := self._finalists()):
+            self._measurements.compare(finalists, by_layer=False)
+        if self._has_time():
+            # The report shows them.
+            self._probe(self._state.fastest_within(self._max_error).items())
 
     def _has_time(self) -> bool:
         return time.monotonic() < self._aim
@@ -72,18 +85,35 @@ class Chooser:
     def _is_negligible(self, variant: Variant) -> bool:
         return variant.bound <= _NEGLIGIBLE * self._max_error
 
-    def _measured(self, formats: Formats, by_layer: bool = False) -> Variant:
-        return self._state.variant(formats) or self._measurements.measure(formats, by_layer)
+    def _matters(self, layer: str, name: str) -> bool:
+        """Whether a layer's error in a format could change the choice."""
+        own, savings_s = self._uniform.get(name), self._state.savings_s
+        if own is None or self._is_negligible(own):
+            return False
+        finer = (other for other, one in self._uniform.items() if one.bound < own.bound)
+        return savings_s[layer, name] > max([0, *(savings_s.get((layer, one), 0) for one in finer)])
 
-    def _probe(self, names: Iterable[str]) -> None:
+    def _measured(self, formats: Formats) -> Variant:
+        return self._state.variant(formats) or self._measurements.measure(formats)
+
+    def _finalists(self) -> list[Formats]:
+        """Those within the error, the fastest first, and for a quick model the others too."""
+        timed = [one for one in self._state.variants if one.times_s and one.bound < math.inf]
+        timed.sort(key=lambda one: (one.bound > self._max_error, -(one.speedup or 0)))
+        round_s = accumulate(median(one.times_s) for one in timed)
+        count = max(sum(total_s < _FINAL_ROUND_S for total_s in round_s), _FEWEST_FINALISTS)
+        return [one.formats for one in timed[:count]]
+
+    def _probe(self, pairs: Iterable[tuple[str, str]]) -> None:
         """Layer by layer if the time allows, or else in groups of neighbours."""
-        known, savings_s = self._state.layer_errors(), self._state.layer_savings_s()
-        waiting = {}
-        for name in dict.fromkeys(names):
-            self._probed.add(name)
-            faster = (layer for layer in self._open if savings_s.get((layer, name), 0) > 0)
-            if layers := [layer for layer in faster if (layer, name) not in known]:
-                waiting[name] = layers
+        wanted, known = set(pairs), self._state.layer_errors()
+        self._probed |= wanted
+        missing = wanted - known.keys()
+        waiting = {
+            name: layers
+            for name in self._uniform
+            if (layers := [layer for layer in self._open if (layer, name) in missing])
+        }
         count = sum(map(len, waiting.values()))
         probing_s = _PROBING_SHARE * max(self._aim - time.monotonic(), 0.0)
         for name, layers in waiting.items():
@@ -98,7 +128,7 @@ class Chooser:
 
     def _approach(self, max_error: float, attempts: int) -> None:
         """Measure variants ever nearer to an error, on whichever side of it the last one fell."""
-        trades = Trades(self._layer_errors(), self._state.layer_savings_s())
+        trades = Trades(self._layer_errors(), self._state.savings_s)
         allowance, met, missed = _AIM * max_error, 0.0, math.inf
         for attempt in range(attempts):
             formats, expected = trades.within(allowance)
@@ -120,13 +150,13 @@ class Chooser:
         """Each format's error as a whole, shared out as the probes show, or else evenly."""
         probed = self._state.layer_errors()
         errors: dict[tuple[str, str], float] = {}
-        for name, variant in self._uniform.items():
+        for variant in self._uniform.values():
             each = variant.bound / math.sqrt(len(variant.formats))
             errors |= dict.fromkeys(variant.formats.items(), each)
             own = {
-                pair: one
-                for pair, one in probed.items()
-                if pair[1] == name and name in self._probed
+                pair: probed[pair]
+                for pair in variant.formats.items()
+                if pair in probed and pair in self._probed
             }
             # A class label may come out right on all of the probes' few samples.
             if total := math.hypot(*own.values()):

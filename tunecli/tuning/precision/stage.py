@@ -14,12 +14,14 @@ from tunecli.errors import TunecliError
 from tunecli.measure.protocol import Measurer
 from tunecli.records.limits import Limits
 from tunecli.records.precision import (
+    ComparedVariant,
     Formats,
     LayerList,
     PrecisionChoice,
     PrecisionState,
     Sensitivity,
     Variant,
+    VariantTimes,
 )
 from tunecli.records.types import Failure, Fault, Options
 from tunecli.records.writer import resume_command
@@ -130,22 +132,41 @@ class _Stage:
             return False
         return True
 
-    def measure(self, formats: Formats, by_layer: bool) -> Variant:
+    def measure(self, formats: Formats) -> Variant:
         started = time.monotonic()
         variant = Variant(formats=formats)
-        if measured := self._attempt("measure", formats, by_layer):
+        if measured := self._attempt("measure", formats):
             gaps = self._gaps(measured.results)
             variant = Variant(
                 formats=formats,
                 error=_stored(model_error(gaps)),
                 uncertainty=_stored(uncertainty(gaps)) or 0.0,
                 held_out_error=_stored(model_error(self._gaps(measured.held_out_results))),
-                times_s=tuple(map(significant, measured.times_s)),
-                float32_times_s=tuple(map(significant, measured.float32_times_s)),
-                savings_s={name: significant(one) for name, one in measured.savings_s.items()},
+                times_s=_stored_times(measured.timing.times_s),
+                float32_times_s=_stored_times(measured.timing.float32_times_s),
             )
         self._recorder.record(structs.replace(variant, run_s=_since(started)))
         return variant
+
+    def compare(self, variants: Sequence[Formats], by_layer: bool) -> None:
+        started = time.monotonic()
+        if timings := self._attempt("compare", variants, by_layer):
+            entries = (
+                ComparedVariant(
+                    timing.formats,
+                    _stored_times(timing.times_s),
+                    {name: significant(one) for name, one in timing.savings_s.items()},
+                )
+                for timing in timings
+            )
+            self._recorder.record(
+                VariantTimes(
+                    variants=tuple(entries),
+                    float32_times_s=_stored_times(timings[0].float32_times_s),
+                    final=not by_layer,
+                    run_s=_since(started),
+                )
+            )
 
     def probe(self, name: str, layers: Sequence[str], samples: int) -> bool:
         started = time.monotonic()
@@ -186,6 +207,11 @@ class _Stage:
 
 def _stored(error: float) -> float | None:
     return significant(error) if error < _LARGEST_ERROR else None
+
+
+def _stored_times(times_s: Sequence[float]) -> tuple[float, ...]:
+    # A model that does next to nothing may read as zero on a coarse clock.
+    return tuple(significant(max(time_s, 1e-9)) for time_s in times_s)
 
 
 def _since(started: float) -> float:
