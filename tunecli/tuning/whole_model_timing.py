@@ -167,11 +167,17 @@ def _disagreement(
     tasks = {step.task for step in program.kernels()}
     dtypes = {operand.dtype for task in tasks for operand in task.inputs + task.outputs}
     rtol = max(filter(None, map(_NARROW_TOLERANCES.get, dtypes)), default=None)
-    untuned, *others = map(timer.outputs, config_sets)
+    untuned, again, *others = map(timer.outputs, [config_sets[0], *config_sets])
+    # Integer outputs are left out, as rounding may rightly move an arg-max between near ties. So
+    # are those that a random operator changes in every run.
+    judged = [
+        place
+        for place, expected in enumerate(untuned)
+        if is_floating(expected) and agreement(again[place], expected, rtol).matches
+    ]
     for outputs in others:
-        for got, expected in zip(outputs, untuned, strict=True):
-            # Integer outputs are left out: rounding may rightly move an arg-max between near ties.
-            if is_floating(expected) and not (gap := agreement(got, expected, rtol)).matches:
+        for place in judged:
+            if not (gap := agreement(outputs[place], untuned[place], rtol)).matches:
                 return Failure(
                     "model",
                     "the tuned model's output differs from the untuned one's by "
