@@ -174,6 +174,10 @@ class ModelFile:
         for offset, nbytes, checksum in set(variant.sections.values()):
             if xxhash.xxh3_128_hexdigest(self._weights[offset : offset + nbytes].data) != checksum:
                 raise _damaged(self._path, "the checksum of its weights is wrong")
+        if self._pages is not None:
+            # Checking them mapped every page, and runs may never read most of an embedding table.
+            with suppress(OSError):
+                self._pages.madvise(mmap.MADV_DONTNEED)
         return artifact
 
     def artifacts(self) -> list[Artifact]:

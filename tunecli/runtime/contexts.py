@@ -16,8 +16,11 @@ from tunecli.targets.forks import after_fork
 
 _CROWD_LASTS_S = 0.02
 """A caller that is between two calls still counts for this long."""
-_PATIENCE_S = 0.005
-"""A running thread may take a free core ahead of a sleeping one that has waited less than this."""
+_PATIENCE_S = 0.03
+"""A running thread may take a free core ahead of a sleeping one that has waited less than this.
+
+On a busy machine, handing the core over after every call leaves it unused for half the time.
+"""
 
 
 class CpuContext:
