@@ -47,6 +47,7 @@ def simulate(monkeypatch):
         return replace(measured, timing=made_up(measured.timing))
 
     monkeypatch.setattr(bench, "_bench", None)
+    monkeypatch.setattr(bench, "_BURST_S", 0)
     monkeypatch.setattr(bench.Bench, "measure", measure)
     monkeypatch.setattr(bench.Bench, "compare", lambda *given: [*map(made_up, compare(*given))])
     machine.call = in_process

@@ -1,13 +1,14 @@
 """Builds and measures a model's variants. This runs in a worker, which keeps it between calls."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, median
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -35,13 +36,14 @@ _ERROR_S = 1.2
 """About how long the samples of one variant may run, which decides how many are used."""
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
 _TIMED_SAMPLES = 4
-_FIRST_TIMING_S, _COMPARING_S = 0.3, 2.5
-_LEAST_FIRST_ROUNDS, _LEAST_ROUNDS = 5, 8
+_BURST_S = 0.07
+_FIRST_ROUNDS, _ROUNDS = 3, 6
 _MOST_WEIGHT_BYTES = 1 << 30
 _SWITCHES = "tunecli.switches"
 
 _LayerTimes: TypeAlias = dict[str | None, float]
 """None has the steps after the last layer."""
+_Timed = TypeVar("_Timed")
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class Bench:
                 [self._result(model, sample) for sample in samples]
                 for samples in (self._samples, self._held_out)
             )
-            old, new = self._in_turn(self._time, [model], _FIRST_TIMING_S, _LEAST_FIRST_ROUNDS)
+            old, new = self._in_turn(self._time, [model], _FIRST_ROUNDS)
         return Measured(results, held_out, Timing(formats, new, old, {}))
 
     def compare(self, variants: Sequence[Formats], by_layer: bool) -> list[Timing]:
@@ -113,8 +115,8 @@ class Bench:
                 held = sum(model.artifact.weights.size for model in models)
                 if len(models) < 2 or held < _MOST_WEIGHT_BYTES:
                     models.append(stack.enter_context(self._variant(formats, self._calibration)))
-            sampler = self._layer_times if by_layer else self._time
-            old, *news = self._in_turn(sampler, models, _COMPARING_S, _LEAST_ROUNDS)
+            sampler: Any = self._layer_times if by_layer else self._time
+            old, *news = self._in_turn(sampler, models, _ROUNDS)
         pairs = zip(variants, news, strict=False)
         if not by_layer:
             return [Timing(formats, new, old, {}) for formats, new in pairs]
@@ -207,37 +209,42 @@ class Bench:
         return pair if self._job.whole_outputs else output_gaps(*pair)
 
     def _in_turn(
-        self, sampler: Any, models: Sequence[Model], seconds: float, least_rounds: int
-    ) -> list[tuple[Any, ...]]:
+        self,
+        sampler: Callable[[Model, Sequence[Sample]], _Timed],
+        models: Sequence[Model],
+        rounds: int,
+    ) -> list[tuple[_Timed, ...]]:
         """Samples of float32, and then of each model."""
         samplers = [partial(sampler, one, self._timed) for one in (self._float32, *models)]
-        taken = time_in_turn(samplers, seconds)
-        while len(taken[0]) < least_rounds:
-            taken = [old + new for old, new in zip(taken, time_in_turn(samplers, 0), strict=True)]
-        return taken
+        return time_in_turn(samplers, math.inf, most_rounds=rounds)
 
     @staticmethod
     def _time(model: Model, samples: Sequence[Sample]) -> float:
-        # The first call takes the caches and the cores over from the other model.
-        _run(model, samples[0])
-        started = time.perf_counter()
-        for sample in samples:
-            _run(model, sample)
-        return (time.perf_counter() - started) / len(samples)
+        def once() -> float:
+            started = time.perf_counter()
+            for sample in samples:
+                _run(model, sample)
+            return (time.perf_counter() - started) / len(samples)
+
+        return min(_burst(model, samples, once))
 
     def _layer_times(self, model: Model, samples: Sequence[Sample]) -> _LayerTimes:
         """A layer's time takes in the steps since the last layer, which may convert for it."""
-        _run(model, samples[0])
-        times_s: _LayerTimes = defaultdict(float)
-        for sample in samples:
-            waiting_s = 0.0
-            for step in model.profile(sample.feed):
-                waiting_s += step.time_s / len(samples)
-                if step.label in self._layers.steps:
-                    times_s[step.label] += waiting_s
-                    waiting_s = 0.0
-            times_s[None] += waiting_s
-        return times_s
+
+        def once() -> _LayerTimes:
+            times_s: _LayerTimes = dict.fromkeys([None, *self._layers.steps], 0.0)
+            for sample in samples:
+                waiting_s = 0.0
+                for step in model.profile(sample.feed):
+                    waiting_s += step.time_s / len(samples)
+                    if step.label in times_s:
+                        times_s[step.label] += waiting_s
+                        waiting_s = 0.0
+                times_s[None] += waiting_s
+            return times_s
+
+        passes = _burst(model, samples, once)
+        return {layer: min(times_s[layer] for times_s in passes) for layer in passes[0]}
 
     def _savings(
         self, formats: Formats, old: Sequence[_LayerTimes], new: Sequence[_LayerTimes]
@@ -254,6 +261,20 @@ class Bench:
             gains = (fmean(before[one] - after[one] for one in layers) for before, after in rounds)
             savings_s |= dict.fromkeys(layers, median(gains))
         return savings_s
+
+
+def _burst(model: Model, samples: Sequence[Sample], once: Callable[[], _Timed]) -> list[_Timed]:
+    """Timings in a row, of which the least counts.
+
+    After another model's turn it takes some calls for the weights to be back in the caches, and
+    for the system to have moved the woken threads to cores of their own.
+    """
+    end = time.perf_counter() + _BURST_S
+    _run(model, samples[0])
+    timed = [once()]
+    while time.perf_counter() < end:
+        timed.append(once())
+    return timed
 
 
 def _totals(rounds: Sequence[_LayerTimes]) -> tuple[float, ...]:
