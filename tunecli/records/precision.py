@@ -68,8 +68,8 @@ class Variant(Struct, frozen=True, kw_only=True, tag="variant"):
 
     @property
     def speedup(self) -> float | None:
-        pairs = list(zip(self.float32_times_s, self.times_s, strict=False))
-        return median(old / new for old, new in pairs) if pairs else None
+        timed = self.times_s and self.float32_times_s
+        return median(self.float32_times_s) / median(self.times_s) if timed else None
 
 
 class ComparedVariant(Struct, frozen=True, omit_defaults=True):

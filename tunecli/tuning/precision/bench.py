@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -257,9 +257,12 @@ class Bench:
             equal[step.task].append(layer)
         savings_s: dict[str, float] = {}
         for layers in equal.values():
-            rounds = zip(old, new, strict=True)
-            gains = (fmean(before[one] - after[one] for one in layers) for before, after in rounds)
-            savings_s |= dict.fromkeys(layers, median(gains))
+            # A disturbed round can only be too slow.
+            before_s, after_s = (
+                min(fmean(times_s[one] for one in layers) for times_s in rounds)
+                for rounds in (old, new)
+            )
+            savings_s |= dict.fromkeys(layers, before_s - after_s)
         return savings_s
 
 
