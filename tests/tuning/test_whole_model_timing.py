@@ -82,6 +82,14 @@ def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
     assert {(one.default_s, one.tuned_s) for one in result.blocks} == {(11.0, 3.0)}
 
 
+def test_a_sample_of_about_the_right_size_takes_the_place_of_random_inputs(tmp_path):
+    model = layers_model(tmp_path / "m.onnx", (8, 8), rows="n")
+    program = load_program(str(model), None, {"n": "4,64"}, TARGET)
+    feeds = [{"x0": np.ones((rows, 8), np.float32)} for rows in (16, 60, 65)]
+    result = time_finalists(program, TARGET, {}, 0, 0, traffic_bands(program, {"n": "4,64"}), feeds)
+    assert [call.sizes for call in result.by_size] == [{"n": 4}, {"n": 60}]
+
+
 def test_a_config_that_loses_at_the_other_sizes_of_its_band_is_dropped(monkeypatch):
     program = load_program(
         str(layers_model("m.onnx", (8, 8), rows="n")), None, {"n": "4..64"}, TARGET

@@ -94,10 +94,11 @@ def _next_command(summary: TuningSummary) -> str:
     words = ["tunecli", "compile", workload, "--records", summary.log, "-o", f"{name}.tcm"]
     if options.target != "llvm" or options.threads or options.cluster:
         words += ["--target", summary.run.target]
-    if options.input_shapes:
-        words += ["--input-shapes", options.input_shapes]
-    for dimension, size in options.dims.items():
-        words += ["--dim", f"{dimension}={size}"]
+    # The samples' sizes are many, and `compile` finds them in the log.
+    if not options.samples:
+        words += ["--input-shapes", options.input_shapes] if options.input_shapes else []
+        for dimension, size in options.dims.items():
+            words += ["--dim", f"{dimension}={size}"]
     for plugin in options.plugins:
         words += ["--plugin", plugin]
     return shlex.join(words)

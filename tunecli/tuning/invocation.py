@@ -19,6 +19,7 @@ from tunecli.targets.target import CpuTarget
 from tunecli.tuning.budget import Budget
 from tunecli.tuning.finalists import retime_finalists
 from tunecli.tuning.loop import TrialLoop
+from tunecli.tuning.precision.samples import Samples
 from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.recorder import Recorder
 from tunecli.tuning.signals import Interrupted, Stop
@@ -42,6 +43,7 @@ class Invocation:
     """None where there is no whole model to time."""
     choose_precision: Callable[[Recorder, Stop], ProgramLoader | None] | None = None
     """Gives the model in its chosen formats, or None where the run must end without a choice."""
+    samples: Samples | None = None
 
     def run(self, earlier: Iterable[Event] = ()) -> None:
         """Go on from the log's earlier lines to the run's end. Raises Interrupted on a signal."""
@@ -77,7 +79,9 @@ class Invocation:
         searcher = Searcher(STRATEGIES[tuner](options.seed, recorder.faults), recorder.faults)
         tasks = self._restore(searcher, earlier)
         timeable = options.measure and isinstance(self.measurer.target, CpuTarget)
-        stage = ModelStage(loader, run_state.run, tasks) if loader and timeable else None
+        stage = (
+            ModelStage(loader, run_state.run, tasks, self.samples) if loader and timeable else None
+        )
         budget = Budget(recorder, tasks, stage)
         loop = TrialLoop(tasks, searcher, self.measurer, recorder, self.stop)
         reason = loop.run(budget.trials_deadline)

@@ -12,24 +12,29 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tunecli.artifact.plan import Plan
 from tunecli.comparison.example_inputs import example_inputs
 from tunecli.compiler.planner import Planner, default_config
 from tunecli.compiler.ranges import Ranges
+from tunecli.errors import InputError
 from tunecli.graph.program import Program
 from tunecli.measure.timing import time_in_turn
 from tunecli.measure.yardstick import Yardstick
 from tunecli.ops.task import Array, Task
 from tunecli.runtime.cpu import CpuExecutor
+from tunecli.runtime.inputs import bind_inputs
 from tunecli.runtime.model import Model
 from tunecli.schedules.template import Config
 from tunecli.targets.cpu.cores import allowed_cpus, threads_kept_apart
 from tunecli.targets.target import CpuTarget
 from tunecli.tuning.sized_tasks import nearest, ranges_of, sized_tasks
-from tunecli.tuning.traffic import Band
+from tunecli.tuning.traffic import Band, Sizes
 
 Configs: TypeAlias = Mapping[Task, Config]
 """By sized task."""
+Feed: TypeAlias = Mapping[str, Array]
 
+_NEAR = math.log(1.5)
 _MOST_ROUNDS = 200
 _YARDSTICK_S = 2e-3
 _SHORTEST_S = 1e-9
@@ -64,15 +69,20 @@ class ModelTimer:
     So its sum is the mean latency.
     """
 
-    def __init__(self, model: SizedModel, planner: Planner, seed: int) -> None:
+    def __init__(
+        self, model: SizedModel, planner: Planner, seed: int, feeds: Sequence[Feed]
+    ) -> None:
         self._sized, self._planner = model, planner
         self._artifact = planner.artifact(())
         target, rng = model.target, np.random.default_rng(seed)
         self._executor = CpuExecutor(self._artifact, target.threads)
-        self.calls = [
-            (sizes, band.share / len(band.calls)) for band in model.bands for sizes in band.calls
-        ]
-        self._inputs = [example_inputs(self._artifact.plan, rng, sizes) for sizes, _ in self.calls]
+        self.calls: list[tuple[Sizes, float]] = []
+        self._inputs: list[Feed] = []
+        for band in model.bands:
+            for wanted in band.calls:
+                sizes, inputs = _inputs_near(self._artifact.plan, wanted, feeds, rng)
+                self.calls.append((sizes, band.share / len(band.calls)))
+                self._inputs.append(inputs)
         # A small model runs from the caches, so each set of kernels must first take them over.
         self._warm_up = self._artifact.weights.size < 2 * target.l3_bytes
         self._yardstick = Yardstick(target)
@@ -129,7 +139,7 @@ class ModelTimer:
         """Each call's latency, in place of the last axis."""
         return (times_s / self._shares).reshape(*times_s.shape[:-1], len(self.calls), -1).sum(-1)
 
-    def _time(self, model: Model, inputs: Mapping[str, Array]) -> Array:
+    def _time(self, model: Model, inputs: Feed) -> Array:
         if self._warm_up:
             model.run(None, inputs)
         return np.array([step.time_s for step in model.profile(inputs)])
@@ -138,6 +148,21 @@ class ModelTimer:
         stages = self._planner.stages(self._sized.staged(configs))
         artifact = replace(self._artifact, plan=replace(self._artifact.plan, stages=stages))
         return Model(artifact, lambda _: self._executor.restaged(stages))
+
+
+def _inputs_near(
+    plan: Plan, sizes: Sizes, feeds: Sequence[Feed], rng: np.random.Generator
+) -> tuple[Sizes, Feed]:
+    """A sample of about these sizes, if there is one: real data takes the real branches."""
+    near = []
+    for feed in feeds:
+        with suppress(InputError):
+            own = bind_inputs(plan, feed)
+            gap = sum(abs(math.log(max(own[name], 1) / max(sizes[name], 1))) for name in sizes)
+            near += [(gap, own, feed)] * (gap <= _NEAR)
+    if not near:
+        return sizes, example_inputs(plan, rng, sizes)
+    return min(near, key=lambda one: one[0])[1:]
 
 
 def _start_apart(start: Callable[[], Any], threads: int) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tunecli.errors import LogError, TargetError
+from tunecli.errors import LogError, TargetError, TunecliError
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
@@ -25,6 +25,7 @@ from tunecli.targets.parse import target_text
 from tunecli.tuning.invocation import Invocation, update_library
 from tunecli.tuning.options import check_options, measure_options
 from tunecli.tuning.precision.options import Given, given_again
+from tunecli.tuning.precision.samples import Samples
 from tunecli.tuning.precision.stage import precision_stage
 from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
@@ -103,6 +104,7 @@ def resume_run(
                 given = given_again(log, run_state, given_for)
                 loader, state = loader_for(options), run_state.precision
                 choose = precision_stage(options, given, loader, measurer, clock, state)
+            samples = _samples_if_there(options, given_for) if model else None
             recorder = Recorder(writer, run_state, clock, faults, watcher)
             resume = Resume(
                 started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -112,9 +114,23 @@ def resume_run(
             with stop.on_signals():
                 recorder.record(resume)
                 invocation = Invocation(
-                    recorder, measurer, Spaces(measurer.target, faults), stop, model, choose
+                    recorder,
+                    measurer,
+                    Spaces(measurer.target, faults),
+                    stop,
+                    model,
+                    choose,
+                    samples,
                 )
                 invocation.run(_events(log, len(runs)))
+
+
+def _samples_if_there(options: Options, given_for: Callable[[Options], Given]) -> Samples | None:
+    try:
+        return given_for(options).samples
+    except TunecliError as error:
+        _logger.warning("the whole model is timed on random inputs: %s", error)
+        return None
 
 
 def _events(log: Path, run_number: int) -> Iterator[Event]:

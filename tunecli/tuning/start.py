@@ -74,7 +74,7 @@ def start_run(
             for record in reused:
                 recorder.record(record)
             model = loader if run.whole_model else None
-            Invocation(recorder, measurer, spaces, stop, model, choose).run()
+            Invocation(recorder, measurer, spaces, stop, model, choose, given.samples).run()
     return path
 
 

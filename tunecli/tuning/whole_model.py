@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
-from tunecli.ops.task import Task
+from tunecli.ops.task import Array, Task
 from tunecli.records.run_state import RunState
 from tunecli.records.task_state import TaskState
 from tunecli.records.types import Failure, ModelTiming, Run
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
+from tunecli.tuning.precision.samples import Samples
 from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.traffic import CALLS_A_BAND, traffic_bands
 from tunecli.tuning.workload import ProgramLoader
@@ -29,6 +30,7 @@ _CONTENDER = 1.15
 _MOST_CONTENDERS = 3
 _SAMPLES_FOR_CONTENDERS = 60
 """With time for fewer, it all goes to telling whether the tuned model is the faster."""
+_MOST_FEEDS = 24
 _PATIENCE = 20
 """How many times its expected length the stage may take in a run without a time budget."""
 
@@ -38,6 +40,7 @@ class ModelStage:
     loader: ProgramLoader
     run: Run
     tasks: Sequence[TaskProgress]
+    samples: Samples | None
 
     def least_s(self, run_state: RunState) -> float:
         """About what it takes to build the default and the tuned model, and run each a little."""
@@ -76,7 +79,15 @@ class ModelStage:
             for task in self.run.tasks
         }
         dims = self.run.options.dims
-        arguments = (self.loader, measurer.target, finalists, seconds, self.run.seed, dims)
+        arguments = (
+            self.loader,
+            measurer.target,
+            finalists,
+            seconds,
+            self.run.seed,
+            dims,
+            self._feeds(),
+        )
         limit = min(deadline, started + _PATIENCE * wanted_s)
         result = measurer.call(f"{__name__}:{time_model.__name__}", arguments, limit)
         if result is None:
@@ -84,6 +95,12 @@ class ModelStage:
         elif isinstance(result, Failure):
             result = ModelTiming(error=result)
         return replace(result, run_s=round(time.monotonic() - started, 4))
+
+    def _feeds(self) -> list[dict[str, Array]]:
+        """Some samples of every size."""
+        feeds = [sample.feed for sample in self.samples.kept] if self.samples else []
+        feeds.sort(key=lambda feed: sum(array.size for array in feed.values()))
+        return feeds[:: len(feeds) // _MOST_FEEDS + 1]
 
 
 def time_model(
@@ -93,6 +110,7 @@ def time_model(
     seconds: float,
     seed: int,
     dims: Mapping[str, int | str],
+    feeds: Sequence[Mapping[str, Array]],
 ) -> ModelTiming:
     """This runs in the worker, which alone needs the compiler."""
     started = time.monotonic()
@@ -101,7 +119,7 @@ def time_model(
     program = loader(target)
     bands = traffic_bands(program, dims)
     seconds -= time.monotonic() - started
-    return time_finalists(program, target, finalists, seconds, seed, bands)
+    return time_finalists(program, target, finalists, seconds, seed, bands, feeds)
 
 
 def _contenders(state: TaskState) -> Sequence[Config]:

@@ -48,6 +48,7 @@ def time_finalists(
     seconds: float,
     seed: int = 0,
     bands: Sequence[Band] = FIXED,
+    feeds: Sequence[Mapping[str, Array]] = (),
 ) -> ModelTiming:
     """A fixed task's first finalist stays unless it is beaten by more than the noise.
 
@@ -62,7 +63,7 @@ def time_finalists(
         planner.stages(model.staged(model.defaults))
         building_end = start + _BUILDING_SHARE * seconds
         built = _build_finalists(model, planner, finalists, incumbents, building_end)
-        timer = ModelTimer(model, planner, seed)
+        timer = ModelTimer(model, planner, seed, feeds)
     with closing(timer):
         now = time.perf_counter()
         winners = _pick_in_model(timer, built, now + (start + seconds - now) * _FINALISTS_SHARE)
