@@ -25,8 +25,10 @@ TURING, AMPERE, HOPPER = TARGETS = tuple(map(architecture_target, (75, 80, 90)))
 
 
 def buffers_for(task, config, target, inputs, fixed=None):
+    # As a trial has them at the sizes that it only checks.
+    tight = bool(task.symbols)
     packed = packed_inputs(task, config, target, inputs)
-    return {name: GuardedBuffer.holding(values) for name, values in packed.items()} | {
+    return {name: GuardedBuffer.holding(values, tight) for name, values in packed.items()} | {
         one.name: GuardedBuffer(one.shape, one.dtype, writable=True)
         for one in (fixed or task).outputs
     }

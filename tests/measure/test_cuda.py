@@ -13,6 +13,7 @@ from tunecli.measure.device import Binary, WrongAnswerError
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.cuda.gemm import Gemm
 from tunecli.schedules.registry import space_for
+from tunecli.sizes import Symbol
 from tunecli.targets.cuda.devices import detect_target
 from tunecli.targets.cuda.driver import CudaError
 
@@ -58,6 +59,12 @@ def test_a_kernel_is_checked_and_timed_and_leaves_only_its_code_behind(driver, d
     with bind(device, weight_bytes=1 << 30) as kernel:
         assert kernel.sample() > 0
     assert holdings(driver) == before
+
+
+def test_an_open_task_is_checked_at_any_size(device):
+    task = Matmul(Symbol("m").size, 3, 16)
+    sizes = [{"m": rows} for rows in (0, 1, 7)]
+    assert check_kernel(task, space_for(task, AMPERE)[0], AMPERE, device=device, at=sizes)
 
 
 def test_a_yardstick_is_assembled_once_while_candidates_come_and_go(driver, device, monkeypatch):

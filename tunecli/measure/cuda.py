@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from functools import cached_property, partial
 
-from tunecli.measure.buffers import GUARD_BYTES, GuardedBuffer
+from tunecli.artifact.plan import ALIGNMENT
+from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Binary, Device, WrongAnswerError
 from tunecli.measure.emulation import EmulatedDevice
 from tunecli.measure.open_sizes import typical_sizes
@@ -99,8 +100,13 @@ class _Kernel:
         self._launch = partial(gpu.launch, loaded)
         self._scratch = GuardedBuffer((loaded.launches.scratch_bytes,), "uint8", writable=True)
         self._buffers = [*(buffers[one.name] for one in task.inputs + task.outputs), self._scratch]
-        self._starts = [gpu.allocate(buffer.raw.nbytes) for buffer in self._buffers]
-        self._addresses = [start + GUARD_BYTES for start in self._starts]
+        self._starts, self._addresses = [], []
+        for buffer in self._buffers:
+            # On the GPU an array is aligned as a model's would be, wherever it lies on the host.
+            before = buffer.address - buffer.raw.ctypes.data
+            start = gpu.allocate(buffer.raw.nbytes + ALIGNMENT) + -before % ALIGNMENT
+            self._starts.append(start)
+            self._addresses.append(start + before)
         self._constants = [at for at, operand in enumerate(task.inputs) if operand.constant]
 
     def run(self) -> bool:
