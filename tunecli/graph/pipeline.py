@@ -6,6 +6,7 @@ from functools import partial
 from tunecli.graph.exactness import exact_values
 from tunecli.graph.limits import check_memory, check_task_fits
 from tunecli.graph.lowering import lower
+from tunecli.graph.lowering.concatenations import join_concatenations
 from tunecli.graph.lowering.separable import join_separable_convolutions
 from tunecli.graph.nodes import Graph
 from tunecli.graph.passes.activations import recognise_activations
@@ -81,7 +82,7 @@ def prepare(graph: Graph, target: Target) -> Program:
     """The kernels that compute the graph. Raises ModelError if one cannot fit in memory."""
     program = lower(optimise(graph, target), target)
     if isinstance(target, CpuTarget):
-        program = join_separable_convolutions(program)
+        program = join_concatenations(join_separable_convolutions(program))
     for step in program.kernels():
         check_memory(typical(step.task.nbytes), f"The kernel for node {step.label!r}")
     return program

@@ -46,6 +46,8 @@ class KernelStep:
     """The name of the main ONNX node, for profiles and errors."""
     op_types: tuple[str, ...]
     """The ONNX operators that the kernel computes."""
+    unjoined: tuple["KernelStep", ...] = ()
+    """Steps that do the same, for a change of precision that the joined task does not take."""
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import msgspec
 
 from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import BatchMatmul, Matmul
@@ -18,6 +19,7 @@ _CLASSES: tuple[type[Task], ...] = (
     Attention,
     BatchMatmul,
     BlockwiseMatmul,
+    ConcatMatmul,
     Conv,
     Generic,
     Matmul,

@@ -26,7 +26,7 @@ def test_nothing_is_moved_ahead_of_that_product(after):
     assert work(m.check(after(m, y))).total() == 1
 
 
-@pytest.mark.parametrize(("side", "moved"), [(9, True), (3, False)])
+@pytest.mark.parametrize(("side", "moved"), [(10, True), (3, False)])
 def test_a_channel_gate_scales_the_weights_where_they_are_the_smaller(side, moved):
     m = Sketch()
     x = m.input(2, 20, side, side)

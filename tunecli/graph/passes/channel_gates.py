@@ -15,8 +15,8 @@ from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.sizes import typical
 
-_LEAST_PIXELS_FOR_A_COLUMN = 3
-"""The gated weight is written and then packed, so it must be well smaller than the map."""
+_LEAST_PIXELS_FOR_A_COLUMN = 16
+"""The gated weight is written and then packed, which pays only where the map is far larger."""
 
 
 def fuse_channel_gates(graph: Graph) -> None:

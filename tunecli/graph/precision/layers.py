@@ -18,6 +18,7 @@ from tunecli.graph.precision.weights import blockwise_constants, narrow_constant
 from tunecli.graph.program import KernelStep, Program, Slot, Step
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
+from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
 from tunecli.targets.target import Target
@@ -46,7 +47,8 @@ class Layers:
             if not isinstance(step, KernelStep):
                 continue
             stages, buffers = stages_of(step)
-            formats = tuple(one for one in FORMATS if all(self._takes(at, one) for at in stages))
+            products = stages[-1:] if step.unjoined else stages
+            formats = tuple(one for one in FORMATS if all(self._takes(at, one) for at in products))
             if formats:
                 labels[step.label] += 1
                 name = step.label + f"#{labels[step.label]}" * (labels[step.label] > 1)
@@ -159,6 +161,8 @@ class Layers:
         return tuple(steps)
 
     def _narrow(self, stage: KernelStep, precision: str, seen: Statistics | None) -> KernelStep:
+        if isinstance(stage.task, Generic):
+            return stage
         task = narrow_task(stage.task, precision, self._target, calibrated=seen is not None)
         assert task is not None
         arrays: dict[str, Any] = {}

@@ -39,9 +39,12 @@ def with_task(step: KernelStep, task: Task, added: Mapping[str, Slot]) -> Kernel
 
 
 def stages_of(step: KernelStep) -> tuple[list[KernelStep], list[Buffer]]:
-    """A separable block as its convolutions, with the buffers between them. Others stay whole."""
+    """A separable block as its convolutions, with the buffers between them.
+
+    A product that reads the parts of a concatenation is the copy and then the convolution.
+    """
     if not isinstance(step.task, Separable):
-        return [step], []
+        return list(step.unjoined or [step]), []
     slots, stages, buffers = operands_of(step), [], []
     x, (*inner, _) = slots["x"], step.task.stages
     for name, conv in step.task.stages.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
@@ -13,7 +14,7 @@ from tunecli.schedules.cpu.direct_plan import Blocking, demand_of
 from tunecli.schedules.cpu.output import Output, TileOutput
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
 from tunecli.schedules.cpu.tile import Lookahead, Tile, share_of, tile_choices, tile_shape
-from tunecli.schedules.cpu.windows import WindowReader, Windows, windows_of
+from tunecli.schedules.cpu.windows import Reader, WindowReader, Windows, windows_of
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.cpu.dots import FMA, Dot
@@ -94,7 +95,7 @@ def product_knobs(task: Conv | Matmul, target: CpuTarget, spare: int = 0) -> Kno
 def emit_product(
     k: CpuKernel,
     blocking: Blocking,
-    reader: WindowReader,
+    reader: Reader[Any],
     output: TileOutput,
     prefetch: str,
     dot: Dot = FMA,
@@ -127,7 +128,7 @@ class _Place:
 class _Nest:
     k: CpuKernel
     blocking: Blocking
-    reader: WindowReader
+    reader: Reader[Any]
     output: TileOutput
     prefetch: str
     dot: Dot

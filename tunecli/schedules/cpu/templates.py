@@ -7,6 +7,7 @@ from tunecli.schedules.cpu.amx import Amx
 from tunecli.schedules.cpu.attention import DecodingAttention, FusedAttention
 from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
 from tunecli.schedules.cpu.blockwise import Blockwise
+from tunecli.schedules.cpu.concat_matmul import DirectConcat
 from tunecli.schedules.cpu.depthwise import Depthwise
 from tunecli.schedules.cpu.depthwise_interleaved import InterleavedDepthwise
 from tunecli.schedules.cpu.direct import Direct
@@ -17,6 +18,7 @@ from tunecli.schedules.template import Template
 
 TEMPLATES: tuple[Template[Any, Any], ...] = (
     Direct(),
+    DirectConcat(),
     NarrowDirect(),
     Amx(),
     Winograd(),

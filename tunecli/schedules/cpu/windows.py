@@ -6,9 +6,10 @@ A row is an output pixel. Its depth is cut into segments, each a run of evenly s
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Protocol, TypeVar
 
 from tunecli.ir.types import FLOAT32
 from tunecli.ir.values import Index, Pointer, Value
@@ -133,6 +134,16 @@ class Padding:
     word: Value
     counts: Value
     """Whether it adds anything to the sums."""
+
+
+Corners = TypeVar("Corners")
+
+
+class Reader(Protocol[Corners]):
+    """Where the rows of a tile's left operand are."""
+
+    def corners(self, first: Index, rows: int, *, in_one_line: bool, group: Index) -> Corners: ...
+    def segment(self, corners: Corners, number: Value) -> AbstractContextManager[list[Pointer]]: ...
 
 
 class WindowReader:
