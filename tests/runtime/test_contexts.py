@@ -1,3 +1,4 @@
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -22,14 +23,22 @@ def contexts_of(threads, cores):
     return Contexts(CpuExecutor(artifact())._code, 1, threads, cores)
 
 
-def take_later(contexts):
-    """A future for a context, once its thread is waiting for one."""
-    waiting, threads = len(contexts._queue), ThreadPoolExecutor(1)
-    future = threads.submit(contexts.take)
-    threads.shutdown(wait=False)
-    while len(contexts._queue) == waiting and not future.done():
-        threading.Event().wait(0.001)
-    return future
+class Caller:
+    """A thread that has taken a context, or is waiting for one."""
+
+    def __init__(self, contexts):
+        self.contexts, self.thread = contexts, ThreadPoolExecutor(1)
+        waiting = len(contexts._queue)
+        self.taken = self.thread.submit(contexts.take)
+        while len(contexts._queue) <= waiting and not self.taken.done():
+            threading.Event().wait(0.001)
+
+    @property
+    def context(self):
+        return self.taken.result(30)
+
+    def give(self):
+        self.thread.submit(self.contexts.give).result(30)
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -54,25 +63,55 @@ def test_callers_get_the_answers_of_a_lone_one_even_while_the_model_is_closed(th
 def test_callers_run_side_by_side_up_to_the_cores_and_then_wait_in_order(monkeypatch):
     monkeypatch.setattr(module, "_PATIENCE_S", -1)
     contexts = contexts_of(threads=1, cores=2)
-    first, second = contexts.take(), contexts.take()
-    third, fourth = take_later(contexts), take_later(contexts)
-    assert first is not second and not third.done()
-    contexts.give(first)
-    assert third.result(30) is first and not fourth.done()
-    contexts.give(second)
-    assert fourth.result(30) is second
+    first, second, third, fourth = (Caller(contexts) for _ in range(4))
+    assert first.context is not second.context and not third.taken.done()
+    first.give()
+    assert third.context is first.context and not fourth.taken.done()
+    second.give()
+    assert fourth.context is second.context
 
 
 def test_a_crowd_splits_the_cores_and_a_lone_caller_gets_them_back(monkeypatch):
     monkeypatch.setattr(module, "_CROWD_LASTS_S", 1e9)
     contexts = contexts_of(threads=4, cores=4)
-    alone = contexts.take()
-    assert alone.pool.threads == 4
-    waiting = take_later(contexts)
-    contexts.give(alone)
-    shares = [waiting.result(30), contexts.take()]
-    assert [context.pool.threads for context in shares] == [2, 2]
-    for context in shares:
-        contexts.give(context)
+    alone, waiting = Caller(contexts), Caller(contexts)
+    assert alone.context.pool.threads == 4
+    alone.give()
+    assert [waiting.context.pool.threads, contexts.take().pool.threads] == [2, 2]
+    waiting.give()
+    contexts.give()
     monkeypatch.setattr(module, "_CROWD_LASTS_S", -1)
     assert contexts.take().pool.threads == 4
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_an_interrupt_at_any_point_of_a_run_leaves_the_model_usable(warm):
+    feed = {"x": np.ones((5, WIDTH), np.float32), "count": np.array(2)}
+    model, interrupted, points = Model(artifact()), True, 0
+    expected = model.run(None, feed)
+
+    def interrupt_after(calls):
+        remaining = iter(range(calls))
+
+        # Python looks for signals on entering a function and on leaving one that is written in C.
+        def trace(frame, event, argument):
+            ours = "tunecli" in frame.f_code.co_filename
+            if ours and event in ("call", "c_return") and next(remaining, None) is None:
+                raise KeyboardInterrupt
+
+        return trace
+
+    while interrupted:
+        if not warm:
+            model._open().executor.close()
+        points += 1
+        try:
+            sys.setprofile(interrupt_after(points))
+            model.run(None, feed)
+            interrupted = False
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert all(map(np.array_equal, model.run(None, feed), expected))
+    assert points > 10

@@ -53,31 +53,31 @@ class Contexts:
         _all.add(self)
 
     def take(self) -> CpuContext:
-        """It must be given back."""
+        """The calling thread's, until it calls `give`."""
+        caller = threading.get_ident()
         with self._lock:
-            queue = self._queue
-            if self._busy or queue or self._crowd > 1:
-                self._count_callers(len(self._busy) + len(queue) + 1)
-                if not self._free or (queue and time.monotonic() - queue[0][0] > _PATIENCE_S):
+            busy, queue, threads = self._busy, self._queue, self._threads
+            if busy or queue or self._crowd > 1:
+                # Ctrl-C can come between a run and its `give`, and must not cost cores for good.
+                busy.pop(caller, None)
+                self._count_callers(len(busy) + len(queue) + 1)
+                if not self._free() or (queue and time.monotonic() - queue[0][0] > _PATIENCE_S):
                     self._wait_in_turn()
-            threads = min(self._threads, self._cores // self._crowd or 1, self._free)
+                threads = min(threads, self._cores // self._crowd or 1, self._free())
             if self._idle and self._idle[-1].pool.threads == threads:
                 context = self._idle.pop()
             else:
                 context = self._resized(threads)
-            self._free -= threads
-            self._busy.add(context)
+            busy[caller] = context
             return context
 
-    def give(self, context: CpuContext) -> None:
+    def give(self) -> None:
+        """It does nothing where `take` was interrupted, or came before a fork."""
         with self._lock:
-            if context not in self._busy:  # It was taken before a fork.
-                return
             if self._crowd > 1:
                 self._count_callers(len(self._busy) + len(self._queue))
-            self._busy.remove(context)
-            self._idle.append(context)
-            self._free += context.pool.threads
+            if context := self._busy.pop(threading.get_ident(), None):
+                self._idle.append(context)
             if self._queue:
                 self._queue[0][1].notify()
             if self._closing:
@@ -87,20 +87,24 @@ class Contexts:
         """Wait for the runs in progress, join the threads and free the arenas."""
         with self._lock:
             self._closing = True
+            self._busy.pop(threading.get_ident(), None)
             self._all_idle.wait_for(lambda: not self._busy)
             while self._idle:
                 self._idle.pop().close()
 
+    def _free(self) -> int:
+        return self._cores - sum([context.pool.threads for context in self._busy.values()])
+
     def _count_callers(self, callers: int) -> None:
         now = time.monotonic()
         if callers >= self._crowd or now - self._crowded_at > _CROWD_LASTS_S:
-            self._crowd, self._crowded_at = callers, now
+            self._crowd, self._crowded_at = max(callers, 1), now
 
     def _wait_in_turn(self) -> None:
         turn = (time.monotonic(), threading.Condition(self._lock))
-        self._queue.append(turn)
         try:
-            turn[1].wait_for(lambda: self._free and self._queue[0] is turn)
+            self._queue.append(turn)
+            turn[1].wait_for(lambda: self._free() and self._queue[0] is turn)
         finally:
             self._queue.remove(turn)
             if self._queue:
@@ -119,9 +123,10 @@ class Contexts:
         self._lock = threading.Lock()
         self._all_idle = threading.Condition(self._lock)
         self._idle: list[CpuContext] = []
-        self._busy: set[CpuContext] = set()
+        self._busy: dict[int, CpuContext] = {}
+        """By thread."""
         self._queue: deque[tuple[float, threading.Condition]] = deque()
-        self._free, self._crowd, self._crowded_at, self._closing = self._cores, 1, 0.0, False
+        self._crowd, self._crowded_at, self._closing = 1, 0.0, False
 
 
 def _release(code: LoadedCode, arenas: Any) -> None:

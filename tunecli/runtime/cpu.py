@@ -66,19 +66,19 @@ class CpuExecutor:
 
     def call(self, inputs: tuple[Any, ...], given: Mapping[str, Any] | None) -> list[Any] | None:
         """All outputs of a plan without fallbacks, or None if the inputs fail any check."""
-        context = self._contexts.take()
         try:
+            context = self._contexts.take()
             return self._frame(context).call(context.pool, inputs, given)
         finally:
-            self._contexts.give(context)
+            self._contexts.give()
 
     @contextmanager
     def context(self) -> Iterator["_Run"]:
-        context = self._contexts.take()
         try:
+            context = self._contexts.take()
             yield _Run(self._frame(context), context.pool)
         finally:
-            self._contexts.give(context)
+            self._contexts.give()
 
     def close(self) -> None:
         """The code is unloaded when the executor is dropped, since a caller may still hold it."""

@@ -89,12 +89,14 @@ class Pool:
 
     def _start_threads(self) -> None:
         state = aligned_zeros(pool_bytes(self.threads))
-        self._state = state.ctypes.data
-        ctypes.CFUNCTYPE(_COUNT, _ADDRESS, _COUNT)(self._library[START])(self._state, self.threads)
-        # The finaliser holds the code and the state until the threads have left them.
-        self._join = weakref.finalize(self, _stop, self._library, state, self._turn, os.getpid())
-        # A daemon thread may be in mid-run when the interpreter exits.
-        self._join.atexit = False
+        # The finaliser holds the code and the state until the threads have left them. It comes
+        # first in case of Ctrl-C, and not at exit, when a daemon thread may be in mid-run.
+        join = weakref.finalize(self, _stop, self._library, state, self._turn, os.getpid())
+        join.atexit = False
+        ctypes.CFUNCTYPE(_COUNT, _ADDRESS, _COUNT)(self._library[START])(
+            state.ctypes.data, self.threads
+        )
+        self._state, self._join = state.ctypes.data, join
 
     def _forget_threads(self) -> None:
         self._turn, self._join = threading.RLock(), None
