@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from tunecli.records.types import End, Options
 from tunecli.reports.text import file_stem, printable, spreadsheet_cell
 
 HOSTILE = '=cmd()[/bold][red]:smile:\x1b]0;title\x07\x9b2J\r\u202e</pre>"><script>x</script>'
+PRECISION_LOG = Path(__file__).parents[1] / "records" / "samples" / "log-v2.jsonl"
 VIEWS = [[], ["--failures"], ["--trial", "3"], ["--json", "--failures", "--trial", "3"]]
 
 
@@ -61,6 +63,15 @@ def test_no_text_becomes_html(log, tmp_path):
     assert printable(HOSTILE) in page.texts
 
 
+def test_the_names_of_layers_and_formats_stay_text(tmp_path):
+    log, page = tmp_path / "run.jsonl", tmp_path / "run.html"
+    hostile = json.dumps(HOSTILE)
+    log.write_text(PRECISION_LOG.read_text().replace('"x1"', hostile).replace('"int16"', hostile))
+    output = tunecli("report", log, "--html", page).stdout
+    assert output.count(printable(HOSTILE)) > 2 and "\x1b" not in output
+    assert "script" not in {tag for tag, _ in Page(page).elements}
+
+
 def test_no_text_becomes_a_formula(log, tmp_path):
     tunecli("report", log, "--csv", tmp_path / "run.csv")
     with open(tmp_path / "run.csv", newline="", encoding="utf-8") as file:
@@ -93,7 +104,9 @@ def places(value):
 
 
 def mutated(rng):
-    if rng.random() < 0.2:
+    if rng.random() < 0.25:
+        records = [json.loads(line) for line in PRECISION_LOG.read_text().splitlines()]
+    elif rng.random() < 0.2:
         forms = (autotvm, old_autotvm, auto_scheduler, meta_schedule)
         records = json.loads(json.dumps([form([1.0, 2.0]) for form in forms]))
     else:

@@ -1,9 +1,11 @@
 from html.parser import HTMLParser
 
 import pytest
+from msgspec.structs import replace
 
 from tests.made_up_logs import TRACEBACK, header, timed, tunecli, whole_run, write_log
 from tunecli.records.summary import summarize
+from tunecli.records.types import SizeTiming
 from tunecli.reports.progress import progress, rank_correlation
 
 
@@ -67,3 +69,11 @@ def test_rank_correlation():
     assert rank_correlation([1, 2, 3, 4, 5], [5, 6, 7, 8, 7]) == pytest.approx(8 / 95**0.5)
     assert rank_correlation([1, 2, 3, 4, 5], [3] * 5) is None
     assert rank_correlation([1, 2], [1, 2]) is None
+
+
+def test_the_page_shows_latency_across_the_sizes(tmp_path):
+    timing = SizeTiming(sizes={"tokens": 48}, share=1.0, default_s=0.002, tuned_s=0.001)
+    records = whole_run()
+    records[-2] = replace(records[-2], by_size=(timing,))
+    tunecli("report", write_log(tmp_path / "run.jsonl", records), "--html", tmp_path / "run.html")
+    assert {"Across the sizes", "tokens=48", "2.00x"} <= set(Page(tmp_path / "run.html").texts)

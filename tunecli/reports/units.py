@@ -87,7 +87,8 @@ def format_error(error: float | None) -> str:
     """A model's relative error, to two figures or more: `0.032%`, `1%`, `17%`."""
     if error is None or not math.isfinite(error):
         return ABSENT
-    return f"{100 * error:.{2 if error < 0.01 else 3}g}%"
+    rounded = float(f"{100 * error:.{2 if error < 0.01 else 3}g}")
+    return f"{rounded:g}%"
 
 
 def format_bytes(count: float) -> str:

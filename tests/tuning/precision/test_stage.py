@@ -106,6 +106,15 @@ def test_compile_takes_the_precision_and_the_sizes_from_the_log(tuned, flags, le
     assert ("stays in float32" in result.stderr) == (least == 0)
 
 
+@pytest.mark.parametrize(
+    ("lost", "message"), [('"low":"', "is damaged"), ('"layers",', "has lost")]
+)
+def test_a_log_without_its_calibration_is_not_compiled(tuned, lost, message):
+    Path("run.jsonl").write_text((tuned[0] / "run.jsonl").read_text().replace(lost, lost + "AAAA"))
+    result = command("compile", tuned[0] / "model.onnx", "--records", "run.jsonl", "-o", "out.tcm")
+    assert result.exit_code == 2 and message in result.stderr
+
+
 def test_a_killed_run_goes_on_to_the_same_choice_with_the_same_samples(tuned, monkeypatch):
     folder, summary = tuned
     simulate(monkeypatch)

@@ -77,6 +77,9 @@ def _run_parts(
     yield map(_baseline_section, comparisons)
     if summary.precision:
         yield precision_section(summary.precision)
+    if sizes := [row(label, *cells) for label, cells in phrases.size_cells(summary)]:
+        headers = ("Whole model at", *map(str.capitalize, phrases.SIZE_HEADERS))
+        yield section("Across the sizes", "Measured on the whole model.", table(headers, sizes))
     heaviest_first = sorted(summary.tasks, key=lambda task: -task.mean_weight * (task.best_s or 0))
     yield _tasks_section(summary, heaviest_first)
     searched = progress(summary)
@@ -110,7 +113,7 @@ def _cards(summary: TuningSummary) -> Iterator[Markup]:
         flops = sum(task.mean_weight * (task.flops or 0) for task in summary.timed_tasks)
         if share := ratio(flops / estimated_s, summary.run.peak_flops):
             note = f"{format_figure(flops / estimated_s / 1e9)} GFLOP/s over the tasks"
-            yield card("Of the machine's peak", format_share(share), note)
+            yield card("Of the float32 peak", format_share(share), note)
     note = f"{summary.counts.failed:,} failed, in {counted(len(summary.tasks), 'task')}"
     yield card("Trials", f"{summary.counts.total:,}", note)
     if summary.elapsed_s is not None:
@@ -128,9 +131,10 @@ def _tasks_section(summary: TuningSummary, tasks: Sequence[TaskSummary]) -> Mark
         return section("Tasks", "", table(("Task", "Trials", "Failed", "Best"), rows))
     if peak_flops := summary.run.peak_flops:
         scale = (
-            f"Speed is set against this machine's measured multiply-add peak, "
+            f"Speed is set against this machine's measured float32 multiply-add peak, "
             f"{format_figure(peak_flops / 1e9)} GFLOP/s. It counts the direct algorithm's "
-            "arithmetic, so Winograd can pass 100%, and a kernel that waits for memory stays low."
+            "arithmetic, so Winograd and narrower formats can pass 100%, and a kernel that waits "
+            "for memory stays low."
         )
     else:
         scale = (
@@ -262,10 +266,11 @@ def _baseline_section(comparison: Comparison) -> Markup:
         for change in comparison.changes
     )
     verdict = phrases.verdict_text(comparison)
+    outcome = "bad" if comparison.regressions else None if comparison.doubt else "good"
     return section(
         "Against the baseline",
         comparison.baseline,
-        tag("p", verdict, class_="bad" if comparison.regressions else "good") if verdict else None,
+        tag("p", verdict, class_=outcome) if verdict else None,
         (tag("p", f"Warning: {warning}.") for warning in comparison.warnings),
         table(("Task", *map(str.capitalize, phrases.CHANGE_HEADERS)), rows),
     )

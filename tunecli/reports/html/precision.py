@@ -14,8 +14,8 @@ from tunecli.reports.precision import (
 )
 from tunecli.reports.units import format_error, format_time
 
-_LEAST_ERROR = 1e-6
-"""Smaller ones sit on the plot's left edge."""
+_LEAST_ERROR, _MOST_ERROR = 1e-6, 1e3
+"""Those beyond sit on the plot's edges."""
 
 
 def precision_section(precision: PrecisionSummary) -> Markup:
@@ -42,7 +42,8 @@ def _choices(precision: PrecisionSummary) -> Content:
     variants, float32_s = precision.variants, precision.float32_s
     if not variants or not float32_s:
         return None
-    errors = [max(one, _LEAST_ERROR) for one in (precision.max_error, *(v.error for v in variants))]
+    errors = [precision.max_error, *(one.error for one in variants)]
+    errors = [min(max(error, _LEAST_ERROR), _MOST_ERROR) for error in errors]
     slowest_s = max(float32_s, *(one.latency_s for one in variants))
     plot = Plot(
         Axis(min(errors) / 2, max(errors) * 2, format_error, logarithmic=True),

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError, LogError, UsageError
@@ -43,9 +44,12 @@ def calibrate(
 
 def decode_calibration(stored: Mapping[str, Any]) -> Calibration:
     try:
-        return msgspec.convert(stored, dict[str, Statistics])
-    except msgspec.ValidationError as error:
+        calibration = msgspec.convert(stored, dict[str, Statistics])
+        if not all(np.isfinite(np.stack(one.arrays())).all() for one in calibration.values()):
+            raise ValueError("a range is not finite")
+    except ValueError as error:
         raise LogError(f"the log's calibration is damaged ({error}); tune again") from error
+    return calibration
 
 
 def chosen_loader(loader: ProgramLoader, state: PrecisionState, formats: Formats) -> ProgramLoader:
