@@ -84,3 +84,26 @@ def test_a_fallback_in_a_body_takes_the_whole_node_and_no_more():
         for flag in FLAGS:
             feeds = {"x": X[:3] ** 2, "c": flag}
             assert_close(ours.run(None, feeds), run_peer(proto, feeds))
+
+
+REPEATS = """s = Shape <start = 1> (x) ones = ConstantOfShape <value = int64[1] {1}> (s)
+    counts = SplitToSequence(n, ones) columns = SplitToSequence <axis = 1> (x, ones)
+    none = SequenceEmpty()
+    parts = Loop (s, "", none) <body = b (int64 i, bool c, seq(float[]) a) => (c, r) {
+        times = SequenceAt(counts, i) column = SequenceAt(columns, i)
+        shape = Concat <axis = 0> (row, times) part = Expand(column, shape)
+        r = SequenceInsert(a, part) }>
+    y = ConcatFromSequence <axis = 1> (parts)"""
+
+
+@pytest.mark.parametrize("length", ["N", 3])
+def test_a_loop_that_fills_a_sequence_only_to_join_it_needs_none(length):
+    proto = model(f"float[8,{length}] x, int64[{length}] n, int64[1] row = {{1}}", REPEATS)
+    check_calls(proto, [{"x": X, "n": np.array(n)} for n in ([2, 0, 3], [1, 7, 1])])
+
+
+def test_a_piece_of_a_split_is_found_when_the_model_runs():
+    body = "s = SplitToSequence(x, sizes) y = SequenceAt(s, i) n = SequenceLength(s)"
+    proto = model("float[8,3] x, int64[N] sizes, int64 i", body, "y, n")
+    calls = [([5, 3], 1), ([1, 2, 5], -2), ([8], 0)]
+    check_calls(proto, [{"x": X, "sizes": np.array(sizes), "i": np.array(i)} for sizes, i in calls])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tunecli.errors import UsageError
 from tunecli.graph.loading.binding import bind_shapes
-from tunecli.graph.loading.input_shapes import parse_dims, parse_input_shapes
+from tunecli.graph.loading.input_shapes import parse_dims, parse_input_shapes, size_range
 
 TOKENS = {"ids": ("batch", "length"), "mask": ("batch", "length")}
 
@@ -38,9 +38,22 @@ def test_nothing_unreadable_is_dropped(text):
 
 def test_dims_are_read():
     assert parse_dims(["batch=1", " n + m = 12 ", "batch=1"]) == {"batch": 1, "n + m": 12}
+    ranges = parse_dims(["a= 1 .. 512", "b=32,1, 8", "c=4..4", "d=any:9,4,9"])
+    assert ranges == {"a": "1..512", "b": "1,8,32", "c": 4, "d": "any:4,9,9"}
 
 
-@pytest.mark.parametrize("texts", [["batch"], ["=1"], ["b="], ["b=-1"], ["b=x"], ["b=1", "b=2"]])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["batch"],
+        ["=1"],
+        ["b="],
+        ["b=-1"],
+        ["b=x"],
+        ["b=1", "b=2"],
+        *([f"b={sizes}"] for sizes in ("9..1", "1..", "1..2..3", "1,,2", "1..9999999999")),
+    ],
+)
 def test_bad_dims_are_refused(texts):
     with pytest.raises(UsageError, match="--dim"):
         parse_dims(texts)
@@ -51,7 +64,7 @@ def test_any_text_gives_shapes_or_a_clear_error(text):
     with contextlib.suppress(UsageError):
         assert all(size >= 0 for shape in parse_input_shapes(text).values() for size in shape)
     with contextlib.suppress(UsageError):
-        assert all(size >= 0 for size in parse_dims([text]).values())
+        assert all(size_range(size).least >= 0 for size in parse_dims([text]).values())
 
 
 @pytest.mark.parametrize(
@@ -67,6 +80,8 @@ def test_a_symbol_is_bound_in_every_input(shapes, dims):
     [
         (TOKENS, {}, {"batch": 1}, r"Axis 1 of the input 'ids'.*--dim length=N or --input-shapes"),
         ({"x": (None, 3)}, {}, {}, r"Axis 0 of the input 'x'.*--input-shapes \"x:\[N,3\]\""),
+        ({"x": ("my batch",)}, {}, {}, "--dim 'my batch=N'"),
+        ({"x": ("?", 3)}, {}, {}, "--dim x:0=N"),
         ({"x": None}, {}, {}, "'x' has no shape.*--input-shapes"),
         (TOKENS, {"idz": (1, 2)}, {}, "Did you mean 'ids'"),
         (TOKENS, {}, {"lenght": 2}, "Did you mean 'length'"),
@@ -91,3 +106,16 @@ def test_a_decoder_may_start_with_an_empty_cache():
 def test_overriding_a_fixed_size_warns(caplog):
     assert bind_shapes({"x": (1, 3)}, {"x": (8, 3)}, {}) == {"x": (8, 3)}
     assert "fixes the input 'x' at [1, 3]" in caplog.text
+
+
+def test_a_placeholder_names_every_axis_that_has_it():
+    declared = {"x": ("?", "?"), "y": ("?",)}
+    assert bind_shapes(declared, {}, {"?": 2, "x:1": 5}) == {"x": (2, 5), "y": (2,)}
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("n + m", 10), ("((n - 1)//2) + 1", 4), ("floor(n/2)*m", 9), ("Max(1, m - n)", 1)],
+)
+def test_an_expression_follows_from_the_other_axes(name, size):
+    assert bind_shapes({"x": (name,), "y": ("n", "m")}, {}, {"n": 7, "m": 3})["x"] == (size,)

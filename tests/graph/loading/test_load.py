@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, parser
 
-from tests.graph.import_harness import CPU, Sketch, checked, work
+from tests.graph.import_harness import CPU, Sketch, check_calls, checked, work
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.loading import functions
 from tunecli.graph.loading.load import load_graph
@@ -244,3 +244,33 @@ def test_a_task_too_large_for_memory_is_refused():
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
     with pytest.raises(ModelError, match=r"matmul_\w+ is too large for memory"):
         prepare(load_graph(model, {"x0": (1 << 36, 8)}), CPU)
+
+
+@pytest.mark.parametrize("op_type", ["Sum", "Mean", "Max"])
+def test_a_node_may_have_hundreds_of_inputs(op_type):
+    m = Sketch()
+    model = m.model(getattr(m, op_type)(*(m.input(1) for _ in range(250))))
+    if op_type == "Sum":
+        check_calls(model, [m.feeds])
+    checked(model, m.feeds)
+
+
+def test_a_model_may_be_bytes_and_says_what_it_declares():
+    m = Sketch()
+    model = m.model(m.Neg(m.feed(m.random(2, 3), ("batch", None))))
+    model.producer_name = "sketch"
+    helper.set_model_props(model, {"rate": "16000"})
+    description = load_graph(model.SerializeToString(), open_axes=True).description
+    assert description.axes["x0"] == ("batch", None)
+    assert (description.producer_name, description.custom_metadata) == ("sketch", {"rate": "16000"})
+    with pytest.raises(ModelError, match="given as bytes is not an ONNX model"):
+        load_graph(b"weights")
+
+
+def test_an_input_with_a_default_is_a_constant_unless_it_is_fed():
+    m = Sketch()
+    model = m.model(m.Mul(m.input(3), gain := m.constant(2.0)))
+    model.graph.input.append(helper.make_tensor_value_info(gain, TensorProto.FLOAT, []))
+    graph = load_graph(model)
+    assert (graph.inputs, list(graph.description.defaults)) == (("x0",), [gain])
+    check_calls(model, [{**m.feeds, gain: np.array(5, np.float32)}], fed=[gain])

@@ -1,36 +1,47 @@
 """If, Loop and Scan with their subgraphs imported."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from onnx import GraphProto, TensorProto
 
 from tunecli.errors import ModelError
+from tunecli.graph.loading.appending import Join, appended_positions, as_tensors
 from tunecli.graph.loading.bodies import closed, is_tensor, obstacles
 from tunecli.graph.loading.emitter import Block, Emitter, reshape
 from tunecli.graph.loading.repetition import Obstacles, Trip, repeat
 from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH, read_size, respelt, set_symbol
+from tunecli.graph.loading.sequences import Sequences
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, unrunnable
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.sizes import MOST_SIZE, Symbol, bounds, symbols_in, typical
 
-Read: TypeAlias = Callable[[GraphProto, Sequence[str]], list[str]]
-"""Adds a subgraph's nodes, on these inputs, to the current block, and gives its outputs."""
+
+@dataclass(frozen=True)
+class Subgraphs:
+    """How the subgraphs of one node are read."""
+
+    read: Callable[[GraphProto, Sequence[str]], list[str]]
+    """Adds a subgraph's nodes, on these inputs, to the current block, and gives its outputs."""
+    most_unrolled_nodes: int
+    sequences: Sequences
+    joins: Mapping[str, Join]
+    """Of the graph that the node is in."""
+
+    def most_unrolled(self, body: GraphProto) -> int:
+        return max(self.most_unrolled_nodes, 0) // (len(body.node) + 1)
 
 
 def import_control_flow(
-    node: Node, emitter: Emitter, read: Read, most_unrolled_nodes: int
+    node: Node, emitter: Emitter, subgraphs: Subgraphs
 ) -> list[str] | Obstacles:
     """The node's outputs, or what sends it to the fallback as it is."""
-    if node.is_a("If"):
-        return _if(node, emitter, read)
     if node.is_a("Scan") and node.opset < 9:
         raise unrunnable(node, " as opset 8 has it")
-    if not node.is_a("Loop", "Scan"):
+    if not node.is_a("If", "Loop", "Scan"):
         return ()
-    most_unrolled = max(most_unrolled_nodes, 0) // (len(node.attributes["body"].node) + 1)
-    return (_loop if node.is_a("Loop") else _scan)(node, emitter, read, most_unrolled)
+    return {"If": _if, "Loop": _loop, "Scan": _scan}[node.op_type](node, emitter, subgraphs)
 
 
 def _one_value(node: Node, emitter: Emitter, position: int) -> str:
@@ -42,17 +53,17 @@ def _one_value(node: Node, emitter: Emitter, position: int) -> str:
     return reshape(emitter, node, value)
 
 
-def _if(node: Node, emitter: Emitter, read: Read) -> list[str] | Obstacles:
+def _if(node: Node, emitter: Emitter, subgraphs: Subgraphs) -> list[str] | Obstacles:
     graph, condition = emitter.graph, _one_value(node, emitter, 0)
     branches = [node.attributes[name] for name in ("then_branch", "else_branch")]
     if condition in graph.constants:
-        return read(branches[not graph.constants[condition].item()], [])
+        return subgraphs.read(branches[not graph.constants[condition].item()], [])
     blocks, results = [emitter.block.inner() for _ in branches], []
     faults: dict[int, str] = {}
     for at, (block, branch) in enumerate(zip(blocks, branches, strict=True)):
         try:
             with emitter.inside(block):
-                results.append(read(branch, []))
+                results.append(subgraphs.read(branch, []))
         except ModelError as error:
             # A branch for other shapes is no fault until it is taken.
             if faults:
@@ -136,7 +147,7 @@ def join_branches(
     return outputs
 
 
-def _loop(node: Node, emitter: Emitter, read: Read, most_unrolled: int) -> list[str] | Obstacles:
+def _loop(node: Node, emitter: Emitter, subgraphs: Subgraphs) -> list[str] | Obstacles:
     body, carried, trips = node.attributes["body"], node.inputs[2:], MOST_SIZE
     if (len(body.input), len(body.output)) != (2 + len(carried), 1 + len(node.outputs)):
         raise ModelError(f"The body of {describe(node)} does not suit its inputs and outputs.")
@@ -147,17 +158,26 @@ def _loop(node: Node, emitter: Emitter, read: Read, most_unrolled: int) -> list[
 
     def step(number: int, values: Sequence[str]) -> Trip:
         # As in ONNX Runtime, the body can end a loop that was given no condition.
-        going, *results = read(
+        going, *results = subgraphs.read(
             body, [emitter.constant(number), emitter.constant(True, "bool"), *values]
         )
         return Trip(results[: len(values)], results[len(values) :], going)
 
     start = Trip(carried, [], node.input(1) and _one_value(node, emitter, 1))
-    made = repeat(emitter, node, trips, start, step, most_unrolled)
-    return [*made.carried, *made.rows] if isinstance(made, Trip) else made
+    sequences = subgraphs.sequences
+    joins = appended_positions(node, subgraphs.joins, sequences)
+    loop = as_tensors(node, emitter, sequences, joins, start, step) if joins else (start, step)
+    made = repeat(emitter, node, trips, *loop, subgraphs.most_unrolled(body)) if loop else ()
+    if not isinstance(made, Trip):
+        return made
+    outputs = [*made.carried, *made.rows]
+    for at in joins:
+        outputs[at] = emitter.graph.new_value(node.outputs[at], emitter.graph.types[carried[at]])
+        sequences.joined[outputs[at]] = made.carried[at]
+    return outputs
 
 
-def _scan(node: Node, emitter: Emitter, read: Read, most_unrolled: int) -> list[str] | Obstacles:
+def _scan(node: Node, emitter: Emitter, subgraphs: Subgraphs) -> list[str] | Obstacles:
     def setting(name: str, at: int) -> int:
         values = node.attributes.get(f"scan_{name}", ())
         return values[at] if at < len(values) else 0
@@ -187,12 +207,14 @@ def _scan(node: Node, emitter: Emitter, read: Read, most_unrolled: int) -> list[
             index = lengths[0][0] - 1 - number if setting("input_directions", at) else number
             axis = setting("input_axes", at)
             items.append(emitter.emit(node, "Gather", name, emitter.constant(index), axis=axis))
-        results = read(body, [*values, *items])
+        results = subgraphs.read(body, [*values, *items])
         return Trip(results[:carried], results[carried:])
 
     backwards = [at for at in range(len(node.outputs)) if setting("output_directions", at)]
     start = Trip(node.inputs[:carried], [])
-    made = repeat(emitter, node, lengths[0][0], start, step, most_unrolled, backwards)
+    made = repeat(
+        emitter, node, lengths[0][0], start, step, subgraphs.most_unrolled(body), backwards
+    )
     if not isinstance(made, Trip):
         return made
     outputs = list(made.carried)

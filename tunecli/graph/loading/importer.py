@@ -36,6 +36,7 @@ Inline: TypeAlias = Callable[[Node], Sequence[str] | None]
 
 UNKNOWN = TensorType(None, OPAQUE)
 _TYPICAL_AMONG_SEVERAL = 4
+_MOST_TERMS = 32
 
 
 class Importer:
@@ -45,7 +46,7 @@ class Importer:
         self.block = Block()
         self.graph = Graph(self.block.nodes, conditions=self.block.assume.conditions)
         self._inline, self._ranges = inline, ranges
-        self._sequences = Sequences(self)
+        self.sequences = Sequences(self)
         self._producers: dict[str, Node] = {}
         self._symbols: Counter[str] = Counter()
 
@@ -119,7 +120,7 @@ class Importer:
         if results is None:
             self.block.nodes.append(node)
             self._producers.update(dict.fromkeys(filter(None, node.outputs), node))
-            self._sequences.record(node)
+            self.sequences.record(node)
             results = node.outputs
         if signature is not None:
             self.block.seen[signature] = tuple(results)
@@ -128,6 +129,8 @@ class Importer:
     def _shortcut(self, node: Node) -> str | None:
         """The output of a node that needs no look at its input's data."""
         graph = self.graph
+        if node.is_a("Sum", "Mean", "Max", "Min") and len(node.inputs) > _MOST_TERMS:
+            return self._in_parts(node)
         if node.is_a("Identity"):
             return node.inputs[0]
         if node.is_a("Dropout") and not any(node.outputs[1:]) and self._is_inference(node):
@@ -140,7 +143,17 @@ class Importer:
             if node.is_a("Size"):
                 return self.constant(graph.size(node.inputs[0]))
             return self.constant(shape[node.attributes["start"] : node.attributes.get("end")])
-        return self._sequences.read(node)
+        return self.sequences.read(node)
+
+    def _in_parts(self, node: Node) -> str:
+        """A node of very many inputs as a chain, in the same order, which fusion can then cut."""
+        op_type, total = "Sum" if node.is_a("Mean") else node.op_type, node.inputs[0]
+        for at in range(1, len(node.inputs), _MOST_TERMS - 1):
+            total = self.emit(node, op_type, total, *node.inputs[at : at + _MOST_TERMS - 1])
+        if not node.is_a("Mean"):
+            return total
+        count = self.constant(len(node.inputs), self.graph.types[total].dtype)
+        return self.emit(node, "Div", total, count)
 
     def _is_inference(self, dropout: Node) -> bool:
         training = self.graph.constants.get(dropout.input(2))

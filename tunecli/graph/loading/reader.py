@@ -9,7 +9,8 @@ from onnx import FunctionProto, GraphProto, NodeProto, TypeProto
 
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.loading import functions
-from tunecli.graph.loading.control_flow import import_control_flow
+from tunecli.graph.loading.appending import Join, joined_values
+from tunecli.graph.loading.control_flow import Subgraphs, import_control_flow
 from tunecli.graph.loading.importer import UNKNOWN, Importer
 from tunecli.graph.loading.microsoft import is_rewritten, rewrite
 from tunecli.graph.loading.old_opsets import upgrade
@@ -42,6 +43,7 @@ class Scope:
     """The standard operator that it defines, which its nodes are named after."""
     ranks: Mapping[str, int] = field(default_factory=dict)
     """Of the values whose types the graph declares."""
+    joins: Mapping[str, Join] = field(default_factory=dict)
 
 
 class Reader:
@@ -71,7 +73,9 @@ class Reader:
         }
         kinds = {one.name: one.type.tensor_type for one in (*proto.value_info, *proto.output)}
         ranks = {name: len(kind.shape.dim) for name, kind in kinds.items() if kind.shape.dim}
-        inner = replace(scope, values=ChainMap(own, scope.values), ranks=ranks)
+        inner = replace(
+            scope, values=ChainMap(own, scope.values), ranks=ranks, joins=joined_values(proto)
+        )
         return self._read_body(proto.node, [value.name for value in proto.output], inner)
 
     def _read_body(
@@ -121,7 +125,8 @@ class Reader:
             return self.read_graph(body, replace(scope, values=ChainMap(given, scope.values)))
 
         room = _MOST_UNROLLED_NODES - self._subgraph_nodes
-        results = import_control_flow(node, self.importer, read, room)
+        subgraphs = Subgraphs(read, room, self.importer.sequences, scope.joins)
+        results = import_control_flow(node, self.importer, subgraphs)
         if isinstance(results, list):
             return results
         if self.refusals:

@@ -1,8 +1,26 @@
-"""Sequences whose members are known at import, as exporters write split, chunk and unbind."""
+"""Sequences that need none at run time, as exporters write split, unbind and repeat_interleave."""
 
-from tunecli.graph.loading.emitter import Emitter, stack
+from dataclasses import dataclass
+from itertools import accumulate
+
+from onnx import TensorProto
+
+from tunecli.graph.loading.emitter import Emitter, cut, reshape, stack
+from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH, read_size
 from tunecli.graph.nodes import Node
+from tunecli.graph.semantics.protos import describe
 from tunecli.graph.semantics.shape_inference import misfit
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """A tensor that is split into a number of members that only a run knows."""
+
+    whole: str
+    axis: int
+    sizes: str
+    """Of the members. Empty where each is one long."""
+    keeps_axis: bool
 
 
 class Sequences:
@@ -10,16 +28,19 @@ class Sequences:
 
     def __init__(self, emitter: Emitter) -> None:
         self._emitter = emitter
-        self._members: dict[str, list[str]] = {}
+        self.members: dict[str, list[str]] = {}
+        self.joined: dict[str, str] = {}
+        """The sequences that a loop fills only to be joined, each with the result of that."""
+        self._pieces: dict[str, _Pieces] = {}
 
     def record(self, node: Node) -> None:
         """Note the members of the sequence that a node makes, if they can be known."""
         if node.is_a("SequenceConstruct", "SequenceEmpty"):
-            self._members[node.output] = list(node.inputs)
-        elif node.is_a("SplitToSequence") and (pieces := self._split(node)) is not None:
-            self._members[node.output] = pieces
-        elif node.is_a("SequenceInsert", "SequenceErase") and node.inputs[0] in self._members:
-            members = list(self._members[node.inputs[0]])
+            self.members[node.output] = list(node.inputs)
+        elif node.is_a("SplitToSequence"):
+            self._record_split(node)
+        elif node.is_a("SequenceInsert", "SequenceErase") and node.inputs[0] in self.members:
+            members = list(self.members[node.inputs[0]])
             if node.is_a("SequenceInsert"):
                 position = self._position(node, 2, len(members), len(members))
                 if position is not None:
@@ -27,13 +48,19 @@ class Sequences:
             elif (position := self._position(node, 1, len(members), len(members) - 1)) is not None:
                 del members[position]
             if position is not None:
-                self._members[node.output] = members
+                self.members[node.output] = members
 
     def read(self, node: Node) -> str | None:
         """The tensor that a node takes from a known sequence."""
-        members = self._members.get(node.input(0))
-        if members is None:
-            return None
+        if node.input(0) in self.joined:
+            return self.joined[node.inputs[0]]
+        members = self.members.get(node.input(0))
+        if members is not None and (value := self._from_members(node, members)):
+            return value
+        pieces = self._pieces.get(node.input(0))
+        return self._from_pieces(node, pieces) if pieces else None
+
+    def _from_members(self, node: Node, members: list[str]) -> str | None:
         if node.is_a("SequenceLength"):
             return self._emitter.constant(len(members))
         if node.is_a("SequenceAt"):
@@ -46,6 +73,28 @@ class Sequences:
             return self._emitter.emit(node, "Concat", *members, axis=axis)
         return None
 
+    def _from_pieces(self, node: Node, pieces: _Pieces) -> str | None:
+        emitter, graph = self._emitter, self._emitter.graph
+        if node.is_a("SequenceLength"):
+            counted = graph.shape(pieces.sizes or pieces.whole)
+            return emitter.constant(counted[0 if pieces.sizes else pieces.axis])
+        if not node.is_a("SequenceAt") or graph.types[node.inputs[1]].shape is None:
+            return None
+        position = reshape(emitter, node, node.inputs[1])
+        if not pieces.sizes:
+            member = emitter.emit(node, "Gather", pieces.whole, position, axis=pieces.axis)
+            axes = emitter.constant([pieces.axis])
+            return emitter.emit(node, "Unsqueeze", member, axes) if pieces.keeps_axis else member
+        sizes = emitter.emit(node, "Cast", pieces.sizes, to=TensorProto.INT64)
+        starts = emitter.emit(node, "CumSum", sizes, emitter.constant(0), exclusive=1)
+        start, length = (
+            read_size(emitter, node, emitter.emit(node, "Gather", table, position), 0, usual)
+            for table, usual in ((starts, 0), (sizes, TYPICAL_LENGTH))
+        )
+        reason = f"{describe(node)} needs pieces that lie in their tensor"
+        emitter.block.assume.at_most(start + length, graph.shape(pieces.whole)[pieces.axis], reason)
+        return cut(emitter, node, pieces.whole, pieces.axis, start, length)
+
     def _position(self, node: Node, at: int, length: int, last: int) -> int | None:
         graph = self._emitter.graph
         if node.input(at) and node.inputs[at] not in graph.constants:
@@ -55,25 +104,34 @@ class Sequences:
             raise misfit(node, graph, f"the position is out of range for {length} members")
         return given[0]
 
-    def _split(self, node: Node) -> list[str] | None:
-        emitter, x, axis = self._emitter, node.inputs[0], node.attributes["axis"]
-        shape, split = emitter.graph.types[x].shape, emitter.graph.constants.get(node.input(1))
-        if shape is None or (node.input(1) and split is None):
-            return None
-        if split is None or split.ndim == 0:
-            if not isinstance(shape[axis], int):
-                return None
-            step = 1 if split is None else int(split)
-            if step < 1:
-                raise misfit(node, emitter.graph, "the size of a piece must be positive")
-            sizes = [step] * -(-shape[axis] // step)
+    def _record_split(self, node: Node) -> None:
+        emitter, graph, axis = self._emitter, self._emitter.graph, node.attributes["axis"]
+        x, split = node.inputs[0], node.input(1)
+        shape, given = graph.types[x].shape, graph.constants.get(split)
+        if shape is None or (split and graph.types[split].shape is None):
+            return
+        keeps_axis = bool(split or node.attributes["keepdims"])
+        if not split or graph.shape(split):
+            sizes = "" if not split or self._is_ones(split) else split
+            self._pieces[node.output] = _Pieces(x, axis, sizes, keeps_axis)
+        if given is not None and given.ndim:
+            lengths = given.tolist()
+        elif (split and given is None) or not isinstance(shape[axis], int):
+            return
+        elif (step := 1 if given is None else int(given)) < 1:
+            raise misfit(node, graph, "the size of a piece must be positive")
         else:
-            sizes = split.tolist()
-        axes, start, pieces = emitter.constant([axis]), 0, []
-        for size in sizes:
-            bounds = emitter.constant([start]), emitter.constant([start + size])
-            pieces.append(emitter.emit(node, "Slice", x, *bounds, axes))
-            start += size
-        if split is None and not node.attributes["keepdims"]:
-            return [emitter.emit(node, "Squeeze", piece, axes) for piece in pieces]
-        return pieces
+            lengths = [step] * -(-shape[axis] // step)
+        ends = zip(accumulate(lengths), lengths, strict=True)
+        pieces = [cut(emitter, node, x, axis, end - length, length) for end, length in ends]
+        if not keeps_axis:
+            pieces = [
+                emitter.emit(node, "Squeeze", one, emitter.constant([axis])) for one in pieces
+            ]
+        self.members[node.output] = pieces
+
+    def _is_ones(self, value: str) -> bool:
+        node = self._emitter.producer(value)
+        filled = node.attributes.get("value") if node and node.is_a("ConstantOfShape") else None
+        array = self._emitter.graph.constants.get(value, filled)
+        return array is not None and bool((array == 1).all())

@@ -1,6 +1,7 @@
 """A decoder's rotary embedding and grouped-query attention."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunecli.graph.loading.control_flow import join_branches
@@ -9,18 +10,23 @@ from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
 from tunecli.graph.loading.run_time_sizes import elements
 
 
-def _rotated(w: Writer, x: str, positions: str, tables: tuple[str, str], interleaved: int) -> str:
-    """`[batch, head, position, depth]`, with as much of its depth turned as the tables cover."""
-    *stack, depth = w.shape(x, 4)
+def _angles(w: Writer, positions: str, tables: Sequence[str], interleaved: int) -> list[str]:
+    """The cosines and sines at `[batch, position]`, shaped for `_rotated`."""
     (batch, length), half = w.shape(positions, 2), w.shape(tables[0], 2)[1]
-    angles = (w.reshape(w.emit("Gather", one, positions), batch, 1, length, half) for one in tables)
-    part = w.cut(x, 3, 0, 2 * half) if 2 * half != depth else x
+    rows = [w.reshape(w.emit("Gather", one, positions), batch, 1, length, half) for one in tables]
+    if interleaved:
+        return [w.reshape(one, batch, 1, length, half, 1) for one in rows]
+    return [w.emit("Concat", one, one, axis=3) for one in rows]
+
+
+def _rotated(w: Writer, x: str, cos: str, sin: str) -> str:
+    """`[batch, head, position, depth]`, with as much of its depth turned as the angles cover."""
+    *stack, depth = w.shape(x, 4)
+    interleaved = len(w.shape(cos)) == 5
+    half = w.shape(cos)[3] // (1 if interleaved else 2)
+    part, axis, size = w.cut(x, 3, 0, 2 * half) if 2 * half != depth else x, 3, half
     if interleaved:
         part, axis, size = w.reshape(part, *stack, half, 2), 4, 1
-        cos, sin = (w.reshape(one, batch, 1, length, half, 1) for one in angles)
-    else:
-        axis, size = 3, half
-        cos, sin = (w.emit("Concat", one, one, axis=3) for one in angles)
     first, second = w.cut(part, axis, 0, size), w.cut(part, axis, size, size)
     turned = w.emit("Concat", w.emit("Neg", second), first, axis=axis)
     y = w.add(w.emit("Mul", part, cos), w.emit("Mul", turned, sin))
@@ -52,7 +58,7 @@ def _rotary_embedding(
     length = w.shape(x, 4)[2]
     if len(w.shape(positions)) < 2:
         positions = w.add(w.reshape(w.count(0, length), 1, length), w.reshape(positions, 1, 1))
-    y = _rotated(w, x, positions, (cos, sin), interleaved)
+    y = _rotated(w, x, *_angles(w, positions, (cos, sin), interleaved))
     return merge_heads(w, y) if len(shape) == 3 else y
 
 
@@ -64,21 +70,19 @@ class _Grouped:
     new: tuple[str, str, str]
     """The queries, keys and values. The first holds all three if the others are left out."""
     past: tuple[str, ...]
-    tables: tuple[str, str] | None
-    position_ids: str
+    angles: Sequence[str]
     bias: str
     heads: int
     key_heads: int
     scale: float
     softcap: float
     window: int
-    interleaved: int
 
     def appended(self, earlier: int) -> list[str]:
         """The outputs where every sequence fills the cache, which is what the passes fuse."""
         w, length = self.w, self.w.shape(self.new[0])[1]
         own = w.count(earlier, length)
-        q, *fresh = self._heads(w.reshape(own, 1, length))
+        q, *fresh = self._heads()
         pairs = zip(self.past, fresh, strict=False)
         k, v = [w.emit("Concat", old, one, axis=2) for old, one in pairs] or fresh
         return [self._attend(q, k, v, w.reshape(own, length, 1)), k, v]
@@ -87,7 +91,7 @@ class _Grouped:
         """The outputs where each sequence has its own length. Both bounds are `[batch, 1]`."""
         w, (batch, length, _) = self.w, self.w.shape(self.new[0])
         own, places = w.add(starts, w.count(0, length)), w.count(0, room)
-        q, *fresh = self._heads(own)
+        q, *fresh = self._heads()
         earlier = w.shape(self.past[0])[2] if self.past else 0
         offsets = w.emit("Sub", places, starts)
         is_old = w.emit("Less", offsets, w.integers(0))
@@ -104,7 +108,7 @@ class _Grouped:
         seen = w.reshape(w.emit("Min", own, lasts), batch, 1, length, 1)
         return [self._attend(q, present[0], present[1], seen), *present]
 
-    def _heads(self, positions: str) -> list[str]:
+    def _heads(self) -> list[str]:
         w, counts = self.w, (self.heads, self.key_heads, self.key_heads)
         parts = list(self.new)
         if not parts[1]:
@@ -113,9 +117,8 @@ class _Grouped:
             pairs = zip(starts, counts, strict=True)
             parts = [w.cut(self.new[0], 2, start * depth, count * depth) for start, count in pairs]
         q, k, v = (split_heads(w, *pair) for pair in zip(parts, counts, strict=True))
-        if self.tables:
-            positions = self.position_ids or positions
-            q, k = (_rotated(w, one, positions, self.tables, self.interleaved) for one in (q, k))
+        if self.angles:
+            q, k = (_rotated(w, one, *self.angles) for one in (q, k))
         return [q, k, v]
 
     def _attend(self, q: str, k: str, v: str, own: str) -> str:
@@ -176,25 +179,26 @@ def _group_query_attention(
     batch, length, _ = w.shape(query, 3)
     w.equal(math.prod(w.shape(last_places)), batch, "a length for each sequence")
     past = (past_key, past_value) if past_key else ()
+    earlier = w.shape(past_key, 4)[2] if past else 0
+    total = elements(w.emitter, w.node, total_length)[0]
+    lasts = w.reshape(w.cast(last_places, "int64"), batch, 1)
+    # A first prompt is padded at its end. Later, the new tokens are each sequence's last.
+    starts = w.emit("Max", w.emit("Sub", lasts, w.integers(length - 1)), w.integers(0))
+    # These are the same in every layer, so they are kept out of the branches.
+    positions = position_ids or w.add(starts, w.count(0, length))
+    angles = _angles(w, positions, (cos, sin), rotary_interleaved) if do_rotary else []
     attention = _Grouped(
         w,
         (query, key, value),
         past,
-        (cos, sin) if do_rotary else None,
-        position_ids,
+        angles,
         attention_bias,
         num_heads,
         kv_num_heads,
         scale,
         softcap,
         local_window_size,
-        rotary_interleaved,
     )
-    earlier = w.shape(past_key, 4)[2] if past else 0
-    total = elements(w.emitter, w.node, total_length)[0]
-    lasts = w.reshape(w.cast(last_places, "int64"), batch, 1)
-    # A first prompt is padded at its end. Later, the new tokens are each sequence's last.
-    starts = w.emit("Max", w.emit("Sub", lasts, w.integers(length - 1)), w.integers(0))
     if isinstance(earlier, int) and earlier and total != earlier + length:
         # The cache is a buffer of one size, of which a part is in use.
         return attention.placed(starts, lasts, w.emitter.block.assume.maximum(total, earlier))

@@ -75,7 +75,7 @@ class Site:
     def counted(self, most: int) -> int:
         """A size that the node itself finds when it runs."""
         limit = min(max(bounds(most)[1], 1), MOST_SIZE)
-        symbol = self.emitter.new_symbol(self.node.name, 0, limit, typical_size(most) // 2)
+        symbol = self.emitter.new_symbol(self.node.name, 0, limit, typical_size(most) // 2 + 1)
         self.node = replace(self.node, binds=(*self.node.binds, symbol))
         self.assume.note(symbol.size, most)
         return symbol.size
@@ -91,7 +91,8 @@ class Site:
     def unify(self, *places: Place, size: int | None = None) -> int:
         """Assume that these axes are equal, and give the inputs one spelling of their size."""
         own = [self.shape(position)[axis] for position, axis in places]
-        size = min(own, key=_complexity) if size is None else size
+        if size is None:
+            size = min(own, key=_complexity) if len(set(own)) > 1 else own[0]
         for (position, axis), found in zip(places, own, strict=True):
             if found != size:
                 self.equal(found, size, "equal axes")
