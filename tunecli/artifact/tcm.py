@@ -30,7 +30,7 @@ from tunecli.errors import ModelError
 from tunecli.files import refuse_lfs_pointer, replacing
 from tunecli.ops.task import Array
 from tunecli.targets.codec import decode_target, encode_target
-from tunecli.targets.cpu.system import ask_for_huge_pages
+from tunecli.targets.cpu.system import ask_for_huge_pages, require_supported
 from tunecli.targets.memory import aligned_zeros
 
 FORMAT_VERSION = 2
@@ -120,6 +120,7 @@ class ModelFile:
     """An open `.tcm` file. A variant's plan and weights are read only when it is asked for."""
 
     def __init__(self, path: Path) -> None:
+        require_supported()
         self._path = path
         try:
             with path.open("rb") as file:
@@ -134,7 +135,8 @@ class ModelFile:
                     start = code_end + _CHECKSUM_BYTES + -(code_end + _CHECKSUM_BYTES) % _PAGE
                     checked, expected = start - _CHECKSUM_BYTES, start + weight_bytes
                 _require_size(os.fstat(file.fileno()), expected, path)
-                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                # Unwritten private pages are shared too, and more file systems allow them.
+                pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}; {_COMPILE}") from error
         ask_for_huge_pages(pages)
