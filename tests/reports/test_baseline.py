@@ -41,13 +41,14 @@ def test_a_regression_must_pass_both_the_limit_and_the_noise(
     assert comparison["regressions"] == ["conv"] * code
 
 
-def paced(tuned=1.0, default=None, machine=1.0, jitter=0.0):
+def paced(tuned=1.0, default=None, machine=1.0, jitter=0.0, doubtful=0.0):
     """A run on a machine that is slower by a factor, and whose tasks alone are slower still."""
     blocks = tuple(
         Block(
             default_s=2e-3 * (default or tuned) * machine,
             tuned_s=1e-3 * tuned * machine * (1 + jitter * step),
             yardstick_s=1e-4 * machine,
+            doubtful=doubtful,
         )
         for step in (-2, -1, 0, 1, 2)
     )
@@ -64,6 +65,8 @@ def paced(tuned=1.0, default=None, machine=1.0, jitter=0.0):
         (paced(1.25), 1, "Failed: the whole model regressed"),
         (paced(machine=2.0), 0, "Inconclusive"),
         (paced(1.25, jitter=0.1), 0, "noise hides"),
+        (paced(2.0, doubtful=0.6), 0, "the machine was busy"),
+        (paced(8.0, doubtful=0.6), 1, "Failed"),
         (paced(1.25, default=1.0), 0, "the search found less"),
     ],
 )
@@ -72,6 +75,13 @@ def test_the_whole_model_is_judged_against_the_yardstick(gate, now, code, said):
     assert result.exit_code == code and said in " ".join(result.stdout.split())
     document = json.loads(gate(now, "--max-regression", "15", "--json", before=paced()).stdout)
     assert document["baseline"]["inconclusive"] == ("Inconclusive" in result.stdout)
+
+
+def test_a_baseline_from_a_busy_machine_passes_nothing_quietly(gate):
+    result = gate(paced(), "--max-regression", "15", before=paced(2.0, doubtful=0.8))
+    assert result.exit_code == 0 and "baseline's machine was busy" in " ".join(
+        result.stdout.split()
+    )
 
 
 def test_more_equal_layers_regress_even_where_the_model_was_not_timed(gate):

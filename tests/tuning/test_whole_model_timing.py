@@ -78,7 +78,7 @@ def test_each_task_gets_the_finalist_that_is_fastest_in_the_model(monkeypatch):
     result = time_finalists(program, TARGET, finalists, seconds=600)
     assert result.winners == {first.name: finalists[first][1]} and not result.error
     assert (result.default_times_s, result.tuned_times_s) == ((11.0,) * 6, (3.0,) * 6)
-    assert result.tasks[first.name].tuned_times_s == (2.0,) * 5
+    assert result.tasks[first.name].tuned_times_s == (2.0,)
     assert {(one.default_s, one.tuned_s) for one in result.blocks} == {(11.0, 3.0)}
 
 

@@ -4,6 +4,8 @@ Logs of different releases are compared by it, so it uses no template and must n
 """
 
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -60,3 +62,12 @@ class Yardstick:
     def close(self) -> None:
         self._pool.close()
         self._code.close()
+
+
+def waited_s() -> float:
+    """How long this process's threads have been ready to run without a core. Only Linux says."""
+    nanoseconds = 0
+    for statistics in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            nanoseconds += int(statistics.read_text().split()[1])
+    return nanoseconds * 1e-9

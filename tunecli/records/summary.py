@@ -9,7 +9,6 @@ from statistics import median
 from typing import Any, Literal
 
 import msgspec
-from msgspec.structs import astuple
 
 from tunecli.errors import UsageError
 from tunecli.records.lines import Source, source_name
@@ -347,7 +346,11 @@ def _model_summary(timing: ModelTiming) -> ModelSummary:
     )
     skipped = timing.skipped or (timing.error.message if timing.error else None)
     kept = bool(rejected_s or timing.tuned_was_slower or (timing.error and timing.winners))
-    blocks = (one for one in timing.blocks if all(map(plausible_time, astuple(one))))
+    blocks = (
+        one
+        for one in timing.blocks
+        if all(map(plausible_time, (one.default_s, one.tuned_s, one.yardstick_s)))
+    )
     return ModelSummary(
         default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks), timing.by_size
     )

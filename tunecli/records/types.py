@@ -233,12 +233,14 @@ class Fault(Struct, frozen=True, kw_only=True, tag="fault"):
 class Block(Struct, frozen=True, kw_only=True):
     """Some consecutive rounds of the whole model's timing, without what other processes added.
 
-    Each figure is a sum over the kernels, of the lower quartile of that kernel's times.
+    Each figure is a sum over the kernels, of that kernel's time at the first decile.
     """
 
     default_s: float
     tuned_s: float
     yardstick_s: float
+    doubtful: float = 0.0
+    """The share of `tuned_s` that may still be waiting for a core."""
 
 
 class TaskInModel(Struct, frozen=True, kw_only=True):

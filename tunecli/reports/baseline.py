@@ -17,6 +17,7 @@ _ASSUMED_SPREAD = 0.02
 _MAD_TO_DEVIATION = 1.4826
 _UNSURE_CORRECTION = 0.5
 """A model does not slow down just as the yardstick does, so this share of a correction is noise."""
+_IDLE = "an idle one gives a sharper check"
 _WHOLE_MODEL = "whole model"
 
 Verdict = Literal["faster", "same", "slower", "failed", "new", "missing", "untimed"]
@@ -113,13 +114,20 @@ def _corrected_change(
     noise = math.hypot(*map(_spread, tuned)) + _UNSURE_CORRECTION * abs(math.log(drift))
     baseline_s = median(one.tuned_s for one in before)
     change = _model_change(_WHOLE_MODEL, baseline_s, baseline_s * growth(*tuned), noise, limit)
-    untuned_slower = growth(*untuned) / math.exp(noise) - 1
-    if limit is not None and change.regressed and untuned_slower * 100 <= limit:
+    if limit is None:
+        return change
+    most = (1 + limit / 100) * math.exp(noise)
+    sure_before, sure_after = (1 - median(one.doubtful for one in side) for side in sides)
+    if change.regressed and growth(*tuned) * sure_after <= most:
+        return replace(change, regressed=False, doubt=f"the machine was busy; {_IDLE}")
+    if change.regressed and growth(*untuned) <= most:
         doubt = (
             "the untuned model is within the limit, so the search found less this time; "
             "tune for longer, or start from the baseline with --records"
         )
         return replace(change, regressed=False, doubt=doubt)
+    if not change.regressed and growth(*tuned) > most * sure_before:
+        return replace(change, doubt=f"the baseline's machine was busy; {_IDLE}")
     return change
 
 

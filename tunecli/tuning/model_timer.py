@@ -92,7 +92,7 @@ class ModelTimer:
         costs_s = [self._time(untuned, inputs).sum() + _YARDSTICK_S for inputs in self._inputs]
         self._largest_share = float(costs_s[-1] / sum(costs_s))
         self._columns: dict[Task, list[int]] = defaultdict(list)
-        self._shares = np.repeat([share for _, share in self.calls], len(steps))
+        self.shares = np.repeat([share for _, share in self.calls], len(steps))
         places = [place for place, step in enumerate(steps) if step.task is not None]
         for place, kernel in zip(places, model.program.kernels(), strict=True):
             if kernel.task not in model.sized or not steps[place].runs:
@@ -125,7 +125,7 @@ class ModelTimer:
             rounds, duration_s = len(beside_s), math.inf
             times_s.insert(0, np.maximum(call_s, _SHORTEST_S))
             yardstick_s.append(np.maximum(beside_s, _SHORTEST_S))
-        return np.concatenate(times_s, axis=2) * self._shares, np.mean(yardstick_s, axis=0)
+        return np.concatenate(times_s, axis=2) * self.shares, np.mean(yardstick_s, axis=0)
 
     def runs(self, sized: Task) -> bool:
         return sized in self._columns
@@ -133,11 +133,11 @@ class ModelTimer:
     def task_times(self, times_s: Array, sized: Task) -> Array:
         """The mean time of one task's steps, in place of the last axis."""
         columns = self._columns[sized]
-        return times_s[..., columns].sum(axis=-1) / self._shares[columns].sum()
+        return times_s[..., columns].sum(axis=-1) / self.shares[columns].sum()
 
     def call_times(self, times_s: Array) -> Array:
         """Each call's latency, in place of the last axis."""
-        return (times_s / self._shares).reshape(*times_s.shape[:-1], len(self.calls), -1).sum(-1)
+        return (times_s / self.shares).reshape(*times_s.shape[:-1], len(self.calls), -1).sum(-1)
 
     def _time(self, model: Model, inputs: Feed) -> Array:
         if self._warm_up:

@@ -78,6 +78,8 @@ class ModelStage:
             decode_task(task.definition): _contenders(states[task.name])[:count]
             for task in self.run.tasks
         }
+        limit = min(deadline, started + _PATIENCE * wanted_s)
+        most_s = 0.8 * (limit - started) - _WORKER_START_S
         dims = self.run.options.dims
         arguments = (
             self.loader,
@@ -87,8 +89,8 @@ class ModelStage:
             self.run.seed,
             dims,
             self._feeds(),
+            most_s,
         )
-        limit = min(deadline, started + _PATIENCE * wanted_s)
         result = measurer.call(f"{__name__}:{time_model.__name__}", arguments, limit)
         if result is None:
             result = ModelTiming(skipped="it did not finish in the time that was left")
@@ -111,6 +113,7 @@ def time_model(
     seed: int,
     dims: Mapping[str, int | str],
     feeds: Sequence[Mapping[str, Array]],
+    most_s: float,
 ) -> ModelTiming:
     """This runs in the worker, which alone needs the compiler."""
     started = time.monotonic()
@@ -118,8 +121,10 @@ def time_model(
 
     program = loader(target)
     bands = traffic_bands(program, dims)
-    seconds -= time.monotonic() - started
-    return time_finalists(program, target, finalists, seconds, seed, bands, feeds)
+    spent_s = time.monotonic() - started
+    return time_finalists(
+        program, target, finalists, seconds - spent_s, seed, bands, feeds, most_s - spent_s
+    )
 
 
 def _contenders(state: TaskState) -> Sequence[Config]:

@@ -16,6 +16,7 @@ from tunecli.comparison.outputs import agreement, is_floating
 from tunecli.compiler.planner import Planner
 from tunecli.compiler.ranges import Ranges, Variant
 from tunecli.graph.program import Program
+from tunecli.measure.yardstick import waited_s
 from tunecli.ops.task import Array, Task
 from tunecli.records.noise import pick_winner
 from tunecli.records.types import Block, Failure, ModelTiming, SizeTiming, StoredConfig, TaskInModel
@@ -32,7 +33,10 @@ _FINALISTS_SHARE = 0.5
 _BUILT_AT_ONCE = 6
 """Kernels that compile side by side, and by which building may overrun its time."""
 _SPARE_WEIGHT_BYTES = 384 << 20
-_MOST_BLOCKS = 5
+_VERDICT_S = 1.5
+_MOST_BLOCKS, _ROUNDS_A_BLOCK = 5, 8
+_TIME_SLICE_S = 1e-3
+"""A kernel that ran for less than this was not interrupted by another process."""
 _NARROW_TOLERANCES = {
     **dict.fromkeys(("float16", "int16", "uint16"), 1e-2),
     "bfloat16": 5e-2,
@@ -49,10 +53,12 @@ def time_finalists(
     seed: int = 0,
     bands: Sequence[Band] = FIXED,
     feeds: Sequence[Mapping[str, Array]] = (),
+    most_s: float = 0.0,
 ) -> ModelTiming:
     """A fixed task's first finalist stays unless it is beaten by more than the noise.
 
-    However few the seconds, the default and the tuned model are built and run a few times.
+    However few the seconds, the default and the tuned model are built and run a few times. They
+    may be overrun up to `most_s`.
     """
     start = time.perf_counter()
     model = SizedModel(program, target, bands)
@@ -73,11 +79,15 @@ def time_finalists(
             config_sets += [configs] * (configs not in config_sets)
         if failure := _disagreement(program, timer, config_sets):
             return ModelTiming(error=failure, winners=_changes(finalists, model.defaults))
-        times_s, yardstick_s = timer.measure(config_sets, start + seconds)
+        now, earlier_wait_s = time.perf_counter(), waited_s()
+        # On a busy machine building overruns, and a verdict from three rounds is worthless.
+        deadline = max(start + seconds, min(now + _VERDICT_S, start + most_s))
+        times_s, yardstick_s = timer.measure(config_sets, deadline)
+        waiting = (waited_s() - earlier_wait_s) / (time.perf_counter() - now)
     tuned = _pick_model(timer, times_s)
     chosen = config_sets[tuned]
     changed = {task: chosen[task] != model.defaults[task] for task in filter(timer.runs, finalists)}
-    timing = _timing(timer, times_s, yardstick_s, tuned, changed)
+    timing = _timing(timer, times_s, yardstick_s, waiting, tuned, changed)
     return replace(timing, winners=_changes(finalists, chosen))
 
 
@@ -102,10 +112,27 @@ def _pick_model(timer: ModelTimer, times_s: Array) -> int:
 
 
 def _timing(
-    timer: ModelTimer, times_s: Array, yardstick_s: Array, tuned: int, changed: Mapping[Task, bool]
+    timer: ModelTimer,
+    times_s: Array,
+    yardstick_s: Array,
+    waiting: float,
+    tuned: int,
+    changed: Mapping[Task, bool],
 ) -> ModelTiming:
     totals_s, calls_s = times_s.sum(axis=2), np.median(timer.call_times(times_s), axis=1)
-    blocks = np.array_split(range(len(yardstick_s)), min(_MOST_BLOCKS, len(yardstick_s)))
+    count = np.clip(len(yardstick_s) // _ROUNDS_A_BLOCK, 1, _MOST_BLOCKS)
+    blocks = np.array_split(range(len(yardstick_s)), count)
+
+    def block(rounds: Array) -> Block:
+        tuned_s = _undisturbed_s(times_s[tuned, rounds])
+        long_s = tuned_s[tuned_s > _TIME_SLICE_S * timer.shares].sum()
+        return Block(
+            default_s=significant(_undisturbed_s(times_s[0, rounds]).sum()),
+            tuned_s=significant(tuned_s.sum()),
+            yardstick_s=significant(_undisturbed_s(yardstick_s[rounds]).sum()),
+            # One thread that waits half the time stalls every other at the barriers.
+            doubtful=round(float(min(1.0, 2 * waiting) * long_s / tuned_s.sum()), 3),
+        )
 
     def in_model(task: Task, which: int) -> tuple[float, ...]:
         task_s = timer.task_times(times_s[which], task)
@@ -115,14 +142,7 @@ def _timing(
         default_times_s=_stored(totals_s[0]),
         tuned_times_s=_stored(totals_s[tuned]),
         rejected_times_s=() if tuned else _stored(min(totals_s[1:], key=np.median, default=())),
-        blocks=tuple(
-            Block(
-                default_s=_undisturbed_s(times_s[0, rounds]),
-                tuned_s=_undisturbed_s(times_s[tuned, rounds]),
-                yardstick_s=_undisturbed_s(yardstick_s[rounds]),
-            )
-            for rounds in blocks
-        ),
+        blocks=tuple(map(block, blocks)),
         tasks={
             task.name: TaskInModel(
                 # Two timings of one kernel would differ only by noise.
@@ -197,9 +217,9 @@ def _changes(
     }
 
 
-def _undisturbed_s(times_s: Array) -> float:
+def _undisturbed_s(times_s: Array) -> Array:
     """Another process holds up a few kernels of every run, but seldom the same ones."""
-    return significant(np.quantile(times_s, 0.25, axis=0).sum())
+    return np.quantile(times_s, 0.1, axis=0, method="lower")
 
 
 def _stored(times_s: Iterable[float]) -> tuple[float, ...]:
