@@ -46,8 +46,9 @@ def test_a_loop_that_ends_by_its_data_stacks_only_the_trips_made(limit):
 
 
 def test_a_carried_value_may_grow():
-    body = """y = Loop (n, "", x) <body = b (int64 i, bool c, a) => (c, r)
-        { total = ReduceSum(a, first) r = Concat <axis = 0> (a, total) }>"""
+    body = """all = Loop (n, "", x) <body = b (int64 i, bool c, a) => (c, r)
+        { total = ReduceSum(a, first) r = Concat <axis = 0> (a, total) }>
+        second = Gather(all, one) y = Add(all, second)"""
     proto = model("float[N,3] x, int64 n", f"{ONE} {body}")
     check_calls(proto, [{"x": X[:rows], "n": np.array(n)} for rows, n in ((2, 0), (1, 5), (8, 2))])
 

@@ -109,7 +109,7 @@ def join_branches(
         if sizes not in symbols:
             least, most = zip(*map(bounds, sizes), strict=True)
             limits = max(min(least), 0), min(max(most), MOST_SIZE)
-            symbols[sizes] = emitter.new_symbol(node.name, *limits, max(typical(sizes)))
+            symbols[sizes] = emitter.new_symbol(f"{node.name}:axis", *limits, max(typical(sizes)))
         return symbols[sizes].size
 
     shapes = [

@@ -110,19 +110,23 @@ def _feasible(symbol: Symbol, condition: Condition) -> Symbol:
 
 
 def _read_ranges(graph: Graph) -> dict[str, Symbol]:
-    read = {node.binds[0].name: node.binds[0] for node in graph.nodes if node.is_size_read}
+    reads = (node for node in graph.nodes if node.is_size_read)
+    read = {
+        node.binds[0].name: node.binds[0] for node in reads if graph.known(node.inputs[0]) is None
+    }
     ranges: dict[str, Symbol] = {}
     for condition in graph.conditions:
         symbols = symbols_in(condition)
         if len(symbols) == 1 and (name := symbols[0].name) in read:
             ranges[name] = _feasible(ranges.get(name, read[name]), condition)
-    # A condition that leaves one value stays a condition, whose message says why.
+    # Numbered names may shift in the next import. A condition that leaves one value stays a
+    # condition, whose message says why.
+    numbered = {name.rpartition("#")[0] for name in read} | {name for name in read if "#" in name}
     ranges = {
-        name: one for name, one in ranges.items() if one != read[name] and one.least < one.most
+        name: symbol
+        for name, symbol in ranges.items()
+        if symbol != read[name] and symbol.least < symbol.most and name not in numbered
     }
-    for node in graph.nodes:
-        # What both branches set must be one symbol, whatever one of them assumes of it.
-        shared = {symbol.name for symbol in node.binds}
-        for body in node.bodies:
-            ranges |= {name: one for name, one in _read_ranges(body).items() if name not in shared}
+    for body in (body for node in graph.nodes for body in node.bodies):
+        ranges |= _read_ranges(body)
     return ranges

@@ -98,9 +98,11 @@ def _looped(
     if not all(is_tensor(graph, value) for value in start.carried):
         return ()
     most = min(max(bounds(trips)[1], 1), MOST_SIZE)
-    counter = emitter.new_symbol(like.name, 0, most, min(typical(trips), TYPICAL_LENGTH) // 2)
+    counter = emitter.new_symbol(
+        f"{like.name}:trip", 0, most, min(typical(trips), TYPICAL_LENGTH) // 2
+    )
     symbols = {
-        one: emitter.new_symbol(like.name, 0, MOST_SIZE, _TYPICAL_CARRIED)
+        one: emitter.new_symbol(f"{like.name}:carried", 0, MOST_SIZE, _TYPICAL_CARRIED)
         for one in sorted(varying)
     }
     given = []
@@ -138,7 +140,7 @@ def _looped(
     binds = (counter, *symbols.values())
     results = _add_loop(emitter, like, binds, trips, Trip(first, [], condition * ends_early), body)
     if counts_first:
-        made = emitter.new_symbol(like.name, 0, most, min(TYPICAL_LENGTH, most))
+        made = emitter.new_symbol(f"{like.name}:trips", 0, most, min(TYPICAL_LENGTH, most))
         set_symbol(emitter, like, made, emitter.constant(counter.size))
 
         def again(number: int, carried: Sequence[str]) -> Trip:

@@ -52,7 +52,7 @@ def settled(emitter: Emitter, like: Node, size: int) -> int:
         return size
     if (key := ("settled", size)) not in emitter.block.seen:
         most = min(max(bounds(size)[1], 1), MOST_SIZE)
-        symbol = emitter.new_symbol(like.name, 0, most, min(max(typical(size), 1), most))
+        symbol = emitter.new_symbol(f"{like.name}:axis", 0, most, min(max(typical(size), 1), most))
         set_symbol(emitter, like, symbol, emitter.constant(size))
         emitter.block.seen[key] = symbol.size
     return emitter.block.seen[key]

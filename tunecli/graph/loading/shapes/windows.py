@@ -138,4 +138,4 @@ def _scaled(site: Site, size: int, at: int) -> int:
     factor = site.emit("Gather", site.node.inputs[2], site.emitter.constant(at))
     length = site.emit("Cast", site.emitter.constant(size), to=TensorProto.FLOAT)
     resized = site.emit("Cast", site.emit("Mul", length, factor), to=TensorProto.INT64)
-    return read_size(site.emitter, site.node, resized, 0, max(usual, 1))
+    return read_size(site.emitter, site.node, resized, 0, max(usual, 1), f"{site.node.name}:{at}")
