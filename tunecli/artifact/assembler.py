@@ -29,8 +29,8 @@ class Value:
     """What a register holds. A register that is set again holds another Value."""
 
     register: int
-    depth: int = 0
-    """No loop that is nested deeper than this changes it."""
+    depth: int = 1
+    """No loop that is nested deeper than this changes it. At 1 it may change between runs."""
 
 
 Operand: TypeAlias = Value | int
@@ -38,7 +38,7 @@ Operand: TypeAlias = Value | int
 
 @dataclass
 class _Scope:
-    """An entry, a branch or a loop's body."""
+    """A branch, a loop's body, an entry, or what an entry does only in its first run."""
 
     loop: bool = False
     code: list[Instruction] = field(default_factory=list)
@@ -145,10 +145,14 @@ class Assembler:
     @contextmanager
     def entry(self) -> Iterator[int]:
         """Code that the interpreter is started at. It yields its position."""
-        with self._scope(_Scope()) as code:
-            yield len(self.code)
-            self.emit(Op.RETURN)
-        self.code += code
+        # Its runs are like the trips of a loop: what none of them changes is computed in the first.
+        with self._scope(_Scope()) as setup:
+            with self._scope(_Scope(loop=True)) as code:
+                yield len(self.code)
+                self.emit(Op.RETURN)
+            done = self.fetch(Op.ADD, 1)
+        skip = (Op.JUMP_IF_LESS, len(setup), self.register(0), done.register)
+        self.code += [skip, *setup, *code]
 
     def branch(self, flag: Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
         with self._scope(_Scope()) as taken:
@@ -191,7 +195,7 @@ class Assembler:
         """What was computed from these symbols no longer holds."""
         self._sizes.clear()
         for name in names:
-            depth = max(len(self._scopes) - 1, 0)
+            depth = max(len(self._scopes) - 1, 1)
             self._symbols[name] = Value(self._symbols[name].register, depth)
 
     def _outside_loops(self, operands: Iterable[Operand]) -> _Scope:

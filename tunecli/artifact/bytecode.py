@@ -18,7 +18,7 @@ from tunecli.targets.cpu.interpreter_code import Op, Register
 
 _WORD = 8
 _REGISTERS, _WEIGHTS, _KERNELS = (
-    Value(int(one)) for one in (Register.REGISTERS, Register.WEIGHTS, Register.KERNELS)
+    Value(int(one), depth=0) for one in (Register.REGISTERS, Register.WEIGHTS, Register.KERNELS)
 )
 
 
