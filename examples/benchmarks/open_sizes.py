@@ -52,7 +52,7 @@ def traffic_for(model: tunecli.Model, options: argparse.Namespace) -> list[Feeds
         if takes_images(model):
             sides = rng.integers(96, 401, 2) // options.multiple * options.multiple
             open_batch = not isinstance(model.get_inputs()[0].shape[0], int)
-            sizes = (rng.integers(1, 2 + open_batch), *sides)
+            sizes = (rng.integers(1, 2 + open_batch), options.height or sides[0], sides[1])
         else:
             sizes = (rng.integers(1, 9), round(4 * 40 ** rng.random()))
         traffic.append(feeds_for(model, tuple(map(int, sizes)), rng))
@@ -92,7 +92,9 @@ def measure(path: Path, options: argparse.Namespace) -> float:
     model = tunecli.compile(path, **common)
     traffic = traffic_for(model, options)
     usual = feeds_for(
-        model, (1, 224, 224) if takes_images(model) else (1, 128), np.random.default_rng(0)
+        model,
+        (1, options.height or 224, 224) if takes_images(model) else (1, 128),
+        np.random.default_rng(0),
     )
     shapes = {name: value.shape for name, value in usual.items()}
     builds = {"open": model, "fixed": tunecli.compile(path, input_shapes=shapes, **common)}
@@ -105,11 +107,14 @@ def measure(path: Path, options: argparse.Namespace) -> float:
         ours["tuned"] = tunecli.compile(path, records=[options.records], **common)
     calls = {name: lambda feeds, one=one: one.run(None, feeds) for name, one in ours.items()}
     calls |= {name: peer_call(name, path, options.threads) for name in PEERS}
-    error = max(
-        largest_error(calls[name](feeds), calls["ONNX Runtime"](feeds))
-        for name in ours
-        for feeds in traffic
-    )
+    # Over the whole traffic, since a detector's map for one image of noise may be all but zero.
+    outputs = {
+        name: [
+            np.concatenate(parts, None) for parts in zip(*map(calls[name], traffic), strict=True)
+        ]
+        for name in (*ours, "ONNX Runtime")
+    }
+    error = max(largest_error(outputs[name], outputs["ONNX Runtime"]) for name in ours)
     runs = {
         name: lambda call=call: [call(one) and None for one in traffic]
         for name, call in calls.items()
@@ -141,6 +146,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--calls", type=int, default=16, help="in the traffic")
     parser.add_argument("--multiple", type=int, default=1, help="of an image's sides")
+    parser.add_argument("--height", type=int, help="for a network that takes only one")
     parser.add_argument("--seconds", type=float, default=20, help="of timing, for each model")
     parser.add_argument("--records", type=Path, help="a log of tuning over a range")
     options = parser.parse_args()

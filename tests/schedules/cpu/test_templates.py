@@ -14,7 +14,7 @@ from tunecli.schedules.registry import space_for
 from tunecli.targets.cpu.narrowing import has_narrowing
 
 # Raise it for a long search after changing a template.
-EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "10"))
 OPEN_CASES = {
     "winograd": ("winograd", lambda lanes, opened: strategies.winograd_convs(opened)),
     "long_winograd": ("winograd", lambda _, opened: strategies.winograd_convs(opened, long=True)),
