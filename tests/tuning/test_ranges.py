@@ -68,6 +68,13 @@ def test_the_library_serves_the_task_in_any_range(tune, tmp_path):
     assert [tuned[4], tuned[64]] == [task.config for task in summary.tasks]
 
 
+def test_a_run_at_a_fixed_size_serves_the_open_task(tune, tmp_path):
+    (fixed,) = tune(24, trials=30, library="library").tasks
+    task = open_task(typical=16)
+    choice = Knowledge(TARGET, [], Library(tmp_path / "library")).choices([task])[task]
+    assert {one.task.typical.m: one.config for one in choice.ranges.variants}[24] == fixed.config
+
+
 def test_each_call_gets_the_nearest_config_and_a_far_one_the_default():
     task = open_task(least=1, most=100_000, typical=16)
     space = space_for(task, TARGET)
@@ -82,6 +89,12 @@ def test_each_call_gets_the_nearest_config_and_a_far_one_the_default():
     assert [(one.most // task.at({"rows": 1}).flops, one.config) for one in variants] == [
         (4, default), (32, small), (256, large), (100_000, default),
     ]  # fmt: skip
+    alone = ranges_of(task, {with_typical(task, {"rows": 128}): unlike}, default, TARGET).variants
+    assert len(alone) == 3
+    assert all(
+        packers_for(one.task, one.config, TARGET) == packers_for(task, unlike, TARGET)
+        for one in alone
+    )
 
 
 def test_a_real_run_over_a_range_reports_compiles_and_runs(model):

@@ -25,6 +25,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     retimed: bool = False
     trials: int = 0
     effort: Effort = field(default_factory=Effort)
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The named axes as they were when it was timed, by which an open task can find it."""
     target: str
     hardware: dict[str, Any]
     definition: dict[str, Any]
@@ -55,5 +57,8 @@ class Entry(Struct, frozen=True, kw_only=True):
         else:
             best = new if self.config in outranked or new.beats(self) else self
         return replace(
-            best, trials=max(self.trials, new.trials), effort=self.effort.merged(new.effort)
+            best,
+            sizes=best.sizes or new.sizes,
+            trials=max(self.trials, new.trials),
+            effort=self.effort.merged(new.effort),
         )

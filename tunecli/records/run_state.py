@@ -73,6 +73,7 @@ class RunState:
 
     def offers(self) -> Iterator[Offer]:
         """One for each task with a config that was checked and timed on the device."""
+        fixed = {name: size for name, size in self.options.dims.items() if isinstance(size, int)}
         for task in self.run.tasks:
             state = self.task_states.tasks[task.name]
             choice = state.choice
@@ -88,6 +89,7 @@ class RunState:
                 retimed=reused.retimed if reused else choice.retimed,
                 trials=reused.trials if reused else state.trials,
                 effort=reused.effort if reused else self._effort(state),
+                sizes=fixed | task.sizes,
                 target=self.run.target,
                 hardware=self.run.hardware,
                 definition=task.definition,

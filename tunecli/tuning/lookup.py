@@ -4,7 +4,9 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial, reduce
+from itertools import chain
 from pathlib import Path
+from typing import TypeAlias
 
 from tunecli.artifact.plan import Source
 from tunecli.compiler.compile import Choice
@@ -24,8 +26,11 @@ from tunecli.schedules.template import Config
 from tunecli.search.similarity import transfers
 from tunecli.targets.codec import decode_target
 from tunecli.targets.target import CpuTarget, Target
-from tunecli.tuning.sized_tasks import current_config, ranges_of, unsized
+from tunecli.tuning.sized_tasks import current_config, ranges_of
 from tunecli.tuning.workload import file_hash
+
+_BySizes: TypeAlias = dict[frozenset[tuple[str, int]], dict[Task, list[Entry]]]
+"""Entries by the sizes at which they were timed, and then by the fixed task that was timed."""
 
 _logger = logging.getLogger(__name__)
 _NEIGHBOURS = 2
@@ -72,20 +77,16 @@ class Knowledge:
         return Choice(None, "default", self._why_not(space))
 
     def _choice_by_range(self, space: Space) -> Choice | None:
-        """From the same task at whatever sizes it was tuned, in this range or another."""
+        """From entries for the same task at some sizes, be they fixed or in any range."""
         task, target = space.task, self._target
-        sources: dict[Source, dict[str, list[Entry]]] = {
-            "tuned": self._recorded,
-            "library": self._stored,
-        }
-        for source, held in sources.items():
+        for source, timed in self._by_sizes.items():
             configs = {}
-            for tuned in self._open_tasks.get(unsized(task), ()):
-                sized = with_typical(task, typical_sizes(tuned))
-                found = _best(
-                    held.get(tuned.name, ()), partial(current_config, task, sized, target=target)
-                )
-                if found and sized.typical == tuned.typical:
+            for sizes, entries in timed.items():
+                if not typical_sizes(task).keys() <= dict(sizes).keys():
+                    continue
+                sized = with_typical(task, dict(sizes))
+                current = partial(current_config, task, sized, target=target)
+                if found := _best(entries.get(sized.typical, ()), current):
                     configs[sized] = found[1]
             if configs and space.defaults:
                 chosen = ranges_of(task, configs, space.defaults[0], target)
@@ -95,13 +96,8 @@ class Knowledge:
         return None
 
     @cached_property
-    def _open_tasks(self) -> dict[Task, list[Task]]:
-        """The open tasks that have entries, by what they are at any size."""
-        families = defaultdict(list)
-        for task, _ in self._tuned:
-            if task.symbols:
-                families[unsized(task)].append(task)
-        return families
+    def _by_sizes(self) -> dict[Source, _BySizes]:
+        return {"tuned": _by_sizes(self._recorded), "library": _by_sizes(self._stored)}
 
     def finished(self, space: Space, asked: Effort) -> tuple[Entry, Config] | None:
         """The library's entry, if its search had today's templates and went as far as is asked."""
@@ -121,14 +117,8 @@ class Knowledge:
 
     @cached_property
     def _tuned(self) -> list[tuple[Task, Config]]:
-        tuned: list[tuple[Task, Config]] = []
-        for entries in (*self._recorded.values(), *self._stored.values()):
-            for entry in entries:
-                try:
-                    tuned.append((decode_task(entry.definition), entry.config))
-                except ValueError as error:
-                    _logger.debug("%s cannot serve as a neighbour: %s", entry.task, error)
-        return tuned
+        held = (*self._recorded.values(), *self._stored.values())
+        return [(task, entry.config) for task, entry in _decoded(chain.from_iterable(held))]
 
     @cached_property
     def _elsewhere(self) -> dict[str, list[Entry]]:
@@ -153,6 +143,21 @@ def _by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     for entry in entries:
         grouped[entry.task].append(entry)
     return dict(grouped)
+
+
+def _by_sizes(held: dict[str, list[Entry]]) -> _BySizes:
+    grouped: _BySizes = defaultdict(dict)
+    for task, entry in _decoded(one for one in chain.from_iterable(held.values()) if one.sizes):
+        grouped[frozenset(entry.sizes.items())].setdefault(task.typical, []).append(entry)
+    return grouped
+
+
+def _decoded(entries: Iterable[Entry]) -> Iterator[tuple[Task, Entry]]:
+    for entry in entries:
+        try:
+            yield decode_task(entry.definition), entry
+        except ValueError as error:
+            _logger.debug("%s cannot serve another task: %s", entry.task, error)
 
 
 def _best(

@@ -68,7 +68,11 @@ def _arguments(options: Options, target: str) -> Iterator[str]:
         ("--tuner", options.tuner),
         ("--tasks", options.tasks),
         ("--input-shapes", options.input_shapes),
-        *(("--dim", f"{name}={size}") for name, size in options.dims.items()),
+        *(
+            ("--dim", f"{name}={size}")
+            for name, size in options.dims.items()
+            if not (options.samples and str(size).startswith("any:"))
+        ),
         ("--samples", options.samples),
         ("--max-error", options.max_error),
         ("--precision", options.precision and ",".join(options.precision)),

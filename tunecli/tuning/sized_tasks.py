@@ -8,11 +8,12 @@ from itertools import pairwise
 from tunecli.compiler.ranges import Ranges, Variant
 from tunecli.measure.open_sizes import with_typical
 from tunecli.ops.task import Task
-from tunecli.schedules.registry import space_for
+from tunecli.schedules.registry import space_for, templates
 from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config
-from tunecli.sizes import Symbol, bounds
+from tunecli.sizes import bounds
 from tunecli.targets.target import Target
+from tunecli.tuning.spaces import SharedPacking
 from tunecli.tuning.traffic import Band
 
 _LEAST_REACH = 4.0
@@ -28,11 +29,6 @@ def sized_tasks(task: Task, bands: Sequence[Band]) -> dict[Task, float]:
     return {sized: round(share, 6) for sized, share in shares.items()}
 
 
-def unsized(task: Task) -> Task:
-    """Equal for open tasks that differ only in their ranges and typical sizes."""
-    return task.at({one.name: Symbol(one.name).size for one in task.symbols})
-
-
 def current_config(task: Task, sized: Task, config: Config, target: Target) -> Config | None:
     """A sized task's stored config in today's version, or None where it is stale.
 
@@ -46,7 +42,7 @@ def ranges_of(
 ) -> Config | Ranges:
     """Each call gets the config of the sized task whose work is nearest to its own.
 
-    Far outside the tuned sizes it gets the default, if that reads the same packed weights.
+    Far outside the tuned sizes it gets the default, or the like of it for their packing.
     """
     if not task.symbols or all(config == default for config in configs.values()):
         return next(iter(configs.values()))
@@ -60,6 +56,11 @@ def ranges_of(
     chosen, works = [kernels[sized] for sized in ordered], list(map(_work, ordered))
     reach = max([_LEAST_REACH, *(larger / smaller for smaller, larger in pairwise(works))])
     limits = [math.sqrt(smaller * larger) for smaller, larger in pairwise(works)]
+    if packers_for(task, default, target) != packing:
+        space = SharedPacking(task, target, templates(), chosen[0][1])
+        default = min(
+            space.defaults, key=lambda one: space.features(one).estimate_s, default=default
+        )
     if packers_for(task, default, target) == packing:
         chosen = [(task, default), *chosen, (task, default)]
         limits = [works[0] / reach, *limits, works[-1] * reach]

@@ -26,11 +26,11 @@ class Spaces:
     def sized(self, task: Task, default: Config | None) -> Space:
         """For an open task at one band's sizes. `default` is what the untuned model runs."""
         if task.symbols and default:
-            return _SharedPacking(task, self._target, self._templates, default)
+            return SharedPacking(task, self._target, self._templates, default)
         return self(task)
 
 
-class _SharedPacking(Space):
+class SharedPacking(Space):
     """A model holds its weights once, so the kernels for every size must read the same packing."""
 
     def __init__(
