@@ -57,6 +57,8 @@ class _Lowering:
 
     def run(self) -> None:
         self.builder.steps.assume(self.graph.conditions, self.builder.node.name)
+        # What is assumed of a size that a loop changes is assumed of its last value.
+        last_to_set = {symbol: node for node in self.graph.nodes for symbol in node.binds}
         for node in self.graph.nodes:
             self.builder.node = node
             try:
@@ -72,8 +74,8 @@ class _Lowering:
                     f"(node {node.name!r}). Please report it."
                 )
                 raise
-            if node.binds:
-                self.builder.steps.bind(node.binds, node.name)
+            if final := [symbol for symbol in node.binds if last_to_set[symbol] is node]:
+                self.builder.steps.bind(final, node.name)
 
     def _body(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         node, body = self.builder.node, _Lowering(graph, self.builder)

@@ -130,7 +130,6 @@ class ProgramBuilder:
         """Sets a symbol from one int64, or from other sizes."""
         found = self.slot(source) if isinstance(source, Tensor) else source
         self.steps.append(SizeStep(symbol, found, self.node.name, self.node.op_types))
-        self.steps.bind([symbol], self.node.name)
 
     def fill(self, destination: Slot | None, tensor: Tensor, order: Order) -> View:
         """Computes a tensor into a buffer that it does not read, by default a new one."""

@@ -38,9 +38,7 @@ def repeated(
 
     write(0, first)
     with builder.steps.body() as steps:
-        builder.steps.bind([counter], call.node.name)
         write(counter.size + 1, following(after(counter.size), counter.size))
     name, op_types = call.node.name, call.node.op_types
     builder.steps.append(LoopStep(counter, trips, condition, tuple(steps), name, op_types))
-    builder.steps.bind([counter], name)
     return after(counter.size), counter.size

@@ -1,10 +1,10 @@
 """Keeping a program's steps in order: when symbols are set, what is checked, and what is dead."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tunecli.graph.program import CheckStep, IfStep, KernelStep, LoopStep, Step
+from tunecli.graph.program import CheckStep, IfStep, KernelStep, LoopStep, SizeStep, Slot, Step
 from tunecli.ops.conditions import Condition
 from tunecli.sizes import Symbol, symbols_in
 
@@ -27,12 +27,7 @@ class StepList:
 
     def bind(self, symbols: Iterable[Symbol], label: str) -> None:
         """Notes that the last step has set these symbols."""
-        changed = set(symbols)
-        if not self._set.isdisjoint(symbol.name for symbol in changed):
-            self._checked = frozenset(
-                one for one in self._checked if changed.isdisjoint(symbols_in(one))
-            )
-        self._set |= {symbol.name for symbol in changed}
+        self._set |= {symbol.name for symbol in symbols}
         waiting, self._waiting = self._waiting, []
         self.assume(waiting, label)
 
@@ -57,6 +52,33 @@ class StepList:
         yield self.steps
         self._depth -= 1
         self.steps, self._set, self._waiting, self._checked = outer
+
+
+def moved(steps: Iterable[Step], homes: Mapping[str, Slot]) -> tuple[Step, ...]:
+    """The steps, with each of these buffers lying in another."""
+
+    def slot(old: Slot) -> Slot:
+        home = homes.get(old.buffer)
+        return Slot(home.buffer, home.offset + old.offset) if home else old
+
+    def one(step: Step) -> Step:
+        match step:
+            case KernelStep(_, inputs, outputs):
+                return replace(
+                    step, inputs=tuple(map(slot, inputs)), outputs=tuple(map(slot, outputs))
+                )
+            case SizeStep(_, Slot() as source):
+                return replace(step, source=slot(source))
+            case IfStep(condition, then, otherwise):
+                then, otherwise = moved(then, homes), moved(otherwise, homes)
+                return replace(step, condition=slot(condition), then=then, otherwise=otherwise)
+            case LoopStep(_, _, condition, body):
+                return replace(
+                    step, condition=condition and slot(condition), body=moved(body, homes)
+                )
+        return step
+
+    return tuple(map(one, steps))
 
 
 def live_steps(steps: Sequence[Step], needed: set[str]) -> tuple[Step, ...]:

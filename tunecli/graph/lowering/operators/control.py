@@ -1,10 +1,13 @@
 """Branches and loops, whose bodies are lowered into steps of their own."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from tunecli.graph.lowering.expression import walk
+from tunecli.graph.lowering.program_builder import ProgramBuilder
 from tunecli.graph.lowering.rules import Call, lowers
+from tunecli.graph.lowering.steps import moved
 from tunecli.graph.lowering.tensor import Order, Tensor, View, natural_order, row_major, strided
 from tunecli.graph.program import IfStep, LoopStep, Slot
 from tunecli.ops.task import Shape
@@ -21,6 +24,25 @@ def _private(tensors: list[Tensor]) -> list[Tensor]:
     return [Tensor(one.shape, one.dtype, one.compute) for one in tensors]
 
 
+class _Results:
+    """Puts a body's results where they are wanted. Make it before the body is lowered."""
+
+    def __init__(self, builder: ProgramBuilder) -> None:
+        self._builder, self._outer = builder, set(builder.buffers)
+        self.homes: dict[str, Slot] = {}
+        """The body's own buffers that are to lie in those places, which saves a copy."""
+
+    def put(self, slot: Slot, result: Tensor, order: Order) -> None:
+        view = self._builder.view(result)
+        is_own = view and view.buffer not in self._outer and view.buffer not in self.homes
+        if view and is_own and result.is_dense(view, order):
+            buffer = self._builder.buffers[view.buffer]
+            if buffer.kind == "temporary" and math.prod(buffer.shape or ()) == result.size:
+                self.homes[view.buffer] = slot
+                return
+        self._builder.fill(slot, result, order)
+
+
 @lowers("If", attributes=("then_branch", "else_branch"), limits="a branch that falls back")
 def branch(call: Call) -> list[Tensor]:
     call.require(call.node.bodies)
@@ -29,14 +51,15 @@ def branch(call: Call) -> list[Tensor]:
     places: list[tuple[View, Order]] = []
     branches = []
     for body in call.node.bodies:
+        own = _Results(builder)
         with builder.steps.body() as steps:
             results = call.lower_body(body, _private(outer))
             for result in results[len(places) :]:
                 order = natural_order(result)
                 places.append((builder.allocate(result.shape, result.dtype, order), order))
             for result, (view, order) in zip(results, places, strict=True):
-                builder.fill(Slot(view.buffer), result, order)
-        branches.append(tuple(steps))
+                own.put(Slot(view.buffer), result, order)
+        branches.append(moved(steps, own.homes))
     then, otherwise = branches
     builder.steps.append(IfStep(condition, then, otherwise, call.node.name, call.node.op_types))
     pairs = zip(results, places, strict=True)
@@ -72,7 +95,7 @@ def loop(call: Call, *, carried: int = 0) -> list[Tensor]:
     state = [
         _Variable.of(call, call.lazy(2 + at), body.shape(body.inputs[at])) for at in range(carried)
     ]
-    values, stacks = [variable.value for variable in state], []
+    values, stacks, own = [variable.value for variable in state], [], _Results(builder)
     with builder.steps.body() as steps:
         builder.steps.bind(call.node.binds, call.node.name)
         builder.counters.append(counter)
@@ -85,12 +108,12 @@ def loop(call: Call, *, carried: int = 0) -> list[Tensor]:
         for row in results[carried:]:
             shape = (trips, *row.shape)
             view = builder.allocate(shape, row.dtype, row_major(len(shape)))
-            builder.fill(Slot(view.buffer, counter.size * row.size), row, row_major(row.rank))
+            own.put(Slot(view.buffer, counter.size * row.size), row, row_major(row.rank))
             stacks.append(strided(view, shape, row.dtype))
         for old, new in (_grown(call, updates, growing) if growing else updates).items():
             builder.fill(old.slot, new, old.order)
-    slot, name = condition.slot if condition else None, call.node.name
-    builder.steps.append(LoopStep(counter, trips, slot, tuple(steps), name, call.node.op_types))
+    slot, inner = condition.slot if condition else None, moved(steps, own.homes)
+    builder.steps.append(LoopStep(counter, trips, slot, inner, call.node.name, call.node.op_types))
     return values + stacks
 
 

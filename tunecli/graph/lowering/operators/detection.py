@@ -49,10 +49,48 @@ def _chosen(index: Index, values: Sequence[Expr]) -> Expr:
     return value
 
 
-def _largest(call: Call, values: Tensor, most: int) -> Size:
+def _largest(call: Call, values: Tensor, most: int = MOST_SIZE) -> Size:
     """The largest of some int64 values, or 0, as a size."""
     row = Row(values, [Index()] * values.rank, range(values.rank))
     return call.measure(Tensor((), "int64", lambda _: apply("max", row.reduce("max"), 0)), most)
+
+
+class _Candidates:
+    """For each class, the boxes whose score passes the threshold, in rows of one length.
+
+    Few boxes pass in any class, so those are picked first, by a pass that takes whole vectors.
+    """
+
+    def __init__(self, call: Call, scores: Tensor, least: Expr | None) -> None:
+        batch, classes, boxes = scores.shape
+
+        def passes(score: Expr) -> Expr:
+            return TRUE if least is None else score > least
+
+        def in_any_class(at: Indices) -> Expr:
+            return passes(Row(scores, (at[0], Index(), at[1]), [1]).reduce("peak"))
+
+        shortlist = Flags.of(call, call.reusable(Tensor((batch, boxes), "bool", in_any_class)))
+        listed = shortlist.places(_largest(call, Tensor((batch,), "int64", shortlist.count)))
+
+        def in_this_class(at: Indices) -> Expr:
+            score = scores((*at[:2], Index.of(listed(at[::2]))))
+            return within(as_value(at[2]) < shortlist.count(at[:1]), passes(score), False)
+
+        self._flags = Flags.of(
+            call, Tensor((batch, classes, listed.shape[1]), "bool", in_this_class)
+        )
+        self.most = _largest(call, Tensor((batch, classes), "int64", self._flags.count))
+        found = self._flags.places(self.most)
+
+        def place(at: Indices) -> Expr:
+            return within(self.exists(at), listed((at[0], Index.of(found(at)))), 0)
+
+        self.places = call.reusable(Tensor(found.shape, "int64", place))
+        """The first box stands in past a row's end."""
+
+    def exists(self, at: Indices) -> Expr:
+        return as_value(at[2]) < self._flags.count(at[:2])
 
 
 @lowers("NonMaxSuppression")
@@ -64,23 +102,17 @@ def suppress(call: Call, *, center_point_box: int = 0) -> Tensor:
         for at in (2, 3, 4)
     )
     classes = scores.shape[:2]
-    flags = Flags.of(
-        call, Tensor(scores.shape, "bool", lambda at: TRUE if least is None else scores(at) > least)
-    )
-    length = _largest(call, Tensor(classes, "int64", flags.count), MOST_SIZE)
-    places = flags.places(length)
-
-    def is_candidate(at: Indices) -> Expr:
-        return as_value(at[2]) < flags.count(at[:2])
+    candidates = _Candidates(call, scores, least)
+    length, places, is_candidate = candidates.most, candidates.places, candidates.exists
 
     def corner(at: Indices) -> Expr:
-        box = Index.of(select(is_candidate(at), places(at[:3]), 0))
+        box = Index.of(places(at[:3]))
         numbers = [boxes((at[0], box, Index(number))) for number in range(4)]
         return _chosen(at[3], _corners(numbers, bool(center_point_box)))
 
     def first(at: Indices) -> Expr:
         score = scores((*at[:2], Index.of(places(at))))
-        return within(is_candidate(at), entry(score, at[2], descending=True), LAST_ENTRY)
+        return select(is_candidate(at), entry(score, at[2], descending=True), LAST_ENTRY)
 
     corners = Tensor((*places.shape, 4), boxes.dtype, corner, nodes=(call.node,))
     builder.store(corners, (0, 1, 3, 2))
