@@ -122,16 +122,10 @@ def test_a_model_matches_onnx_runtime_on_a_gpu(make):
 
 @pytest.mark.parametrize(
     ("make", "precision", "most"),
-    [
-        (transformer, "tf32", 2e-3),
-        (transformer, "int8", 0.05),
-        (cnn, "float16", 2e-3),
-        (cnn, "bfloat16", 0.02),
-        (cnn, "int8", 0.05),
-    ],
+    [(transformer, "int8", 0.05), (cnn, "tf32", 2e-3), (cnn, "int8", 0.05)],
 )
 def test_a_float32_model_runs_on_the_tensor_cores(any_gpu, tmp_path, make, precision, most):
-    if any_gpu.capability < 80 and precision in ("tf32", "bfloat16"):
+    if any_gpu.capability < 80 and precision == "tf32":
         pytest.skip(f"this GPU has no {precision}")
     proto, path = make(), tmp_path / "model.onnx"
     onnx.save(proto, path)

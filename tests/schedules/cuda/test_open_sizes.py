@@ -44,6 +44,11 @@ def test_one_kernel_serves_every_size(case, real):
     check_kernel(task, config, target, device=device, at=SIZES)
 
 
+def test_attention_to_no_keys_gives_zeros():
+    task = Attention(1, 1, 3, N, 8, 8, 0.2, *[(0, 0, 8)] * 3, dtype="float16")
+    assert check_kernel(task, space_for(task, HOPPER)[0], HOPPER, at=[{"n": 0}, {"n": 1}])
+
+
 def test_an_output_that_grows_large_is_no_longer_split(monkeypatch):
     monkeypatch.setattr("tunecli.schedules.cuda.gemm_plan.MOST_PARTIAL_SUMS", 2 * 30 * 16)
     task = Matmul(M, 128, 16, FUSED)

@@ -207,6 +207,8 @@ class _Block:
         for at, (row, column, sums) in enumerate(pieces):
             if task.zero_masked_rows:
                 sums = k.select(wholes[at * len(wholes) // len(pieces)].eq(0), 0.0, sums)
+            elif bounds(task.keys)[0] == 0:
+                sums = k.select(k.coerce(task.keys, k.index).eq(0), 0.0, sums)
             pieces[at] = Piece(self.top + row, self.left + column, sums)
         start = self.batch * (task.queries * task.heads) + self.head
         output.store(k, start, pieces, (plan.queries, plan.value_depth))
