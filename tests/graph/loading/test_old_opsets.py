@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.graph.import_harness import Sketch, interpret
+from tests.graph.import_harness import Sketch, compiled, interpret
 from tunecli.errors import UnsupportedError
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.semantics.protos import NEWEST_OPSET
@@ -126,3 +126,11 @@ def test_batch_norm_may_have_statistics_for_each_position():
     m = Sketch(7)
     parameters = [np.abs(m.random(3, 4, 2)) for _ in range(4)]
     m.check(m.BatchNormalization(m.input(2, 3, 4, 2), *parameters, spatial=0))
+
+
+def test_bernoulli_gives_one_with_its_input_as_the_probability():
+    m = Sketch(15)
+    chances = m.feed(np.repeat(np.float32([[0], [0.2], [1]]), 2000, axis=1))
+    with compiled(m.model(m.Bernoulli(chances, seed=1.0))) as ours:
+        (drawn,) = ours.run(None, m.feeds)
+    np.testing.assert_allclose(drawn.mean(axis=1), [0, 0.2, 1], atol=0.04)

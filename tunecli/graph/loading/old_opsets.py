@@ -10,6 +10,7 @@ from tunecli.errors import UnsupportedError
 from tunecli.graph.loading.emitter import Emitter, reshape
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, with_defaults
+from tunecli.graph.semantics.tensors import element_type
 
 _EVERY_OPSET = NEWEST_OPSET + 1
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -211,6 +212,16 @@ def _range(node: Node, emitter: Emitter) -> Node:
     return replace(node, inputs=tuple(inputs))
 
 
+def _bernoulli(node: Node, emitter: Emitter) -> Node:
+    """ONNX's function body, and with it ONNX Runtime, gives 1 with the opposite probability."""
+    (x,), seed = node.inputs, _without(node, "dtype").attributes
+    drawn = emitter.emit(node, "Less", emitter.emit(node, "RandomUniformLike", x, **seed), x)
+    to = node.attributes.get("dtype") or element_type(emitter.graph.types[x].dtype)
+    return replace(
+        node, op_type="Cast", inputs=(drawn,), attributes={"to": to}, origins=node.op_types
+    )
+
+
 def _slice(node: Node, emitter: Emitter) -> Node:
     """ONNX Runtime takes the largest integer for "to the end" when walking backwards too."""
     ends, steps = (emitter.graph.constants.get(node.input(at)) for at in (2, 4))
@@ -240,6 +251,7 @@ _RULES: dict[str, tuple[int, Callable[[Node, Emitter], Node]]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13, _softmax)),
     **dict.fromkeys(_BROADCASTING, (7, _broadcast)),
     "BatchNormalization": (14, _batch_norm),
+    "Bernoulli": (_EVERY_OPSET, _bernoulli),
     "Cast": (6, _too_old),
     "Concat": (4, lambda node, _: replace(node, attributes={"axis": 1, **node.attributes})),
     "DFT": (20, _dft),

@@ -94,7 +94,8 @@ def attend_packed(
 ) -> list[str]:
     """Self-attention over queries, keys and values that lie side by side."""
     widths = qkv_hidden_sizes or (w.shape(packed, 3)[2] // 3,) * 3
-    w.equal(sum(widths[:3]), w.shape(packed)[2], "weights for queries, keys and values")
+    w.require(len(widths) == 3)
+    w.equal(sum(widths), w.shape(packed, 3)[2], "weights for queries, keys and values")
     parts = [w.cut(packed, 2, sum(widths[:at]), widths[at]) for at in range(3)]
     earlier = [w.emit("Gather", past, w.integers(at)) for at in range(2 if past else 0)]
     heads = [split_heads(w, part, num_heads) for part in parts]

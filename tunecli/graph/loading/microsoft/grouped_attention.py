@@ -180,7 +180,7 @@ def _group_query_attention(
     w.equal(math.prod(w.shape(last_places)), batch, "a length for each sequence")
     past = (past_key, past_value) if past_key else ()
     earlier = w.shape(past_key, 4)[2] if past else 0
-    total = elements(w.emitter, w.node, total_length)[0]
+    total = elements(w.emitter, w.node, w.reshape(total_length))[0]
     lasts = w.reshape(w.cast(last_places, "int64"), batch, 1)
     # A first prompt is padded at its end. Later, the new tokens are each sequence's last.
     starts = w.emit("Max", w.emit("Sub", lasts, w.integers(length - 1)), w.integers(0))

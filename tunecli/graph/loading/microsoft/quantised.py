@@ -178,6 +178,8 @@ def _embed(w: Writer, ids: str, segment_ids: str = "", *inputs: str, epsilon: fl
 def _lstm(w: Writer, *inputs: str, **settings: Any) -> list[str]:
     schema = find_schema("LSTM", NEWEST_OPSET, "")
     w.require(len(inputs) == 12 and schema and settings.keys() <= schema.attributes.keys())
+    for value in inputs[:3]:
+        w.shape(value, 3)
 
     def multiply(x: str, position: int, direction: int) -> str:
         whole = inputs[position], *inputs[6 + 2 * position : 8 + 2 * position]

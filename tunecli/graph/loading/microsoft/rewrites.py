@@ -12,6 +12,7 @@ from tunecli.graph.semantics.protos import describe
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.graph.semantics.tensors import element_type
 from tunecli.ops.task import Shape
+from tunecli.sizes import UndecidedError
 
 DOMAIN = "com.microsoft"
 
@@ -34,6 +35,7 @@ class Writer:
         return any(self.node.outputs[position : position + 1])
 
     def shape(self, value: str, rank: int | None = None) -> Shape:
+        self.require(is_tensor(self.emitter.graph, value))
         shape = self.emitter.graph.shape(value)
         if rank not in (None, len(shape)):
             raise misfit(self.node, self.emitter.graph, f"{value!r} must have {rank} axes")
@@ -119,7 +121,7 @@ def rewrite(node: Node, emitter: Emitter) -> Sequence[str] | None:
     try:
         with emitter.inside(emitter.block.inner()) as block:
             results = function(*call.args, **call.kwargs)
-    except DeclinedError:
+    except (DeclinedError, UndecidedError):
         return None
     results = [results] if isinstance(results, str) else list(results)
     results += [""] * (len(node.outputs) - len(results))

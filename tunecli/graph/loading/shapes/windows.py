@@ -17,6 +17,9 @@ _WINDOW = "an input that is at least as large as its window"
 
 
 def _kernel(site: Site, position: int) -> Shape:
+    for axis, size in enumerate(site.attributes.get("kernel_shape", ()), 2):
+        if not isinstance(site.shape(position)[axis], int):
+            site.unify((position, axis), size=size)
     kernel = site.shape(position)[2:]
     if not all(isinstance(size, int) for size in kernel):
         raise UnknowableError
