@@ -18,7 +18,7 @@ X = np.eye(4, dtype=np.float32)
 
 
 def save(path, value=1.0, **options):
-    nodes, shape = [node("MatMul", ["x", "w"], ["y"])], (FLOAT, [4, 4])
+    nodes, shape = [node("MatMul", ["x", "w"], ["y"])], (FLOAT, ["rows", 4])
     onnx.save(make_model(nodes, {"x": shape}, {"y": shape}, w=value * X), path, **options)
     return path
 
@@ -60,7 +60,7 @@ def test_the_next_session_takes_the_tuned_configs(compiled, monkeypatch):
     with monkeypatch.context() as patch:
         SimulatedMachine(patch)
         patch.setattr("tests.simulation.true_time_s", lambda task, config: 1e-6)
-        tunecli.tune("a.onnx", trials=2, tuner="random")
+        tunecli.tune("a.onnx", dims={"rows": 4}, trials=2, tuner="random")
     assert sources() == sources() == ["library"] and len(compiled) == 2
 
 

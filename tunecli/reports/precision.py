@@ -25,8 +25,9 @@ def variant_text(variant: Variant) -> str:
     lowered = formats_text(Counter(variant.formats.values()))
     if variant.speedup is None:
         return f"{lowered}: failed"
-    error = "no finite error" if variant.error is None else f"error {format_error(variant.error)}"
-    return f"{lowered}: {format_ratio(variant.speedup)} float32, {error}"
+    error = variant.held_out_error
+    measured = "no finite error" if error is None else f"error {format_error(error)}"
+    return f"{lowered}: {format_ratio(variant.speedup)} float32, {measured}"
 
 
 def formats_text(layers: Mapping[str, int]) -> str:

@@ -224,7 +224,8 @@ class InferenceSession:
         else:
             names = {axis for axes in described.values() for axis in axes or ()}
             shape = [one if isinstance(one, int) or one in names else None for one in tensor.shape]
-        return NodeArg(tensor.name, tensor.type, shape)
+        kind = self.model.description.get("types", {}).get(tensor.name, tensor.type)
+        return NodeArg(tensor.name, kind, shape)
 
 
 def _require_going(options: RunOptions | None) -> None:

@@ -71,6 +71,7 @@ class Invocation:
             if not run_state.has_tasks:
                 listed, reused = list_tasks(options, chosen, self.measurer.target, self.spaces)
                 recorder.record(listed)
+                self.measurer.start(listed.weight_bytes)
                 for record in reused:
                     recorder.record(record)
             loader = chosen if loader else None
