@@ -10,6 +10,7 @@ from tunecli.graph.lowering.rules import RULES
 
 PAGE = Path(__file__).parents[3] / "docs" / "operators.md"
 VERSION = f"onnx {'.'.join(onnx.__version__.split('.')[:2])}"
+REWRITTEN = {"Bernoulli"}
 
 
 def names(op_types):
@@ -36,7 +37,7 @@ def function_list():
     with_bodies = {
         one.name for one in schemas if one.has_function or one.has_context_dependent_function
     }
-    return f"In {VERSION}: {names(sorted(with_bodies - RULES.keys()))}."
+    return f"In {VERSION}: {names(sorted(with_bodies - RULES.keys() - REWRITTEN))}."
 
 
 def with_section(page, name, text):

@@ -21,15 +21,22 @@ FAMILIES = [
     "rotaryembedding",
     "scatterelements",
 ]
+REFUSED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_einsum_batch_matmul_bfloat16",
+    "test_scatter_elements_mean",
+    "test_scatter_elements_mean_integer",
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cases_pass_or_are_refused(family):
+def test_cases_pass_unless_they_are_listed_as_refused(family):
     module = f"{node_cases.__name__}.{family}"
     before = len(node_cases._NodeTestCases)
     with warnings.catch_warnings(action="ignore"):
         importlib.import_module(module)
     cases = node_cases._NodeTestCases[before:]
-    outcomes = {case.name: outcome(case) for case in cases[:: max(len(cases) // 8, 1)]}
-    assert {result for result, _ in outcomes.values()} <= {"passed", "refused"}, outcomes
-    assert sum(result == "passed" for result, _ in outcomes.values()) > len(outcomes) / 2, outcomes
+    assert cases
+    for case in cases[:: max(len(cases) // 8, 1)]:
+        result, reason = outcome(case)
+        assert result == ("refused" if case.name in REFUSED else "passed"), (case.name, reason)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.cuda_harness import AMPERE, doubled_driver
 from tests.graph.import_harness import run_peer
 from tests.graph.lowering.running import assert_same, compiled, generated, model, sample
 from tunecli.errors import InputError
@@ -43,6 +44,13 @@ def test_the_top_of_long_rows(shape, kind, settings):
     body = f"y, i = TopK<{settings}>(x, k)"
     proto = model(f"{kind}[{shape}] x, int64[1] k = {{7}}", body, "y, i")
     assert_agrees(proto, [sample(proto, n=n) for n in (7, 33, 2049)])
+
+
+def test_a_sort_runs_as_a_loop_of_kernels_on_a_gpu(tmp_path):
+    proto = model("float[n] x, int64[1] k = {3}", "y, i = TopK(x, k)", "y, i")
+    feed = sample(proto, n=37)
+    with doubled_driver(tmp_path):
+        assert_same(generated(proto, feed, AMPERE), run_peer(proto, feed))
 
 
 def test_k_may_come_with_the_inputs():

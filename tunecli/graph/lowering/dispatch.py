@@ -26,6 +26,7 @@ _LARGEST_EXPRESSION = 96
 _LONGEST_CHAIN = 24
 """And here, since reading a lazy tensor recurses through each of its nodes."""
 _NAMED_VIEWS = 4
+_GPU_ALIGNMENT = 16
 _IDENTITY_OPSET = 21
 
 
@@ -34,7 +35,7 @@ def lower(graph: Graph, target: Target) -> Program:
     kinds = {name: graph.types[name] for name in graph.inputs}
     builder = ProgramBuilder(
         (Buffer(name, "input", kind.shape, kind.dtype) for name, kind in kinds.items()),
-        on_cpu=target.kind != "cuda",
+        _GPU_ALIGNMENT if target.kind == "cuda" else 1,
     )
     lowering = _Lowering(graph, builder)
     lowering.buffers = {name: name for name in graph.inputs}

@@ -31,17 +31,14 @@ from tunecli.ops.nest import OUTPUT
 from tunecli.ops.task import Array, Operand, Shape
 from tunecli.sizes import Size, Symbol, symbols_in
 
-_GPU_ALIGNMENT = 16
 _TYPICAL_COUNT = 32
 
 
 class ProgramBuilder:
-    def __init__(self, inputs: Iterable[Buffer], on_cpu: bool) -> None:
+    def __init__(self, inputs: Iterable[Buffer], alignment: int) -> None:
         self.buffers = {buffer.name: buffer for buffer in inputs}
         self.inputs = tuple(self.buffers)
-        self.on_cpu = on_cpu
-        """Elsewhere no size may depend on the data, and there are no branches or loops."""
-        self.alignment = 1 if on_cpu else _GPU_ALIGNMENT
+        self.alignment = alignment
         """In bytes, of where an operand starts."""
         self.constants: dict[str, Array] = {}
         self.formulas: dict[str, Tensor] = {}
@@ -106,6 +103,16 @@ class ProgramBuilder:
     def allocate(self, shape: Shape, dtype: str, order: Order) -> View:
         buffer = self.new_buffer("temporary", tuple(shape[axis] for axis in order), dtype)
         return View(buffer, 0, strides_in(shape, order))
+
+    def allocate_stack(self, count: Size, shape: Shape, dtype: str) -> View:
+        """For row-major tensors one after another, each of which starts where an operand may."""
+        unit = self._aligned_elements(dtype)
+        pitch = -(-math.prod(shape) // unit) * unit
+        buffer = self.new_buffer("temporary", (count, pitch), dtype)
+        return View(buffer, 0, (pitch, *strides_in(shape, row_major(len(shape)))))
+
+    def _aligned_elements(self, dtype: str) -> int:
+        return max(self.alignment // np.dtype(dtype).itemsize, 1)
 
     def view(self, tensor: Tensor) -> View | None:
         """Where a tensor lies, if a kernel with a template of its own can read it there."""
@@ -220,8 +227,7 @@ class ProgramBuilder:
                 spans[name] = 0, size
                 continue
             low, high = (min(max(end, 0), size - 1) for end in (min(ends), max(ends)))
-            aligned = max(self.alignment // np.dtype(buffer.dtype).itemsize, 1)
-            spans[name] = low - low % aligned, high + 1
+            spans[name] = low - low % self._aligned_elements(buffer.dtype), high + 1
         return spans
 
     def own_buffer(self, tensor: Tensor) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tunecli.graph.lowering.rules import Call
-from tunecli.graph.lowering.tensor import Tensor, View, row_major, strided, strides_in
+from tunecli.graph.lowering.tensor import Tensor, View, row_major, strided
 from tunecli.graph.program import LoopStep, Slot
 from tunecli.sizes import Size, bounds
 
@@ -20,16 +20,15 @@ def repeated(
     `following` gives each from the one before and the trip's number. They take turns in the two
     halves of one buffer, so a trip is one kernel and no copy.
     """
-    call.require(call.builder.on_cpu)
     builder, order = call.builder, row_major(first.rank)
-    buffer = builder.new_buffer("temporary", (2, *first.shape), first.dtype)
+    halves = builder.allocate_stack(2, first.shape, first.dtype)
     counter = builder.new_symbol(max(bounds(trips)[1], 1))
 
     def place(trip: Size) -> Slot:
-        return Slot(buffer, trip % 2 * first.size)
+        return Slot(halves.buffer, trip % 2 * halves.strides[0])
 
     def after(trip: Size) -> Tensor:
-        view = View(buffer, place(trip).offset, strides_in(first.shape, order))
+        view = View(halves.buffer, place(trip).offset, halves.strides[1:])
         return strided(view, first.shape, first.dtype)
 
     def write(trip: Size, tensor: Tensor) -> None:

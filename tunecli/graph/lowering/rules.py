@@ -156,7 +156,6 @@ class Call:
 
     def measure(self, value: Tensor, most: int) -> Size:
         """One int64 as a size. A run in which it is more than `most` ends with an error."""
-        self.require(self.builder.on_cpu)
         symbol = self.builder.new_symbol(most)
         self.builder.set_size(symbol, value)
         return symbol.size
@@ -181,7 +180,7 @@ class Rule:
     keywords: frozenset[str]
     other_attributes: tuple[str, ...] = ()
     static: tuple[int, ...] = ()
-    """The inputs that must be constants, or that decide the shape of an output."""
+    """The inputs that may have to be constants. Other sizes are read when the model runs."""
     elementwise: bool = False
     limits: str = ""
     """What falls back, for the manual."""

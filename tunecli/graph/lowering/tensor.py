@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from tunecli.graph.lowering.expression import Expr, constant, make, walk, working_dtype
@@ -54,7 +55,7 @@ class Tensor:
 
     def __call__(self, indices: Sequence[Index]) -> Expr:
         indices = tuple(indices)
-        if not self.size:
+        if 0 in self.shape:
             return constant(0, self.dtype)
         # Two paths to one element must meet in one expression, though reductions make fresh axes.
         if self._last is None or self._last[:2] != (self.compute, indices):
@@ -65,7 +66,7 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -230,7 +230,7 @@ class Editor:
             return False
         if not graph.is_static(node):
             return False
-        return all(graph.size(name) for name in (*node.reads[:1], node.output))
+        return all(0 not in graph.shape(name) for name in (*node.reads[:1], node.output))
 
     def _place(self, node: Node) -> None:
         self.graph.nodes.append(node)

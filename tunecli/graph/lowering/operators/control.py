@@ -106,10 +106,9 @@ def loop(call: Call, *, carried: int = 0) -> list[Tensor]:
         if not growing:
             updates = _detached(call, updates)
         for row in results[carried:]:
-            shape = (trips, *row.shape)
-            view = builder.allocate(shape, row.dtype, row_major(len(shape)))
-            own.put(Slot(view.buffer, counter.size * row.size), row, row_major(row.rank))
-            stacks.append(strided(view, shape, row.dtype))
+            view = builder.allocate_stack(trips, row.shape, row.dtype)
+            own.put(Slot(view.buffer, counter.size * view.strides[0]), row, row_major(row.rank))
+            stacks.append(strided(view, (trips, *row.shape), row.dtype))
         for old, new in (_grown(call, updates, growing) if growing else updates).items():
             builder.fill(old.slot, new, old.order)
     slot, inner = condition.slot if condition else None, moved(steps, own.homes)

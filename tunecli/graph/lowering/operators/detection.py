@@ -118,14 +118,13 @@ def suppress(call: Call, *, center_point_box: int = 0) -> Tensor:
     builder.store(corners, (0, 1, 3, 2))
     wanted = clip(constant(0, "int64") if limit is None else limit, 0, length)
     trips = call.measure(Tensor((), "int64", lambda _: wanted), MOST_SIZE)
-    shape = (trips, *classes)
-    history = builder.allocate(shape, "int64", row_major(3))
-    taken = strided(history, shape, "int64")
+    history = builder.allocate_stack(trips, classes, "int64")
+    taken = strided(history, (trips, *classes), "int64")
     going = Slot(builder.fill(None, Tensor((), "bool", lambda _: TRUE), ()).buffer)
 
     def following(left: Tensor, trip: Size) -> Tensor:
         best = Tensor(classes, "int64", lambda at: Row(left, (*at, Index()), [2]).reduce("min"))
-        builder.fill(Slot(history.buffer, trip * best.size), best, row_major(2))
+        builder.fill(Slot(history.buffer, trip * history.strides[0]), best, row_major(2))
         best = Tensor(classes, "int64", lambda at: taken((Index(trip), *at)))
         any_left = Row(best, [Index()] * 2, [0, 1]).reduce("min") < LAST_ENTRY
         builder.fill(going, Tensor((), "bool", lambda _: any_left), ())
@@ -133,11 +132,11 @@ def suppress(call: Call, *, center_point_box: int = 0) -> Tensor:
         def element(at: Indices) -> Expr:
             winner = best(at[:2])
             place = position_in(select(winner < LAST_ENTRY, winner, 0))
-            pair = (
+            kept, other = (
                 [corners((*at[:2], box, Index(number))) for number in range(4)]
                 for box in (place, at[2])
             )
-            dropped = _overlap_exceeds(*pair, 0 if overlap is None else overlap)
+            dropped = _overlap_exceeds(kept, other, 0 if overlap is None else overlap)
             return select(dropped | left(at).equals(winner), LAST_ENTRY, left(at))
 
         return Tensor(left.shape, "int64", element)

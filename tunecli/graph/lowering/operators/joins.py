@@ -78,7 +78,7 @@ def _folded(index: Index, size: int) -> Index:
     return Index.of(apply("min", as_value(index), as_value(2 * size - 2 - index)))
 
 
-@lowers("Pad", static=(1, 3))
+@lowers("Pad", static=(3,))
 def pad(call: Call, *, mode: str = "constant") -> Tensor:
     x, pads = call.input(0), call.static(1) or []
     axes = [call.axis(axis) for axis in call.static(3) or range(x.rank)]
@@ -132,7 +132,7 @@ def eye(call: Call, *, k: int = 0, dtype: int = 0) -> Tensor:
     return call.result(lambda at: cast((at[0] + k).equals(at[1]), call.output_dtype))
 
 
-@lowers("OneHot", static=(1,))
+@lowers("OneHot")
 def one_hot(call: Call, *, axis: int = -1) -> Tensor:
     indices, values = call.stored(0), call.stored(2)
     axis = call.axis(axis, indices.rank + 1)
@@ -146,12 +146,12 @@ def one_hot(call: Call, *, axis: int = -1) -> Tensor:
     return call.result(element)
 
 
-@lowers("ConstantOfShape", static=(0,))
+@lowers("ConstantOfShape")
 def fill_shape(call: Call, *, value: Array | None = None) -> Tensor:
     return call.result(lambda _: constant(0 if value is None else value.item(), call.output_dtype))
 
 
-@lowers("Range", static=(0, 1, 2))
+@lowers("Range")
 def count_up(call: Call, *, stash_type: int = 1) -> Tensor:
     start, step = scalar(call.stored(0)), scalar(call.stored(2))
 

@@ -27,7 +27,6 @@ def _mixed(state: Expr) -> Expr:
 def _bits(call: Call, seed: float | None) -> Callable[[Indices], Expr]:
     """64 random bits for each output element. Without a seed, each run takes one from the clock."""
     if seed is None:
-        call.require(call.builder.on_cpu)
         # Two nodes may read the same tick.
         state = apply("clock", constant(0, "uint64")) + (len(call.builder.buffers) << 40)
     else:

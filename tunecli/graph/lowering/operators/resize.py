@@ -22,7 +22,7 @@ _MOST_FUSED_TAPS = 4
 
 @lowers(
     "Resize",
-    static=(1, 2, 3),
+    static=(2, 3),
     limits="interpolating integers, and `antialias` with a scale that varies",
 )
 def resize(

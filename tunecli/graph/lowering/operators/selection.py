@@ -30,7 +30,6 @@ class Flags:
 
     @classmethod
     def of(cls, call: Call, flags: Tensor) -> "Flags":
-        call.require(call.builder.on_cpu)
         ones = Tensor(flags.shape, "int64", lambda at: cast(flags(at), "int64"))
         return cls(call, scanned(call, ones, flags.rank - 1, "add", row_major(flags.rank)))
 

@@ -101,7 +101,7 @@ def scattered(call: Call, places: Tensor, axis: int, value: Callable[[Indices], 
     return call.fill(places.shape, "int64", row_major(places.rank), statements)
 
 
-@lowers("TopK", static=(1,))
+@lowers("TopK")
 def top(call: Call, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     x, axis = call.stored(0), call.axis(axis)
     shape = call.graph.shape(next(filter(None, call.node.outputs)))

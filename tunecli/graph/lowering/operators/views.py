@@ -18,8 +18,8 @@ def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
     return (*indices[:axis], index, *indices[axis + 1 :])
 
 
-@lowers("Reshape", "Squeeze", "Unsqueeze", static=(1,))
-@lowers("Flatten", "Identity")
+@lowers("Squeeze", "Unsqueeze", static=(1,))
+@lowers("Reshape", "Flatten", "Identity")
 def reshape(call: Call, *, allowzero: int = 0, axis: int = 1) -> Tensor:
     # Shape inference has already applied the attributes.
     shape = call.output_shape
@@ -44,18 +44,18 @@ def transpose(call: Call, *, perm: Sequence[int] | None = None) -> Tensor:
     return x.transposed(order)
 
 
-@lowers("Expand", static=(1,))
+@lowers("Expand")
 def expand(call: Call) -> Tensor:
     return call.result(call.stored(0).broadcast)
 
 
-@lowers("Tile", static=(1,))
+@lowers("Tile")
 def tile(call: Call) -> Tensor:
     x = call.stored(0)
     return call.result(lambda at: x([i % size for i, size in zip(at, x.shape, strict=True)]))
 
 
-@lowers("Slice", static=(1, 2, 3, 4))
+@lowers("Slice", static=(3, 4))
 def cut(call: Call) -> Tensor:
     x, starts = call.input(0), call.static(1) or []
     axes = call.static(3) or range(len(starts))
@@ -71,7 +71,7 @@ def cut(call: Call) -> Tensor:
     return call.result(lambda at: x([i * s + f for i, s, f in zip(at, stride, first, strict=True)]))
 
 
-@lowers("Split", static=(1,))
+@lowers("Split")
 def split(call: Call, *, axis: int = 0, num_outputs: int = 0) -> list[Tensor | None]:
     x, axis, count = call.input(0), call.axis(axis), len(call.node.outputs)
     sizes = call.static(1) or [-(-x.shape[axis] // count)] * count
