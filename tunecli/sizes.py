@@ -85,10 +85,10 @@ class Symbolic(_Integer):
     terms: tuple[Term, ...]
 
     if not TYPE_CHECKING:
-        __add__ = __radd__ = _arithmetic(lambda a, b: _sum((*terms_of(a), *terms_of(b))))
+        __add__ = __radd__ = _arithmetic(lambda a, b: _added(a, b) if b else a)
         __sub__ = _arithmetic(lambda a, b: a + b * -1)
         __rsub__ = _arithmetic(lambda a, b: a * -1 + b)
-        __mul__ = __rmul__ = _arithmetic(lambda a, b: _product(a, b))
+        __mul__ = __rmul__ = _arithmetic(lambda a, b: a if b == 1 else _product(a, b))
         __floordiv__ = _arithmetic(lambda a, b: _quotient(a, b))
         __rfloordiv__ = _arithmetic(lambda a, b: _quotient(b, a))
         __mod__ = _arithmetic(lambda a, b: a - a // b * b)
@@ -180,12 +180,19 @@ def _is_record(value: object) -> bool:
 def _symbols(value: Any) -> Iterator[Symbol]:
     if isinstance(value, Symbol):
         yield value
+    elif isinstance(value, Symbolic):
+        yield from _own_symbols(value)
     elif isinstance(value, tuple | list):
         for member in value:
             if type(member) is not int:
                 yield from _symbols(member)
     elif _is_record(value):
         yield from _symbols([getattr(value, name) for name in _fields(value)])
+
+
+@lru_cache(maxsize=1 << 14)
+def _own_symbols(size: Symbolic) -> frozenset[Symbol]:
+    return frozenset(_symbols(size.terms))
 
 
 def _substitute(value: Any, values: Mapping[str, Size]) -> Any:
@@ -228,6 +235,12 @@ def _sum(terms: Iterable[Term]) -> Size:
     return Symbolic(tuple((total[factors], factors) for factors in kept))
 
 
+@lru_cache(maxsize=1 << 14)
+def _added(left: Size, right: Size) -> Size:
+    return _sum((*terms_of(left), *terms_of(right)))
+
+
+@lru_cache(maxsize=1 << 14)
 def _product(left: Size, right: Size) -> Size:
     return _sum(
         (a * b, tuple(sorted(first + second, key=_order)))
@@ -244,6 +257,7 @@ def _extreme(function: Literal["min", "max"], left: Size, right: Size) -> Size:
     return _alone(Operation(function, *sorted((left, right), key=str)))
 
 
+@lru_cache(maxsize=1 << 14)
 def _quotient(dividend: Size, divisor: Size) -> Size:
     if isinstance(divisor, Symbolic):
         exact = _exact_quotient(dividend, divisor)

@@ -3,13 +3,22 @@ import pytest
 from onnx import ModelProto, TensorProto
 
 from tests.graph.import_harness import Sketch, interpret, run_peer
+from tests.graph.lowering.running import model, sample
 from tests.graph.sweep import POSITIONS, assert_agree, check, onnx_runtime, op_type, versions
 from tests.graph.sweep_cases import CASES
 from tunecli.graph.loading.load import load_graph
 from tunecli.runtime.fallback_engines import REFERENCE, open_engine
-from tunecli.runtime.reference_operators import TRUSTED
+from tunecli.runtime.reference_operators import SEQUENCE_OPERATORS, TRUSTED
 
 CASES_IN_EACH_POSITION = 8
+
+
+def by_reference(proto, feed):
+    with onnx_runtime(installed=False), np.errstate(all="ignore"):
+        engine = open_engine(proto.SerializeToString())
+        assert engine.name == REFERENCE
+        results = engine.run([feed[name] for name in engine.inputs])
+    return [one if isinstance(one, list) else np.asarray(one) for one in results]
 
 
 @pytest.mark.parametrize("position", POSITIONS)
@@ -20,7 +29,7 @@ def test_some_operators_in_a_position(position):
             check(found[rng.integers(len(found))], position)
 
 
-@pytest.mark.parametrize("name", sorted(name for _, name in TRUSTED))
+@pytest.mark.parametrize("name", sorted({name for _, name in TRUSTED} - {*SEQUENCE_OPERATORS}))
 def test_the_reference_evaluator_is_right_where_it_is_trusted(name):
     found = [list(versions(*case)) for case in CASES if op_type(case) == name]
     # Import restates a node in the newest opset, so the older spellings do not reach it.
@@ -30,13 +39,20 @@ def test_the_reference_evaluator_is_right_where_it_is_trusted(name):
     for original, feed, expected in newest:
         proto = ModelProto.FromString(original.SerializeToString())
         proto.opset_import[0].version = max(proto.opset_import[0].version, 19)
-        with onnx_runtime(installed=False), np.errstate(all="ignore"):
-            engine = open_engine(proto.SerializeToString())
-            assert engine.name == REFERENCE
-            results = engine.run([feed[name] for name in engine.inputs])
-        assert_agree(
-            [one if isinstance(one, list) else np.asarray(one) for one in results], expected
-        )
+        assert_agree(by_reference(proto, feed), expected)
+
+
+@pytest.mark.parametrize("position", [0, 2, -1, -3])
+def test_the_reference_evaluator_is_right_on_sequences(position):
+    body = """s = SplitToSequence <axis = 1, keepdims = 0> (x) none = SequenceEmpty()
+        a = SequenceAt(s, i) b = SequenceLength(s) c = SequenceErase(s, i) d = SequenceErase(s)
+        e = SequenceInsert(s, z, i) f = SequenceInsert(none, z)
+        g = ConcatFromSequence <axis = -1> (s)
+        h = ConcatFromSequence <axis = -1, new_axis = 1> (s)"""
+    inputs = f"float[2,3,4] x, float[2,4] z, int64 i = {{{position}}}"
+    proto = model(inputs, body, ", ".join("abcdefgh"))
+    assert {node.op_type for node in proto.graph.node} > {*SEQUENCE_OPERATORS}
+    assert_agree(by_reference(proto, sample(proto)), run_peer(proto, sample(proto)))
 
 
 @pytest.mark.parametrize("kind", ["BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4"])
@@ -49,7 +65,7 @@ def test_the_reference_evaluator_converts_narrow_types(kind):
         zero = m.constant(0)
         m.weights[-1].CopyFrom(TensorProto(name=zero, data_type=code, int32_data=[0]))
         y = m.DequantizeLinear(m.QuantizeLinear(x, 0.7, zero), 0.7, zero)
-    model = m.model(y)
+    proto = m.model(y)
     with onnx_runtime(installed=False):
-        outputs = interpret(load_graph(model), m.feeds)
-    assert_agree(outputs, run_peer(model, m.feeds))
+        outputs = interpret(load_graph(proto), m.feeds)
+    assert_agree(outputs, run_peer(proto, m.feeds))

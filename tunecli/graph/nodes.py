@@ -127,6 +127,8 @@ class Description:
     description: str = ""
     version: int = 0
     custom_metadata: Mapping[str, str] = field(default_factory=dict)
+    types: Mapping[str, str] = field(default_factory=dict)
+    """Of the outputs that are no tensors, in ONNX's spelling: `seq(map(int64,tensor(float)))`."""
 
 
 @dataclass

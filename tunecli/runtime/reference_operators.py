@@ -16,8 +16,16 @@ ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin Re
 ReduceSumSquare Relu Reshape Round SequenceConstruct Shape Sigmoid Sign Sin Sinh Size Slice Softmax
 Split SplitToSequence Sqrt Squeeze Sub Sum Tan Tanh Tile Transpose Trilu Where Xor
 """
+SEQUENCE_OPERATORS = (
+    "ConcatFromSequence",
+    "SequenceAt",
+    "SequenceEmpty",
+    "SequenceErase",
+    "SequenceInsert",
+    "SequenceLength",
+)
 TRUSTED = frozenset(
-    [("", name) for name in _NAMES.split()]
+    [("", name) for name in (*_NAMES.split(), *SEQUENCE_OPERATORS)]
     + [("ai.onnx.ml", name) for name in ("ArrayFeatureExtractor", "Binarizer", "Scaler")]
 )
 

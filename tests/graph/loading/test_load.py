@@ -267,6 +267,15 @@ def test_a_model_may_be_bytes_and_says_what_it_declares():
         load_graph(b"weights")
 
 
+def test_an_output_that_is_no_tensor_is_described_as_onnx_spells_it():
+    m = Sketch()
+    model = m.model(y := m.SequenceConstruct(m.input(2)))
+    model.graph.output[0].CopyFrom(
+        helper.make_tensor_sequence_value_info(y, TensorProto.FLOAT, None)
+    )
+    assert load_graph(model).description.types == {y: "seq(tensor(float))"}
+
+
 def test_an_input_with_a_default_is_a_constant_unless_it_is_fed():
     m = Sketch()
     model = m.model(m.Mul(m.input(3), gain := m.constant(2.0)))

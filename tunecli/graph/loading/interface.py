@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto
 
 from tunecli.errors import ModelError, UnsupportedError, UsageError
 from tunecli.graph.loading.axes import declared_axes
@@ -56,7 +56,28 @@ def describe_model(model: ModelProto) -> Description:
         _text(model.doc_string),
         model.model_version if model.HasField("model_version") else _NO_VERSION,
         {_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+        {value.name: _spelt(value.type) for value in graph.output if _is_container(value.type)},
     )
+
+
+def _is_container(kind: TypeProto) -> bool:
+    return kind.WhichOneof("value") in ("sequence_type", "optional_type", "map_type")
+
+
+def _spelt(kind: TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_spelt(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_spelt(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({_element(kind.map_type.key_type)},{_spelt(kind.map_type.value_type)})"
+    return f"tensor({_element(kind.tensor_type.elem_type)})"
+
+
+def _element(code: int) -> str:
+    known = code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code if known else TensorProto.UNDEFINED).lower()
 
 
 def _text(value: str | bytes) -> str:
