@@ -42,7 +42,8 @@ def fallback_warning(program: Program) -> str | None:
     engines = " and ".join(sorted({open_engine(step.model).name for step in steps}))
     return (
         f"{text} That is {_count(nodes, 'node')} in {engines}, on one thread, beside "
-        f"{_count(len(program.kernels()), 'generated kernel')}. Running the model needs it too."
+        f"{_count(len(program.kernels()), 'generated kernel')}. "
+        f"The model needs {engines} wherever it is loaded."
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.graph.import_harness import assert_close, check_calls, compiled, run_peer, work
 from tests.graph.lowering.running import model
-from tunecli.errors import InputError
+from tunecli.errors import InputError, UsageError
 from tunecli.graph.loading.load import load_graph
 
 X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(8, 3)
@@ -70,11 +70,23 @@ def test_a_branch_for_other_shapes_fails_only_when_it_is_taken():
         assert_close(ours.run(None, {"x": X, "c": FLAGS[1]}), [-X])
 
 
-def test_an_exported_squeeze_takes_its_axis_to_be_one():
+def test_an_exported_squeeze_takes_a_batch_to_be_one(caplog):
     test = f"{ONE} s = Shape <end = 1> (x) c = Equal(s, one)"
     proto = model("float[N,3] x", test + branches("p = Squeeze(x, first)", "q = Identity(x)"))
     graph = load_graph(proto, open_axes=True)
     assert (graph.shape("x"), work(graph)) == ((1, 3), {})
+    assert "The axis N can only be 1, since If" in caplog.text
+    with pytest.raises(UsageError, match="Use --dim N=1"):
+        load_graph(proto, dims={"N": "1..8"})
+
+
+def test_an_exported_squeeze_takes_a_length_not_to_be_one():
+    test = f"{ONE} s = Shape <start = 1> (x) c = Equal(s, one)"
+    squeeze = "axes = Constant <value_ints = [1]> () p = Squeeze(x, axes)"
+    with compiled(model("float[8,N] x", test + branches(squeeze, "q = Neg(x)"))) as ours:
+        assert_close(ours.run(None, {"x": X}), [-X])
+        with pytest.raises(InputError, match="--dim"):
+            ours.run(None, {"x": X[:, :1].copy()})
 
 
 def test_a_fallback_in_a_body_takes_the_whole_node_and_no_more():

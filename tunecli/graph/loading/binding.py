@@ -10,7 +10,7 @@ from tunecli.errors import UsageError
 from tunecli.graph.loading.axes import Declared, evaluate_name, is_one_step, named_axes, spell
 from tunecli.graph.loading.input_shapes import Dims, SizeRange, size_range
 from tunecli.ops.task import Shape
-from tunecli.sizes import Symbol, symbols_in
+from tunecli.sizes import Symbol
 from tunecli.sizes import typical as typical_size
 from tunecli.suggestions import suggestion
 
@@ -90,18 +90,6 @@ def chosen_ranges(declared: Mapping[str, Declared], dims: Dims) -> dict[str, Siz
     }
     shared = {own: sizes for name, sizes in given.items() for own in meanings[name]}
     return shared | {name: sizes for name, sizes in given.items() if name in meanings[name]}
-
-
-def check_ranges(chosen: Mapping[str, SizeRange], shapes: Iterable[Shape]) -> None:
-    """Refuse a range of the user's that goes beyond what the model has turned out to take."""
-    for symbol in symbols_in(tuple(shapes)):
-        given = chosen.get(symbol.name, SizeRange())
-        if given.is_limited and (given.most > symbol.most or max(given.least, 1) < symbol.least):
-            taken = f"{max(given.least, symbol.least)}..{min(given.most, symbol.most)}"
-            raise UsageError(
-                f"The model cannot take every size in --dim {symbol.name}={given}. "
-                f"Use --dim {shlex.quote(f'{symbol.name}={taken}')}."
-            )
 
 
 def _named(name: str, axes: Declared) -> tuple[int | str, ...]:

@@ -15,7 +15,7 @@ from tunecli.graph.loading.sequences import Sequences
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, unrunnable
 from tunecli.graph.semantics.shape_inference import misfit
-from tunecli.sizes import MOST_SIZE, Symbol, bounds, symbols_in, typical
+from tunecli.sizes import MOST_SIZE, Symbol, bounds, substitute, symbols_in, typical
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,14 @@ def _if(node: Node, emitter: Emitter, subgraphs: Subgraphs) -> list[str] | Obsta
         return join_branches(node, emitter, condition, blocks, results)
     if condition not in graph.sizes:
         return ()
-    # This is how exporters write a squeeze, whose author expected the axis to be 1.
-    reason = f"{describe(node)} gives another rank for other sizes"
-    _only(node, emitter, condition, 0, blocks[0], reason)
-    return results[0]
+    # This is how exporters write a squeeze. Its author expected the axis to be 1, unless that is
+    # so only for the very smallest input.
+    size = graph.sizes[condition].item()
+    smallest = substitute(size, {symbol.name: 1 for symbol in symbols_in(size)})
+    taken = int(smallest > typical(size))
+    reason = f"{describe(node)} gives another rank for other sizes, which --dim must then fix"
+    _only(node, emitter, condition, taken, blocks[taken], reason)
+    return results[taken]
 
 
 def _only(node: Node, emitter: Emitter, condition: str, at: int, block: Block, reason: str) -> None:

@@ -12,7 +12,7 @@ from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.limits import check_shape
 from tunecli.graph.loading import functions
 from tunecli.graph.loading.axes import declared_axes
-from tunecli.graph.loading.binding import bind_shapes, check_ranges, chosen_ranges
+from tunecli.graph.loading.binding import bind_shapes, chosen_ranges
 from tunecli.graph.loading.input_shapes import Dims
 from tunecli.graph.loading.interface import describe_model, input_dtype, model_inputs
 from tunecli.graph.loading.narrowing import Narrowed, narrow
@@ -69,7 +69,6 @@ def load_graph(
         graph = imported(sizes)
         if sizes == (sizes := narrow(graph, sizes, chosen)):
             break
-    check_ranges(chosen, map(graph.shape, graph.inputs))
     _warn_of_open_ranks(graph)
     graph.description = describe_model(model)
     return graph

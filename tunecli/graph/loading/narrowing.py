@@ -3,14 +3,20 @@
 Two axes that must be equal become one symbol, and a length that a table limits gets that range.
 """
 
+import logging
+import shlex
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from tunecli.errors import UsageError
+from tunecli.graph.loading.input_shapes import SizeRange
 from tunecli.graph.nodes import Graph
 from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Shape
 from tunecli.sizes import Symbol, at_most, bounds, substitute, symbols_in
+
+_log = logging.getLogger(__name__)
 
 _WINDOWS = 4
 
@@ -22,15 +28,17 @@ class Narrowed:
     """The symbols that a run reads from its data, by name, with the ranges that they must have."""
 
 
-def narrow(graph: Graph, before: Narrowed, limited: Iterable[str]) -> Narrowed:
-    """`limited` names the symbols that the user gave a range, which are kept ahead of others."""
-    shapes, kept = dict(before.inputs), set(limited)
+def narrow(graph: Graph, before: Narrowed, chosen: Mapping[str, SizeRange]) -> Narrowed:
+    """The symbols whose ranges were `chosen` by the user are kept ahead of others."""
+    shapes = dict(before.inputs)
     for condition in _solved_as_they_come(graph.conditions, shapes):
         own = [size for shape in shapes.values() for size in shape if not isinstance(size, int)]
         order = list(dict.fromkeys(symbol for size in own for symbol in symbols_in(size)))
         if set(symbols_in(condition)) <= set(order):
-            order.sort(key=lambda symbol: (symbol.name not in kept, ":" in symbol.name))
+            order.sort(key=lambda symbol: (symbol.name not in chosen, ":" in symbol.name))
             solution = _solution(condition, order)
+            for name, size in solution.items():
+                _report(name, size, chosen.get(name), condition.reason)
             shapes.update({name: substitute(shape, solution) for name, shape in shapes.items()})
     for condition in _inner_conditions(graph):
         # One branch may need more than the other. Defaults are chosen for a size that suits both.
@@ -40,6 +48,21 @@ def narrow(graph: Graph, before: Narrowed, limited: Iterable[str]) -> Narrowed:
                 change = {symbol.name: Symbol(symbol.name, symbol.least, symbol.most, usual).size}
                 shapes = {name: substitute(shape, change) for name, shape in shapes.items()}
     return Narrowed(shapes, {**before.read, **_read_ranges(graph)})
+
+
+def _report(name: str, size: int, given: SizeRange | None, reason: str) -> None:
+    """Refuse sizes of the user's that the model cannot take, and tell of an axis that it fixes."""
+    least, most = bounds(size)
+    if given and (given.is_limited or given.sizes):
+        low, high = (given.sizes[0], given.sizes[-1]) if given.sizes else (given.least, given.most)
+        if high > most or max(low, 1) < least:
+            low, high = (min(max(end, least), most) for end in (low, high))
+            flag = shlex.quote(f"{name}={low}" + f"..{high}" * (low < high))
+            raise UsageError(
+                f"The model cannot take every size in {name}={given}: {reason}. Use --dim {flag}."
+            )
+    elif least == most and name.isidentifier():
+        _log.warning("The axis %s can only be %d, since %s.", name, least, reason)
 
 
 def _inner_conditions(graph: Graph) -> Iterable[Condition]:
