@@ -52,6 +52,11 @@ def test_trials_go_where_the_traffic_is_and_share_one_packing(tune):
     assert summary.estimated_s == pytest.approx((47 * common.best_s + rare.best_s) / 48, rel=1e-3)
 
 
+def test_every_band_has_a_trial_before_any_has_two(tune):
+    summary = tune("4,16,64,256", trials=4, library=False)
+    assert [task.trials for task in summary.tasks] == [1] * 4
+
+
 def test_a_resumed_run_keeps_to_the_packing(tune):
     tune("4,64", trials=10, output="run.jsonl", library=False)
     summary = tunecli.resume("run.jsonl", trials=20)

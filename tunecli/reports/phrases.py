@@ -111,7 +111,9 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
     if summary.estimated_s is not None and not (model and model.tuned_s):
         yield "Estimate", _estimate_text(summary)
     if model and model.tuned_s is None:
-        yield "Whole model", f"not timed: {model.skipped or 'no samples'}"
+        unproven = summary.counts.total and any((one.speedup or 0) > 1 for one in summary.tasks)
+        used = "; the configs are used as they won alone" if unproven else ""
+        yield "Whole model", f"not timed: {model.skipped or 'no samples'}{used}"
     elif model:
         yield "Whole model", _model_text(model)
     if summary.precision:

@@ -67,13 +67,14 @@ class TaskProgress:
         return median(self.builds_s) if self.builds_s else self.trial_cost_s
 
     def prospect(self) -> Prospect:
-        trials = self.state.trials + self.in_flight
+        trials, flops = self.state.trials + self.in_flight, self.info.flops
         # The default was chosen for other sizes, so a band is new until its own has been tried.
+        # Without FLOPs it waits for the tasks that have had no trial at all.
         if self.info.sizes and trials == 1 and self.history.openers:
-            trials = 0
+            trials = flops = 0
         return Prospect(
             weight=self.info.mean_weight,
-            flops=self.info.flops,
+            flops=flops,
             trials=trials,
             since_gain=self.history.since_gain + self.in_flight,
             best_s=self.best_s or None,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TypeAlias
 
 from tunecli.graph.loading.input_shapes import SizeRange, size_range
@@ -54,9 +55,11 @@ def traffic_bands(program: Program, dims: Mapping[str, int | str]) -> tuple[Band
     if not calls:
         return FIXED
     listed = [symbol.name for symbol, one in ranges.items() if one.sizes and one.is_limited]
+    parts = [list(part) for _, part in groupby(calls, lambda call: [call[one] for one in listed])]
     return tuple(
         Band(band[len(band) // 2], _spread_out(band), len(band) / len(calls))
-        for band in _split(calls, listed)
+        for part in parts
+        for band in _split(part, _MOST_BANDS // len(parts))
     )
 
 
@@ -79,19 +82,17 @@ def _quantile(symbol: Symbol, named: SizeRange, place: float, multiple: int) -> 
     return min(max(size, symbol.least), symbol.most)
 
 
-def _split(calls: Sequence[Sizes], listed: Sequence[str]) -> list[list[Sizes]]:
-    """Bands are equally wide by ratio, and each size that the user listed begins one."""
-    first, last = _log_volume(calls[0]), _log_volume(calls[-1])
-    count = min(_MOST_BANDS, math.ceil((last - first) / math.log(_NARROWEST_BAND)))
-    bands: dict[tuple[int, ...], list[Sizes]] = {}
-    for call in calls:
-        place = (
-            min(int((_log_volume(call) - first) / (last - first) * count), count - 1)
-            if count
-            else 0
-        )
-        bands.setdefault((place, *(call[name] for name in listed)), []).append(call)
-    return list(bands.values())
+def _split(calls: Sequence[Sizes], most: int) -> list[list[Sizes]]:
+    """Into bands that are equally wide by ratio."""
+    first, width = _log_volume(calls[0]), _log_volume(calls[-1]) - _log_volume(calls[0])
+    count = min(most, math.ceil(width / math.log(_NARROWEST_BAND)))
+    if count < 2:
+        return [list(calls)]
+
+    def place(call: Sizes) -> int:
+        return min(int((_log_volume(call) - first) / width * count), count - 1)
+
+    return [list(band) for _, band in groupby(calls, place)]
 
 
 def _spread_out(band: Sequence[Sizes]) -> tuple[Sizes, ...]:
