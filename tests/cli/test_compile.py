@@ -1,5 +1,7 @@
 import json
+import shlex
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -19,7 +21,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def invoke(line):
-    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    return CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
 
 
 def test_an_untuned_model_compiles_and_says_why_it_is_not_tuned():
@@ -81,3 +83,24 @@ def test_a_refusal_is_one_message_and_writes_nothing(line, message, folder):
     result = invoke(line)
     assert result.exit_code == 2 and message in result.stderr
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_an_axis_stays_open_or_takes_a_range_or_the_size_of_the_samples(folder):
+    proto = models.dense()
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "rows"
+    onnx.save(proto, "open.onnx")
+    (folder / "inputs").mkdir()
+    np.savez("inputs/0.npz", x=np.ones((3, 12), np.float32))
+    assert "Open sizes: rows\n" in invoke("compile open.onnx -o a.tcm").stdout
+    assert "rows (from 2 to 9)" in invoke("compile open.onnx -o a.tcm --dim rows=2..9").stdout
+    flags = "--samples inputs --precision int8 --json"
+    document = json.loads(invoke(f"compile open.onnx -o a.tcm {flags}").stdout)
+    assert (document["inputs"][0]["shape"], document["precision"]) == ([3, 12], {"int8": 2})
+
+
+def test_repeated_targets_go_into_one_file():
+    other = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53"
+    result = invoke(f"compile dense.onnx -o a.tcm --target llvm --target '{other}'")
+    assert "Also for: llvm" in result.stdout
+    assert len(tunecli.load("a.tcm").targets) == 2

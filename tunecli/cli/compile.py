@@ -192,6 +192,7 @@ def _describe(model: "Model", files: list[Path]) -> None:
     from tunecli.reports.precision import formats_text
     from tunecli.reports.text import printable
     from tunecli.reports.units import counted, format_bytes
+    from tunecli.sizes import MOST_SIZE
     from tunecli.targets.parse import target_text
 
     plan, sources = model.artifact.plan, Counter(task.source for task in model.tasks)
@@ -207,7 +208,10 @@ def _describe(model: "Model", files: list[Path]) -> None:
     if precisions := _precisions(model):
         say(f"Kernel calls in lower precision: {formats_text(precisions)}")
     if plan.symbols:
-        ranges = (f"{one.name} ({range_text(one)})" for one in plan.symbols)
+        ranges = (
+            f"{one.name} ({range_text(one)})" if one.most < MOST_SIZE else one.name
+            for one in plan.symbols
+        )
         say(f"Open sizes: {printable(', '.join(ranges))}")
     say(
         f"{len(model.tasks) - sources['default']} of {counted(len(model.tasks), 'task')} tuned: "
