@@ -211,8 +211,10 @@ def _substitute(value: Any, values: Mapping[str, Size]) -> Any:
 def _factor_value(factor: Factor, values: Mapping[str, Size]) -> Size:
     if isinstance(factor, Symbol):
         return values.get(factor.name, factor.size)
-    function = {"floor_div": _quotient, "min": minimum, "max": maximum}[factor.function]
-    return function(_substitute(factor.left, values), _substitute(factor.right, values))
+    left, right = _substitute(factor.left, values), _substitute(factor.right, values)
+    if factor.function == "floor_div":
+        return _quotient(left, right)
+    return minimum(left, right) if factor.function == "min" else maximum(left, right)
 
 
 @lru_cache(maxsize=4096)

@@ -116,6 +116,12 @@ def test_a_range_is_kept_and_one_beyond_the_model_is_refused():
         load_graph(positions(), dims={"n": "1..64"})
 
 
+def test_a_row_is_expanded_to_the_batch_only_in_the_calls_that_give_one():
+    m, x, steps = sketch(("batch",), ("steps",))
+    model = m.model(m.Add(x, m.Expand(steps, m.Shape(x))))
+    check_calls(model, [{x: m.random(3), steps: m.random(count)} for count in (1, 3)])
+
+
 def test_what_cannot_be_solved_is_checked_in_each_call():
     m, x = sketch((1, 1, "n"))
     half = m.MaxPool(x, kernel_shape=[2], strides=[2])

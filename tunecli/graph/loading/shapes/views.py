@@ -59,18 +59,30 @@ def _expand(site: Site) -> list[Shape]:
     asked = site.sizes(1)
     shape = [*[1] * (len(site.shape()) - len(asked)), *asked]
     for axis in range(-len(site.shape()), 0):
-        own, size = site.shape()[axis], shape[axis]
-        if own != 1 and size != 1 and not isinstance(own, int) and site.assume.holds(own, 1):
-            own = site.unify((0, axis), size=1) if own != size else own
-        if own != 1 and _is_read(size):
-            site.equal((size - 1) * (size - own), 0, "a shape that its input broadcasts to")
-            shape[axis] = own
-        elif own != 1 and size != 1 and isinstance(own, int):
-            site.equal(size, own, "a shape that its input broadcasts to")
-            shape[axis] = own
-        elif own != 1:
-            shape[axis] = own if size == 1 else site.unify((0, axis), size=size)
+        shape[axis] = _expanded(site, axis, shape[axis])
     return [tuple(site.settled(size) for size in shape)]
+
+
+def _expanded(site: Site, axis: int, size: int) -> int:
+    own, fits = site.shape()[axis], "a shape that its input broadcasts to"
+    if own in (1, size) or size == 1:
+        return size if own == 1 else own
+    if not isinstance(own, int) and site.assume.holds(own, 1):
+        site.unify((0, axis), size=1)
+        return size
+    if _is_read(size):
+        site.equal((size - 1) * (size - own), 0, fits)
+        return own
+    if isinstance(own, int):
+        site.equal(size, own, fits)
+        return own
+    if -axis == len(site.shape()) <= 2:
+        # One row for the whole batch or a row for each item, as a diffusion model's time step is.
+        site.equal((own - 1) * (own - size), 0, fits)
+        start, end, step, last = map(site.emitter.constant, (0, size, 1, own - 1))
+        rows = site.emit("Min", site.emit("Range", start, end, step), last)
+        site.give(0, site.emit("Gather", site.node.inputs[0], rows))
+    return site.unify((0, axis), size=size)
 
 
 @shapes("ConstantOfShape")
