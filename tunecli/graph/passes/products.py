@@ -21,8 +21,10 @@ def _as_matmul(editor: Editor, node: Node) -> str | None:
 def _gemm(editor: Editor, node: Node) -> str:
     attributes, result = node.attributes, editor.graph.types[node.output]
     alpha, beta = attributes["alpha"], attributes["beta"] if node.input(2) else 0
-    # Neither a factor nor the term that it scales need fit in float16 when the result does.
-    dtype = result.dtype if alpha == 1 and beta in (0, 1) else "float32"
+    # Neither a factor nor the term that it scales need fit in float16 when the result does, and an
+    # exact result is rounded only once.
+    plain = alpha == 1 and beta in (0, 1) and not (beta and editor.exact)
+    dtype = result.dtype if plain else "float32"
 
     def scaled(value: str, factor: float) -> str:
         if factor == 1:

@@ -32,7 +32,8 @@ def _convolution(editor: Editor, node: Node) -> str | None:
     if len(axes) > 3 or not all(at_most(0, pad) for pad in pads):
         return None
     # A kernel starts its sums from the bias, so they would be rounded at every step.
-    fused = bias in editor.graph.constants and not editor.exact
+    apart = editor.exact and editor.dtype(x) == "float32"
+    fused = bias in editor.graph.constants and not apart
     shape, groups = editor.shape(node.output), node.attributes["group"]
     task = Conv(
         batch, axes, channels, shape[1], groups, Epilogue(bias=fused), dtype=editor.dtype(x)

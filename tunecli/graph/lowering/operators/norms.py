@@ -1,11 +1,13 @@
 """Softmax and the norms. A row's statistics are computed outside the loop that stores the row."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tunecli.graph.lowering.expression import (
     Expr,
     apply,
     cast,
+    guarded,
     reduce,
     select,
     within,
@@ -169,6 +171,7 @@ def _channel_statistics(call: Call, slabs: Slabs, width: int, epsilon: float) ->
             return total / (x.size // (batch * channels) * width)
 
         first = moments((at[0], at[2] // width * width, *[Index()] * (len(sizes) + 1)))
+        first = guarded(first, Index().below(math.prod(sizes)))
         mean = first + average(lambda count, own, _: count * (own - first))
         variance = average(lambda count, own, spread: spread + count * (own - mean) * (own - mean))
         return select(at[1].equals(0), mean, _inverse_root(variance, epsilon))
