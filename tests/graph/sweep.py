@@ -3,6 +3,7 @@
 CI takes a seeded few. `python -m tests.graph.sweep [OPERATOR ...]` takes them all.
 """
 
+import logging
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -149,6 +150,7 @@ def check(version, position):
 
 
 def main(names):
+    logging.disable(logging.WARNING)
     counts = Counter()
     for case in CASES:
         for version in versions(*case) if op_type(case) in (names or [op_type(case)]) else ():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from onnx import ModelProto, TensorProto
 
+from tests.graph import sweep
 from tests.graph.import_harness import Sketch, interpret, run_peer
 from tests.graph.lowering.running import model, sample
 from tests.graph.sweep import POSITIONS, assert_agree, check, onnx_runtime, op_type, versions
@@ -10,7 +11,32 @@ from tunecli.graph.loading.load import load_graph
 from tunecli.runtime.fallback_engines import REFERENCE, open_engine
 from tunecli.runtime.reference_operators import SEQUENCE_OPERATORS, TRUSTED
 
-CASES_IN_EACH_POSITION = 8
+CASES_IN_EACH_POSITION = 6
+# Where ONNX's reference evaluator or its shape inference is wrong: words of a case, and a position.
+KNOWN_TRAPS = [
+    (("0.7,0.7", "nearest", '""'), "plain"),
+    (("1.3,0.35", 'nearest">(x, s)'), "with_operands_fed"),
+    (("ConvTranspose", "[1, 2]", "SAME_UPPER"), "plain"),
+    (("ConvTranspose", "[0, 0]", "output_shape=[5,6]"), "plain"),
+    (("ConvTranspose", "[0, 0]", "pads"), "on_constants"),
+    (("ConvTranspose", "[0, 0]", "pads"), "after_selection"),
+    (("MaxPool", "[1, 1]", "pads=[0,1,1,1]"), "after_selection"),
+    (("AveragePool", "count_include_pad=1"), "after_selection"),
+    (("BatchNormalization",), "in_branch"),
+    (("Unsqueeze<axes",), "in_branch"),
+    (("LSTM", "Affine"), "plain"),
+    (("LSTM", "reverse"), "plain"),
+    (("STFT", "float[2,30] x"), "plain"),
+    (("Normalizer", "MAX"), "plain"),
+    (("TreeEnsembleRegressor",), "plain"),
+    (("MaxRoiPool",), "plain"),
+]
+
+
+@pytest.mark.parametrize(("words", "position"), KNOWN_TRAPS)
+def test_a_known_trap(words, position):
+    case = next(case for case in CASES if all(word in " ".join(case) for word in words))
+    assert check(next(versions(*case)), getattr(sweep, position)) != "not applicable"
 
 
 def by_reference(proto, feed):

@@ -45,6 +45,13 @@ def test_a_loop_that_ends_by_its_data_stacks_only_the_trips_made(limit):
     check_calls(proto, feeds)
 
 
+def test_a_loop_of_no_trips_stacks_rows_of_the_right_shape():
+    body = """last, y = Loop (n, "", x) <body = b (int64 i, bool c, float[8,3] a)
+        => (bool d, float[8,3] r, float[8,3] s) { d = Identity(c) r = Add(a, x) s = Neg(r) }>"""
+    proto = model("float[8,3] x, int64 n", body, "last, y")
+    check_calls(proto, [{"x": X, "n": np.array(n)} for n in (0, 3)])
+
+
 def test_a_carried_value_may_grow():
     body = """all = Loop (n, "", x) <body = b (int64 i, bool c, a) => (c, r)
         { total = ReduceSum(a, first) r = Concat <axis = 0> (a, total) }>

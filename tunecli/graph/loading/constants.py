@@ -1,7 +1,7 @@
 """Computing, at import, the nodes that read only constants.
 
-A node must not give another answer because its input is a constant. So one that has generated
-code is computed from the same loop nests, and any other by the same fallback.
+A node must not give another answer because its input is a constant. So it is computed from the
+loop nests that would run it, where NumPy is quick at those, and otherwise by the fallback.
 """
 
 import logging
