@@ -79,8 +79,8 @@ def test_siblings_merge_and_what_follows_is_fused():
     m = Sketch()
     x = m.input(3, 64)
     first, second = (nbits(m, x, 64, 32, zero_points="packed") for _ in range(2))
-    gated = m.Mul(m.Add(first, m.random(32)), second)
-    y = m.Add(m.Relu(m.Mul(nbits(m, gated, 32, 64), m.random(64))), x)
+    joined = m.Max(m.Add(first, m.random(32)), second)
+    y = m.Add(m.Relu(m.Mul(nbits(m, joined, 32, 64), m.random(64))), x)
     assert tasks(checked(m, y)) == [
         BlockwiseMatmul(3, 64, 64, zero_points="uint8", epilogue=Epilogue(bias=True)),
         BlockwiseMatmul(3, 32, 64, epilogue=Epilogue(residual="after", activation="relu")),
