@@ -14,6 +14,9 @@ from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.sizes import Symbol
 
+HOST = host_targets()[0]
+WITHOUT_VNNI = replace(HOST, features=tuple(name for name in HOST.features if "vnni" not in name))
+TARGETS = list(dict.fromkeys((*host_targets(), WITHOUT_VNNI)))
 on_every_width = pytest.mark.parametrize("target", host_targets(), ids=lambda one: str(one.lanes))
 ROWS = Symbol("rows", 0, 4096, 64).size
 tasks = st.builds(
@@ -53,7 +56,7 @@ def test_one_kernel_serves_every_number_of_rows(target, rounds_input):
         assert_matches_reference(task, config, target, at={"rows": rows})
 
 
-@on_every_width
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_codes_do_not_saturate(target, bits):
     task = BlockwiseMatmul(2, 256, 5, bits, 256, rounds_input=True)
@@ -65,7 +68,7 @@ def test_the_largest_codes_do_not_saturate(target, bits):
 @pytest.mark.parametrize("rounds_input", [False, True])
 @pytest.mark.parametrize("rows", [3, 20])
 def test_a_row_that_is_zero_or_not_finite_stays_so_and_leaves_the_others(rows, rounds_input):
-    task, target = BlockwiseMatmul(ROWS, 70, 9, rounds_input=rounds_input), host_targets()[0]
+    task, target = BlockwiseMatmul(ROWS, 70, 9, rounds_input=rounds_input), HOST
     at = {"rows": rows}
     inputs = task.at(at).sample_inputs(np.random.default_rng(0))
     inputs["x"][0, 40], inputs["x"][1, 69], inputs["x"][2] = np.nan, np.inf, 0
@@ -75,13 +78,13 @@ def test_a_row_that_is_zero_or_not_finite_stays_so_and_leaves_the_others(rows, r
 
 
 def test_int4_codes_are_stored_in_half_a_byte():
-    task, target = BlockwiseMatmul(1, 64, 192), host_targets()[0]
+    task, target = BlockwiseMatmul(1, 64, 192), HOST
     pack = packers_for(task, default_of(task, target), target)["weight"]
     assert pack(np.zeros((64, 192), np.uint8)).nbytes == 64 * 192 // 2
 
 
 def test_an_instruction_that_no_test_runs_is_no_default():
-    target = replace(host_targets()[0], features=("avx", "avx2", "fma", "avxvnni"))
+    target = replace(HOST, features=("avx", "avx2", "fma", "avxvnni"))
     for rows, bits in [(1, 4), (1, 8), (200, 4), (200, 8)]:
         space = space_for(BlockwiseMatmul(rows, 512, 512, bits, rounds_input=True), target)
         assert "avx_vnni" in space.families["blockwise"].knobs["dot"]

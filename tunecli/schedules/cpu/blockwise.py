@@ -114,7 +114,7 @@ class _Nest:
                 for height in k.cases(tiles.size(k, number), heights):
                     for tile in self._tile(row, height, panel, first, last):
                         left = [x + line * task.k for line in range(height)]
-                        unroll = math.gcd(task.k, 2)
+                        unroll = math.gcd(task.k, 4)
                         tile.multiply(left, unpacked, depth, right_step=width, unroll=unroll)
 
     def _tile(

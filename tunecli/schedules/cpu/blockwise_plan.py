@@ -73,7 +73,7 @@ class BlockwisePlan:
         else:
             turns = self.depths.parts
             row_bytes, right = 4 * task.k, 4 * width * depth // turns
-            per_tile = task.k * step_cycles(height, vectors, 2)
+            per_tile = task.k * step_cycles(height, vectors, 4)
             setup = items * depth * vectors * 2.5
         per_tile += turns * (10 + 5 * height * vectors)
         per_tile += height * vectors * activation_cost(task.epilogue) / 2
@@ -88,7 +88,7 @@ class BlockwisePlan:
             multiplies=task.m * depth * self.panels * width,
             items=items,
             l2_bytes=tiles.parts * self.panels * reread + 4 * task.m * task.n * (2 * turns - 1),
-            far_bytes=0.5 * left + 0.3 * packed * (items - self.panels),
+            far_bytes=0.2 * left + 0.3 * packed * (items - self.panels),
             cold_bytes=packed * self.panels,
             exposed=0.2 + 0.1 * distance,
             copied_bytes=task.m * row_bytes if by_codes else items * right * turns,

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tunecli.ir.builder import Variable
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.blockwise import LARGEST_INPUT, LEAST_MAGNITUDE, BlockwiseMatmul
 from tunecli.schedules.cpu.blockwise_weights import PackedWeights, code_shifts
 from tunecli.schedules.cpu.narrow_input import ROUNDER
 from tunecli.schedules.cpu.tile import Tile
-from tunecli.targets.cpu.dots import Dot
+from tunecli.targets.cpu.dots import Dot, byte_pairs, joined_pairs
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _PIECE = 16
@@ -69,15 +70,29 @@ class PreparedRows:
         sums = Tile(k, len(rows), weights.vectors, dot)
         for row, vector in sums.cells():
             sums.sums[row][vector].set(k.load(rows[row].as_dtype(dot.sums) + _START))
-        for first, words in weights.words(panel, block):
-            for step, codes in enumerate(zip(*map(self._codes, words), strict=True)):
-                for block_of_row, totals in zip(rows, sums.sums, strict=True):
-                    value = k.load(block_of_row + (first // dot.group + (_VALUES + step)))
-                    value = k.broadcast(value, sums.lanes)
-                    # The codes are the unsigned operand, which is the left one.
-                    for code, total in zip(codes, totals, strict=True):
-                        total.set(dot.add(k, total.get(), code, value))
+        for run in weights.runs(panel, block):
+            # Without VNNI, a run of 4-bit codes is summed in int16 and widened only once.
+            halves: dict[Variable, Value] = {}
+            for total, code, value in self._terms(sums, rows, run):
+                if dot.short_weights:
+                    halves[total] = byte_pairs(k, code, value) + halves.get(total, 0)
+                else:
+                    total.set(dot.add(k, total.get(), code, value))
+            for total, half in halves.items():
+                total.set(total.get() + joined_pairs(k, half))
         return sums
+
+    def _terms(
+        self, sums: Tile, rows: list[Pointer], run: Iterator[tuple[Index, list[Value]]]
+    ) -> Iterator[tuple[Variable, Value, Value]]:
+        """Each sum with the operands of its next dot. The codes, which are unsigned, go left."""
+        k = self._k
+        for first, words in run:
+            for step, codes in enumerate(zip(*map(self._codes, words), strict=True)):
+                for row, totals in zip(rows, sums.sums, strict=True):
+                    value = k.load(row + (first // self._dot.group + (_VALUES + step)))
+                    value = k.broadcast(value, sums.lanes)
+                    yield from ((*pair, value) for pair in zip(totals, codes, strict=True))
 
     def _codes(self, word: Value) -> Iterator[Value]:
         """A word's codes as operands of the dot, in the order of the depth."""

@@ -17,7 +17,8 @@ from tunecli.schedules.template import Packer
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _LINE_BYTES = 64
-_UNROLLED_CODES = 32
+RUN = 32
+"""The codes of a column that are unrolled. Their products with int8 fit a pair of int16 sums."""
 
 
 def code_shifts(bits: int) -> tuple[int, ...]:
@@ -72,17 +73,25 @@ class PackedWeights:
     def width(self) -> int:
         return self.vectors * self.k.target.lanes
 
-    def words(self, panel: Index, block: Index) -> Iterator[tuple[Index, list[Value]]]:
-        """Emits a `for` body for each row of words in a block: its first code, and its vectors."""
+    def runs(self, panel: Index, block: Index) -> Iterator[Iterator[tuple[Index, list[Value]]]]:
+        """Emits a `for` body for each run of at most `RUN` codes in a block.
+
+        A run gives each of its rows of words: the first code's place in the block, and the vectors.
+        """
         k, task = self.k, self.task
-        per_word, step = 32 // task.bits, min(task.block, _UNROLLED_CODES)
-        first_word = (panel * task.blocks + block) * (task.block // per_word)
-        with k.loop(task.block // step) as part:
-            row = first_word + part * (step // per_word)
+        per_word, length = 32 // task.bits, min(task.block, RUN)
+        with k.loop(task.block // length) as run:
+            row = ((panel * task.blocks + block) * (task.block // length) + run) * (
+                length // per_word
+            )
             start = k.operands["weight"].as_dtype("uint32") + row * self.width
-            for word in range(step // per_word):
-                at = start + word * self.width
-                yield part * step + word * per_word, self._row(at, 4, self.ahead)
+            yield (
+                (
+                    run * length + word * per_word,
+                    self._row(start + word * self.width, 4, self.ahead),
+                )
+                for word in range(length // per_word)
+            )
 
     def scales(self, panel: Index, block: Index) -> list[Value]:
         return self._table("scales", panel, block)
@@ -100,7 +109,7 @@ class PackedWeights:
         else:
             zeros = self.zero_points(panel, block)
             offsets = [-scale * zero for scale, zero in zip(scales, zeros, strict=True)]
-        for first, words in self.words(panel, block):
+        for first, words in (row for run in self.runs(panel, block) for row in run):
             for position, shift in enumerate(code_shifts(task.bits)):
                 row = destination + (first + position) * self.width
                 for vector, word in enumerate(words):

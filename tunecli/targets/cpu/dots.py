@@ -78,12 +78,21 @@ def _pairs(k: Builder, left: Value, right: Value) -> Value:
     return k.call(f"llvm.x86.{name}", Type("int32", lanes), left, right)
 
 
-def _short_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
-    lanes = sums.type.lanes
+def byte_pairs(k: Builder, left: Value, right: Value) -> Value:
+    """On x86, the int16 sum of each two neighbouring products of bytes. It saturates."""
+    lanes = left.type.lanes
     name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[lanes]
     operands = k.bitcast(left, "int8"), k.bitcast(right, "int8")
-    halves = k.call(f"llvm.x86.{name}", Type("int16", 2 * lanes), *operands)
-    return sums + _pairs(k, halves, k.constant(1, halves.type))
+    return k.call(f"llvm.x86.{name}", Type("int16", 2 * lanes), *operands)
+
+
+def joined_pairs(k: Builder, halves: Value) -> Value:
+    """On x86, the int32 sum of each two neighbouring int16."""
+    return _pairs(k, halves, k.constant(1, halves.type))
+
+
+def _short_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    return sums + joined_pairs(k, byte_pairs(k, left, right))
 
 
 def _widened_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
