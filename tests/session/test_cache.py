@@ -1,4 +1,6 @@
+import errno
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -39,6 +41,17 @@ def compiled(monkeypatch, tmp_path):
 def test_the_key_is_the_content_wherever_it_lies(compiled):
     assert [answer(save(name)) for name in ("a.onnx", "b.onnx")] == [1, 1] and len(compiled) == 1
     assert answer(save("a.onnx", 2.0)) == 2
+
+
+def test_models_are_told_apart_on_a_file_system_without_shared_mappings(compiled, monkeypatch):
+    def private_only(descriptor, length, flags=mmap.MAP_SHARED, *others, real=mmap.mmap, **named):
+        if descriptor >= 0 and flags == mmap.MAP_SHARED:
+            raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+        return real(descriptor, length, flags, *others, **named)
+
+    monkeypatch.setattr(mmap, "mmap", private_only)
+    assert [answer(save("a.onnx")), answer(save("b.onnx", 2.0)), answer("a.onnx")] == [1, 2, 1]
+    assert len(compiled) == 2
 
 
 def test_external_data_is_part_of_the_content(compiled, tmp_path):

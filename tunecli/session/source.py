@@ -1,7 +1,7 @@
 """What a session is made from, compiled through the cache. A hit imports no compiler."""
 
+import hashlib
 import logging
-import mmap
 import os
 import tempfile
 from collections.abc import Mapping
@@ -118,9 +118,10 @@ def _digest(data: Path | bytes) -> str:
     if not os.path.isfile(data):
         return ""
     try:
-        with data.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as pages:
-            return xxhash.xxh3_128_hexdigest(pages)
-    except (OSError, ValueError):
+        # Some file systems cannot map a file, and one that shrinks while mapped ends the process.
+        with data.open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    except OSError:
         return ""
 
 
