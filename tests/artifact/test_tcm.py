@@ -29,6 +29,19 @@ def test_a_file_of_version_1_still_runs():
     assert_close(load(SAMPLE, 2).run(None, inputs), expected_outputs(models.lookup(), inputs))
 
 
+def test_a_file_of_version_1_needs_no_onnx_runtime_for_its_fallbacks(monkeypatch, tmp_path, caplog):
+    """The sample is Relu and then Unique, compiled for `llvm -mcpu=x86-64 -num-cores=1`."""
+    sample = SAMPLE.with_name("unique-v1.tcm")
+    if reason := why_not_runnable(ModelFile(sample).targets[0]):
+        pytest.skip(reason)
+    monkeypatch.setattr("tunecli.runtime.fallback_engines.onnx_runtime", lambda: None)
+    load(sample).save(tmp_path / "new.tcm")
+    for path in (sample, tmp_path / "new.tcm"):
+        (found,) = load(path).run(None, {"x": np.array([2, -1, 2, -3], np.float32)})
+        assert found.tolist() == [0, 2]
+    assert "Unique runs in ONNX's reference evaluator" in caplog.text
+
+
 def test_a_file_of_version_2_still_runs():
     if reason := why_not_runnable(ModelFile(SAMPLE_2).targets[0]):
         pytest.skip(reason)

@@ -106,6 +106,8 @@ class Fallback:
     outputs: tuple[str, ...]
     label: str
     op_types: tuple[str, ...]
+    for_reference: bool = False
+    """It was compiled for ONNX's reference evaluator, and so must load without ONNX Runtime."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,10 @@ def plan_of(header: Header) -> Plan:
     """Its weights are one section and its arena is one block, neither of which has a name."""
     old = msgspec.convert(header.plan, _Changed)
     stages = [
-        {"steps": [{**call, "step": "call"} for call in stage.calls], "fallbacks": stage.fallbacks}
+        {
+            "steps": [{**call, "step": "call"} for call in stage.calls],
+            "fallbacks": [{**one, "for_reference": True} for one in stage.fallbacks],
+        }
         for stage in old.stages or [_Stage(())]
     ]
     arenas = [{"blocks": [{"name": "", "nbytes": old.arena_bytes}]}]

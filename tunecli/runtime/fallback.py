@@ -19,7 +19,7 @@ class FallbackRunner:
 
         self.step = step
         self._buffers = buffers
-        self._engine = open_engine(step.model)
+        self._engine = open_engine(step.model, for_reference=step.for_reference)
 
     def run(self, arrays: dict[str, Any]) -> None:
         """Read the step's inputs from `arrays`, and add its outputs."""

@@ -1,6 +1,7 @@
 """What runs a fallback: ONNX Runtime if it is installed, or else ONNX's reference evaluator."""
 
 import importlib
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from tunecli.targets.forks import no_fork
 
 INSTALL = "pip install 'tunecli[onnxruntime]'"
 ONNX_RUNTIME, REFERENCE = "ONNX Runtime", "ONNX's reference evaluator"
+
+_logger = logging.getLogger(__name__)
 
 # Since this opset, a change to an operator has only added types, inputs and attributes.
 _SETTLED_OPSET = 21
@@ -63,15 +66,23 @@ def every_node(graph: GraphProto) -> Iterator[NodeProto]:
             yield from every_node(attribute.g)
 
 
-def open_engine(serialised: bytes) -> Engine:
-    """For a model of one node. Raises UnsupportedError, with the remedy, if there is none."""
+def open_engine(serialised: bytes, *, for_reference: bool = False) -> Engine:
+    """For a model of one node. Raises UnsupportedError, with the remedy, if there is none.
+
+    With `for_reference`, the reference evaluator is the last resort for any operator.
+    """
     model = ModelProto.FromString(serialised)
     inputs = [value.name for value in model.graph.input]
     try:
         return Engine(ONNX_RUNTIME, onnx_runtime_session(model), inputs)
     except UnsupportedError as refusal:
         if not is_trusted(model):
-            raise
+            if not for_reference:
+                raise
+            _logger.warning(
+                f"{model.graph.node[-1].op_type} runs in {REFERENCE}, as when this file was made, "
+                "and that is not tested to be right for it; compile the model again"
+            )
         # It is slow to import, and most models never need it.
         from onnx.reference import ReferenceEvaluator
 
