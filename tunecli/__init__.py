@@ -1,5 +1,6 @@
 """Auto-tune an ONNX model's kernels on your own hardware, and run the result."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -65,13 +66,25 @@ _LAZY = {
         ("get_all_providers", "get_available_providers", "get_device"), "session.providers"
     ),
 }
-"""The other names that are imported on demand are options."""
+_OPTIONS = "session.options"
+"""Has the other names that are imported on demand."""
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
+        wanted = _LAZY.get(name, _OPTIONS)
         with no_fork:
-            return getattr(import_module(f"tunecli.{_LAZY.get(name, 'session.options')}"), name)
+            import_module(f"tunecli.{wanted}")
+            # A session holds this lock while it compiles. With all names bound that can be, the
+            # callers of other sessions never come here to wait for it.
+            for one in set(__all__) - globals().keys():
+                if (module := f"tunecli.{_LAZY.get(one, _OPTIONS)}") in sys.modules:
+                    globals()[one] = getattr(import_module(module), one)
+        return globals()[name]
     if name in ("backend", "capi"):
         return import_module(f"tunecli.{name}")
     if name == "__version__":

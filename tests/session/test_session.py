@@ -177,3 +177,23 @@ print(session.model.fallback_ops, InvalidArgument.__name__, sys.modules["onnxrun
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == "['Det'] InputError tunecli\n", result.stderr
     assert "in ONNX Runtime" in result.stderr
+
+
+def test_a_session_that_is_compiling_does_not_stall_the_callers_of_another(path):
+    code = """
+import sys, threading, numpy, tunecli as ort
+from tunecli.targets.forks import no_fork
+assert set(ort.__all__) <= set(dir(ort))
+session = ort.InferenceSession(sys.argv[1])
+def call():
+    x = ort.OrtValue.ortvalue_from_numpy(numpy.ones((3, 4), "f4"))
+    session.run(None, {"x": x, "extra": numpy.ones(2, "f4")}, ort.RunOptions())
+    print(session.model.threads > 0, ort.get_device() in ("CPU", "GPU"))
+with no_fork:
+    caller = threading.Thread(target=call, daemon=True)
+    caller.start()
+    caller.join(20)
+    assert not caller.is_alive()
+"""
+    result = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "True True\n"), result.stderr

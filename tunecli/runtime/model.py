@@ -91,7 +91,7 @@ class Model:
     @property
     def threads(self) -> int | None:
         """The CPU threads that it runs on here, or None on a GPU. This opens the model."""
-        executor = self._open().executor
+        executor = (self._opened or self._open()).executor
         return executor.threads if isinstance(executor, CpuExecutor) else None
 
     @property
