@@ -12,6 +12,7 @@ from onnx import helper
 
 import tunecli
 from tests.models import FLOAT, make_model, node, with_fallbacks
+from tunecli.targets.cpu.cores import usable_cores
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 both = pytest.mark.parametrize("ort", [tunecli, onnxruntime], ids=lambda module: module.__name__)
@@ -141,6 +142,14 @@ def test_threads_are_honoured_and_a_missing_provider_is_passed_over(path, caplog
     session = tunecli.InferenceSession(path, options, ["CoreMLExecutionProvider"])
     assert session.model.threads == 1 and session.get_providers() == ["CPUExecutionProvider"]
     assert "CoreMLExecutionProvider is passed over" in caplog.text
+
+
+def test_more_threads_than_cores_are_not_started_for_any_kind_of_file(path, tmp_path):
+    options = tunecli.SessionOptions()
+    options.intra_op_num_threads = usable_cores() + 2
+    tunecli.compile(path, threads=usable_cores() + 2).save(tmp_path / "wide.tcm")
+    for file in (path, tmp_path / "wide.tcm"):
+        assert tunecli.InferenceSession(file, options).model.threads == usable_cores()
 
 
 def test_it_has_the_options_of_onnx_runtime_and_refuses_those_that_change_the_answer():

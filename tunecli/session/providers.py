@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from tunecli.errors import TunecliError, UsageError
-from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import Target
 
@@ -52,8 +51,7 @@ def chosen_targets(
         else:
             available = ", ".join(get_available_providers())
             _logger.warning(f"the provider {name} is passed over; tunecli has {available} here")
-    cores = min(threads, usable_cores()) if threads > 0 else None
-    return {**targets, CPU: parse_target("llvm", cores)}
+    return {**targets, CPU: parse_target("llvm", threads or None)}
 
 
 @cache

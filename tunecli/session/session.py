@@ -64,7 +64,8 @@ class InferenceSession:
                 f"{type(sess_options).__name__}; give providers by name, as in providers=[...]"
             )
         self._sess_options = options = sess_options or SessionOptions()
-        self._dims, self._threads = dict(options.dims), max(int(options.intra_op_num_threads), 0)
+        self._dims = dict(options.dims)
+        self._threads = min(max(int(options.intra_op_num_threads), 0), usable_cores())
         if options.enable_profiling:
             _logger.warning("enable_profiling writes nothing; session.model.profile(feed) does")
         if options.optimized_model_filepath:
