@@ -1,4 +1,5 @@
 import json
+import platform
 import shlex
 
 import numpy as np
@@ -48,6 +49,15 @@ def test_records_come_ahead_of_the_library_and_strict_fails_on_a_miss(folder):
     assert sources("-o c.tcm --threads 1 --no-library", exit_code=1) == {("default", True)}
     assert sources("-o d.tcm --threads 2 --records run.jsonl", exit_code=1) == {("default", True)}
     assert sorted(path.name for path in folder.glob("*.tcm")) == ["a.tcm", "b.tcm"]
+
+
+def test_strict_covers_every_target_and_not_only_the_one_that_runs_here(folder):
+    tunecli.tune("dense.onnx", output="run.jsonl", trials=4, tuner="random", threads=1)
+    other = "-mcpu=x86-64-v2" if platform.machine() == "x86_64" else "-mcpu=cortex-a53"
+    targets = f"--threads 1 --target llvm --target 'llvm {other}'"
+    result = invoke(f"compile dense.onnx -o a.tcm --strict {targets}")
+    assert result.exit_code == 1 and not (folder / "a.tcm").exists()
+    assert result.stderr.count("not tuned for") == 1 and other in result.stderr
 
 
 def test_a_fallback_is_never_silent():

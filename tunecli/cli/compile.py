@@ -139,7 +139,7 @@ def command(
         max_error=max_error,
         precision=precision,
     )
-    misses = sum(task.source == "default" for task in model.tasks)
+    misses = _misses(model)
     if strict and misses:
         files = []
     elif output_format == "c":
@@ -154,11 +154,24 @@ def command(
         _describe(model, files)
     if not files:
         note(
-            f"error: {misses} of {len(model.tasks)} tasks are not tuned, so nothing was written; "
+            f"error: {'; '.join(misses)}, so nothing was written; "
             "tune the model for this target, or leave out --strict",
             style="red",
         )
         raise SystemExit(_CHECK_FAILED)
+
+
+def _misses(model: "Model") -> list[str]:
+    """A phrase for each target that has a task on its default."""
+    from tunecli.targets.parse import target_text
+
+    phrases = []
+    for artifact in model.artifacts():
+        tasks = artifact.plan.tasks
+        if count := sum(task.source == "default" for task in tasks):
+            where = f" for {target_text(artifact.target)}" if len(model.targets) > 1 else ""
+            phrases.append(f"{count} of {len(tasks)} tasks are not tuned{where}")
+    return phrases
 
 
 def _document(model: "Model", files: list[Path]) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class Model:
     @classmethod
     def combined(cls, models: Sequence["Model"]) -> "Model":
         """One model from its builds for several targets. It runs the best for this machine."""
-        artifacts = [artifact for model in models for artifact in model._variants.artifacts()]
+        artifacts = [artifact for model in models for artifact in model.artifacts()]
         variants = Variants(tuple(one.target for one in artifacts), lambda: artifacts)
         return cls(artifacts[best_variant(variants.targets)], variants=variants)
 
@@ -103,6 +103,10 @@ class Model:
     def fallback_ops(self) -> list[str]:
         """The operator types that run as fallbacks."""
         return self._plan.fallback_ops
+
+    def artifacts(self) -> Sequence[Artifact]:
+        """The build for each of `targets`."""
+        return self._variants.artifacts()
 
     def get_inputs(self) -> list[TensorInfo]:
         return [self._info(name, name) for name in self._plan.inputs]
@@ -153,7 +157,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.tcm` file. An older file at the path is replaced only by a whole new one."""
-        write_artifacts(self._variants.artifacts(), Path(path))
+        write_artifacts(self.artifacts(), Path(path))
 
     def export_c(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write a header, an object file, the weights and, given a linker, a shared library."""
