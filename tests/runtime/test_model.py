@@ -114,6 +114,15 @@ def test_a_profile_has_every_kernel_and_fallback_in_order():
     assert steps[0].op_types == ("Tanh",) and all(step.time_s > 0 for step in steps)
 
 
+def test_a_profile_writes_to_the_memory_that_runs_have_warmed(monkeypatch):
+    model = compiled(models.dense)
+    feed = inputs_of(model)
+    model.close()
+    model.run(None, feed)
+    monkeypatch.setattr("tunecli.runtime.arrays._Block", None)
+    assert len(model.profile(feed)) == 2
+
+
 def test_names_may_come_from_a_generator():
     model = compiled(models.dense)
     y, hidden = model.run(None, inputs_of(model))

@@ -1,7 +1,6 @@
 """Runs a compiled model's kernels on this CPU."""
 
 import copy
-import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -104,7 +103,7 @@ class CpuExecutor:
 
 class _Run:
     def __init__(self, frame: Frame, pool: Pool) -> None:
-        self._frame, self._pool, self._arrays = frame, pool, itertools.count()
+        self._frame, self._pool = frame, pool
 
     def run(self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]) -> None:
         self._frame.run(self._pool, stage, buffers, sizes)
@@ -115,5 +114,5 @@ class _Run:
         self._pool.run(StepTable([]))  # The first kernel is not charged for waking the threads.
         return self._frame.profile(self._pool, stage, buffers, sizes)
 
-    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        return self._frame.host_array(next(self._arrays), shape, dtype)
+    def empty(self, buffer: str, shape: Shape) -> Array:
+        return self._frame.host_array(buffer, shape)

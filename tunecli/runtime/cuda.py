@@ -78,8 +78,8 @@ class CudaExecutor:
                     self.memory.wait()
                 raise
 
-    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        return np.empty(shape, dtype)
+    def empty(self, buffer: str, shape: Shape) -> Array:
+        return np.empty(shape, numpy_type(self.artifact.plan.buffers[buffer].dtype))
 
     def run(self, stage: int, buffers: dict[str, Array], sizes: dict[str, int]) -> None:
         _StageRun(self, stage, buffers, sizes, None).run()

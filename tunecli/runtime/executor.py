@@ -1,9 +1,7 @@
 """What a model needs of a device."""
 
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Protocol
 
 from tunecli.ops.task import Array, Shape
 
@@ -25,7 +23,7 @@ class Context(Protocol):
     ) -> list[tuple[float, int]]:
         """As `run`, returning the seconds that each of the stage's calls took, and its runs."""
 
-    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    def empty(self, buffer: str, shape: Shape) -> Array:
         """A new array for a host buffer."""
 
 

@@ -59,13 +59,10 @@ class Frame:
         self._last_sizes: bytes | None = None
         results = {name for stage in plan.stages for name in stage.results}
         self._late = [(at, own) for at, own in enumerate(plan.outputs.values()) if own in results]
-        self._memory = {
-            name: OutputMemory(numpy_type(plan.buffers[own].dtype))
-            for name, own in plan.outputs.items()
-            if own not in results
-        }
+        self._early = {name: own for name, own in plan.outputs.items() if own not in results}
+        self._memory: dict[str, OutputMemory] = {}
+        """By buffer. A profile uses the same as a run, or it would time the faults of new pages."""
         self._outputs: list[tuple[str, OutputMemory, Shape, int, int]] = []
-        self._host_memory: dict[tuple[int, np.dtype[Any]], OutputMemory] = {}
 
     def call(
         self, pool: Pool, inputs: tuple[Any, ...], given: Mapping[str, Any] | None
@@ -130,18 +127,23 @@ class Frame:
             self._array[[Register.TIMES, Register.RUNS]] = 0
         return [(spent * 1e-9, count) for spent, count in table.T[sum(counts[:-1]) :].tolist()]
 
-    def host_array(self, number: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """For `run`. Every run asks for its arrays in the same order, and `number` counts them."""
-        memory = self._host_memory.setdefault((number, dtype), OutputMemory(dtype))
-        return memory.array(shape, math.prod(shape) * dtype.itemsize)[0]
+    def host_array(self, buffer: str, shape: Shape) -> Array:
+        """For `run`."""
+        memory = self._memory_of(buffer)
+        return memory.array(shape, math.prod(shape) * memory.dtype.itemsize)[0]
+
+    def _memory_of(self, buffer: str) -> OutputMemory:
+        if buffer not in self._memory:
+            self._memory[buffer] = OutputMemory(numpy_type(self._plan.buffers[buffer].dtype))
+        return self._memory[buffer]
 
     def _shape(self, buffer: str) -> Shape:
         return tuple(self._registers[self._bytecode.shapes[buffer]].tolist())
 
     def _size_outputs(self) -> list[tuple[str, OutputMemory, Shape, int, int]]:
         outputs = []
-        for name, memory in self._memory.items():
-            own = self._plan.outputs[name]
+        for name, own in self._early.items():
+            memory = self._memory_of(own)
             shape, nbytes = self._shape(own), self._registers[self._bytecode.shapes[own].stop]
             outputs.append((name, memory, shape, nbytes, self._bytecode.buffers[own]))
         self._set_room(sum(output[3] for output in outputs))

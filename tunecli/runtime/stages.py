@@ -53,7 +53,7 @@ class _HostArrays(dict[str, Any]):
             array = np.zeros(shape, dtype)
         else:
             try:
-                array = self._context.empty(shape, dtype)
+                array = self._context.empty(name, shape)
             except (MemoryError, ValueError) as error:
                 raise too_large(artifact.plan, self._sizes) from error
         self[name] = array
