@@ -136,6 +136,12 @@ def test_errors_have_the_names_that_programs_catch(ort, path):
         ort.InferenceSession(b"\xff" * 9)
 
 
+@pytest.mark.parametrize("feed", [None, [X, X], X], ids=["none", "list", "array"])
+def test_a_feed_that_is_no_dict_is_explained_where_an_input_has_a_default(path, feed):
+    with pytest.raises(tunecli.errors.InputError, match="inputs go in a dict"):
+        tunecli.InferenceSession(path).run(None, feed)
+
+
 def test_threads_are_honoured_and_a_missing_provider_is_passed_over(path, caplog):
     options = tunecli.SessionOptions()
     options.intra_op_num_threads = 1

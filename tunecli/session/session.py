@@ -90,8 +90,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         _require_going(run_options)
-        feed = unwrapped(input_feed) if isinstance(input_feed, Mapping) else input_feed
-        return self._run(output_names, feed)
+        if not isinstance(input_feed, Mapping):
+            return self.model.run(output_names, input_feed)  # It says what is wrong.
+        return self._run(output_names, unwrapped(input_feed))
 
     def run_with_ort_values(
         self,
