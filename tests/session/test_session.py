@@ -177,15 +177,19 @@ def test_it_has_the_options_of_onnx_runtime_and_refuses_those_that_change_the_an
             refused()
 
 
-def test_a_swapped_module_serves_a_package_and_still_finds_onnx_runtime_for_fallbacks(tmp_path):
+@pytest.mark.parametrize("early", ["", "import onnxruntime.capi.onnxruntime_pybind11_state"])
+def test_a_swapped_module_serves_a_package_and_still_finds_onnx_runtime_for_fallbacks(
+    tmp_path, early
+):
     onnx.save(with_fallbacks(), tmp_path / "model.onnx")
-    code = """
+    code = f"""
 import sys, numpy, tunecli
 sys.modules["onnxruntime"] = tunecli
 from onnxruntime import InferenceSession
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+{early}
 session = InferenceSession(sys.argv[1])
-session.run(None, {one.name: numpy.ones(one.shape, "f4") for one in session.get_inputs()})
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+session.run(None, {{one.name: numpy.ones(one.shape, "f4") for one in session.get_inputs()}})
 print(session.model.fallback_ops, InvalidArgument.__name__, sys.modules["onnxruntime"].__name__)
 """
     command = [sys.executable, "-c", code, tmp_path / "model.onnx"]

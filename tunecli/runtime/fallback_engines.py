@@ -41,14 +41,21 @@ def onnx_runtime() -> Any:
     """The real module, or None, even where a program has put tunecli in its place."""
     with no_fork:
         is_swapped = sys.modules.get("onnxruntime") is sys.modules["tunecli"]
-        names = [name for name in sys.modules if name.partition(".")[0] == "onnxruntime"]
-        swapped = {name: sys.modules.pop(name) for name in names if is_swapped}
+        swapped = _take_out_modules() if is_swapped else {}
         try:
             return importlib.import_module("onnxruntime")
         except ImportError:
             return None
         finally:
-            sys.modules.update(swapped)
+            if is_swapped:
+                # The program's later imports, as of the errors that it catches, must find ours.
+                _take_out_modules()
+                sys.modules.update(swapped)
+
+
+def _take_out_modules() -> dict[str, Any]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] == "onnxruntime"]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 def onnx_runtime_operators() -> set[tuple[str, str]]:
