@@ -12,7 +12,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def private_library(tmp_path, monkeypatch):
-    """No test reads or writes the user's own library or cache."""
+def private_environment(tmp_path, monkeypatch):
+    """No test reads or writes the user's own library or cache, or sees the terminal's width."""
+    monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("TUNECLI_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TUNECLI_LIBRARY", str(tmp_path / "library"))

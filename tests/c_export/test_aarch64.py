@@ -18,6 +18,7 @@ from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import Formats, narrowed
+from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.separable import Separable
 from tunecli.runtime.model import Model, load
 from tunecli.schedules.registry import built_in_templates
@@ -49,6 +50,7 @@ AWKWARD_TASKS = [
     narrowed(Conv(1, (Axis(9, 3, 1, 1, 1), Axis(7, 3, 2, 1, 1)), 10, 7), Formats("bfloat16")),
     Attention(1, 2, 1, 37, 10, 6, 0.3, (20, 10, 10), (740, 370, 10), (444, 222, 6)),
     BatchMatmul.dense((3,), 7, 11, 13),
+    ConcatMatmul(13, (16, 32), (16, 40), 23, FUSED),
     Conv(1, (Axis(9, 3, 2, 1, 1), Axis(11, 3, 2, 1, 1)), 7, 7, groups=7, epilogue=FUSED),
     Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 18, 19, epilogue=FUSED),
     Separable(

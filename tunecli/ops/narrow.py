@@ -156,7 +156,7 @@ class Narrow(Task):
         for operand in self.inputs:
             role, _, kind = operand.name.partition("_")
             if operand.dtype in TOPS:
-                values = rng.integers(tops[role] + 1, size=operand.shape)
+                values: Array = rng.integers(tops[role] + 1, size=operand.shape)
             elif kind == "zero":
                 values = rng.integers(tops[role] // 4, tops[role] * 3 // 4, operand.shape)
             elif kind in ("gain", "scale"):
@@ -228,9 +228,9 @@ class NarrowConv(Narrow, Conv):
 
 def narrowed(task: Conv | Matmul, formats: Formats) -> NarrowConv | NarrowMatmul:
     kind = NarrowConv if isinstance(task, Conv) else NarrowMatmul
-    return kind(
-        **{field.name: getattr(task, field.name) for field in fields(task)} | {"formats": formats}
-    )
+    own = {field.name: getattr(task, field.name) for field in fields(task)}
+    own["formats"] = formats
+    return kind(**own)
 
 
 def _largest_weight(formats: Formats, depth: int) -> int:

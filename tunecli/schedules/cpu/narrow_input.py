@@ -102,7 +102,7 @@ class _Conversion:
         with self._each_row() as row:
             for column, mask in vector_steps(k, self.channels):
                 x = k.load(self.x + (row * self.channels + column), self.lanes, mask)
-                gain = gains and k.load(gains + column, self.lanes, mask)
+                gain = k.load(gains + column, self.lanes, mask) if gains else None
                 self._store(row, column, rounded(x, gain), mask)
 
     def from_planes(self, conv: Conv, rounded: Callable[[Value, Value | None], Value]) -> None:
@@ -118,7 +118,8 @@ class _Conversion:
                 for channel in range(self.channels):
                     source = self.x + ((image * self.channels + channel) * pixels + pixel)
                     x = k.load(source, lanes, edge_mask(k, left))
-                    value = k.cast(rounded(x, gains and k.load(gains + channel)), "uint32")
+                    gain = k.load(gains + channel) if gains else None
+                    value = k.cast(rounded(x, gain), "uint32")
                     word, place = divmod(channel, self.group)
                     packed[word] |= value << (place * 32 // self.group)
                 destination = self.result.as_dtype("uint32") + (image * pixels + pixel) * words
