@@ -20,6 +20,7 @@ from tunecli.ops.attention import Attention
 
 MASK = np.int32([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]])
 IDS = np.int32([[3, 1, 4, 1, 5], [2, 6, 5, 3, 5]])
+LOWEST = float(np.finfo(np.float32).min)
 SCALE, ZERO = np.float32(0.037), np.uint8(121)
 OUT = (np.float32(0.051), np.uint8(117))
 
@@ -98,6 +99,9 @@ CASES = {
     "Attention, bias": lambda m: attention(m, "", "", m.input(1, 2, 5, 5), unidirectional=1),
     "Attention, past": lambda m: attention(
         m, "", m.input(2, 2, 2, 3, 4), unidirectional=1, outputs=2),
+    "Attention, causal behind padding": lambda m: attention(
+        m, m.feed(MASK), unidirectional=1, mask_filter_value=LOWEST),
+    "MultiHeadAttention, causal over more keys": lambda m: multi_head(m, unidirectional=1),
     "MultiHeadAttention": lambda m: multi_head(m, m.random(24), m.feed(MASK), m.input(2, 1, 3, 5)),
     "MultiHeadAttention, lengths": lambda m: multi_head(m, "", m.feed(np.int32([3, 5]))),
     "MultiHeadAttention, cached": lambda m: ms(
@@ -198,6 +202,13 @@ def test_attention_is_fused_again():
     m = Sketch()
     graph = optimise(load_graph(m.model(attention(m, m.feed(MASK)))), CPU)
     assert [task.kind for task in tasks(graph)] == ["matmul", "attention"]
+
+
+def test_a_row_of_padding_alone_is_finite_in_float16():
+    m = Sketch(dtype="float16")
+    model = m.model(attention(m, m.feed(MASK * np.int32([[0], [1]])), mask_filter_value=LOWEST))
+    with compiled(model) as ours:
+        assert np.isfinite(ours.run(None, m.feeds)[0]).all()
 
 
 def grouped(past_axis, packed=False, **settings):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tunecli.graph.loading.emitter import stack
 from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
+from tunecli.graph.nodes import TASK_DTYPES
 
 _FILTER = -10000.0
 
@@ -51,6 +52,15 @@ def _padding(w: Writer, mask: str, batch: int, keys: int) -> str:
     return kept
 
 
+def _causal(w: Writer, earlier: int, queries: int, keys: int) -> str:
+    """Whether each query sees each key. The last sees them all, however many there are."""
+    own = w.reshape(w.count(earlier, queries), queries, 1)
+    visible = w.emit("LessOrEqual", w.count(0, keys), own)
+    if keys == earlier + queries:
+        return visible
+    return w.emit("Or", visible, w.emit("Equal", own, w.integers(earlier + queries - 1)))
+
+
 def _attend(
     w: Writer,
     heads: Sequence[str],
@@ -72,12 +82,18 @@ def _attend(
         k, v = w.emit("Concat", past[0], k, axis=2), w.emit("Concat", past[1], v, axis=2)
     (batch, _, queries, _), keys = w.shape(q), w.shape(k, 4)[2]
     scores = w.add(scores_of(w, q, k, scale), bias)
+    visible = _causal(w, earlier, queries, keys) if unidirectional else ""
     if mask:
-        terms = w.number(0, scores), w.number(mask_filter_value, scores)
-        scores = w.add(scores, w.emit("Where", _padding(w, mask, batch, keys), *terms))
-    if unidirectional:
-        own = w.reshape(w.count(earlier, queries), queries, 1)
-        scores = hidden(w, scores, w.emit("LessOrEqual", w.count(0, keys), own))
+        w.require(w.dtype(scores) in TASK_DTYPES)
+        lowest = float(np.finfo(w.dtype(scores)).min)
+        fill = mask_filter_value if np.isinf(mask_filter_value) else max(mask_filter_value, lowest)
+        terms = w.number(0, scores), w.number(fill, scores)
+        term = w.emit("Where", _padding(w, mask, batch, keys), *terms)
+        # A later key ranks with padding of the lowest value, so a row of only that attends to all.
+        term = w.emit("Where", visible, term, w.number(lowest, scores)) if visible else term
+        scores = w.add(scores, term)
+    elif visible:
+        scores = hidden(w, scores, visible)
     return [merge_heads(w, w.emit("MatMul", w.emit("Softmax", scores), v)), k, v]
 
 
