@@ -14,6 +14,7 @@ from tests.graph.import_harness import (
     run_peer,
     tasks,
 )
+from tests.graph.lowering.running import interpreted
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import optimise
 from tunecli.ops.attention import Attention
@@ -251,6 +252,18 @@ def test_grouped_attention_with_a_growing_cache(settings):
 def test_grouped_attention_with_a_cache_of_one_size():
     model, call = grouped(8, do_rotary=1, scale=0.4)
     check_calls(model, [call(5, 8, [5, 3]), call(1, 8, [7, 4])])
+
+
+@pytest.mark.parametrize("past", [0, 2])
+def test_grouped_attention_reads_only_the_first_position_of_a_first_prompt(past):
+    m = Sketch()
+    new = [m.input(1, 3, 16) for _ in "qkv"]
+    cache = [m.input(1, 1, past, 16) if past else "" for _ in "kv"]
+    lengths = np.int32([past + 2]), np.int32(past + 3)
+    inputs = *new, *cache, *lengths, *m.random(2, 12, 8), m.feed(np.int64([[4, 7, 9]]))
+    settings = {"num_heads": 1, "kv_num_heads": 1, "do_rotary": 1, "outputs": 3}
+    model = m.model(*ms(m, "GroupQueryAttention", *inputs, **settings))
+    assert_close(interpreted(model, m.feeds), run_peer(model, m.feeds))
 
 
 def test_grouped_attention_appends_in_its_kernel_and_checks_the_total():

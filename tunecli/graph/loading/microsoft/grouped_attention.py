@@ -142,6 +142,13 @@ class _Grouped:
         return merge_heads(w, w.emit("MatMul", weights, repeated(v)))
 
 
+def _given_positions(w: Writer, given: str, length: int, total: int) -> str:
+    """Every sequence of a first prompt counts on from the very first position given."""
+    first = w.emit("Gather", w.reshape(given, math.prod(w.shape(given, 2))), w.integers(0))
+    is_first_prompt = w.emit("Equal", w.integers(total), w.integers(length))
+    return w.emit("Where", is_first_prompt, w.add(first, w.count(0, length)), given)
+
+
 @rewrites("GroupQueryAttention")
 def _group_query_attention(
     w: Writer,
@@ -185,7 +192,9 @@ def _group_query_attention(
     # A first prompt is padded at its end. Later, the new tokens are each sequence's last.
     starts = w.emit("Max", w.emit("Sub", lasts, w.integers(length - 1)), w.integers(0))
     # These are the same in every layer, so they are kept out of the branches.
-    positions = position_ids or w.add(starts, w.count(0, length))
+    positions = w.add(starts, w.count(0, length))
+    if position_ids:
+        positions = _given_positions(w, position_ids, length, total)
     angles = _angles(w, positions, (cos, sin), rotary_interleaved) if do_rotary else []
     attention = _Grouped(
         w,
