@@ -79,6 +79,14 @@ def test_a_decoder_layer_is_one_kernel(mask):
     assert task.causal == (task.mask_strides is None) == (mask != "strict")
 
 
+def test_a_turn_by_one_angle_stays_out_of_the_attention():
+    proto = decoder("compared")
+    for angle in proto.graph.input[-2:]:
+        del angle.type.tensor_type.shape.dim[:]
+    (task,) = (one for one in program_of(proto).tasks() if isinstance(one, Attention))
+    assert task.cache and not task.cache.rotary_strides
+
+
 @pytest.mark.parametrize("mask", ["sliced", "strict"])
 def test_it_decodes_from_an_empty_cache(mask):
     proto = decoder(mask)

@@ -68,7 +68,7 @@ class _Matcher:
                 continue
             for x, cos in either_order(straight):
                 for turned, sin in either_order(crossed):
-                    if self._is_turned(turned, x) and self._are_angles(value, x, cos, sin):
+                    if self._are_angles(value, x, cos, sin) and self._is_turned(turned, x):
                         return x, cos, sin
         return None
 
