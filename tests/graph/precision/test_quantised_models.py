@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.graph.import_harness import Sketch, run_peer
-from tests.graph.lowering.running import generated, program_of
+from tests.graph.lowering.running import assert_same, generated, program_of
 from tests.kernel_harness import host_targets
 from tunecli.ops.narrow import Narrow
 
@@ -136,3 +136,20 @@ def test_a_dynamic_quantiser_on_its_own(spread):
     )
     for got, expected in zip(generated(model, m.feeds), run_peer(model, m.feeds), strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_a_table_that_is_also_a_weight_is_not_dequantised_in_each_run(dtype):
+    m = Sketch(21)
+    table = m.DequantizeLinear(codes(m, dtype, 10, 8, reach=7), STEP)
+    model = m.model(m.MatMul(m.Gather(table, m.feed(np.int64([1, 3]))), m.Transpose(table)))
+    lookup, product = program_of(model).steps
+    assert lookup.task.size == 16 and "matmul" in product.task.kind
+    assert_same(generated(model, m.feeds), run_peer(model, m.feeds))
+
+
+def test_dequantised_recurrent_weights_are_constants():
+    m = Sketch()
+    weights = weight(m, "int8", 1, 16, 8), weight(m, "int8", 1, 16, 4)
+    model = m.model(m.LSTM(m.input(2, 1, 8), *weights, hidden_size=4))
+    assert {task.kind for task in program_of(model).tasks()} == {"matmul"}

@@ -16,6 +16,7 @@ from tunecli.graph.semantics.protos import NEWEST_OPSET, with_defaults
 from tunecli.ops.task import Array
 
 _BYTES = ("int8", "uint8")
+_WIDENED = {"int4": "int8", "uint4": "uint8"}
 _OUTPUT_AXES = {"Conv": 0, "ConvTranspose": 1, "MatMul": 1}
 """Of each operator's weight."""
 _MOVES = ("DepthToSpace", "MaxPool", "Reshape", "Slice", "Transpose")
@@ -23,14 +24,15 @@ _MOVES = ("DepthToSpace", "MaxPool", "Reshape", "Slice", "Transpose")
 
 
 def respell_quantised(graph: Graph) -> None:
-    if not any(kind.dtype in (*_BYTES, "int4", "uint4") for kind in graph.types.values()):
+    if not any(kind.dtype in (*_BYTES, *_WIDENED) for kind in graph.types.values()):
         return
     dynamic = dynamic_quantisers(graph)
     rewrite(graph, lambda editor, node: _from_integer_operator(editor, node, dynamic))
     rewrite(graph, _with_whole_weights)
     rewrite(graph, _unsigned)
     rewrite(graph, _without_round_trip)
-    tables = {node.inputs[0] for node in graph.nodes if node.is_a("Gather")}
+    rewrite(graph, _with_own_table)
+    tables = {node.inputs[0] for node in graph.nodes if _is_lookup(graph, node)}
     rewrite(graph, lambda editor, node: None if node.output in tables else _folded(editor, node))
 
 
@@ -205,6 +207,24 @@ def _without_round_trip(editor: Editor, node: Node) -> str | None:
         return source.inputs[0]
     output = editor.graph.new_value(move.output, editor.graph.types[node.output])
     return editor.add(replace(move, inputs=(source.inputs[0], *move.inputs[1:]), outputs=(output,)))
+
+
+def _is_lookup(graph: Graph, node: Node) -> bool:
+    return node.is_a("Gather") and node.inputs[1] not in graph.constants
+
+
+def _with_own_table(editor: Editor, node: Node) -> str | None:
+    """A lookup dequantises only its rows, from bytes. Other readers of its table get a constant."""
+    graph, table = editor.graph, editor.producer(node.input(0), "DequantizeLinear")
+    if not _is_lookup(graph, node) or not table or not graph.constants.keys() >= {*table.reads}:
+        return None
+
+    def in_bytes(name: str) -> str:
+        dtype = _WIDENED.get(editor.dtype(name))
+        return editor.constant(graph.constants[name].astype(dtype), dtype) if dtype else name
+
+    own = editor.repeat(table, tuple(map(in_bytes, table.reads)))
+    return editor.repeat(node, (own, node.inputs[1]))
 
 
 def _folded(editor: Editor, node: Node) -> str | None:
