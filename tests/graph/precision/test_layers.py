@@ -80,6 +80,15 @@ def test_choosing_nothing_changes_nothing():
     assert case.layers.program({}).steps == case.everywhere("float32").steps == case.program.steps
 
 
+def test_a_gate_between_layers_that_arrived_quantised_is_not_rounded():
+    m = Sketch()
+    codes, scale, zero = m.DynamicQuantizeLinear(m.input(3, 8), outputs=3)
+    sums = (m.MatMulInteger(codes, np.int8(m.random(8, 8) * 9), zero) for _ in "ab")
+    program = program_of(m.model(m.Mul(*(m.Mul(m.Cast(one, to=1), scale) for one in sums))))
+    assert [task.epilogue.residual for task in program.tasks()] == ["none", "times"]
+    assert Layers(program, HOST).program({}).steps == program.steps
+
+
 def test_a_layer_s_steps_stand_in_for_its_float32_step():
     case = convolutions()
     program, options = case.layers.side_by_side(case.calibration, ("int8",))

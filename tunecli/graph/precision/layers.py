@@ -64,7 +64,10 @@ class Layers:
             for name, precision in chosen.items()
             if precision != "float32"
         }
-        program = keep_narrow(self._with_steps(replaced), self._constants)
+        # What passes between layers that arrived quantised stays as the model has it.
+        lowered = (step for steps in replaced.values() for step in steps)
+        touched = {name for step in lowered for name in (*step.reads, *step.writes)}
+        program = keep_narrow(self._with_steps(replaced), self._constants, touched)
         return self._constants.given_to(program, list(program.steps))
 
     def origins(self, chosen: Mapping[str, str]) -> list[str | None]:

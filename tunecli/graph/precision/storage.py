@@ -1,7 +1,7 @@
 """Keeps an activation narrow where a narrow task writes it and only narrow tasks read it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,8 @@ from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
 from tunecli.ops.task import Array
 
 
-def keep_narrow(program: Program, constants: Constants) -> Program:
-    """The writer's epilogue then converts for its readers, in place of their doing it."""
+def keep_narrow(program: Program, constants: Constants, allowed: Container[str]) -> Program:
+    """The writer of an allowed buffer then converts for its readers, in place of their doing it."""
     steps, buffers = list(program.steps), dict(program.buffers)
     readers, writers = defaultdict(list), defaultdict(list)
     for position, step in enumerate(steps):
@@ -25,9 +25,9 @@ def keep_narrow(program: Program, constants: Constants) -> Program:
             writers[name].append(position)
     for name, (writer, *others) in writers.items():
         users = [steps[position] for position in (writer, *readers[name])]
-        if others or buffers[name].kind != "temporary" or not _can_share(name, users):
+        if others or name not in allowed or buffers[name].kind != "temporary":
             continue
-        if (found := _encoding(name, users, constants)) is None:
+        if not _can_share(name, users) or (found := _encoding(name, users, constants)) is None:
             continue
         dtype, encoding = found
         buffers[name] = replace(buffers[name], dtype=dtype)
