@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from tests.graph.import_harness import run_peer
-from tests.graph.lowering.running import assert_same, generated, model, program_of, sample
+from tests.graph.lowering.running import (
+    assert_same,
+    generated,
+    interpreted,
+    model,
+    program_of,
+    sample,
+)
 from tests.kernel_harness import host_targets
 from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError, ModelError
@@ -219,3 +226,20 @@ def test_an_attribute_that_a_rule_does_not_know_is_not_ignored(monkeypatch):
     monkeypatch.setitem(RULES, "Elu", replace(RULES["Elu"], keywords=frozenset()))
     (step,) = program_of(model("float[4] x", "y = Elu<alpha=2.0>(x)")).steps
     assert isinstance(step, FallbackStep)
+
+
+@pytest.mark.parametrize("length", [5, 7])
+@pytest.mark.parametrize(
+    ("inputs", "settings"),
+    [
+        ("float[1,1,2,{}] x, float[4] scales = {{1,1,1,1.19}}", 'mode="linear"'),
+        ("float[1,1,2,n] x, float[4] scales = {{1,1,1,1.19}}", 'mode="linear", antialias=1'),
+        ("float[1,1,2,n] x, float[4] scales", 'nearest_mode="floor"'),
+    ],
+)
+def test_a_scale_that_changes_no_axis_copies_the_input(inputs, settings, length):
+    proto = model(inputs.format(length), f"y = Resize<{settings}>(x, , scales)")
+    feed = sample(proto, n=length)
+    if "scales" in feed:
+        feed["scales"] = np.float32([1, 1, 1, 1.19])
+    assert_same(interpreted(proto, feed), run_peer(proto, feed))

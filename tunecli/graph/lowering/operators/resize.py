@@ -15,7 +15,8 @@ from tunecli.graph.lowering.operators.resize_taps import (
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, natural_order
-from tunecli.sizes import Size, symbols_in
+from tunecli.ops.task import Shape
+from tunecli.sizes import Size, at_most, symbols_in
 
 _MOST_FUSED_TAPS = 4
 
@@ -41,7 +42,9 @@ def resize(
     x = call.stored(0)
     call.require(x.size and mode in ("nearest", "linear", "cubic") and nearest_mode in ROUNDINGS)
     call.require(mode == "nearest" or x.dtype.startswith("float"))
-    flags = bool(exclude_outside), bool(antialias)
+    given = call.known(2)
+    may_shrink = given is None or bool((given < 1).any())
+    flags = bool(exclude_outside), bool(antialias) and may_shrink
     method = Method(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, *flags)
     stretches = _stretches(call, axes, keep_aspect_ratio_policy, method)
     order, fused, outside = natural_order(x), 1, {}
@@ -85,6 +88,23 @@ def _ratio(resized: Size, size: Size) -> float | Expr:
     return constant(resized, "float64") / constant(size, "float64")
 
 
+def _unless_unchanged(
+    scales: list[float | Expr], shape: Shape, resized: Shape
+) -> list[float | Expr]:
+    """Scales too slight to change any axis count as 1, as they do in ONNX Runtime."""
+    if any(isinstance(scale, float) and not 1 <= scale < 2 for scale in scales):
+        return scales
+    change = sum(abs(new - old) for new, old in zip(resized, shape, strict=True))
+    if change == 0 or at_most(1, change):
+        return scales if change else [1] * len(scales)
+
+    def chosen(scale: float | Expr) -> Expr:
+        own = scale if isinstance(scale, Expr) else constant(scale, "float32")
+        return select(constant(change, "int64").equals(0), 1, own)
+
+    return [1 if scale == 1 else chosen(scale) for scale in scales]
+
+
 def _stretches(
     call: Call, named: tuple[int, ...], policy: str, method: Method
 ) -> dict[int, Stretch]:
@@ -97,6 +117,8 @@ def _stretches(
         call.require(not symbols_in((sizes, [shape[axis] for axis in axes])))
         ratios = [size / shape[axis] for axis, size in zip(axes, sizes, strict=True)]
         scales = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
+    else:
+        scales = _unless_unchanged(scales, shape, resized)
     whole: list[float | Expr] = [*[0] * len(axes), *[1] * len(axes)]
     region = (_numbers(call, 1) if method.transformation == CROPPING else None) or whole
     call.require(len(scales) == len(axes) and len(region) == 2 * len(axes))
