@@ -27,7 +27,6 @@ from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convo
 from tunecli.graph.precision.integer_tasks import fuse_quantisation, make_integer_tasks
 from tunecli.graph.precision.spelling import respell_quantised
 from tunecli.graph.program import Program
-from tunecli.sizes import typical
 from tunecli.targets.target import CpuTarget, Target
 
 
@@ -84,5 +83,5 @@ def prepare(graph: Graph, target: Target) -> Program:
     if isinstance(target, CpuTarget):
         program = join_concatenations(join_separable_convolutions(program))
     for step in program.kernels():
-        check_memory(typical(step.task.nbytes), f"The kernel for node {step.label!r}")
+        check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
     return program

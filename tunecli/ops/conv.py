@@ -94,6 +94,11 @@ class Conv(Task):
         return self.groups == self.in_channels == self.out_channels > 1
 
     @property
+    def pointwise(self) -> bool:
+        """Whether it is a matmul of its pixels."""
+        return self.groups == 1 and all(axis == Axis(axis.size) for axis in self.axes)
+
+    @property
     def sizes(self) -> Shape:
         return tuple(axis.size for axis in self.axes)
 

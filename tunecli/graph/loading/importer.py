@@ -16,7 +16,7 @@ from tunecli.graph.loading.constants import fold_constants
 from tunecli.graph.loading.emitter import Block
 from tunecli.graph.loading.old_opsets import upgrade
 from tunecli.graph.loading.recurrence import expand_recurrence
-from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH
+from tunecli.graph.loading.run_time_sizes import TYPICAL_AMONG_SEVERAL, TYPICAL_LENGTH
 from tunecli.graph.loading.sequences import Sequences
 from tunecli.graph.loading.shape_arithmetic import fold_sizes
 from tunecli.graph.loading.shapes import apply_rule
@@ -35,7 +35,6 @@ Inline: TypeAlias = Callable[[Node], Sequence[str] | None]
 """Adds the nodes that ONNX defines an operator by, unless it is better kept whole."""
 
 UNKNOWN = TensorType(None, OPAQUE)
-_TYPICAL_AMONG_SEVERAL = 4
 _MOST_TERMS = 32
 
 
@@ -168,7 +167,7 @@ class Importer:
             if (kind := found.get(outputs[at])) and kind.axes is None and kind.dtype != OPAQUE:
                 found[outputs[at]] = replace(kind, axes=(None,) * rank)
         unknown = sum((kind.axes or ()).count(None) for kind in found.values())
-        usual = TYPICAL_LENGTH if unknown == 1 else _TYPICAL_AMONG_SEVERAL
+        usual = TYPICAL_LENGTH if unknown == 1 else TYPICAL_AMONG_SEVERAL
         fresh = [self.new_symbol(node.name, 0, MOST_SIZE, usual) for _ in range(unknown)]
         node, sizes = replace(node, binds=(*node.binds, *fresh)), (one.size for one in fresh)
         for name, kind in found.items():

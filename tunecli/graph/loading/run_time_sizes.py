@@ -13,7 +13,7 @@ from tunecli.sizes import MOST_SIZE, Symbol, bounds, symbols_in, typical
 
 TYPICAL_LENGTH = 256
 """Of an axis that depends on the data, for want of anything better."""
-_TYPICAL_AMONG_SEVERAL = 4
+TYPICAL_AMONG_SEVERAL = 4
 _DEEPEST = 32
 
 
@@ -91,7 +91,7 @@ def _as_table(emitter: Emitter, like: Node, value: str, clipped: bool, depth: in
     flat = reshape(emitter, like, emitter.emit(like, "Cast", value, to=TensorProto.INT64), count)
     if clipped:
         flat = emitter.emit(like, "Clip", flat, *map(emitter.constant, (-MOST_SIZE, MOST_SIZE)))
-    usual = TYPICAL_LENGTH if count == 1 else _TYPICAL_AMONG_SEVERAL
+    usual = TYPICAL_LENGTH if count == 1 else TYPICAL_AMONG_SEVERAL
     sizes = []
     for at in range(count):
         # A later import finds a symbol's range by its name, so the name leaves out the numbering.

@@ -16,7 +16,7 @@ from tunecli.sizes import UndecidedError
 
 MOST_SIZES = 64
 _SIZE_DTYPES = ("int64", "int32", "bool")
-_LARGEST_EXACT_FLOAT = 1 << 24
+LARGEST_EXACT_FLOAT = 1 << 24
 _FINEST_FRACTION = 1 << 10
 _DEEPEST_FRACTION = 12
 
@@ -160,7 +160,7 @@ def _fraction(
         found = _combined(node, emitter, depth - 1, rounded)
     reason = f"{describe(node)} holds a size in a float"
     fits = found and all(
-        emitter.block.assume.at_most(size, _LARGEST_EXACT_FLOAT, reason) for size in found[0].flat
+        emitter.block.assume.at_most(size, LARGEST_EXACT_FLOAT, reason) for size in found[0].flat
     )
     return found if fits else None
 
@@ -170,7 +170,7 @@ def _exact_fraction(array: Array) -> tuple[Array, int] | None:
         return _objects(array), 1
     for power in range(_FINEST_FRACTION.bit_length()):
         scaled = array.astype(np.float64) * 2**power
-        if (np.abs(scaled) <= _LARGEST_EXACT_FLOAT).all() and (scaled == np.floor(scaled)).all():
+        if (np.abs(scaled) <= LARGEST_EXACT_FLOAT).all() and (scaled == np.floor(scaled)).all():
             return _objects(np.asarray(scaled).astype(np.int64)), 2**power
     return None
 

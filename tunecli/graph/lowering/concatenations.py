@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tunecli.graph.program import KernelStep, Program, Slot, Step
 from tunecli.ops.concat_matmul import ConcatMatmul
-from tunecli.ops.conv import Axis, Conv
+from tunecli.ops.conv import Conv
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Index, Load, Nest
 from tunecli.sizes import Size
@@ -42,9 +42,9 @@ def join_concatenations(program: Program) -> Program:
 
 def _is_pointwise(step: KernelStep) -> bool:
     conv = step.task
-    if type(conv) is not Conv or conv.groups != 1 or conv.planar_input:
+    if type(conv) is not Conv or conv.planar_input:
         return False
-    return conv.dtype == "float32" and all(axis == Axis(axis.size) for axis in conv.axes)
+    return conv.pointwise and conv.dtype == "float32"
 
 
 def _joined(

@@ -11,13 +11,13 @@ from tunecli.graph.lowering.expression import FALSE, TRUE, Expr, make, rewrite, 
 from tunecli.graph.lowering.indices import Index, linear, new_axes, unflatten, variables
 from tunecli.graph.lowering.rules import Call
 from tunecli.graph.lowering.tensor import Tensor
+from tunecli.graph.passes.attention_match import NEGLIGIBLE
 from tunecli.ops.attention import Attention
 from tunecli.sizes import MOST_SIZE, at_most, minimum
 
 _Value: TypeAlias = Index | float | None
 """An integer or a bool, a float that is the same everywhere, or unknown."""
 
-_NEGLIGIBLE = -1e9
 _MOST_INLINED = 4
 _ARITHMETIC: dict[str, Callable[..., _Value]] = {
     "add": operator.add,
@@ -39,7 +39,7 @@ def mask_kind(call: Call, mask: Tensor, task: Attention) -> Literal["causal", "e
     )
     if seen != 0 or not isinstance(later, float):
         return "other"
-    hidden = max(_NEGLIGIBLE, float(np.finfo(mask.dtype).min))
+    hidden = max(NEGLIGIBLE, float(np.finfo(mask.dtype).min))
     return "empty" if later == 0 else "causal" if later <= hidden else "other"
 
 

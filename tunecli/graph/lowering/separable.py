@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tunecli.graph.program import IfStep, KernelStep, LoopStep, Program, Step
-from tunecli.ops.conv import Axis, Conv
+from tunecli.ops.conv import Conv
 from tunecli.ops.separable import Separable
 from tunecli.sizes import typical
 
@@ -84,12 +84,7 @@ def _light(conv: Conv | None) -> bool:
 
 
 def _pointwise(conv: Conv | None) -> bool:
-    return (
-        conv is not None
-        and _light(conv)
-        and not conv.planar_input
-        and all(axis == Axis(axis.size) for axis in conv.axes)
-    )
+    return conv is not None and conv.pointwise and _light(conv) and not conv.planar_input
 
 
 def _joined(task: Separable, members: list[KernelStep]) -> KernelStep:

@@ -11,7 +11,7 @@ from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.epilogue_site import operands_by_name
-from tunecli.ops.conv import Axis, Conv
+from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.sizes import typical
 
@@ -25,13 +25,11 @@ def fuse_channel_gates(graph: Graph) -> None:
 
 def _gated_product(editor: Editor, node: Node) -> str | None:
     conv = node.task
-    if type(conv) is not Conv or conv.groups != 1 or editor.exact:
+    if type(conv) is not Conv or not conv.pointwise or editor.exact:
         return None
     pixels, depth, width = math.prod(conv.sizes), conv.in_channels, conv.out_channels
     product = editor.sole_producer(node.inputs[0], "Mul")
-    if product is None or any(axis != Axis(axis.size) for axis in conv.axes):
-        return None
-    if typical(pixels) < _LEAST_PIXELS_FOR_A_COLUMN * width:
+    if product is None or typical(pixels) < _LEAST_PIXELS_FOR_A_COLUMN * width:
         return None
     shapes = editor.shape(product.output), (conv.batch, depth, *(1,) * len(conv.axes))
     pairs = (pair for pair in either_order(product) if tuple(map(editor.shape, pair)) == shapes)

@@ -6,13 +6,13 @@ import numpy as np
 from onnx import TensorProto
 
 from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH, read_size
+from tunecli.graph.loading.shape_arithmetic import LARGEST_EXACT_FLOAT
 from tunecli.graph.loading.shapes.site import Site, UnknowableError, shapes
 from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.task import Shape
 from tunecli.sizes import typical
 
 _FINEST_EXACT_SCALE = 1 << 6
-_LARGEST_EXACT_FLOAT = 1 << 24
 _WINDOW = "an input that is at least as large as its window"
 
 
@@ -131,12 +131,12 @@ def _scaled(site: Site, size: int, at: int) -> int:
             return usual
         if below <= _FINEST_EXACT_SCALE:
             if above.bit_count() > 1:
-                site.at_most(size * above, _LARGEST_EXACT_FLOAT, "a size that a float holds")
+                site.at_most(size * above, LARGEST_EXACT_FLOAT, "a size that a float holds")
             return size * above // below
         # A third, say, that was rounded up still gives a third of a multiple of three.
         divisor = max(round(below / above), 1)
-        if 0 <= above * divisor - below < below / _LARGEST_EXACT_FLOAT and size % divisor == 0:
-            site.at_most(size, _LARGEST_EXACT_FLOAT, "a size that a float holds")
+        if 0 <= above * divisor - below < below / LARGEST_EXACT_FLOAT and size % divisor == 0:
+            site.at_most(size, LARGEST_EXACT_FLOAT, "a size that a float holds")
             return size // divisor
     factor = site.emit("Gather", site.node.inputs[2], site.emitter.constant(at))
     length = site.emit("Cast", site.emitter.constant(size), to=TensorProto.FLOAT)
