@@ -266,6 +266,19 @@ def test_grouped_attention_reads_only_the_first_position_of_a_first_prompt(past)
     assert_close(interpreted(model, m.feeds), run_peer(model, m.feeds))
 
 
+def test_grouped_attention_with_an_empty_window_is_left_to_onnx_runtime():
+    model, _ = grouped("past", local_window_size=0)
+    assert load_graph(model, open_axes=True).nodes[-1].op_type == "GroupQueryAttention"
+
+
+def test_grouped_attention_takes_a_bias_that_is_shorter_than_its_cache():
+    m = Sketch()
+    new, cache = [m.input(1, 1, 8) for _ in "qkv"], [m.input(1, 1, 7, 8) for _ in "kv"]
+    inputs = *new, *cache, np.int32([4]), np.int32(5), "", "", "", m.input(1, 1, 1, 5)
+    y, *_ = ms(m, "GroupQueryAttention", *inputs, num_heads=1, kv_num_heads=1, outputs=3)
+    assert_close(interpreted(m.model(y), m.feeds), run_peer(m.model(y), m.feeds))
+
+
 def test_grouped_attention_appends_in_its_kernel_and_checks_the_total():
     model, _ = grouped("past", do_rotary=1)
     graph = optimise(load_graph(model, open_axes=True), CPU)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunecli.graph.loading.control_flow import join_branches
 from tunecli.graph.loading.microsoft.attention import hidden, merge_heads, scores_of, split_heads
@@ -182,7 +182,7 @@ def _group_query_attention(
     w.require(causal and smooth_softmax < 1 and not qk_output and not sliding_window_cache)
     w.require(k_quant_type == v_quant_type == "NONE" and bool(past_key) == bool(past_value))
     w.require(last_places and total_length and bool(key) == bool(value) and (sin or not do_rotary))
-    w.require(kv_num_heads > 0 and num_heads % kv_num_heads == 0)
+    w.require(kv_num_heads > 0 and num_heads % kv_num_heads == 0 and local_window_size != 0)
     batch, length, _ = w.shape(query, 3)
     w.equal(math.prod(w.shape(last_places)), batch, "a length for each sequence")
     past = (past_key, past_value) if past_key else ()
@@ -210,7 +210,12 @@ def _group_query_attention(
     )
     if isinstance(earlier, int) and earlier and total != earlier + length:
         # The cache is a buffer of one size, of which a part is in use.
-        return attention.placed(starts, lasts, w.emitter.block.assume.maximum(total, earlier))
+        room = w.emitter.block.assume.maximum(total, earlier)
+        if attention_bias:
+            w.equal(w.shape(attention_bias, 4)[3], total, "a bias for each key in use")
+            pads = w.integers([0] * 7 + [room - w.shape(attention_bias)[3]])
+            attention = replace(attention, bias=w.emit("Pad", attention_bias, pads))
+        return attention.placed(starts, lasts, room)
     w.equal(total, earlier + length, "a total length that is the past one and the new one")
     is_full = w.emit(
         "Equal", w.emit("ReduceMin", lasts, keepdims=0), w.integers(earlier + length - 1)
