@@ -157,6 +157,9 @@ CASES = {
     "QLinearAveragePool": lambda m: ms(
         m, "QLinearAveragePool", *quantised(m, 1, 2, 5, 6), *OUT,
         kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2]),
+    "QLinearAveragePool, overhanging": lambda m: ms(
+        m, "QLinearAveragePool", *quantised(m, 1, 2, 5, 6), *OUT,
+        kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2], ceil_mode=1, count_include_pad=1),
     "QLinearConcat": lambda m: ms(
         m, "QLinearConcat", *OUT, *quantised(m, 2, 3), *quantised(m, 2, 4), axis=1),
     "QLinearWhere": lambda m: ms(

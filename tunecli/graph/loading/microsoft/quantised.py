@@ -77,9 +77,23 @@ def _unary(
     if w.node.op_type == "QLinearSoftmax" and opset < 13:
         rows = w.emit("Flatten", y, axis=attributes.pop("axis", -1))
         y = w.reshape(_standard(w, "Softmax", rows, **attributes), *w.shape(x))
+    elif attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        y = _over_whole_windows(w, y, attributes)
     else:
         y = _standard(w, w.node.op_type.removeprefix("QLinear"), y, **attributes)
     return _quantised(w, _channels_back(w, y, channels_last), scale, zero, x)
+
+
+def _over_whole_windows(w: Writer, x: str, window: dict[str, Any]) -> str:
+    """Unlike AveragePool, the quantised pool counts the taps that hang over its pads too."""
+    plain = _standard(w, "AveragePool", x, **window)
+    if window.get("auto_pad", "NOTSET").startswith("SAME"):
+        return plain
+    shape = w.shape(plain)
+    strides = window.get("strides", (1,) * (len(shape) - 2))
+    pads = w.integers([0] * (len(shape) + 2) + [stride - 1 for stride in strides])
+    y = w.emit("AveragePool", w.emit("Pad", x, pads), **window | {"ceil_mode": 0})
+    return w.emit("Slice", y, w.integers([0] * len(shape)), w.integers(shape))
 
 
 @rewrites("QLinearConcat")
