@@ -90,14 +90,16 @@ def test_a_scale_along_the_depth_and_a_float_activation_stay_in_float():
     np.testing.assert_allclose(generated(model, m.feeds), run_peer(model, m.feeds), atol=1e-5)
 
 
-def test_qlinear_operators():
+# Without VNNI, ONNX Runtime's own sums saturate on signed weights of over 7 bits.
+@pytest.mark.parametrize(("dtype", "reach"), [("int8", 64), ("uint8", 127)])
+def test_qlinear_operators(dtype, reach):
     m = Sketch()
     x, given = m.feed(codes(m, "uint8", 1, 6, 9, 9)), parameters("uint8", 4)
     scales, bias = (
         np.float32(m.rng.uniform(1e-3, 2e-3, 10)),
         m.rng.integers(-999, 999, 10, np.int32),
     )
-    w = codes(m, "int8", 10, 6, 3, 3), scales, np.zeros(10, np.int8)
+    w = codes(m, dtype, 10, 6, 3, 3, reach=reach), scales, np.full(10, parameters(dtype)[1])
     y = m.QLinearConv(x, *given, *w, *given, bias, pads=[1] * 4, strides=[2, 1])
     w = codes(m, "uint8", 9, 7), *parameters("uint8", 2, 0.004)
     assert len(integer_tasks(m, m.QLinearMatMul(y, *given, *w, *given), 1)) == 2
@@ -115,7 +117,7 @@ def test_dynamically_quantised_siblings_share_one_task():
     first, second = (
         dynamic(m, "MatMulInteger", x, codes(m, "int8", 33, 19, reach=64)) for _ in "ab"
     )
-    (task,) = integer_tasks(m, m.Mul(m.Add(first, m.random(19)), second))
+    (task,) = integer_tasks(m, m.Sub(m.Add(first, m.random(19)), second))
     assert (task.n, task.formats.scaling) == (38, "tensor")
 
 
