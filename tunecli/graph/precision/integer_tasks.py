@@ -127,7 +127,7 @@ def _with_integer_output(editor: Editor, node: Node) -> str | None:
     add = editor.sole_producer((relu or node).inputs[0], "Add")
     for own, other in either_order(add) if add else ():
         total, residual = _dequantised(editor, own), _dequantised(editor, other)
-        found = total and editor.uses(own) == 1 and _sole_task(editor, total[0])
+        found = _sole_task(editor, total[0]) if total and editor.uses(own) == 1 else None
         alike = editor.shape(own) == editor.shape(other)
         if (
             add

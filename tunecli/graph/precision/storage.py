@@ -71,7 +71,7 @@ def _encoding(
             return None
         names = ("gain", "zero") if formats.integer else ()
         encoding = {name: constants.arrays[slots[f"x_{name}"].buffer] for name in names}
-        dtype = formats.levels if formats.integer else formats.precision
+        dtype: str = formats.levels if formats.integer else formats.precision
         wanted[dtype, b"".join(one.tobytes() for one in encoding.values())] = encoding
     if not wanted:
         # Only residuals read it.
