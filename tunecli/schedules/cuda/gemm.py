@@ -29,7 +29,17 @@ _BAND = 8
 
 
 class Gemm(Template[ProductTask, CudaTarget]):
-    """On the float32 units, for either dtype."""
+    """On the float32 units, for either dtype.
+
+    | Knob                    | Meaning                                                           |
+    | warps                   | A block's warps, down by across                                   |
+    | warp_rows, warp_columns | A warp's tile                                                     |
+    | depth                   | How much of the summed axis one stage of shared memory holds      |
+    | stages                  | The most in the ring. Without `cp.async` there are two.           |
+    | split                   | Blocks that share a tile's sum, which a second launch adds up in  |
+    |                         | a fixed order, so that results repeat                             |
+    | tight                   | Launch bounds that trade registers for more resident blocks       |
+    """
 
     name = "cuda_gemm"
     target_kind = "cuda"

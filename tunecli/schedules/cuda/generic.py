@@ -147,6 +147,14 @@ class TeamScope(Scope):
 
 
 class GenericTemplate(Template[Generic, CudaTarget]):
+    """
+    | Knob    | Meaning                                                           |
+    | threads | In a block                                                        |
+    | team    | Threads that share a reduction                                    |
+    | unroll  | Elements that a thread takes                                      |
+    | split   | Blocks that share a long row, at the cost of a launch to merge it |
+    """
+
     name = "cuda_generic"
     target_kind = "cuda"
     open_sizes = True
