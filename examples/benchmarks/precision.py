@@ -23,12 +23,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from peers import Run, onnx_runtime, open_vino
 
 import tunecli
 from tunecli.comparison.latency import interleave
 
 PEERS = ("ONNX Runtime", "OpenVINO")
+FIRST_PER_CHANNEL_OPSET = 13
 Sample = dict[str, np.ndarray]
 
 
@@ -126,12 +128,14 @@ def quantised(case: Case, options: argparse.Namespace) -> Iterator[Row]:
             return next(self.samples, None)
 
     logging.disable(logging.WARNING)
+    imports = onnx.load(case.model, load_external_data=False).opset_import
+    opset = next(one.version for one in imports if not one.domain)
     static = partial(quantization.quantize_static, calibration_data_reader=Reader())
     unsigned = partial(
         static,
         calibration_data_reader=Reader(),
         activation_type=quantization.QuantType.QUInt8,
-        per_channel=True,
+        per_channel=opset >= FIRST_PER_CHANNEL_OPSET,
     )
     ways = {"qdq": static, "qdq-uint8": unsigned, "dynamic": quantization.quantize_dynamic}
     for way, quantise in ways.items():
