@@ -168,6 +168,8 @@ class Narrow(Task):
             samples[operand.name] = np.asarray(values).astype(numpy_type(operand.dtype))
         if not formats.integer:
             return samples | {"weight": to_float_format(samples["weight"], formats.precision)}
+        if formats.x == "uint8" or formats.scaling == "tensor":
+            samples["x"] = _mostly_small(samples["x"], rng)
         largest = min(_largest_weight(formats, depth), np.iinfo(formats.weight).max)
         weight = rng.integers(-largest, largest + 1, samples["weight"].shape, formats.weight)
         spread = 1 if formats.scaling == "tensor" else tops["x"] / 3 * math.sqrt(formats.mixed)
@@ -231,6 +233,16 @@ def narrowed(task: Conv | Matmul, formats: Formats) -> NarrowConv | NarrowMatmul
     own = {field.name: getattr(task, field.name) for field in fields(task)}
     own["formats"] = formats
     return kind(**own)
+
+
+def _mostly_small(x: Array, rng: np.random.Generator) -> Array:
+    """Inputs of which only the last eighth reach the upper half of the range.
+
+    Real activations are like that, and some kernels have other code for the lower half.
+    """
+    values = x.ravel() if x.dtype == np.uint8 else rng.uniform(-0.4, 4, x.size)
+    head, tail = np.split(values, [x.size * 7 // 8])
+    return np.concatenate([head * 0.4, tail]).astype(x.dtype).reshape(x.shape)
 
 
 def _largest_weight(formats: Formats, depth: int) -> int:

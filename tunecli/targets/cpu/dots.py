@@ -37,6 +37,8 @@ class Dot:
     """What it takes off each left value, which the sums must be given back."""
     proven: bool = True
     """The tests run it. Any other is never a default: only a checked trial may choose it."""
+    small_pairs: Emitter | None = None
+    """A faster `add`, which is right where no two neighbouring left bytes sum to over 255."""
 
     @property
     def group(self) -> int:
@@ -133,7 +135,7 @@ DOTS = (
     Dot("vnni", "int8", {16: "avx512vnni"}, 4, _VPDPBUSD),
     Dot("avx_vnni", "int8", {8: "avxvnni"}, 4, _VPDPBUSD, proven=False),
     Dot("pmaddubsw", "int8", _X86, 2, _short_bytes, spare=2, short_weights=True),
-    Dot("pmaddwd", "int8", _X86, 1.4, _widened_bytes, spare=5),
+    Dot("pmaddwd", "int8", _X86, 1.4, _widened_bytes, spare=5, small_pairs=_short_bytes),
     Dot("sdot", "int8", {4: "dotprod"}, 3.5, _sdot, spare=1, left_offset=128),
     Dot("portable", "int8", {}, 0.5, partial(_portable_integers, 8), spare=6),
     Dot("vnni", "int16", {16: "avx512vnni"}, 2, _VPDPWSSD),
