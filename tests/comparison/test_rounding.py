@@ -51,3 +51,19 @@ def test_the_error_follows_the_coarsest_arithmetic():
     assert rounding_error(plain, {"float32"}) == 0
     assert rounding_error(plain, {"bfloat16", "int8"}) > rounding_error(plain, {"bfloat16"}) > 0
     assert rounding_error(quantised, {"int8"}) == rounding_error(layers("float16"), ())
+
+
+def test_sums_that_saturate_in_onnx_runtime_are_no_mismatch(tmp_path):
+    nodes = [
+        helper.make_node("QLinearMatMul", ["x", "s", "z", "w", "s", "wz", "big", "z"], ["y"]),
+    ]
+    constants = {"s": np.float32(1), "big": np.float32(9000), "z": np.uint8(0), "wz": np.int8(0)}
+    constants["w"] = np.full((64, 64), 127, np.int8)
+    ends = [[helper.make_tensor_value_info(one, TensorProto.UINT8, [8, 64])] for one in "xy"]
+    weights = [numpy_helper.from_array(np.asarray(one), name) for name, one in constants.items()]
+    graph = helper.make_graph(nodes, "full", *ends, weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    with tunecli.compile(path, library=False) as compiled:
+        inputs = {"x": np.full((8, 64), 255, np.uint8)}
+        assert compare_with_onnxruntime(compiled, path, inputs, 0).matches

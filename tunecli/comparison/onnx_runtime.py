@@ -14,6 +14,7 @@ from tunecli.runtime.model import Model
 
 _FATAL_ONLY = 4
 _NUDGES = 3
+_EXACT_INTEGERS = "session.x64quantprecision"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -61,14 +62,18 @@ def compare_with_onnxruntime(
     names = [output.name for output in model.get_outputs()]
     ours = model.run(names, inputs)
 
-    def run_changed(changed: bytes, feed: Mapping[str, Any]) -> Any:
+    def run_changed(changed: bytes | str, feed: Mapping[str, Any]) -> Any:
         return onnxruntime.InferenceSession(changed, options, providers=providers).run(names, feed)
 
     try:
         session = onnxruntime.InferenceSession(str(path), options, providers=providers)
         theirs = session.run(names, dict(inputs))
-        close = all(agreement(*pair, rtol, atol).matches for pair in zip(ours, theirs, strict=True))
-        rounded = [] if close or rtol is not None else _rounded(model, path, inputs, run_changed)
+        rounded = []
+        if not all(agreement(*pair, rtol, atol).matches for pair in zip(ours, theirs, strict=True)):
+            # On x86 without VNNI, its default int8 sums saturate. It is still timed as it was.
+            options.add_session_config_entry(_EXACT_INTEGERS, "1")
+            theirs = run_changed(str(path), inputs)
+            rounded = _rounded(model, path, inputs, run_changed) if rtol is None else []
     except Exception as error:  # Its exceptions have no common base of their own.
         raise ModelError(
             f"ONNX Runtime cannot run {path} on these inputs ({str(error).strip()}); "
