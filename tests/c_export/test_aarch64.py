@@ -14,11 +14,11 @@ from tunecli.compiler.planner import Planner
 from tunecli.errors import TargetError
 from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import Formats, narrowed
-from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.separable import Separable
 from tunecli.runtime.model import Model, load
 from tunecli.schedules.registry import built_in_templates

@@ -14,7 +14,7 @@ from tunecli.runtime.cuda import CudaExecutor
 from tunecli.runtime.executor import Executor
 from tunecli.runtime.fallback import FallbackRunner
 from tunecli.runtime.inputs import bind_inputs, conform
-from tunecli.runtime.outputs import filled_output
+from tunecli.runtime.outputs import filled_output, require_apart
 from tunecli.runtime.stages import StepTime, run_stages
 from tunecli.sizes import substitute, symbols_in
 from tunecli.targets.cuda.dlpack import DeviceArray, borrowed, is_on_a_gpu
@@ -65,7 +65,7 @@ class DeviceRuns:
                 for name, one in outputs.items()
                 if is_on_a_gpu(one)
             }
-            _require_apart(given, arrays)
+            require_apart(given, arrays, _device_bounds)
             sizes = bind_inputs(plan, arrays)
             for name in self._on_host & arrays.keys():
                 arrays[name] = self._on_the_host(arrays[name])
@@ -144,17 +144,6 @@ class DeviceRuns:
         return copy
 
 
-def _require_apart(outputs: Mapping[str, DeviceArray], inputs: Mapping[str, Any]) -> None:
-    """A kernel may write any of its output before it has read all of its inputs."""
-    others = {
-        f"input {name!r}": one for name, one in inputs.items() if isinstance(one, DeviceArray)
-    }
-    for name, array in outputs.items():
-        for what, other in others.items():
-            end = min(array.address + array.nbytes, other.address + other.nbytes)
-            if max(array.address, other.address) < end:
-                raise InputError(
-                    f"the arrays for {what} and output {name!r} overlap; "
-                    "give each output an array of its own"
-                )
-        others[f"output {name!r}"] = array
+def _device_bounds(array: Any) -> tuple[int, int] | None:
+    filled = isinstance(array, DeviceArray) and array.nbytes
+    return (array.address, array.address + array.nbytes) if filled else None

@@ -1,6 +1,6 @@
 """Arrays that a caller supplies for a model's outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,23 @@ from tunecli.errors import InputError
 from tunecli.ops.task import Array, Shape
 
 
-def require_apart(given: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+def _host_bounds(array: Any) -> tuple[int, int] | None:
+    """The first and the end address of an array in the host's memory."""
+    filled = isinstance(array, np.ndarray) and array.size
+    return np.lib.array_utils.byte_bounds(array) if filled else None
+
+
+def require_apart(
+    given: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    bounds: Callable[[Any], tuple[int, int] | None] = _host_bounds,
+) -> None:
     """A kernel may write any of its output before it has read all of its inputs."""
     spans = sorted(
-        (*np.lib.array_utils.byte_bounds(array), role, name)
+        (*span, role, name)
         for role, arrays in (("input", inputs), ("output", given))
         for name, array in arrays.items()
-        if isinstance(array, np.ndarray) and array.size
+        if (span := bounds(array))
     )
     furthest = {"input": (0, ""), "output": (0, "")}
     for start, end, role, name in spans:

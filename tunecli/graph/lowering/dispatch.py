@@ -10,12 +10,13 @@ from tunecli.graph.lowering.expression import constant, rounded_to_half, walk
 from tunecli.graph.lowering.fused import lower_fused
 from tunecli.graph.lowering.naming import VIEWS
 from tunecli.graph.lowering.program_builder import ProgramBuilder
-from tunecli.graph.lowering.rules import DTYPES, RULES, Call, DeclinedError
+from tunecli.graph.lowering.rules import DTYPES, RULES, Call
 from tunecli.graph.lowering.sharing import shared_values
 from tunecli.graph.lowering.tensor import Tensor, natural_order, row_major, strided
 from tunecli.graph.nodes import FUSED_DOMAIN, Graph, Node
 from tunecli.graph.program import Buffer, FallbackStep, Program
 from tunecli.graph.semantics.evaluate import standalone_model
+from tunecli.graph.semantics.protos import DeclinedError
 from tunecli.sizes import UndecidedError
 from tunecli.targets.target import Target
 

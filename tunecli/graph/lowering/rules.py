@@ -12,6 +12,7 @@ from tunecli.graph.lowering.nests import Statement
 from tunecli.graph.lowering.program_builder import ProgramBuilder
 from tunecli.graph.lowering.tensor import Order, Tensor, strided
 from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.semantics.protos import DeclinedError
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.graph.semantics.validation import broadcasts_to
 from tunecli.ops.conditions import Condition
@@ -24,10 +25,6 @@ DTYPES = (
     "uint8", "uint16", "uint32", "uint64", "bool",
 )
 # fmt: on
-
-
-class DeclinedError(Exception):
-    """A rule cannot lower this use of its operator, which then runs as a fallback."""
 
 
 @dataclass(frozen=True)

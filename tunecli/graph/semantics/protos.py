@@ -18,6 +18,10 @@ NEWEST_OPSET = defs.onnx_opset_version()
 _NAMED_NODES = 10
 
 
+class DeclinedError(Exception):
+    """A rule or a rewrite does not cover this use of its operator, which becomes a fallback."""
+
+
 def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from tunecli.graph.loading.microsoft.rewrites import DeclinedError, Writer, rewrites
+from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
 from tunecli.graph.nodes import FUSED_DOMAIN, TASK_DTYPES, Node, TensorType
+from tunecli.graph.semantics.protos import DeclinedError
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.ops.blockwise import BlockWeight
 from tunecli.ops.task import Array, Shape

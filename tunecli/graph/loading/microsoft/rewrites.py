@@ -8,17 +8,13 @@ from typing import Any, TypeAlias, TypeVar
 from tunecli.graph.loading.bodies import is_tensor
 from tunecli.graph.loading.emitter import Emitter, cut, reshape
 from tunecli.graph.nodes import Node
-from tunecli.graph.semantics.protos import describe
+from tunecli.graph.semantics.protos import DeclinedError, describe
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.graph.semantics.tensors import element_type
 from tunecli.ops.task import Shape
 from tunecli.sizes import UndecidedError
 
 DOMAIN = "com.microsoft"
-
-
-class DeclinedError(Exception):
-    """A rewrite does not cover this use of its operator, which is left to ONNX Runtime."""
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from tunecli.graph.lowering.expression import TRUE, Expr, cast, reduce, within
 from tunecli.graph.lowering.indices import Index, Indices, flatten, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import as_float, fold
 from tunecli.graph.lowering.operators.pools import WINDOW, Window
-from tunecli.graph.lowering.rules import Call, DeclinedError, lowers
+from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
 from tunecli.graph.semantics.einsum import einsum_labels
+from tunecli.graph.semantics.protos import DeclinedError
 from tunecli.graph.semantics.windows import leading_pad, window_axes
 from tunecli.ops.conv import Axis
 from tunecli.sizes import maximum

@@ -15,8 +15,9 @@ from tunecli.graph.lowering.factors import exact_quotient
 from tunecli.graph.lowering.indices import Index, Indices, as_value
 from tunecli.graph.lowering.operators.elementwise import fold
 from tunecli.graph.lowering.operators.gathers import Places, table
-from tunecli.graph.lowering.rules import Call, DeclinedError
+from tunecli.graph.lowering.rules import Call
 from tunecli.graph.lowering.tensor import Tensor
+from tunecli.graph.semantics.protos import DeclinedError
 from tunecli.ops.task import Array
 from tunecli.sizes import Size, maximum, minimum, symbols_in
 
