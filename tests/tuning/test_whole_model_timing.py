@@ -42,7 +42,10 @@ def script_times(monkeypatch, times_of):
             ]
 
         executor = restaged(self, stages)
-        executor.context = lambda: nullcontext(SimpleNamespace(profile=profile, empty=np.empty))
+        context = SimpleNamespace(
+            profile=profile, empty=lambda _, shape: np.empty(shape, np.float32)
+        )
+        executor.context = lambda: nullcontext(context)
         return executor
 
     monkeypatch.setattr(CpuExecutor, "restaged", scripted)

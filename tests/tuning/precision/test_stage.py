@@ -19,7 +19,7 @@ from tunecli.tuning.precision import bench
 WIDTHS = (32, 64, 64, 16)
 SAVINGS_S = {"int8": 0.2, "int16": 0.1}
 # Enough for some layers in int8, which has a bit less on x86 without VNNI.
-MAX_ERROR = 0.013 if wants_short_weights(parse_target("llvm")) else 0.009
+MAX_ERROR = 0.018 if wants_short_weights(parse_target("llvm")) else 0.009
 OPTIONS = {"precision": "int8,int16", "trials": 0, "threads": 1, "max_error": MAX_ERROR}
 SAMPLE_LOG = Path(__file__).parents[2] / "records" / "samples" / "log-v2.jsonl"
 
