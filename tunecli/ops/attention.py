@@ -12,6 +12,8 @@ from tunecli.ops.strided import span, view
 from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name, numpy_type
 from tunecli.sizes import Size
 
+NEGLIGIBLE = -1e9
+"""A score this far down gets no weight beside any that a model really computes."""
 DROPPING = -1e20
 """With `mask_drops`, a mask value at or below this takes the score's place."""
 LEAST_RANGE = 1e-30

@@ -11,8 +11,7 @@ from tunecli.graph.lowering.expression import FALSE, TRUE, Expr, make, rewrite, 
 from tunecli.graph.lowering.indices import Index, linear, new_axes, unflatten, variables
 from tunecli.graph.lowering.rules import Call
 from tunecli.graph.lowering.tensor import Tensor
-from tunecli.graph.passes.attention_match import NEGLIGIBLE
-from tunecli.ops.attention import Attention
+from tunecli.ops.attention import NEGLIGIBLE, Attention
 from tunecli.sizes import MOST_SIZE, at_most, minimum
 
 _Value: TypeAlias = Index | float | None

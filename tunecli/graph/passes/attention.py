@@ -7,16 +7,10 @@ import numpy as np
 
 from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
 from tunecli.graph.passes.algebra import scaling
-from tunecli.graph.passes.attention_match import (
-    ABSORBING,
-    NEGLIGIBLE,
-    Match,
-    fill_of,
-    match_attention,
-)
+from tunecli.graph.passes.attention_match import ABSORBING, Match, fill_of, match_attention
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.semantics.tensors import stored
-from tunecli.ops.attention import Attention
+from tunecli.ops.attention import NEGLIGIBLE, Attention
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
 from tunecli.sizes import symbols_in

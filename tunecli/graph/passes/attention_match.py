@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from tunecli.graph.nodes import TASK_DTYPES, Node
 from tunecli.graph.passes.algebra import scaling
 from tunecli.graph.passes.editor import Editor
+from tunecli.ops.attention import NEGLIGIBLE
 
 # Adding a score to this leaves it as it is in float32, so selecting it is the same as adding it.
 ABSORBING = -1e30
-# A score this far down gets no weight beside any that a model really computes.
-NEGLIGIBLE = -1e9
 
 _MOST_STEPS = 12
 
