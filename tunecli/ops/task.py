@@ -114,7 +114,7 @@ class Task(ABC):
     def typical(self) -> Self:
         return self.at({symbol.name: symbol.typical for symbol in self.symbols})
 
-    def sample_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
+    def sample_inputs(self, rng: "np.random.Generator") -> dict[str, Array]:
         """Finite inputs that keep the results near unit size."""
         return {
             operand.name: (

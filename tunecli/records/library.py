@@ -11,7 +11,6 @@ from pathlib import Path
 
 import msgspec
 import platformdirs
-from filelock import FileLock, Timeout
 
 from tunecli.errors import LibraryError, LogError
 from tunecli.files import remove_abandoned_drafts, replacing
@@ -174,6 +173,8 @@ class Library:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout  # Readers need none, and start sooner.
+
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock", timeout=self._lock_wait_s):

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import msgspec
 import platformdirs
-from filelock import FileLock
 
 from tunecli.errors import TunecliError, UsageError
 from tunecli.files import remove_abandoned_drafts, replacing
@@ -90,6 +89,8 @@ class Cache:
     @contextmanager
     def building(self, key: str) -> Iterator[None]:
         """Processes that start together compile a model once. Without the lock, each does."""
+        from filelock import FileLock  # A start from the cache needs none.
+
         with ExitStack() as stack:
             with suppress(OSError, NotImplementedError):
                 # It holds machine code that is run, so others must not write to it.
