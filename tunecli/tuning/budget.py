@@ -12,7 +12,7 @@ from tunecli.tuning.whole_model import ModelStage
 _CLOSING_S = 0.5
 """For the library, the summary, and the interpreter's start and exit."""
 _MOST_FOR_FINALISTS = 0.2
-_MOST_FOR_MODEL = 0.35
+_MOST_FOR_MODEL = 0.45
 _MODEL_TIMING = 0.04
 _LONGEST_MODEL_TIMING_S = 60.0
 _MODEL_SAMPLES = 120
@@ -73,5 +73,7 @@ class Budget:
         return self._end() - self._model_reserve_s()
 
     def _model_reserve_s(self) -> float:
-        wanted_s = self.model_s() if self._stage else 0.0
-        return wanted_s if wanted_s <= _MOST_FOR_MODEL * self._share_of_s else 0.0
+        """A shortened stage still gives a verdict, so only one that cannot fit is given up."""
+        most_s = _MOST_FOR_MODEL * self._share_of_s
+        least_s = self._stage.least_s(self._recorder.run_state) if self._stage else math.inf
+        return min(self.model_s(), most_s) if _MODEL_MARGIN * least_s <= most_s else 0.0
