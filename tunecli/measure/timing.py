@@ -23,14 +23,15 @@ def time_in_turn(
     duration_s: float,
     clock: Clock = time.monotonic,
     *,
+    least_rounds: int = _LEAST_ROUNDS,
     most_rounds: float = _MOST_ROUNDS,
 ) -> list[tuple[Sample, ...]]:
-    """Equally many samples of each: three, and as many more as fit in the time."""
+    """Equally many samples of each: the least rounds, and as many more as fit in the time."""
     began, rounds = clock(), []
     for samples in _rounds(samplers):
         rounds.append(samples)
         next_end_s = (clock() - began) * (1 + 1 / len(rounds))
-        if len(rounds) >= _LEAST_ROUNDS and (next_end_s > duration_s or len(rounds) >= most_rounds):
+        if len(rounds) >= least_rounds and (next_end_s > duration_s or len(rounds) >= most_rounds):
             break
     return list(zip(*rounds, strict=True))
 

@@ -57,7 +57,7 @@ class MadeUp:
             )
         )
 
-    def compare(self, variants, by_layer):
+    def compare(self, variants, by_layer, seconds=0.0):
         timed = tuple(
             ComparedVariant(
                 formats,
@@ -149,3 +149,20 @@ def test_a_search_that_is_cut_anywhere_goes_on_without_measuring_anything_twice(
             resumed.record(event)
         assert resumed.choose(0.012) == chosen
         assert resumed.events == whole.events
+
+
+def test_a_gain_that_noise_hides_is_timed_for_longer():
+    class Noisy(MadeUp):
+        steady = False
+
+        def times_s(self, formats):
+            swings = (1,) * 7 if self.steady or not formats else (0.3, 0.4, 0.5, 1, 2.5, 3, 4)
+            return tuple(np.multiply(super().times_s(formats), swings).tolist())
+
+        def compare(self, variants, by_layer, seconds=0.0):
+            self.steady = seconds > 0
+            super().compare(variants, by_layer)
+
+    model = Noisy()
+    Chooser(model.state, model, 0.01, time.monotonic() + 1000).search()
+    assert model.steady and "int8" in model.state.fastest_within(0.01).values()

@@ -1,6 +1,5 @@
 """Builds and measures a model's variants. This runs in a worker, which keeps it between calls."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -37,7 +36,9 @@ _ERROR_S = 1.2
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
 _TIMED_SAMPLES = 4
 _BURST_S = 0.07
-_FIRST_ROUNDS, _ROUNDS = 3, 6
+_FIRST_ROUNDS, _ROUNDS = 3, 8
+_LEAST_SAVING = 0.04
+"""Of a layer's time. A smaller one is as likely to be noise, and is not worth any error."""
 _MOST_WEIGHT_BYTES = 1 << 30
 _SWITCHES = "tunecli.switches"
 
@@ -106,8 +107,8 @@ class Bench:
             old, new = self._in_turn(self._time, [model], _FIRST_ROUNDS)
         return Measured(results, held_out, Timing(formats, new, old, {}))
 
-    def compare(self, variants: Sequence[Formats], by_layer: bool) -> list[Timing]:
-        """Time them in turn with each other: the first ones, as far as memory allows."""
+    def compare(self, variants: Sequence[Formats], by_layer: bool, seconds: float) -> list[Timing]:
+        """Time them in turn for at least that long: the first ones, as far as memory allows."""
         self._close_switched()
         with ExitStack() as stack:
             models: list[Model] = []
@@ -116,7 +117,7 @@ class Bench:
                 if len(models) < 2 or held < _MOST_WEIGHT_BYTES:
                     models.append(stack.enter_context(self._variant(formats, self._calibration)))
             sampler: Any = self._layer_times if by_layer else self._time
-            old, *news = self._in_turn(sampler, models, _ROUNDS)
+            old, *news = self._in_turn(sampler, models, _ROUNDS, seconds)
         pairs = zip(variants, news, strict=False)
         if not by_layer:
             return [Timing(formats, new, old, {}) for formats, new in pairs]
@@ -213,10 +214,11 @@ class Bench:
         sampler: Callable[[Model, Sequence[Sample]], _Timed],
         models: Sequence[Model],
         rounds: int,
+        seconds: float = 0.0,
     ) -> list[tuple[_Timed, ...]]:
         """Samples of float32, and then of each model."""
         samplers = [partial(sampler, one, self._timed) for one in (self._float32, *models)]
-        return time_in_turn(samplers, math.inf, most_rounds=rounds)
+        return time_in_turn(samplers, seconds, least_rounds=rounds)
 
     @staticmethod
     def _time(model: Model, samples: Sequence[Sample]) -> float:
@@ -226,7 +228,7 @@ class Bench:
                 _run(model, sample)
             return (time.perf_counter() - started) / len(samples)
 
-        return min(_burst(model, samples, once))
+        return min(_burst(once))
 
     def _layer_times(self, model: Model, samples: Sequence[Sample]) -> _LayerTimes:
         """A layer's time takes in the steps since the last layer, which may convert for it."""
@@ -243,7 +245,7 @@ class Bench:
                 times_s[None] += waiting_s
             return times_s
 
-        passes = _burst(model, samples, once)
+        passes = _burst(once)
         return {layer: min(times_s[layer] for times_s in passes) for layer in passes[0]}
 
     def _savings(
@@ -262,18 +264,20 @@ class Bench:
                 min(fmean(times_s[one] for one in layers) for times_s in rounds)
                 for rounds in (old, new)
             )
-            savings_s |= dict.fromkeys(layers, before_s - after_s)
+            saving_s = before_s - after_s
+            clear = abs(saving_s) > _LEAST_SAVING * before_s
+            savings_s |= dict.fromkeys(layers, saving_s if clear else 0.0)
         return savings_s
 
 
-def _burst(model: Model, samples: Sequence[Sample], once: Callable[[], _Timed]) -> list[_Timed]:
+def _burst(once: Callable[[], _Timed]) -> list[_Timed]:
     """Timings in a row, of which the least counts.
 
     After another model's turn it takes some calls for the weights to be back in the caches, and
-    for the system to have moved the woken threads to cores of their own.
+    for the system to have moved the woken threads to cores of their own. A call that outlasts the
+    burst gains little from either.
     """
     end = time.perf_counter() + _BURST_S
-    _run(model, samples[0])
     timed = [once()]
     while time.perf_counter() < end:
         timed.append(once())

@@ -3,7 +3,7 @@
 1. Measure the model with each format wherever it applies, and time those variants by layer.
 2. Probe the error that each layer causes in the formats that matter.
 3. Take the trades that the error pays for, measure the result, and correct the aim.
-4. Time the contenders in turn with each other.
+4. Time the contenders in turn with each other, and for longer if noise hides a gain.
 
 Whatever the log already has is not measured again, so a resumed search retraces its steps.
 """
@@ -27,7 +27,8 @@ _FEWEST_PROBES = 6
 _PROBE_SAMPLES = 2, 4
 _ATTEMPTS = 6
 _AIM, _CLOSE_ENOUGH = 0.97, 0.92
-_FEWEST_FINALISTS = 4
+_FEWEST_FINALISTS = 3
+_DOUBT_S, _MOST_DOUBTFUL, _WORTH_DOUBT = 8.0, 2, 1.03
 _FINAL_ROUND_S = 0.25
 """About how long one call of every finalist may take together."""
 _OTHER_ERRORS = (2.0, 0.5, 4.0, 0.25)
@@ -39,7 +40,9 @@ class Measurements(Protocol):
 
     def measure(self, formats: Formats) -> Variant: ...
 
-    def compare(self, variants: Sequence[Formats], by_layer: bool) -> None: ...
+    def compare(
+        self, variants: Sequence[Formats], by_layer: bool, seconds: float = 0.0
+    ) -> None: ...
 
     def probe(self, name: str, layers: Sequence[str], samples: int) -> bool:
         """Whether it could be measured."""
@@ -75,6 +78,8 @@ class Chooser:
                 self._approach(factor * self._max_error, 1)
         if not self._state.has_final_times and (finalists := self._finalists()):
             self._measurements.compare(finalists, by_layer=False)
+            if doubtful := self._doubtful():
+                self._measurements.compare(doubtful, by_layer=False, seconds=_DOUBT_S)
         if self._has_time():
             # The report shows them.
             self._probe(self._state.fastest_within(self._max_error).items())
@@ -101,8 +106,18 @@ class Chooser:
         timed = [one for one in self._state.variants if one.times_s and one.bound < math.inf]
         timed.sort(key=lambda one: (one.bound > self._max_error, -(one.speedup or 0)))
         round_s = accumulate(median(one.times_s) for one in timed)
-        count = max(sum(total_s < _FINAL_ROUND_S for total_s in round_s), _FEWEST_FINALISTS)
-        return [one.formats for one in timed[:count]]
+        quick = sum(total_s < _FINAL_ROUND_S for total_s in round_s)
+        allowed = sum(one.bound <= self._max_error for one in timed)
+        return [one.formats for one in timed[: max(quick, min(allowed, _FEWEST_FINALISTS))]]
+
+    def _doubtful(self) -> list[Formats]:
+        """Those within the error that look faster than the choice, but not beyond the noise."""
+        chosen = self._state.variant(self._state.fastest_within(self._max_error))
+        least = _WORTH_DOUBT * ((chosen and chosen.speedup) or 1.0)
+        allowed = [one for one in self._state.variants if one.bound <= self._max_error]
+        faster = [one for one in allowed if (one.speedup or 0) > least]
+        faster.sort(key=lambda one: -(one.speedup or 0))
+        return [one.formats for one in faster[:_MOST_DOUBTFUL]]
 
     def _probe(self, pairs: Iterable[tuple[str, str]]) -> None:
         """Layer by layer if the time allows, or else in groups of neighbours."""

@@ -73,6 +73,12 @@ def _gap(output: Any, reference: Any) -> Gap:
         # A result of another size, such as one more detection, differs everywhere.
         size = max(got.size, expected.size)
         return Gap(int(np.count_nonzero(got != expected)) if same_shapes else size, size)
+    if same_shapes and got.dtype == np.float32:
+        # A language model's logits are large, and nearly always finite.
+        with np.errstate(over="ignore", invalid="ignore"):
+            gap = Gap(_sum_of_squares(got - expected), _sum_of_squares(expected), squared=True)
+        if math.isfinite(gap.difference + gap.whole):
+            return gap
     got, expected = got.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)
     whole = _sum_of_squares(expected[finite])
@@ -86,7 +92,7 @@ def _gap(output: Any, reference: Any) -> Gap:
 
 def _sum_of_squares(values: Any) -> float:
     # einsum keeps clear of BLAS, whose threads would still be spinning during a timing.
-    return float(np.einsum("i,i->", values, values))
+    return float(np.einsum("i,i->", values, values, dtype=np.float64))
 
 
 def _arrays(value: Any) -> Iterator[Any]:
@@ -99,4 +105,5 @@ def _arrays(value: Any) -> Iterator[Any]:
 
 
 def _flat(value: Any) -> Any:
-    return np.concatenate([array.ravel() for array in _arrays(value)] or [np.zeros(0)])
+    parts = [array.ravel() for array in _arrays(value)] or [np.zeros(0)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

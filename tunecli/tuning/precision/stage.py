@@ -148,9 +148,9 @@ class _Stage:
         self._recorder.record(structs.replace(variant, run_s=_since(started)))
         return variant
 
-    def compare(self, variants: Sequence[Formats], by_layer: bool) -> None:
+    def compare(self, variants: Sequence[Formats], by_layer: bool, seconds: float = 0.0) -> None:
         started = time.monotonic()
-        if timings := self._attempt("compare", variants, by_layer):
+        if timings := self._attempt("compare", variants, by_layer, seconds):
             entries = (
                 ComparedVariant(
                     timing.formats,
