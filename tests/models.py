@@ -6,12 +6,12 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.compiler.compile import compile_program
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import prepare
 from tunecli.graph.program import Buffer, KernelStep, Program, Slot
 from tunecli.targets.cpu.host import host_target
+from tunecli.workloads.samples.example_inputs import example_inputs
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 node = helper.make_node

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from tunecli.records.types import Options, Record
     from tunecli.runtime.model import Model
     from tunecli.tuning.precision.error import Metric
-    from tunecli.tuning.precision.samples import Samples, SampleSource
     from tunecli.tuning.workload import ProgramLoader, Workload
+    from tunecli.workloads.samples.sources import Samples, SampleSource
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = StrPath | Iterable[StrPath]
@@ -196,11 +196,11 @@ def compile(
     targets give one model that runs the best build for the machine that it is on.
     """
     from tunecli.compiler.compile import compile_program, require_tuned
+    from tunecli.configs.lookup import Knowledge
     from tunecli.records.library import Library
     from tunecli.runtime.model import Model
     from tunecli.schedules.plugins import load_plugins
     from tunecli.targets.parse import parse_targets
-    from tunecli.tuning.lookup import Knowledge
     from tunecli.tuning.precision.choice import Request
     from tunecli.workloads.fallbacks import fallback_warning
     from tunecli.workloads.resolve import load_program, workload_text
@@ -301,15 +301,15 @@ def _shapes_text(shapes: Shapes | None) -> str | None:
 def _read_samples(workload: str, source: SampleSource | None) -> Samples | None:
     if source is None:
         return None
-    from tunecli.tuning.precision.samples import read_samples
     from tunecli.workloads.resolve import declared_inputs
+    from tunecli.workloads.samples.sources import read_samples
 
     return read_samples(source, declared_inputs(workload))
 
 
 def _sizes(workload: str, samples: Samples | None, dims: Dims | None) -> dict[str, int | str]:
     """Those that are named, and for the other axes those of the samples."""
-    from tunecli.graph.loading.input_shapes import parse_dims
+    from tunecli.graph.loading.inputs.flags import parse_dims
     from tunecli.workloads.resolve import sample_dims
 
     named = parse_dims(f"{name}={_dim_text(size)}" for name, size in (dims or {}).items())

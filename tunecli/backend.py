@@ -10,8 +10,8 @@ from onnx.backend import base
 
 from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError, TargetError
+from tunecli.graph.loading.inputs.static_inputs import deciding_inputs
 from tunecli.graph.loading.load import load_graph
-from tunecli.graph.loading.shape_inputs import deciding_inputs
 from tunecli.graph.nodes import Graph
 from tunecli.graph.pipeline import prepare as prepare_program
 from tunecli.graph.program import FallbackStep

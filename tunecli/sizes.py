@@ -123,6 +123,11 @@ class Symbolic(_Integer):
 Size: TypeAlias = int | Symbolic
 
 
+def plain(size: Size) -> Size:
+    """NumPy's integers as Python's, which can be stored and spelt in a task's name."""
+    return size if isinstance(size, Symbolic) else int(size)
+
+
 def terms_of(size: Size) -> tuple[Term, ...]:
     if isinstance(size, Symbolic):
         return size.terms

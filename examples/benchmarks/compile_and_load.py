@@ -31,7 +31,7 @@ def measure_loading(path: str) -> dict[str, float | list[str]]:
     model = tunecli.load(path)
     first_load_s = time.perf_counter() - start
 
-    from tunecli.comparison.example_inputs import example_inputs
+    from tunecli.workloads.samples.example_inputs import example_inputs
 
     inputs = example_inputs(model.artifact.plan, np.random.default_rng(0))
     model.run(None, inputs)

@@ -19,11 +19,11 @@ from models import bindings
 from peers import largest_error
 
 import tunecli
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.latency import interleave
 from tunecli.errors import TunecliError
 from tunecli.targets.cuda.devices import detect_target, matching_gpus
 from tunecli.workloads.builtin import builtin_network
+from tunecli.workloads.samples.example_inputs import example_inputs
 
 PROVIDER = "CUDAExecutionProvider"
 TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 2e-2}

@@ -21,10 +21,10 @@ import onnx
 from peers import largest_error, onnx_runtime, open_vino
 
 import tunecli
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.latency import interleave
 from tunecli.targets.cpu.peak import measure_peak_flops
 from tunecli.targets.parse import parse_target
+from tunecli.workloads.samples.example_inputs import example_inputs
 
 PEERS = ("ONNX Runtime", "OpenVINO")
 TOLERANCE = 1e-4

@@ -14,9 +14,9 @@ import numpy as np
 from peers import largest_error, onnx_runtime
 
 import tunecli
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.latency import interleave
 from tunecli.workloads.operator_spec import parse_spec, spec_network
+from tunecli.workloads.samples.example_inputs import example_inputs
 
 OPERATORS = (
     "matmul:m=128,k=384,n=1536",

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import tunecli
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.latency import interleave
+from tunecli.workloads.samples.example_inputs import example_inputs
 
 WIDEST_SPREAD = 0.05
 

@@ -12,8 +12,8 @@ from functools import partial
 import numpy as np
 
 import tunecli
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.latency import interleave
+from tunecli.workloads.samples.example_inputs import example_inputs
 
 
 def main() -> None:

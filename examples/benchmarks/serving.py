@@ -66,7 +66,7 @@ class Subject:
         return path
 
     def feed(self) -> dict[str, Any]:
-        from tunecli.comparison.example_inputs import example_inputs
+        from tunecli.workloads.samples.example_inputs import example_inputs
 
         plan = tunecli.load(self.compiled()).artifact.plan
         return dict(example_inputs(plan, np.random.default_rng(0), self.sizes))

@@ -16,11 +16,11 @@ from statistics import median
 import numpy as np
 
 import tunecli
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.comparison.latency import interleave
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import MeasureOptions
 from tunecli.ops.codec import decode_task
+from tunecli.workloads.samples.example_inputs import example_inputs
 
 BURST_S = 0.1
 

@@ -8,12 +8,12 @@ import pytest
 
 import tunecli
 from tests.simulation import MATMUL, layers_model, toy_plugin, tried
+from tunecli.configs.lookup import Knowledge
 from tunecli.ops.matmul import Matmul
 from tunecli.records.library import Library, default_folder
 from tunecli.records.types import Trial
 from tunecli.schedules.plugins import load_plugins
 from tunecli.targets.parse import parse_target
-from tunecli.tuning.lookup import Knowledge
 
 TASK = Matmul(64, 64, 64)
 

@@ -8,6 +8,8 @@ import tunecli
 from tests.made_up_logs import tunecli as command
 from tests.models import assert_close, expected_outputs
 from tests.simulation import layers_model, lines_of, toy_plugin
+from tunecli.configs.lookup import Knowledge
+from tunecli.configs.sized_tasks import ranges_of
 from tunecli.measure.open_sizes import with_typical
 from tunecli.ops.matmul import Matmul
 from tunecli.records.library import Library
@@ -15,8 +17,6 @@ from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.sizes import Symbol
 from tunecli.targets.parse import parse_target
-from tunecli.tuning.lookup import Knowledge
-from tunecli.tuning.sized_tasks import ranges_of
 
 TARGET = parse_target("llvm")
 OPEN_TOY = """

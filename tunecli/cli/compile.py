@@ -113,7 +113,7 @@ def command(
     from tunecli.c_export.export import export_stem
     from tunecli.cli.output import note, print_json
     from tunecli.files import require_writable
-    from tunecli.graph.loading.input_shapes import parse_dims
+    from tunecli.graph.loading.inputs.flags import parse_dims
 
     first_file = Path(f"{export_stem(output)}.h") if output_format == "c" else Path(output)
     require_writable(first_file, sources=(Path(workload), *records, *plugins))

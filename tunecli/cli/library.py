@@ -91,7 +91,7 @@ def add(sources: tuple[Path, ...], folder: Path | None, as_json: bool) -> None:
     Only configs that were checked and timed enter. Of two for one task, the better stays.
     """
     from tunecli.cli.output import print_json, say
-    from tunecli.tuning.library_maintenance import offers_in
+    from tunecli.configs.library_maintenance import offers_in
 
     library = _open(folder)
     changes = library.add([offer for source in sources for offer in offers_in(source)])
@@ -119,8 +119,8 @@ def export(
     They go to standard output, or to a file, or into DESTINATION if it is a folder.
     """
     from tunecli.cli.output import note
+    from tunecli.configs.library_maintenance import export_entries, exported_text
     from tunecli.reports.units import counted
-    from tunecli.tuning.library_maintenance import export_entries, exported_text
 
     if destination and output:
         raise UsageError("both DESTINATION and -o are given; keep one")
@@ -144,8 +144,8 @@ def prune(
 ) -> None:
     """Remove stale entries and damaged lines, or all entries that match --target and --task."""
     from tunecli.cli.output import print_json, say
+    from tunecli.configs.library_maintenance import is_stale
     from tunecli.reports.units import counted
-    from tunecli.tuning.library_maintenance import is_stale
 
     library = _open(folder)
     filtered = target is not None or task is not None

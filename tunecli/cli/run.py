@@ -92,13 +92,13 @@ def command(
     import numpy as np
 
     from tunecli.cli.output import print_json
-    from tunecli.comparison.example_inputs import example_inputs
     from tunecli.comparison.latency import interleave
-    from tunecli.comparison.npz import read_arrays, write_arrays
     from tunecli.comparison.onnx_runtime import compare_with_onnxruntime
     from tunecli.files import require_writable
     from tunecli.runtime.inputs import bind_inputs
     from tunecli.runtime.model import load
+    from tunecli.workloads.samples.example_inputs import example_inputs
+    from tunecli.workloads.samples.npz import read_arrays, write_arrays
 
     if compare is None and (rtol, atol) != (None, None):
         raise UsageError("--rtol and --atol are the tolerances of --compare; give that too")
@@ -138,7 +138,7 @@ def command(
 def _chosen_sizes(model: "Model", dims: Sequence[str]) -> dict[str, int]:
     if not dims:
         return {}
-    from tunecli.graph.loading.input_shapes import parse_dims
+    from tunecli.graph.loading.inputs.flags import parse_dims
     from tunecli.suggestions import suggestion
 
     sizes, axes = {}, [symbol.name for symbol in model.artifact.plan.symbols]

@@ -109,7 +109,7 @@ def command(
     matmul:m=128,k=384,n=1536. With neither --trials nor --time-budget, the run ends once every
     task has converged, or after three minutes.
     """
-    from tunecli.graph.loading.input_shapes import parse_dims
+    from tunecli.graph.loading.inputs.flags import parse_dims
 
     options["dims"] = parse_dims(options["dims"])
     options["library"] = chosen_library(library, no_library)

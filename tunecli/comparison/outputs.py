@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tunecli.ops.task import is_floating
+
 _TOLERANCE = 1e-4
 _NARROW_TOLERANCE = 1e-2
 _MOST_OVER_ROUNDING, _NORM_OVER_ROUNDING = 4.0, 3.0
@@ -28,10 +30,6 @@ class Agreement:
         if not self.error:
             return 0.0
         return self.error / self.largest if self.largest else math.inf
-
-
-def is_floating(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and "float" in value.dtype.name
 
 
 def agreement(

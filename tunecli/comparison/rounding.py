@@ -12,8 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from tunecli.comparison.outputs import is_floating
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, is_floating
 
 _HALF_ERROR = 2.0**-10
 _ERRORS = {

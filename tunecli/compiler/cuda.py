@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import msgspec
 
 from tunecli.artifact.plan import Kernel
-from tunecli.compiler.kernels import plain
 from tunecli.ops.task import Task
 from tunecli.schedules.cuda.render import render_cuda
+from tunecli.sizes import plain
 from tunecli.targets.cuda.compile import compile_ptx
 from tunecli.targets.target import CudaTarget
 

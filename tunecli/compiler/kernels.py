@@ -9,7 +9,7 @@ from tunecli.compiler.parallel_build import ParallelBuild
 from tunecli.ops.task import Task
 from tunecli.schedules.render import render_cpu
 from tunecli.schedules.template import Config
-from tunecli.sizes import Size, Symbolic
+from tunecli.sizes import plain
 from tunecli.targets.target import CpuTarget, Target
 
 
@@ -70,8 +70,3 @@ class KernelBuilder:
 
         kernel, code = build_kernel(task, config, self._target, symbol)
         return BuiltKernel(replace(kernel, sizes=task.symbols, precision=task.precision), "", code)
-
-
-def plain(size: Size) -> Size:
-    """A size that can be stored, which NumPy's integers cannot."""
-    return size if isinstance(size, Symbolic) else int(size)

@@ -20,7 +20,7 @@ from tunecli.artifact.plan import (
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
 from tunecli.compiler.arena import buffer_uses, plan_arena, plan_open_arenas
 from tunecli.compiler.index_limits import index_limits
-from tunecli.compiler.kernels import KernelBuilder, KernelCache, plain
+from tunecli.compiler.kernels import KernelBuilder, KernelCache
 from tunecli.compiler.ranges import Ranges, Variant
 from tunecli.compiler.weights import WeightPacker
 from tunecli.errors import UnsupportedError
@@ -30,7 +30,7 @@ from tunecli.ops.task import Shape, Task, numpy_type
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config
-from tunecli.sizes import Size, Symbolic, symbols_in
+from tunecli.sizes import Size, Symbolic, plain, symbols_in
 from tunecli.targets.cpu.interpreter_code import runtime_object
 from tunecli.targets.target import CpuTarget, Target
 

@@ -16,6 +16,10 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[Size, ...]
 
 
+def is_floating(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and "float" in value.dtype.name
+
+
 def numpy_type(name: str) -> np.dtype[Any]:
     """The dtype of that name, which may be one that NumPy lacks, such as bfloat16."""
     try:

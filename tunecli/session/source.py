@@ -93,8 +93,8 @@ class Source:
 
     def _compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...]) -> Model:
         from tunecli.compiler.compile import compile_program
+        from tunecli.configs.lookup import Knowledge
         from tunecli.schedules.plugins import load_plugins
-        from tunecli.tuning.lookup import Knowledge
         from tunecli.workloads.fallbacks import fallback_warning
         from tunecli.workloads.resolve import declared_inputs, load_program
 

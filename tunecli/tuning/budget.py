@@ -7,7 +7,7 @@ from tunecli.records.limits import Limits
 from tunecli.tuning import finalists
 from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.recorder import Recorder
-from tunecli.tuning.whole_model import ModelStage
+from tunecli.tuning.whole_model.stage import ModelStage
 
 _CLOSING_S = 0.5
 """For the library, the summary, and the interpreter's start and exit."""

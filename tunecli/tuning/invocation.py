@@ -19,15 +19,15 @@ from tunecli.targets.target import CpuTarget
 from tunecli.tuning.budget import Budget
 from tunecli.tuning.finalists import retime_finalists
 from tunecli.tuning.loop import TrialLoop
-from tunecli.tuning.precision.samples import Samples
 from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.recorder import Recorder
 from tunecli.tuning.signals import Interrupted, Stop
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.task_list import list_tasks
 from tunecli.tuning.warm_start import warm_start
-from tunecli.tuning.whole_model import ModelStage
+from tunecli.tuning.whole_model.stage import ModelStage
 from tunecli.tuning.workload import ProgramLoader
+from tunecli.workloads.samples.sources import Samples
 
 _logger = logging.getLogger(__name__)
 _HURRIED_LOCK_WAIT_S = 1.0

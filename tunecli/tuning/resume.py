@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tunecli.configs.file_hash import file_hash
 from tunecli.errors import LogError, TargetError, TunecliError
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
@@ -25,12 +26,12 @@ from tunecli.targets.parse import target_text
 from tunecli.tuning.invocation import Invocation, update_library
 from tunecli.tuning.options import check_options, measure_options
 from tunecli.tuning.precision.options import Given, given_again
-from tunecli.tuning.precision.samples import Samples
 from tunecli.tuning.precision.stage import precision_stage
 from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
-from tunecli.tuning.workload import ProgramLoader, file_hash
+from tunecli.tuning.workload import ProgramLoader
+from tunecli.workloads.samples.sources import Samples
 
 _logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tunecli.configs.file_hash import file_hash
 from tunecli.errors import UsageError
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
@@ -28,7 +29,7 @@ from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.task_list import list_tasks
-from tunecli.tuning.workload import ProgramLoader, file_hash
+from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.operator_spec import is_spec
 
 _PEAK_WORTH_S = 10.0

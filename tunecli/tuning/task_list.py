@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunecli.configs.lookup import Knowledge, template_versions
+from tunecli.configs.sized_tasks import sized_tasks
 from tunecli.measure.open_sizes import typical_sizes
 from tunecli.ops.codec import encode_task
 from tunecli.ops.task import Task
@@ -14,8 +16,6 @@ from tunecli.records.types import Options, Reused, TaskInfo, TaskList
 from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
 from tunecli.targets.target import Target
-from tunecli.tuning.lookup import Knowledge, template_versions
-from tunecli.tuning.sized_tasks import sized_tasks
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.workload import ProgramLoader, Workload, select_tasks
 

@@ -1,17 +1,16 @@
 """What a run keeps of its workload. The weights are not among it."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tunecli.configs.traffic import Band, traffic_bands
 from tunecli.errors import UsageError
 from tunecli.graph.program import Program
 from tunecli.ops.task import Task
 from tunecli.targets.target import Target
-from tunecli.tuning.traffic import Band, traffic_bands
 
 ProgramLoader: TypeAlias = Callable[[Target], Program]
 """It can be pickled, so that a worker imports the model for itself."""
@@ -48,15 +47,6 @@ class Workload:
             load_s=time.monotonic() - started,
             bands=traffic_bands(program, dims or {}),
         )
-
-
-def file_hash(workload: str) -> str | None:
-    """None for an operator or a built-in network."""
-    if not os.path.isfile(workload):
-        return None
-    from tunecli.graph.loading.onnx_file import model_hash
-
-    return model_hash(workload)
 
 
 def parse_selection(text: str) -> list[range]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tunecli.errors import UsageError
 from tunecli.graph.limits import check_task_fits
-from tunecli.graph.loading.input_shapes import parse_count
+from tunecli.graph.loading.inputs.flags import parse_count
 from tunecli.graph.nodes import TASK_DTYPES, Graph
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.matmul import BatchMatmul, Matmul

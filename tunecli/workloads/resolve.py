@@ -6,9 +6,9 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 from tunecli.errors import ModelError, UsageError
-from tunecli.graph.loading.axes import declared_axes, evaluate_name, is_one_step, named_axes
-from tunecli.graph.loading.input_shapes import Dims, dim_of_samples, parse_input_shapes
-from tunecli.graph.loading.interface import input_dtype, model_inputs
+from tunecli.graph.loading.inputs.axes import declared_axes, evaluate_name, is_one_step, named_axes
+from tunecli.graph.loading.inputs.declared import input_dtype, model_inputs
+from tunecli.graph.loading.inputs.flags import Dims, dim_of_samples, parse_input_shapes
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.loading.onnx_file import Source, open_model
 from tunecli.graph.pipeline import prepare

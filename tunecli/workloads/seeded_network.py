@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
-from tunecli.graph.loading.input_shapes import Dims
+from tunecli.graph.loading.inputs.flags import Dims
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.nodes import Graph
 from tunecli.ops.task import Array, Shape

@@ -6,7 +6,7 @@ import pytest
 from tests.kernel_harness import assert_matches_reference, host_targets, run_kernel
 from tunecli.ops.attention import Attention, Cache
 from tunecli.ops.codec import decode_task, encode_task
-from tunecli.schedules.cpu import attention_nest
+from tunecli.schedules.cpu.attention import nest as attention_nest
 from tunecli.schedules.registry import space_for
 from tunecli.sizes import Symbol
 from tunecli.targets.cpu.dots import dot_named

@@ -11,7 +11,7 @@ from tests.schedules.cpu import strategies
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.registry import space_for
-from tunecli.targets.cpu.narrowing import has_narrowing
+from tunecli.targets.cpu.packs import has_narrowing
 
 # Raise it for a long search after changing a template.
 EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "10"))

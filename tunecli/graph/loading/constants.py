@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from tunecli.errors import TunecliError
-from tunecli.graph.loading.bodies import ANY_CPU
+from tunecli.graph.loading.control.bodies import ANY_CPU
 from tunecli.graph.lowering import lower
 from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.program import KernelStep, Program

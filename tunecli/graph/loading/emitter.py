@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tunecli.graph.loading.assumptions import Assumptions
+from tunecli.graph.loading.shapes.assumptions import Assumptions
 from tunecli.graph.nodes import Graph, Node
 from tunecli.sizes import Symbol
 

@@ -13,14 +13,14 @@ import numpy as np
 
 from tunecli.graph.limits import check_shape
 from tunecli.graph.loading.constants import fold_constants
+from tunecli.graph.loading.control.sequences import Sequences
 from tunecli.graph.loading.emitter import Block
-from tunecli.graph.loading.old_opsets import upgrade
-from tunecli.graph.loading.recurrence import expand_recurrence
-from tunecli.graph.loading.run_time_sizes import TYPICAL_AMONG_SEVERAL, TYPICAL_LENGTH
-from tunecli.graph.loading.sequences import Sequences
-from tunecli.graph.loading.shape_arithmetic import fold_sizes
-from tunecli.graph.loading.shapes import apply_rule
-from tunecli.graph.loading.spectra import expand_spectrum
+from tunecli.graph.loading.expand.dft import expand_spectrum
+from tunecli.graph.loading.expand.old_opsets import upgrade
+from tunecli.graph.loading.expand.rnn import expand_recurrence
+from tunecli.graph.loading.shapes.arithmetic import fold_sizes
+from tunecli.graph.loading.shapes.data_dependent import TYPICAL_AMONG_SEVERAL, TYPICAL_LENGTH
+from tunecli.graph.loading.shapes.rules import apply_rule
 from tunecli.graph.nodes import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.semantics import protos
 from tunecli.graph.semantics.equality import constant_signature, node_signature

@@ -11,13 +11,13 @@ from onnx import ModelProto
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.limits import check_shape
 from tunecli.graph.loading import functions
-from tunecli.graph.loading.axes import declared_axes
-from tunecli.graph.loading.binding import bind_shapes, chosen_ranges
-from tunecli.graph.loading.input_shapes import Dims
-from tunecli.graph.loading.interface import describe_model, input_dtype, model_inputs
-from tunecli.graph.loading.narrowing import Narrowed, narrow
+from tunecli.graph.loading.inputs.axes import declared_axes
+from tunecli.graph.loading.inputs.binding import bind_shapes, chosen_ranges
+from tunecli.graph.loading.inputs.declared import describe_model, input_dtype, model_inputs
+from tunecli.graph.loading.inputs.flags import Dims
 from tunecli.graph.loading.onnx_file import Source, open_model
 from tunecli.graph.loading.reader import Reader, Scope
+from tunecli.graph.loading.shapes.solve import Narrowed, narrow
 from tunecli.graph.nodes import Graph, TensorType
 from tunecli.graph.passes.editor import remove_dead_code
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, refuse

@@ -9,13 +9,13 @@ from onnx import FunctionProto, GraphProto, NodeProto, TypeProto
 
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.loading import functions
-from tunecli.graph.loading.appending import Join, joined_values
-from tunecli.graph.loading.control_flow import Subgraphs, import_control_flow
+from tunecli.graph.loading.control.appending import Join, joined_values
+from tunecli.graph.loading.control.captures import self_contained
+from tunecli.graph.loading.control.if_loop_scan import Subgraphs, import_control_flow
+from tunecli.graph.loading.expand.old_opsets import upgrade
 from tunecli.graph.loading.importer import UNKNOWN, Importer
 from tunecli.graph.loading.microsoft import is_rewritten, rewrite
-from tunecli.graph.loading.old_opsets import upgrade
 from tunecli.graph.loading.ordering import captured_names, running_order
-from tunecli.graph.loading.subgraphs import self_contained
 from tunecli.graph.lowering import DIRECT_OPERATORS
 from tunecli.graph.nodes import OPAQUE, Node
 from tunecli.graph.semantics import protos

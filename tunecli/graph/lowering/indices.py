@@ -10,7 +10,7 @@ from tunecli.graph.lowering.expression import FALSE, TRUE, Expr, apply, constant
 from tunecli.graph.lowering.factors import common_factor, divided, exact_quotient, rough
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
-from tunecli.sizes import Size, Symbolic, at_most, maximum, minimum
+from tunecli.sizes import Size, at_most, maximum, minimum, plain
 
 Bounds: TypeAlias = tuple[Size, Size]
 
@@ -27,7 +27,7 @@ class Index:
         if isinstance(value, Index):
             return value
         if not isinstance(value, Expr):
-            return Index(_plain(value))
+            return Index(plain(value))
         if value.number is not None:
             return Index(int(value.number))
         if value.kind == "index":
@@ -72,7 +72,7 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, factor: int) -> "Index":
-        factor = _plain(factor)
+        factor = plain(factor)
         terms = tuple((term, multiple * factor) for term, multiple in self.terms if factor)
         return Index(self.offset * factor, terms)
 
@@ -201,16 +201,10 @@ def _bounds(term: Expr) -> Bounds | None:
     return low // divisor, high // divisor if count is None else count - 1
 
 
-def _plain(size: Size) -> Size:
-    """NumPy's integers as Python's, which are spelt in a task's name as they always were."""
-    return size if isinstance(size, Symbolic) else int(size)
-
-
 def new_axes(shape: Iterable[int]) -> Indices:
     """A fresh loop variable for each size. That of a size of 1 is just 0."""
     return tuple(
-        Index() if size == 1 else Index.of(Expr("axis", "int64", (), _plain(size)))
-        for size in shape
+        Index() if size == 1 else Index.of(Expr("axis", "int64", (), plain(size))) for size in shape
     )
 
 

@@ -3,17 +3,17 @@
 from typing import Any
 
 from tunecli.schedules.cpu import generic
-from tunecli.schedules.cpu.amx import Amx
-from tunecli.schedules.cpu.attention import DecodingAttention, FusedAttention
-from tunecli.schedules.cpu.batch_matmul import PackedBatchMatmul
-from tunecli.schedules.cpu.blockwise import Blockwise
-from tunecli.schedules.cpu.concat_matmul import DirectConcat
-from tunecli.schedules.cpu.depthwise import Depthwise
-from tunecli.schedules.cpu.depthwise_interleaved import InterleavedDepthwise
-from tunecli.schedules.cpu.direct import Direct
-from tunecli.schedules.cpu.narrow import NarrowDirect
-from tunecli.schedules.cpu.separable import FusedSeparable
-from tunecli.schedules.cpu.winograd import CompactWinograd, Winograd
+from tunecli.schedules.cpu.attention.template import DecodingAttention, FusedAttention
+from tunecli.schedules.cpu.blockwise.template import Blockwise
+from tunecli.schedules.cpu.depthwise.interleaved import InterleavedDepthwise
+from tunecli.schedules.cpu.depthwise.separable import FusedSeparable
+from tunecli.schedules.cpu.depthwise.template import Depthwise
+from tunecli.schedules.cpu.gemm.amx import Amx
+from tunecli.schedules.cpu.gemm.batched import PackedBatchMatmul
+from tunecli.schedules.cpu.gemm.concat import DirectConcat
+from tunecli.schedules.cpu.gemm.direct import Direct
+from tunecli.schedules.cpu.gemm.narrow import NarrowDirect
+from tunecli.schedules.cpu.winograd.template import CompactWinograd, Winograd
 from tunecli.schedules.template import Template
 
 TEMPLATES: tuple[Template[Any, Any], ...] = (

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 
-from tunecli.comparison.example_inputs import example_inputs
 from tunecli.compiler.compile import compile_program
 from tunecli.compiler.kernels import KernelCache
 from tunecli.errors import InputError, TunecliError
@@ -27,8 +26,9 @@ from tunecli.runtime.model import Model
 from tunecli.targets.target import Target
 from tunecli.tuning.precision.choice import calibrate, decode_calibration
 from tunecli.tuning.precision.error import output_gaps
-from tunecli.tuning.precision.samples import Sample
 from tunecli.tuning.workload import ProgramLoader
+from tunecli.workloads.samples.example_inputs import example_inputs
+from tunecli.workloads.samples.sources import Sample
 
 _SEEDED_SAMPLES = 12
 _ERROR_S = 1.2

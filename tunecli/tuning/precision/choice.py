@@ -21,8 +21,8 @@ from tunecli.runtime.model import Model
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import Target
 from tunecli.tuning.precision.options import parse_formats, parse_max_error
-from tunecli.tuning.precision.samples import Sample, Samples
 from tunecli.tuning.workload import ProgramLoader
+from tunecli.workloads.samples.sources import Sample, Samples
 
 _logger = logging.getLogger(__name__)
 

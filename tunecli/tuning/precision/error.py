@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tunecli.comparison.outputs import is_floating
 from tunecli.errors import UsageError
+from tunecli.ops.task import is_floating
 
 Metric: TypeAlias = Callable[[list[Any], list[Any]], float]
 

@@ -14,7 +14,7 @@ from tunecli.records.run_state import RunState
 from tunecli.records.types import Options
 from tunecli.suggestions import suggestion
 from tunecli.tuning.precision.error import Metric
-from tunecli.tuning.precision.samples import Samples
+from tunecli.workloads.samples.sources import Samples
 
 _logger = logging.getLogger(__name__)
 _FEWEST_SAMPLES, _ADVISED_SAMPLES = 2, 12

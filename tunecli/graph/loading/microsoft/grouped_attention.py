@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunecli.graph.loading.control_flow import join_branches
+from tunecli.graph.loading.control.if_loop_scan import join_branches
 from tunecli.graph.loading.microsoft.attention import hidden, merge_heads, scores_of, split_heads
 from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
-from tunecli.graph.loading.run_time_sizes import elements
+from tunecli.graph.loading.shapes.data_dependent import elements
 
 
 def _angles(w: Writer, positions: str, tables: Sequence[str], interleaved: int) -> list[str]:

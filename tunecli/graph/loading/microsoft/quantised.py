@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from tunecli.graph.loading.expand.rnn import expand_recurrence
 from tunecli.graph.loading.microsoft.attention import attend_packed
 from tunecli.graph.loading.microsoft.fused import embed
 from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
-from tunecli.graph.loading.recurrence import expand_recurrence
 from tunecli.graph.semantics.protos import NEWEST_OPSET, find_schema, with_defaults
 
 

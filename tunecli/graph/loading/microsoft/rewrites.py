@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from tunecli.graph.loading.bodies import is_tensor
+from tunecli.graph.loading.control.bodies import is_tensor
 from tunecli.graph.loading.emitter import Emitter, cut, reshape
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import DeclinedError, describe

@@ -4,8 +4,8 @@ import math
 
 from onnx import TensorProto
 
-from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH, read_size
-from tunecli.graph.loading.shape_arithmetic import whole_numbers
+from tunecli.graph.loading.shapes.arithmetic import whole_numbers
+from tunecli.graph.loading.shapes.data_dependent import TYPICAL_LENGTH, read_size
 from tunecli.graph.loading.shapes.site import Site, shapes
 from tunecli.ops.task import Shape
 

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from tunecli.errors import ModelError
 from tunecli.graph.loading.emitter import Emitter
-from tunecli.graph.loading.run_time_sizes import elements, respelt, settled
-from tunecli.graph.loading.shape_arithmetic import holds_sizes
+from tunecli.graph.loading.shapes.arithmetic import holds_sizes
+from tunecli.graph.loading.shapes.data_dependent import elements, respelt, settled
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import describe
 from tunecli.graph.semantics.shape_inference import misfit

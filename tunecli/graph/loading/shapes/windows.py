@@ -5,8 +5,8 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from tunecli.graph.loading.run_time_sizes import TYPICAL_LENGTH, read_size
-from tunecli.graph.loading.shape_arithmetic import LARGEST_EXACT_FLOAT
+from tunecli.graph.loading.shapes.arithmetic import LARGEST_EXACT_FLOAT
+from tunecli.graph.loading.shapes.data_dependent import TYPICAL_LENGTH, read_size
 from tunecli.graph.loading.shapes.site import Site, UnknowableError, shapes
 from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.task import Shape

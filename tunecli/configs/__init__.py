@@ -1,0 +1,1 @@
+"""Which config each task of a model gets, from logs and the library."""

@@ -1,0 +1,12 @@
+"""The hash by which a log names its model."""
+
+import os
+
+
+def file_hash(workload: str) -> str | None:
+    """None for an operator or a built-in network."""
+    if not os.path.isfile(workload):
+        return None
+    from tunecli.graph.loading.onnx_file import model_hash
+
+    return model_hash(workload)

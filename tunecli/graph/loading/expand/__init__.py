@@ -1,0 +1,1 @@
+"""Operators that are rewritten as simpler ones."""

@@ -1,0 +1,1 @@
+"""Attention in one kernel, with an online softmax."""

@@ -1,0 +1,1 @@
+"""Matmul by weights that are quantised in blocks."""

@@ -1,0 +1,153 @@
+"""Multiplying by the codes themselves, as they are loaded, and scaling each block's sum afterwards.
+
+For one block, `x . (code - zero) * scale` is `(x . code - zero * sum(x)) * scale`. The sums of `x`
+are taken once for all the columns, so a code costs one mask, and as a float one conversion.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tunecli.ir.builder import Variable
+from tunecli.ir.types import Type
+from tunecli.ir.values import Index, Pointer, Value
+from tunecli.ops.blockwise import LARGEST_INPUT, LEAST_MAGNITUDE, BlockwiseMatmul
+from tunecli.schedules.cpu.blockwise.weights import PackedWeights, code_shifts
+from tunecli.schedules.cpu.narrow_input import ROUNDER
+from tunecli.schedules.cpu.tile import Tile
+from tunecli.targets.cpu.dots import Dot, byte_pairs, joined_pairs
+from tunecli.targets.cpu.kernel import CpuKernel
+
+_PIECE = 16
+"""The values of `x` that are prepared at a time: the smallest block."""
+# Each block of a prepared row is these words, and then its values.
+_START, _SCALE, _SUM, _VALUES = 0, 1, 2, 4
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
+
+
+def prepared_words(task: BlockwiseMatmul) -> int:
+    """The 32-bit words in one block of a prepared row."""
+    return _VALUES + task.block // (4 if task.rounds_input else 1)
+
+
+class PreparedRows:
+    """A thread's copy of some rows of `x`, in the form in which they meet the codes."""
+
+    def __init__(self, k: CpuKernel, task: BlockwiseMatmul, dot: Dot, rows: int) -> None:
+        self._k, self._task, self._dot = k, task, dot
+        self._words = prepared_words(task)
+        self._scratch = k.thread_scratch(rows * task.blocks * self._words)
+
+    def prepare(self, source: Pointer, rows: Index) -> None:
+        k, task = self._k, self._task
+        fill = self._round_block if task.rounds_input else self._copy_block
+        with k.loop(rows) as row, k.loop(task.blocks) as block:
+            fill(source + row * task.k, block * task.block, self._block(row, block))
+
+    def multiply(self, tile: Tile, first_row: Index, weights: PackedWeights, panel: Index) -> None:
+        """Add the products of the tile's rows and a whole panel."""
+        k, task = self._k, self._task
+        with k.loop(task.blocks) as block:
+            corner = self._block(first_row, block)
+            rows = [corner + row * task.blocks * self._words for row in range(tile.rows)]
+            sums = self._block_sums(rows, weights, panel, block)
+            scales = weights.scales(panel, block)
+            zeros = [] if task.zero_points == "none" else weights.zero_points(panel, block)
+            for row, vector in tile.cells():
+                value = k.cast(sums.sums[row][vector].get(), "float32")
+                if task.rounds_input:
+                    value *= k.load(rows[row] + _SCALE)
+                if zeros:
+                    value = k.fma(task.middle - zeros[vector], k.load(rows[row] + _SUM), value)
+                total = tile.sums[row][vector]
+                total.set(k.fma(value, scales[vector], total.get()))
+
+    def _block_sums(
+        self, rows: list[Pointer], weights: PackedWeights, panel: Index, block: Index
+    ) -> Tile:
+        """`x . (code - middle)` over one block."""
+        k, dot = self._k, self._dot
+        sums = Tile(k, len(rows), weights.vectors, dot)
+        for row, vector in sums.cells():
+            sums.sums[row][vector].set(k.load(rows[row].as_dtype(dot.sums) + _START))
+        for run in weights.runs(panel, block):
+            # Without VNNI, a run of 4-bit codes is summed in int16 and widened only once.
+            halves: dict[Variable, Value] = {}
+            for total, code, value in self._terms(sums, rows, run):
+                if dot.short_weights:
+                    halves[total] = byte_pairs(k, code, value) + halves.get(total, 0)
+                else:
+                    total.set(dot.add(k, total.get(), code, value))
+            for total, half in halves.items():
+                total.set(total.get() + joined_pairs(k, half))
+        return sums
+
+    def _terms(
+        self, sums: Tile, rows: list[Pointer], run: Iterator[tuple[Index, list[Value]]]
+    ) -> Iterator[tuple[Variable, Value, Value]]:
+        """Each sum with the operands of its next dot. The codes, which are unsigned, go left."""
+        k = self._k
+        for first, words in run:
+            for step, codes in enumerate(zip(*map(self._codes, words), strict=True)):
+                for row, totals in zip(rows, sums.sums, strict=True):
+                    value = k.load(row + (first // self._dot.group + (_VALUES + step)))
+                    value = k.broadcast(value, sums.lanes)
+                    yield from ((*pair, value) for pair in zip(totals, codes, strict=True))
+
+    def _codes(self, word: Value) -> Iterator[Value]:
+        """A word's codes as operands of the dot, in the order of the depth."""
+        k, bits = self._k, self._task.bits
+        ones = (1 << bits) - 1
+        if self._task.rounds_input:
+            yield from ((word >> half) & (ones * 0x01010101) for half in range(0, 8, bits))
+            return
+        for shift in code_shifts(bits):
+            code = word & (ones << shift) if _is_left_in_place(shift, bits) else word >> shift
+            yield k.cast(k.cast(code, "int32"), "float32")
+
+    def _block(self, row: Index, block: Index) -> Pointer:
+        return self._scratch + (row * self._task.blocks + block) * self._words
+
+    def _pieces(self, row: Pointer, start: Value) -> Iterator[tuple[Value, Value]]:
+        """Emits a `for` body for the vectors of a block. Past the row's end they hold zeros."""
+        k, task = self._k, self._task
+        with k.loop(0, task.block, _PIECE) as at:
+            mask = k.lane_mask(task.k - start - at, _PIECE) if task.k % task.block else None
+            yield at, k.load(row + (start + at), _PIECE, mask)
+
+    def _copy_block(self, row: Pointer, start: Value, block: Pointer) -> None:
+        k, task = self._k, self._task
+        # A code that is masked where it lies is too large by a power of two, which `x` takes back.
+        shifts = [shift * _is_left_in_place(shift, task.bits) for shift in code_shifts(task.bits)]
+        factors = k.vector([2.0**-shift for shift in shifts] * (_PIECE // len(shifts)), "float32")
+        sums = k.variable(0, factors.type)
+        for at, values in self._pieces(row, start):
+            sums.set(sums.get() + values)
+            k.store(block + (at + _VALUES), values * factors)
+        total = k.fold_lanes(sums.get(), Value.__add__)
+        k.store(block + _START, total * -task.middle)
+        k.store(block + _SUM, total)
+
+    def _round_block(self, row: Pointer, start: Value, block: Pointer) -> None:
+        k, task = self._k, self._task
+        # As integers, magnitudes keep their order and a NaN is the largest, so it reaches the sum.
+        magnitudes = k.variable(0, Type("int32", _PIECE))
+        for _, values in self._pieces(row, start):
+            magnitudes.set(k.maximum(magnitudes.get(), k.bitcast(values, "int32") & 0x7FFFFFFF))
+        largest = k.bitcast(k.fold_lanes(magnitudes.get(), k.maximum), "float32")
+        largest = k.maximum(largest, LEAST_MAGNITUDE)
+        factor, scale = LARGEST_INPUT / largest, largest * (1 / LARGEST_INPUT)
+        sums = k.variable(0, magnitudes.type)
+        for at, values in self._pieces(row, start):
+            codes = k.bitcast(values * factor + ROUNDER, "int32") - _ROUNDER_BITS
+            sums.set(sums.get() + codes)
+            k.store((block + _VALUES).as_dtype("int8") + at, k.cast(codes, "int8"))
+        total = k.fold_lanes(sums.get(), Value.__add__)
+        k.store(block.as_dtype("int32") + _START, total * (self._dot.left_offset - task.middle))
+        k.store(block + _SCALE, scale)
+        k.store(block + _SUM, k.cast(total, "float32") * scale)
+
+
+def _is_left_in_place(shift: int, bits: int) -> bool:
+    """All but a word's highest code, which would reach the sign."""
+    return shift + bits < 32

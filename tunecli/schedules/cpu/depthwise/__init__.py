@@ -1,0 +1,1 @@
+"""Depthwise convolution, alone or fused with its neighbours."""

@@ -1,0 +1,1 @@
+"""Matmuls and direct convolutions, as GEMMs over register tiles."""

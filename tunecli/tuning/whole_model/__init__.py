@@ -1,0 +1,1 @@
+"""The stage of tuning that times whole models."""

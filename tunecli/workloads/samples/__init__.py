@@ -1,0 +1,1 @@
+"""Inputs for a model: users' samples, and seeded ones."""
