@@ -14,7 +14,7 @@ from tests.made_up_logs import tunecli as command
 from tests.models import FLOAT, make_model, node
 from tests.simulation import SimulatedMachine
 from tunecli.session.cache import Cache
-from tunecli.session.source import Source
+from tunecli.session.source import SessionSource
 
 X = np.eye(4, dtype=np.float32)
 
@@ -33,8 +33,10 @@ def answer(path):
 def compiled(monkeypatch, tmp_path):
     """One item for each model that is compiled."""
     monkeypatch.chdir(tmp_path)
-    calls, compile_model = [], Source._compile
-    monkeypatch.setattr(Source, "_compile", lambda *given: calls.append(1) or compile_model(*given))
+    calls, compile_model = [], SessionSource._compile
+    monkeypatch.setattr(
+        SessionSource, "_compile", lambda *given: calls.append(1) or compile_model(*given)
+    )
     return calls
 
 

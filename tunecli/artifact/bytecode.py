@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tunecli.artifact.assembler import Assembler, Operand, Value
-from tunecli.artifact.plan import ALIGNMENT, Plan, Section, Stage
+from tunecli.artifact.plan import ALIGNMENT, NativeStage, Plan, Section
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step, symbols_set
 from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Array, numpy_type
@@ -143,7 +143,7 @@ class _Writer:
                 if name not in plan.stages[0].results:
                     self._shape(name)
 
-    def _stage(self, stage: Stage) -> int:
+    def _stage(self, stage: NativeStage) -> int:
         with self._out.entry() as entry:
             self._steps(stage.steps)
             for name in stage.results:

@@ -20,7 +20,7 @@ ALIGNMENT = 64
 OPAQUE = "object"
 """The dtype of what only fallbacks handle: strings, sequences and the like."""
 
-Source: TypeAlias = Literal["tuned", "library", "default"]
+ConfigOrigin: TypeAlias = Literal["tuned", "library", "default"]
 Number = TypeVar("Number")
 
 
@@ -111,7 +111,7 @@ class Fallback:
 
 
 @dataclass(frozen=True)
-class Stage:
+class NativeStage:
     """Steps that run in one native call, and the fallbacks that follow them."""
 
     steps: tuple[Step, ...]
@@ -146,7 +146,7 @@ class TaskChoice:
 
     name: str
     weight: int
-    source: Source
+    source: ConfigOrigin
     config: Mapping[str, Any]
     reason: str = ""
     """Why a task runs its default."""
@@ -155,7 +155,7 @@ class TaskChoice:
 @dataclass(frozen=True)
 class Plan:
     kernels: tuple[Kernel, ...]
-    stages: tuple[Stage, ...]
+    stages: tuple[NativeStage, ...]
     buffers: dict[str, HostBuffer]
     inputs: tuple[str, ...]
     outputs: dict[str, str]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from tunecli.artifact.plan import Source, TaskChoice
+from tunecli.artifact.plan import ConfigOrigin, TaskChoice
 from tunecli.compiler.kernels import KernelCache
 from tunecli.compiler.planner import Planner, default_config
 from tunecli.compiler.ranges import Ranges
@@ -25,7 +25,7 @@ class Choice:
     """The config that a task should run, or None for its default."""
 
     config: Config | None
-    source: Source
+    source: ConfigOrigin
     reason: str = ""
     """Why there is no config."""
     ranges: Ranges | None = None

@@ -13,8 +13,8 @@ from tunecli.artifact.plan import (
     Block,
     Fallback,
     HostBuffer,
+    NativeStage,
     Plan,
-    Stage,
     TaskChoice,
 )
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
@@ -73,7 +73,7 @@ class Planner:
     def weight_bytes(self) -> int:
         return self._weights.packed.size
 
-    def stages(self, configs: Configs) -> tuple[Stage, ...]:
+    def stages(self, configs: Configs) -> tuple[NativeStage, ...]:
         """The program with these configs, and with defaults for the other tasks."""
         parts: list[tuple[list[lowered.Step], list[FallbackStep]]] = [([], [])]
         for step in self._program.steps:
@@ -92,7 +92,7 @@ class Planner:
                 Fallback(one.model, one.inputs, one.outputs, one.label, one.op_types)
                 for one in others
             )
-            stages.append(Stage(self._steps(steps, configs), fallbacks, results))
+            stages.append(NativeStage(self._steps(steps, configs), fallbacks, results))
         return tuple(stages)
 
     def call(self, step: KernelStep, config: Config | Ranges) -> Call:
@@ -124,7 +124,9 @@ class Planner:
         """Waits for every kernel so far to be compiled."""
         return self._builder.code()
 
-    def artifact(self, stages: tuple[Stage, ...], tasks: tuple[TaskChoice, ...] = ()) -> Artifact:
+    def artifact(
+        self, stages: tuple[NativeStage, ...], tasks: tuple[TaskChoice, ...] = ()
+    ) -> Artifact:
         """It can run any stages that have been made so far."""
         program, target, built = self._program, self._target, self._builder.kernels
         plan = Plan(

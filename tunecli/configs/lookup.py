@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
-from tunecli.artifact.plan import Source
+from tunecli.artifact.plan import ConfigOrigin
 from tunecli.compiler.compile import Choice
 from tunecli.compiler.ranges import Ranges
 from tunecli.configs.file_hash import file_hash
@@ -96,7 +96,7 @@ class Knowledge:
         return None
 
     @cached_property
-    def _by_sizes(self) -> dict[Source, _BySizes]:
+    def _by_sizes(self) -> dict[ConfigOrigin, _BySizes]:
         return {"tuned": _by_sizes(self._recorded), "library": _by_sizes(self._stored)}
 
     def finished(self, space: Space, asked: Effort) -> tuple[Entry, Config] | None:

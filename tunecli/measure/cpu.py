@@ -23,7 +23,7 @@ from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
 from tunecli.targets.memory import aligned_zeros
 from tunecli.targets.target import CpuTarget
 
-Step: TypeAlias = tuple[int, list[int]]
+KernelCall: TypeAlias = tuple[int, list[int]]
 Residence: TypeAlias = Literal["as_left", "last_level", "memory"]
 
 _SAMPLE_S = 4e-4
@@ -78,10 +78,10 @@ class CpuDevice:
 
     def _steps_before(
         self, task: Task, buffers: Mapping[str, GuardedBuffer], residence: Residence
-    ) -> list[Step]:
+    ) -> list[KernelCall]:
         """Untimed steps that do to the caches what the rest of the model would."""
 
-        def steps(symbol: str, constant: bool) -> list[Step]:
+        def steps(symbol: str, constant: bool) -> list[KernelCall]:
             # The first input goes last: it is the one that the previous kernel wrote.
             chosen = [buffers[one.name] for one in task.inputs[::-1] if one.constant == constant]
             return [(self._cache[symbol], [one.address, one.nbytes, 0]) for one in chosen]
@@ -108,7 +108,7 @@ class _Kernel:
         binary: Binary,
         operands: list[GuardedBuffer],
         sizes: Mapping[str, int],
-        before: list[Step],
+        before: list[KernelCall],
     ) -> None:
         symbol, scratch_bytes = binary.launch
         self._pool, self._operands = pool, operands

@@ -12,7 +12,7 @@ from tunecli.measure.protocol import MeasureOptions
 from tunecli.ops.task import Task
 from tunecli.records.types import Failure, Status
 
-Stage: TypeAlias = Literal[
+TrialStage: TypeAlias = Literal[
     "queued",
     "start",
     "device",
@@ -64,7 +64,7 @@ class Progress(NamedTuple):
     limit_s: float
     subject: int
     """Which of the request's kernels is being worked on."""
-    stage: Stage
+    stage: TrialStage
 
 
 class StageBoard:
@@ -84,15 +84,15 @@ class StageBoard:
         deadline, limit_s, subject, stage = self._LAYOUT.unpack_from(self._memory)
         return Progress(deadline, limit_s, subject, stage.rstrip(b"\0").decode(errors="replace"))
 
-    def reset(self, stage: Stage, limit_s: float = math.inf, subject: int = 0) -> None:
+    def reset(self, stage: TrialStage, limit_s: float = math.inf, subject: int = 0) -> None:
         self._write(Progress(time.monotonic() + limit_s, limit_s, subject, stage))
 
-    def enter(self, stage: Stage, limit_s: float, subject: int = 0) -> None:
+    def enter(self, stage: TrialStage, limit_s: float, subject: int = 0) -> None:
         """Begin a stage with a limit of its own."""
         self.require_in_time()
         self.reset(stage, limit_s, subject)
 
-    def move_on(self, stage: Stage) -> None:
+    def move_on(self, stage: TrialStage) -> None:
         """Begin a stage that shares the limit of the one before."""
         self.require_in_time()
         self._write(self.read()._replace(stage=stage))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tunecli.errors import LogError
 
-Source: TypeAlias = str | os.PathLike[str]
+LogSource: TypeAlias = str | os.PathLike[str]
 """A path, or `-` for standard input."""
 
 LONGEST_LINE = 16 << 20
@@ -46,11 +46,11 @@ class Line(NamedTuple):
         return False
 
 
-def source_name(source: Source) -> str:
+def source_name(source: LogSource) -> str:
     return "standard input" if os.fspath(source) == "-" else os.fspath(source)
 
 
-def read_lines(source: Source) -> Iterator[Line]:
+def read_lines(source: LogSource) -> Iterator[Line]:
     """Every line that is neither blank nor a comment. Memory does not grow with the file."""
     number = 1
     try:
@@ -92,7 +92,7 @@ def _too_deep(text: bytes) -> bool:
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[io.TextIOWrapper]:
+def _opened(source: LogSource) -> Iterator[io.TextIOWrapper]:
     """Bytes that do not decode are handed on as they are, so that they cost only their line."""
     with ExitStack() as stack:
         if os.fspath(source) != "-":

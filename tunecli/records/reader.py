@@ -11,7 +11,7 @@ import msgspec
 
 from tunecli.errors import LogError
 from tunecli.files import refuse_lfs_pointer
-from tunecli.records.lines import Line, Source, read_lines, source_name
+from tunecli.records.lines import Line, LogSource, read_lines, source_name
 from tunecli.records.tvm import (
     META_SCHEDULE_FILE,
     Measurement,
@@ -54,7 +54,7 @@ class _Envelope(msgspec.Struct):
 
 
 def read_records(
-    source: Source, purpose: str | None = None, warn: Callable[[str], None] = _LOGGER.warning
+    source: LogSource, purpose: str | None = None, warn: Callable[[str], None] = _LOGGER.warning
 ) -> Iterator[Record]:
     """A `Run` and then its events, for each run in a log.
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from tunecli.errors import UsageError
-from tunecli.records.lines import Source, source_name
+from tunecli.records.lines import LogSource, source_name
 from tunecli.records.precision import (
     LayerList,
     PrecisionState,
@@ -212,12 +212,12 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return quotient if math.isfinite(quotient) else None
 
 
-def summarize_runs(source: Source) -> list[TuningSummary]:
+def summarize_runs(source: LogSource) -> list[TuningSummary]:
     """A summary of each run in a log. There is at least one."""
     return summarize_records(read_records(source), source_name(source))
 
 
-def summarize(source: Source, run: int | None = None) -> TuningSummary:
+def summarize(source: LogSource, run: int | None = None) -> TuningSummary:
     """One run's summary: that with the given index in a concatenated log, or else the last."""
     summaries = summarize_runs(source)
     name, count = source_name(source), len(summaries)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tunecli.errors import TunecliError, UsageError
-from tunecli.records.lines import Source
+from tunecli.records.lines import LogSource
 from tunecli.records.reader import read_records
 from tunecli.records.types import Run
 from tunecli.reports.units import format_bytes
@@ -45,7 +45,7 @@ class Difference:
         return _text(self.name, self.recorded), _text(self.name, self.current)
 
 
-def describe(log: Source | None = None, *, diff: bool = False) -> dict[str, Any]:
+def describe(log: LogSource | None = None, *, diff: bool = False) -> dict[str, Any]:
     """This machine, or the one that a log records, with that run's own facts under `run`.
 
     With `diff`, `differences` lists what is otherwise today. A log of several runs gives `runs`.
@@ -58,7 +58,7 @@ def describe(log: Source | None = None, *, diff: bool = False) -> dict[str, Any]
     return descriptions[0] if len(descriptions) == 1 else {"runs": descriptions}
 
 
-def recorded_runs(log: Source) -> list[Run]:
+def recorded_runs(log: LogSource) -> list[Run]:
     return [record for record in read_records(log, "describe") if isinstance(record, Run)]
 
 

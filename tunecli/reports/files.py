@@ -6,19 +6,19 @@ from pathlib import Path
 
 from tunecli.errors import UsageError
 from tunecli.files import require_writable
-from tunecli.records.lines import Source
+from tunecli.records.lines import LogSource
 from tunecli.records.summary import TuningSummary, summarize
 from tunecli.reports.baseline import Comparison
 from tunecli.reports.failures import find_trial
 
 
 def report(
-    log: Source,
+    log: LogSource,
     *,
     run: int | None = None,
-    html: Source | None = None,
-    csv: Source | None = None,
-    emit: Source | None = None,
+    html: LogSource | None = None,
+    csv: LogSource | None = None,
+    emit: LogSource | None = None,
 ) -> TuningSummary:
     """Summarise one run of a log, and write the files that are asked for."""
     page, table, folder = (None if one is None else Path(one) for one in (html, csv, emit))
@@ -29,7 +29,7 @@ def report(
 
 
 def check_outputs(
-    logs: Sequence[Source], *, html: Path | None, csv: Path | None, emit: Path | None
+    logs: Sequence[LogSource], *, html: Path | None, csv: Path | None, emit: Path | None
 ) -> None:
     """Refuse, before any work, a place that cannot be written or that holds a log being read."""
     taken = {os.path.realpath(log): "a log that is being read" for log in logs}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.artifact.bytecode import assemble
-from tunecli.artifact.plan import Artifact, Plan, Stage
+from tunecli.artifact.plan import Artifact, NativeStage, Plan
 from tunecli.errors import ModelError, TargetError
 from tunecli.ops.task import Array, Shape
 from tunecli.runtime.arrays import read_array
@@ -57,7 +57,7 @@ class CpuExecutor:
         arenas = self._loaded.bytecode.arenas
         self._contexts = Contexts(self._code, arenas, self.threads, max(cores, self.threads))
 
-    def restaged(self, stages: tuple[Stage, ...]) -> "CpuExecutor":
+    def restaged(self, stages: tuple[NativeStage, ...]) -> "CpuExecutor":
         """An executor of other calls, which shares this one's code, memory and threads."""
         other = copy.copy(self)
         other._loaded = self._load(replace(self._artifact.plan, stages=stages))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.artifact.bytecode import index_text
-from tunecli.artifact.plan import Artifact, Stage
+from tunecli.artifact.plan import Artifact, NativeStage
 from tunecli.errors import InputError
 from tunecli.ops.task import Array, numpy_type
 from tunecli.runtime.executor import Context
@@ -94,7 +94,7 @@ def run_stages(
     return [arrays[name] for name in plan.outputs.values()]
 
 
-def _index_error(stage: Stage, buffer: str, flags: Array) -> InputError:
+def _index_error(stage: NativeStage, buffer: str, flags: Array) -> InputError:
     offset = int(np.flatnonzero(flags)[0]) * flags.itemsize
     call = next(
         call

@@ -13,7 +13,7 @@ from tunecli.runtime.inputs import TensorInfo
 from tunecli.runtime.model import Model
 from tunecli.session.options import RunOptions, SessionOptions
 from tunecli.session.providers import CPU, CUDA, Providers, chosen_targets
-from tunecli.session.source import Source
+from tunecli.session.source import SessionSource
 from tunecli.session.values import IOBinding, OrtValue, unwrapped
 from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.cpu.system import require_supported
@@ -70,9 +70,9 @@ class InferenceSession:
             _logger.warning("enable_profiling writes nothing; session.model.profile(feed) does")
         if options.optimized_model_filepath:
             _logger.warning("optimized_model_filepath is not written; tunecli has its own cache")
-        source = Source(path_or_bytes)
+        source = SessionSource(path_or_bytes)
         self._model_path = source.path and str(source.path)
-        self._source: Source | None = source
+        self._source: SessionSource | None = source
         self._compiled = source.compiled
         self._open(source, providers, provider_options)
         if source.path is None and not self._defaults and CUDA not in self.get_providers():
@@ -185,7 +185,7 @@ class InferenceSession:
         return ""
 
     def _open(
-        self, source: Source, providers: Providers | None, options: Sequence[Any] | None
+        self, source: SessionSource, providers: Providers | None, options: Sequence[Any] | None
     ) -> None:
         targets, model = chosen_targets(providers, options, self._threads), None
         with no_fork:

@@ -24,7 +24,7 @@ _logger = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parents[1]
 
 
-class Source:
+class SessionSource:
     """An ONNX model or a compiled one, in a file or in memory."""
 
     def __init__(self, given: Any) -> None:

@@ -10,7 +10,7 @@ from tunecli.graph.loading.inputs.axes import declared_axes, evaluate_name, is_o
 from tunecli.graph.loading.inputs.declared import input_dtype, model_inputs
 from tunecli.graph.loading.inputs.flags import Dims, dim_of_samples, parse_input_shapes
 from tunecli.graph.loading.load import load_graph
-from tunecli.graph.loading.onnx_file import Source, open_model
+from tunecli.graph.loading.onnx_file import ModelSource, open_model
 from tunecli.graph.pipeline import prepare
 from tunecli.graph.program import Program
 from tunecli.ops.task import Shape
@@ -21,7 +21,7 @@ from tunecli.workloads.fallbacks import refuse_unrunnable
 from tunecli.workloads.operator_spec import Spec, is_spec, parse_spec, spec_graph, spec_network
 from tunecli.workloads.seeded_network import Network
 
-Workload: TypeAlias = Source
+Workload: TypeAlias = ModelSource
 """A file, a model in memory, the name of a built-in network, or an operator's spec."""
 
 
@@ -81,7 +81,7 @@ def sample_dims(workload: Workload, samples: Iterable[Mapping[str, Shape]]) -> d
     return {axis: dim_of_samples(sizes) for axis, sizes in seen.items()}
 
 
-def _source(workload: Workload) -> Network | Spec | Source:
+def _source(workload: Workload) -> Network | Spec | ModelSource:
     """A file goes ahead of a built-in network or an operator of the same name."""
     if not isinstance(workload, str) or os.path.isfile(workload):
         return workload

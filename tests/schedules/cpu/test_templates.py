@@ -11,7 +11,7 @@ from tests.schedules.cpu import strategies
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.registry import space_for
-from tunecli.targets.cpu.packs import has_narrowing
+from tunecli.targets.cpu.packs import has_packs
 
 # Raise it for a long search after changing a template.
 EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "10"))
@@ -45,7 +45,7 @@ CASES = {
 
 
 def targets_of(case):
-    return [one for one in host_targets() if case != "interleaved" or has_narrowing(one)]
+    return [one for one in host_targets() if case != "interleaved" or has_packs(one)]
 
 
 on_every_width = pytest.mark.parametrize(

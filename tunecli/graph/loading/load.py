@@ -15,9 +15,9 @@ from tunecli.graph.loading.inputs.axes import declared_axes
 from tunecli.graph.loading.inputs.binding import bind_shapes, chosen_ranges
 from tunecli.graph.loading.inputs.declared import describe_model, input_dtype, model_inputs
 from tunecli.graph.loading.inputs.flags import Dims
-from tunecli.graph.loading.onnx_file import Source, open_model
+from tunecli.graph.loading.onnx_file import ModelSource, open_model
 from tunecli.graph.loading.reader import Reader, Scope
-from tunecli.graph.loading.shapes.solve import Narrowed, narrow
+from tunecli.graph.loading.shapes.solve import Solution, solve_ranges
 from tunecli.graph.nodes import Graph, TensorType
 from tunecli.graph.passes.editor import remove_dead_code
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, refuse
@@ -31,7 +31,7 @@ _MOST_IMPORTS = 4
 
 
 def load_graph(
-    source: Source,
+    source: ModelSource,
     input_shapes: Mapping[str, Shape] | None = None,
     dims: Dims | None = None,
     constants: Mapping[str, Array] | None = None,
@@ -54,7 +54,7 @@ def load_graph(
     declared = {value.name: declared_axes(value) for value in inputs}
     chosen = chosen_ranges(declared, dims or {})
 
-    def imported(sizes: Narrowed) -> Graph:
+    def imported(sizes: Solution) -> Graph:
         reader = Reader(tensors, model.functions, sizes.read)
         for value in inputs:
             shape = sizes.inputs[value.name]
@@ -64,10 +64,10 @@ def load_graph(
         values |= {name: reader.importer.add_constant(name, one) for name, one in constants.items()}
         return _read(reader, model, Scope(values, opsets), fed)
 
-    sizes = Narrowed(bind_shapes(declared, input_shapes or {}, dims or {}, open_axes, typical))
+    sizes = Solution(bind_shapes(declared, input_shapes or {}, dims or {}, open_axes, typical))
     for _ in range(_MOST_IMPORTS):
         graph = imported(sizes)
-        if sizes == (sizes := narrow(graph, sizes, chosen)):
+        if sizes == (sizes := solve_ranges(graph, sizes, chosen)):
             break
     _warn_of_open_ranks(graph)
     graph.description = describe_model(model)

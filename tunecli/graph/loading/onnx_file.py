@@ -17,7 +17,7 @@ from tunecli.graph.limits import MAX_FILE_BYTES
 from tunecli.graph.semantics.protos import subgraphs
 from tunecli.graph.semantics.tensors import TensorReader, external_tensors
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 _OTHER_FORMATS = (
     (0, b"PK\x03\x04", "a zip archive or a PyTorch checkpoint", "Unpack it or export it to ONNX."),
@@ -34,7 +34,7 @@ _OTHER_FORMATS = (
 _FIRST_BYTE = b"\x08"
 
 
-def open_model(source: Source) -> tuple[ModelProto, Path | None]:
+def open_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
     """A model, and the file that it is in, if any."""
     if isinstance(source, ModelProto):
         return source, None

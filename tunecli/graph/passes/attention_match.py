@@ -15,7 +15,7 @@ _MOST_STEPS = 12
 
 
 @dataclass(frozen=True)
-class Step:
+class ScoreNode:
     """A node between the product and the softmax, and which of its inputs are the scores."""
 
     node: Node
@@ -25,7 +25,7 @@ class Step:
 @dataclass(frozen=True)
 class Match:
     product: Node
-    steps: tuple[Step, ...]
+    steps: tuple[ScoreNode, ...]
     """In running order."""
     guards_nan: bool
     """Weights that are NaN, as a wholly masked row's are, become zero."""
@@ -66,7 +66,7 @@ def match_attention(editor: Editor, last: Node) -> Match | None:
     return Match(*path, guards_nan, zeroed_rows)
 
 
-def fill_of(editor: Editor, step: Step) -> float | None:
+def fill_of(editor: Editor, step: ScoreNode) -> float | None:
     """The number that a Where step puts in place of a score."""
     _, first, second = step.node.inputs
     return editor.scalar(second if first == step.scores else first)
@@ -95,7 +95,7 @@ def _unwrapped(editor: Editor, value: str) -> str:
 
 def _path_to_product(
     editor: Editor, value: str, budget: int
-) -> tuple[Node, tuple[Step, ...]] | None:
+) -> tuple[Node, tuple[ScoreNode, ...]] | None:
     node = editor.source(value)
     if node is None or editor.uses(value) != 1 or not budget:
         return None
@@ -110,11 +110,11 @@ def _path_to_product(
         candidates = (scaled[0],)
     for scores in candidates:
         if path := _path_to_product(editor, scores, budget - 1):
-            return path[0], (*path[1], Step(node, scores))
+            return path[0], (*path[1], ScoreNode(node, scores))
     return None
 
 
-def _masks_are_additive(editor: Editor, product: Node, steps: tuple[Step, ...]) -> bool:
+def _masks_are_additive(editor: Editor, product: Node, steps: tuple[ScoreNode, ...]) -> bool:
     """Whether the steps' masks can be restated as one term, of the product's type, to add."""
     masks = [step for step in steps if step.node.is_a("Add", "Where")]
     if any(editor.dtype(step.scores) != editor.dtype(product.output) for step in masks):

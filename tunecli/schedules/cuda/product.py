@@ -12,7 +12,7 @@ from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.task import Array
 from tunecli.schedules.cuda.output import Output
-from tunecli.schedules.cuda.sources import Source, Strided, Windows
+from tunecli.schedules.cuda.sources import OperandSource, Strided, Windows
 from tunecli.schedules.template import Packer
 
 ProductTask: TypeAlias = Matmul | BatchMatmul | Conv
@@ -24,8 +24,8 @@ _WEIGHT_RUN = 8
 @dataclass(frozen=True)
 class Product:
     batch: int
-    a: Source
-    b: Source
+    a: OperandSource
+    b: OperandSource
     output: Output
     packers: Mapping[str, Packer]
     dtypes: tuple[str, str]

@@ -19,7 +19,7 @@ from tunecli.schedules.indexing import dot
 from tunecli.sizes import Size, terms_of
 
 
-class Source(Protocol):
+class OperandSource(Protocol):
     @property
     def name(self) -> str:
         """The task's operand."""

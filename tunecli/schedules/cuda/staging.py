@@ -8,7 +8,7 @@ from typing import TypeVar
 from tunecli.ir.gpu.kernel import GpuKernel
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.schedules.cuda.sources import Source, every
+from tunecli.schedules.cuda.sources import OperandSource, every
 from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.target import CudaTarget
 
@@ -68,14 +68,20 @@ class Tile:
 class Staging:
     """How the threads of a block share out the copying of one tile, in coalesced vectors."""
 
-    source: Source
+    source: OperandSource
     tile: Tile
     threads: int
     target: CudaTarget
 
     @classmethod
     def of(
-        cls, source: Source, edge: int, depth: int, dtype: str, threads: int, target: CudaTarget
+        cls,
+        source: OperandSource,
+        edge: int,
+        depth: int,
+        dtype: str,
+        threads: int,
+        target: CudaTarget,
     ) -> "Staging":
         return cls(source, Tile(edge, depth, source.depth_contiguous, dtype), threads, target)
 

@@ -1,7 +1,7 @@
 """x86's ways between whole vectors of small integers and vectors of 32-bit words.
 
 They work within each 128 bits, so the words are out of order: of each 128 bits' elements, the
-first four go to the first vector of words, the next four to the second, and so on. Narrowing
+first four go to the first vector of words, the next four to the second, and so on. Packing
 puts them back.
 """
 
@@ -17,7 +17,7 @@ PART_WORDS = 4
 _PREFIXES = {4: "sse2.{}.128", 8: "avx2.{}", 16: "avx512.{}.512"}
 
 
-def has_narrowing(target: CpuTarget) -> bool:
+def has_packs(target: CpuTarget) -> bool:
     return {16: "avx512bw", 8: "avx2"}.get(target.lanes) in target.features
 
 
@@ -46,7 +46,7 @@ def _woven(k: Builder, first: Value, second: Value) -> list[Value]:
     ]
 
 
-def narrowed(k: Builder, values: Sequence[Value], zero: Value) -> Value:
+def packed_bytes(k: Builder, values: Sequence[Value], zero: Value) -> Value:
     """`round(value) + zero`, saturated: four float32 vectors as uint8, or two as int16."""
     lanes = values[0].type.lanes
     steps = [_nearest(k, k.minimum(value, 32767.0)) for value in values]

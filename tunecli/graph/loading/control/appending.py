@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto
 
 from tunecli.graph.loading.control.bodies import is_tensor
 from tunecli.graph.loading.control.sequences import Sequences
-from tunecli.graph.loading.control.unroll import Step, Trip
+from tunecli.graph.loading.control.unroll import Trip, TripEmitter
 from tunecli.graph.loading.emitter import Emitter
 from tunecli.graph.loading.ordering import captured_names
 from tunecli.graph.nodes import Node
@@ -64,8 +64,8 @@ def as_tensors(
     sequences: Sequences,
     joins: Mapping[int, Join],
     start: Trip,
-    step: Step,
-) -> tuple[Trip, Step] | None:
+    step: TripEmitter,
+) -> tuple[Trip, TripEmitter] | None:
     """The same loop carrying what is joined so far. None if the other axes depend on the trip."""
 
     def member(trip: Trip, at: int) -> str:

@@ -27,7 +27,7 @@ class Trip:
     """Whether to make another, or empty for always."""
 
 
-Step: TypeAlias = Callable[[int, Sequence[str]], Trip]
+TripEmitter: TypeAlias = Callable[[int, Sequence[str]], Trip]
 """Adds the nodes of the trip with this number, on these carried values."""
 Axes: TypeAlias = frozenset[tuple[int, int]]
 """Each is the position of a carried value, and one of its axes."""
@@ -40,7 +40,7 @@ def repeat(
     like: Node,
     trips: int,
     start: Trip,
-    step: Step,
+    step: TripEmitter,
     most_unrolled: int,
     backwards: Container[int] = (),
 ) -> Trip | Obstacles:
@@ -75,7 +75,7 @@ def _unrolled(
     like: Node,
     trips: int,
     last: Trip,
-    step: Step,
+    step: TripEmitter,
     most: int,
     backwards: Container[int],
 ) -> Trip | None:
@@ -91,7 +91,12 @@ def _unrolled(
 
 
 def _looped(
-    emitter: Emitter, like: Node, trips: int, start: Trip, step: Step, varying: Axes = frozenset()
+    emitter: Emitter,
+    like: Node,
+    trips: int,
+    start: Trip,
+    step: TripEmitter,
+    varying: Axes = frozenset(),
 ) -> Trip | Obstacles:
     """The `varying` axes of the carried values are those found so far to change their size."""
     graph = emitter.graph

@@ -22,13 +22,13 @@ _WINDOWS = 4
 
 
 @dataclass(frozen=True)
-class Narrowed:
+class Solution:
     inputs: Mapping[str, Shape]
     read: Mapping[str, Symbol] = field(default_factory=dict)
     """The symbols that a run reads from its data, by name, with the ranges that they must have."""
 
 
-def narrow(graph: Graph, before: Narrowed, chosen: Mapping[str, SizeRange]) -> Narrowed:
+def solve_ranges(graph: Graph, before: Solution, chosen: Mapping[str, SizeRange]) -> Solution:
     """The symbols whose ranges were `chosen` by the user are kept ahead of others."""
     shapes = dict(before.inputs)
     for condition in _solved_as_they_come(graph.conditions, shapes):
@@ -47,7 +47,7 @@ def narrow(graph: Graph, before: Narrowed, chosen: Mapping[str, SizeRange]) -> N
                 usual = _feasible(symbol, condition).typical
                 change = {symbol.name: Symbol(symbol.name, symbol.least, symbol.most, usual).size}
                 shapes = {name: substitute(shape, change) for name, shape in shapes.items()}
-    return Narrowed(shapes, {**before.read, **_read_ranges(graph)})
+    return Solution(shapes, {**before.read, **_read_ranges(graph)})
 
 
 def _report(name: str, size: int, given: SizeRange | None, reason: str) -> None:

@@ -25,7 +25,7 @@ from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.cpu.dots import GROUPS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
-from tunecli.targets.cpu.packs import PART_WORDS, has_narrowing, interleaved, narrowed
+from tunecli.targets.cpu.packs import PART_WORDS, has_packs, interleaved, packed_bytes
 from tunecli.targets.target import CpuTarget
 
 _STORED = {"int8": "uint8", "int16": "uint16"}
@@ -69,7 +69,7 @@ class InterleavedDepthwise(Template[NarrowConv, CpuTarget]):
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return (
             isinstance(task, NarrowConv)
-            and has_narrowing(target)
+            and has_packs(target)
             and task.depthwise
             and task.formats.x == task.formats.y == _STORED[task.precision]
             and task.epilogue.residual == "none"
@@ -183,7 +183,7 @@ class _Block:
 
     def _stored(self, values: list[Value]) -> Value:
         k, dtype = self.k, self.conv.formats.y
-        result = narrowed(k, values, self.zero)
+        result = packed_bytes(k, values, self.zero)
         if dtype == "uint8":
             return result
         return k.cast(k.minimum(k.maximum(result, 0), TOPS[dtype]), dtype)
