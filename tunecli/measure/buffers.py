@@ -3,12 +3,12 @@
 import ctypes
 import math
 import mmap
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
 from tunecli.ops.task import Array, Shape, numpy_type
+from tunecli.targets.cpu.system import ask_for_huge_pages
 
 GUARD_BYTES = 16 << 10
 _HUGE_PAGE = 2 << 20
@@ -92,8 +92,7 @@ def _fenced_bytes(size: int, tight: bool) -> tuple[Array, int]:
         if _libc().mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(fence.size), 0):
             raise OSError(ctypes.get_errno(), "cannot protect the pages around a buffer")
     if huge:
-        with suppress(AttributeError, OSError):
-            region.madvise(mmap.MADV_HUGEPAGE, start, usable)
+        ask_for_huge_pages(region, start, usable)
     return whole[start + (usable - size if tight else offset) :][:size], usable
 
 

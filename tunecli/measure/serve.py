@@ -1,8 +1,6 @@
 """Inside a worker: make one service, and answer calls of its methods until the pipe closes."""
 
-import ctypes
 import faulthandler
-import fcntl
 import os
 import pickle
 import pkgutil
@@ -17,7 +15,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,6 +22,7 @@ import psutil
 from tunecli.errors import InvalidScheduleError, TunecliError
 from tunecli.measure.device import WrongAnswerError
 from tunecli.measure.stages import START_TIMEOUT_S, Cause, Fault, StageBoard, StageTimeoutError
+from tunecli.targets.cpu import system
 
 STACK_SIGNAL = signal.SIGUSR1
 """Makes a worker print where it is."""
@@ -100,8 +98,7 @@ class _Server:
             return False
         if self._loose_bytes() <= self._usual_bytes + _GROWTH_BYTES:
             return False
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
+        system.trim_heap()
         return self._loose_bytes() > self._usual_bytes + _GROWTH_BYTES
 
     def _loose_bytes(self) -> int:
@@ -117,12 +114,8 @@ def shorten(text: str) -> str:
 
 def _die_with_parent(lifeline: int) -> None:
     """Only the parent holds the other end of this pipe, and it never writes."""
-    if hasattr(fcntl, "F_SETSIG"):
-        # The kernel sends this signal itself, so it works even if a hang holds the GIL.
-        with suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # The kernel sends this signal itself, so it works even if a hang holds the GIL.
+    system.kill_group_on_close(lifeline)
 
     def watch() -> None:
         os.read(lifeline, 1)
@@ -137,8 +130,7 @@ def main(connection: int, lifeline: int, board: int) -> None:
     _die_with_parent(lifeline)
     # Crashes are expected here: they must not fill the disk, nor get the parent killed for memory.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    system.volunteer_for_oom_killer()
     faulthandler.enable(all_threads=False)
     faulthandler.register(STACK_SIGNAL, all_threads=False)
     with suppress(EOFError, ConnectionError):

@@ -6,7 +6,6 @@ import signal
 import socket
 import struct
 import subprocess
-import tempfile
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -19,6 +18,7 @@ import psutil
 from tunecli.measure.serve import LONGEST_TEXT, STACK_SIGNAL, Reply
 from tunecli.measure.stages import START_TIMEOUT_S, Fault, Progress, StageBoard
 from tunecli.targets.child_python import python_command, python_environment
+from tunecli.targets.cpu import system
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ class _Process:
 
     def __init__(self, cpus: Sequence[int]) -> None:
         with ExitStack() as kept, ExitStack() as given:
-            self._output = kept.enter_context(_nameless_file())
-            board = given.enter_context(_nameless_file())
+            self._output = kept.enter_context(system.nameless_file())
+            board = given.enter_context(system.nameless_file())
             board.truncate(StageBoard.SIZE)
             self.board = StageBoard(board.fileno())
             kept.callback(self.board.close)
@@ -60,8 +60,8 @@ class _Process:
                 start_new_session=True,
             )
             self.end = weakref.finalize(self, _end, self.child, kept.pop_all(), os.getpid())
-        if cpus and hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(self.child.pid, cpus)
+        if cpus:
+            system.set_affinity(self.child.pid, cpus)
 
     def is_stopped(self) -> bool:
         with suppress(psutil.Error):
@@ -231,7 +231,7 @@ def _death(process: _Process) -> Fault:
     elif code >= 0:
         message = f"the worker exited with status {code}"
     else:
-        name = next((one.name for one in signal.Signals if one == -code), f"signal {-code}")
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         hint = "; the system may have run out of memory" if name == "SIGKILL" else ""
         message = f"the worker was killed by {name} ({signal.strsignal(-code)}){hint}"
     return Fault(
@@ -245,13 +245,6 @@ def _hang(process: _Process, progress: Progress) -> Fault:
     return Fault.late(
         progress, f"the worker was ended with SIGKILL\n{process.take_output()}".strip()
     )
-
-
-def _nameless_file() -> Any:
-    # In memory where possible, so that a full or read-only disk cannot stop a worker.
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("tunecli"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
 
 
 def _end(child: "subprocess.Popen[bytes]", resources: ExitStack, parent: int) -> None:

@@ -2,12 +2,9 @@
 
 import math
 import pickle
-import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tunecli.errors import DeviceError, TunecliError
@@ -19,6 +16,7 @@ from tunecli.ops.task import Task
 from tunecli.schedules.template import Config
 from tunecli.targets.codec import encode_target
 from tunecli.targets.cpu.cores import physical_cores
+from tunecli.targets.cpu.system import host_identity
 from tunecli.targets.machine import describe_machine
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import CpuTarget
@@ -46,7 +44,7 @@ class Bench:
         """Plain data, so that a driver of another version can read it."""
         # One logical CPU of each core.
         cores = {core: cpus[0] for core, cpus in physical_cores().items()}
-        survey = {"machine": describe_machine(), "host": _host_identity(), "cores": cores}
+        survey = {"machine": describe_machine(), "host": host_identity(), "cores": cores}
         try:
             target, gpus = parse_target(target_text, threads), {}
             if timed and isinstance(target, CpuTarget):
@@ -86,10 +84,3 @@ def _gpus(target: Any) -> dict[str, int]:
     from tunecli.targets.cuda.devices import gpu_identity, matching_gpus
 
     return {gpu_identity(ordinal): ordinal for ordinal in matching_gpus(target)}
-
-
-def _host_identity() -> str:
-    """The same in all containers of one machine, whose host names differ."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from tunecli.targets.cpu import system
@@ -60,11 +60,10 @@ def threads_kept_apart(threads: int) -> Iterator[None]:
     earlier = set(running.glob("*"))
     yield
     cores = physical_cores().values()
-    if len(cores) == threads and hasattr(os, "sched_setaffinity"):
+    if len(cores) == threads:
         started = [int(thread.name) for thread in set(running.glob("*")) - earlier]
         for thread, cpus in zip((threading.get_native_id(), *started), cores, strict=False):
-            with suppress(OSError):
-                os.sched_setaffinity(thread, cpus)
+            system.set_affinity(thread, cpus)
 
 
 def cpu_quota(root: Path = _ROOT) -> float | None:

@@ -2,12 +2,18 @@
 
 import ctypes
 import mmap
+import os
 import platform
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 from tunecli.errors import TargetError
 
@@ -40,11 +46,11 @@ def read_setting(path: Path) -> str:
         return ""
 
 
-def ask_for_huge_pages(pages: mmap.mmap) -> None:
+def ask_for_huge_pages(pages: mmap.mmap, start: int = 0, length: int | None = None) -> None:
     """With small pages, streaming misses the TLB every 4 KB, and the prefetcher stops there too."""
     if sys.platform == "linux":
         with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, start, len(pages) if length is None else length)
 
 
 @cache
@@ -54,3 +60,45 @@ def amx_permitted() -> bool:
         return False
     words = map(ctypes.c_long, (ARCH_PRCTL, REQUEST_STATE, TILE_STATE))
     return bool(ctypes.CDLL(None).syscall(*words) == 0)
+
+
+def set_affinity(thread: int, cpus: Iterable[int]) -> None:
+    """Keep a thread or process on these CPUs, where the system allows. 0 is the calling thread."""
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            os.sched_setaffinity(thread, cpus)
+
+
+def host_identity() -> str:
+    """The same in all containers of one machine, whose host names differ."""
+    return read_setting(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+
+
+def nameless_file() -> BinaryIO:
+    """A file that is in memory where possible, so that a full or read-only disk cannot stop it."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("tunecli"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def trim_heap() -> None:
+    """Give the C library's free memory back to the system. Only glibc can."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def volunteer_for_oom_killer() -> None:
+    """Have Linux end this process first when memory runs out."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def kill_group_on_close(pipe: int) -> None:
+    """Have Linux kill this process's group once the pipe's other end closes."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,7 +1,6 @@
 """Running one model with several sets of configs, in turn, and timing each kernel in it."""
 
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +26,7 @@ from tunecli.runtime.inputs import bind_inputs
 from tunecli.runtime.model import Model
 from tunecli.schedules.template import Config
 from tunecli.targets.cpu.cores import allowed_cpus, threads_kept_apart
+from tunecli.targets.cpu.system import set_affinity
 from tunecli.targets.target import CpuTarget
 from tunecli.workloads.samples.example_inputs import example_inputs
 
@@ -171,6 +171,5 @@ def _start_apart(start: Callable[[], Any], threads: int) -> Any:
     with threads_kept_apart(threads):
         result = start()
     # The next pool's threads inherit this thread's cores.
-    with suppress(AttributeError):
-        os.sched_setaffinity(0, cpus)
+    set_affinity(0, cpus)
     return result
