@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tunecli.ops.formats import tolerances_of
 from tunecli.ops.task import is_floating
 
-_TOLERANCE = 1e-4
-_NARROW_TOLERANCE = 1e-2
 _MOST_OVER_ROUNDING, _NORM_OVER_ROUNDING = 4.0, 3.0
 """Multiples of what rounding was seen to do, for the largest difference and for their norm."""
 
@@ -63,7 +62,10 @@ def agreement(
 
     floating = is_floating(expected)
     if rtol is None:
-        rtol = 0.0 if not floating else _TOLERANCE if expected.itemsize > 2 else _NARROW_TOLERANCE
+        # Floats of 8 bits and fewer have no row of their own.
+        rtol = tolerances_of(
+            "float16" if floating and expected.itemsize < 2 else expected.dtype.name
+        ).output
     ours, theirs = got.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
     differing = (got != expected).ravel() & ~(np.isnan(ours) & np.isnan(theirs))
     gaps = np.abs(ours[differing] - theirs[differing])

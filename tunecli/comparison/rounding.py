@@ -12,16 +12,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from tunecli.ops.formats import FORMATS
 from tunecli.ops.task import Array, is_floating
 
-_HALF_ERROR = 2.0**-10
-_ERRORS = {
-    **dict.fromkeys(("float16", "tf32", "int16"), _HALF_ERROR),
-    "bfloat16": 2.0**-8,
-    "int8": 2.0**-6,
-    "int4": 2.0**-3,
-}
-"""The relative error of an operand in each format that a float32 layer can be lowered to."""
 _QUANTISED = ("Quantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits")
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _LEAST_WEIGHTS = 16
@@ -36,10 +29,13 @@ def rounding_error(model: onnx.ModelProto, precisions: Collection[str]) -> float
     types.update(value.type.tensor_type.elem_type for value in model.graph.input)
     types.update(one.i for node in nodes if node.op_type == "Cast" for one in node.attribute)
     quantised = any(map(_is_quantised, nodes))
-    # The integers of a quantised model are its own, and so the same in both.
-    lowered = set(precisions) - ({"int8", "int4"} if quantised else set())
-    written = _HALF_ERROR if quantised or types.intersection(_HALVES) else 0.0
-    return max([written, *(_ERRORS.get(precision, 0.0) for precision in lowered)])
+    rows = [FORMATS[precision] for precision in precisions if precision in FORMATS]
+    if quantised:
+        # The integers of a quantised model are its own, and so the same in both.
+        rows = [row for row in rows if row.bits > 8]
+    if quantised or types.intersection(_HALVES):
+        rows.append(FORMATS["float16"])
+    return max((row.rounding_error for row in rows), default=0.0)
 
 
 def nudged(

@@ -6,14 +6,9 @@ import numpy as np
 
 from tunecli.measure.buffers import POISON, GuardedBuffer
 from tunecli.measure.device import WrongAnswerError
+from tunecli.ops.formats import tolerances_of
 from tunecli.ops.task import Array, Task, numpy_type
 
-# Shares of the largest output. In float32 a reordered sum errs near 1e-6 and Winograd's
-# F(4x4,3x3) near 1e-5; in float16, storing the result errs by 5e-4. One term dropped from a sum of
-# 10,000 errs near 1e-2.
-_TOLERANCES = {"float16": 3e-3, "float32": 1e-4, "float64": 1e-9}
-_BFLOAT16_TOLERANCE = 4e-3
-"""For storing a result. As an input it costs nothing, as the reference has it rounded too."""
 _ROUNDED_APART = 0.01
 """The share of rounded results that may lie so near a half that they go the other way."""
 _FEW = 64
@@ -23,9 +18,11 @@ _CHUNK = 1 << 15
 
 def tolerance_for(task: Task) -> float:
     """That of the coarsest float among the operands."""
-    dtypes = {operand.dtype for operand in task.inputs + task.outputs}
-    stored = _BFLOAT16_TOLERANCE * any(output.dtype == "bfloat16" for output in task.outputs)
-    return max(stored, task.rounding_error, *(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes))
+    return max(
+        task.rounding_error,
+        *(tolerances_of(operand.dtype).operand for operand in task.inputs),
+        *(tolerances_of(operand.dtype).result for operand in task.outputs),
+    )
 
 
 class Expectation:

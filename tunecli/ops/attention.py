@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 
 from tunecli.ops.digest import digest
+from tunecli.ops.formats import FORMATS, require_elementwise
 from tunecli.ops.strided import span, view
 from tunecli.ops.task import Array, Operand, Shape, Task, dimensions, join_name, numpy_type
 from tunecli.sizes import Size
@@ -81,8 +82,11 @@ class Attention(Task):
     mask_drops: bool = False
     """The mask comes from a `Where`: a score that it drops has no effect, even if not finite."""
     cache: Cache | None = None
-    rounding: Literal["float32", "bfloat16", "int16", "int8"] = "float32"
+    rounding: str = "float32"
     """The format to which both products' operands are rounded. A narrow one allows no cache."""
+
+    def __post_init__(self) -> None:
+        require_elementwise(self.rounding)
 
     @property
     def name(self) -> str:
@@ -122,7 +126,7 @@ class Attention(Task):
 
     @property
     def rounding_error(self) -> float:
-        return {"int8": 1e-2, "bfloat16": 1e-2, "int16": 1e-3}.get(self.precision, 0.0)
+        return FORMATS[self.precision].tolerances.attention
 
     def _views(self) -> dict[str, tuple[Shape, Shape]]:
         cache, shared = self.cache, (self.batch, self.key_heads)

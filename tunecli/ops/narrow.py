@@ -10,6 +10,7 @@ import numpy as np
 
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
+from tunecli.ops.formats import FORMATS, require_elementwise
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.quantisation import (
     COLUMN_NORM,
@@ -31,7 +32,7 @@ SHORT_WEIGHT = 64
 class Formats:
     """The format of a task's products, and the dtypes in which its activations lie in memory."""
 
-    precision: Literal["bfloat16", "float16", "tf32", "int16", "int8"] = "bfloat16"
+    precision: str = "bfloat16"
     scaling: Literal["fixed", "rows", "tensor"] = "fixed"
     """Where an integer input's scale comes from: constants, each row, or the whole input."""
     levels: Literal["uint8", "uint16"] = "uint8"
@@ -46,13 +47,16 @@ class Formats:
     mixed: Literal[1, 2, 4, 8, 16] = 1
     """A row is rounded after `mixed` with this count. Its length is a multiple of 16 times that."""
 
+    def __post_init__(self) -> None:
+        require_elementwise(self.precision)
+
     @property
     def integer(self) -> bool:
-        return self.precision.startswith("int")
+        return FORMATS[self.precision].kind == "integer"
 
     @property
     def weight(self) -> str:
-        return "float32" if self.precision == "tf32" else self.precision
+        return FORMATS[self.precision].dtypes[0]
 
     @property
     def name(self) -> str:

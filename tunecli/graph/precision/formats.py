@@ -8,6 +8,7 @@ from tunecli.graph.passes.blockwise import rounding_pays
 from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
+from tunecli.ops.formats import FORMATS, formats_on
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import MOST_DEPTH, Formats, narrowed
 from tunecli.ops.quantisation import MIXED_SPACING
@@ -17,7 +18,6 @@ from tunecli.schedules.template import can_compute
 from tunecli.targets.cpu.dots import dots_for
 from tunecli.targets.target import CpuTarget, Target
 
-FORMATS = ("tf32", "float16", "bfloat16", "int16", "int8", "int4")
 _MOST_MIXED = 16
 """Channels, which are all in registers at once."""
 
@@ -25,13 +25,13 @@ _MOST_MIXED = 16
 def paying_formats(target: Target) -> tuple[str, ...]:
     """Those that the target can multiply faster than float32, or that have less to read."""
     if not isinstance(target, CpuTarget):
-        return ("tf32", "float16", "bfloat16", "int8")
-    fast = (
-        precision
-        for precision in ("bfloat16", "int16", "int8")
-        if any(dot.rate > 1 for dot in dots_for(precision, target, short_weights=True))
+        return formats_on("cuda")
+    return tuple(
+        name
+        for name in formats_on("cpu")
+        if FORMATS[name].kind == "blocks"
+        or any(dot.rate > 1 for dot in dots_for(name, target, short_weights=True))
     )
-    return (*fast, "int4")
 
 
 def wants_short_weights(target: Target) -> bool:
@@ -51,15 +51,15 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
     """
     if task.precision != "float32" or task.dtype != "float32":
         return None
-    if isinstance(task, Attention):
-        return replace(task, rounding=precision)
-    if not isinstance(task, Conv | Matmul):
-        return None
-    if precision == "int4":
+    if FORMATS[precision].kind == "blocks":
         if not isinstance(task, Matmul) or not isinstance(target, CpuTarget):
             return None
         rounds_input = rounding_pays(4, target)
         return BlockwiseMatmul(task.m, task.k, task.n, 4, 32, "uint8", rounds_input, task.epilogue)
+    if isinstance(task, Attention):
+        return replace(task, rounding=precision)
+    if not isinstance(task, Conv | Matmul):
+        return None
     formats = Formats(precision)
     if not formats.integer:
         return narrowed(task, formats)

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from tunecli.graph.precision.calibration import Calibration, Observer, Probe, Statistics
-from tunecli.graph.precision.formats import FORMATS, has_template, narrow_task
+from tunecli.graph.precision.formats import has_template, narrow_task
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
 from tunecli.graph.precision.storage import keep_narrow
 from tunecli.graph.precision.weights import blockwise_constants, narrow_constants
 from tunecli.graph.program import KernelStep, Program, Slot, Step
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
+from tunecli.ops.formats import LAYER_FORMATS
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
@@ -48,7 +49,11 @@ class Layers:
                 continue
             stages, buffers = stages_of(step)
             products = stages[-1:] if step.unjoined else stages
-            formats = tuple(one for one in FORMATS if all(self._takes(at, one) for at in products))
+            formats = tuple(
+                name
+                for name in LAYER_FORMATS
+                if all(self._takes(stage, name) for stage in products)
+            )
             if formats:
                 labels[step.label] += 1
                 name = step.label + f"#{labels[step.label]}" * (labels[step.label] > 1)
@@ -79,7 +84,7 @@ class Layers:
         return [name for group in names for name in group]
 
     def side_by_side(
-        self, calibration: Calibration, formats: tuple[str, ...] = FORMATS
+        self, calibration: Calibration, formats: tuple[str, ...] = LAYER_FORMATS
     ) -> tuple[Program, dict[tuple[str, str], tuple[KernelStep, ...]]]:
         """Steps that can stand in for each layer's, and the float32 program with their buffers."""
         options = {

@@ -15,11 +15,10 @@ from itertools import accumulate
 from statistics import median
 from typing import Protocol
 
+from tunecli.ops.formats import LAYER_FORMATS
 from tunecli.records.precision import Formats, PrecisionState, Variant
 from tunecli.tuning.precision.trades import Trades
 
-_LIKELY_FASTEST = ("int8", "float16", "int16", "tf32", "int4", "bfloat16")
-"""The order in which formats are measured, for when the time does not reach to all."""
 _NEGLIGIBLE = 1 / 3
 """A format with this share of the error in all layers adds a ninth to the squared error."""
 _PROBING_SHARE = 0.4
@@ -63,7 +62,7 @@ class Chooser:
     def search(self) -> None:
         halfway = (time.monotonic() + self._aim) / 2
         names = {name for offered in self._open.values() for name in offered}
-        for name in [*(n for n in _LIKELY_FASTEST if n in names), *names - {*_LIKELY_FASTEST}]:
+        for name in [*filter(names.__contains__, LAYER_FORMATS), *names - {*LAYER_FORMATS}]:
             accurate = any(self._is_negligible(one) for one in self._uniform.values())
             if not accurate or time.monotonic() < halfway:
                 formats = {layer: name for layer, offered in self._open.items() if name in offered}

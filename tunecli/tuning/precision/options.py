@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 
 from tunecli.errors import LogError, UsageError
+from tunecli.ops.formats import LAYER_FORMATS, formats_on
 from tunecli.records.run_state import RunState
 from tunecli.records.types import Options
 from tunecli.suggestions import suggestion
@@ -18,8 +19,6 @@ from tunecli.workloads.samples.sources import Samples
 
 _logger = logging.getLogger(__name__)
 _FEWEST_SAMPLES, _ADVISED_SAMPLES = 2, 12
-_FORMATS = ("float32", "bfloat16", "int16", "int8", "int4")
-_CUDA_FORMATS = ("tf32", "float16")
 
 
 def parse_max_error(given: float | str | None) -> float | None:
@@ -48,9 +47,9 @@ def parse_formats(given: str | Iterable[str] | None, target: str) -> tuple[str, 
     words = given if several else str(given).split(",")
     names = tuple(dict.fromkeys(str(word).strip().lower() for word in words)) or ("",)
     on_cuda = target.strip().lower().startswith("cuda")
-    known = _FORMATS + _CUDA_FORMATS * on_cuda
+    known = ("float32", *(LAYER_FORMATS if on_cuda else formats_on("cpu")))
     for name in names:
-        if name in _CUDA_FORMATS and not on_cuda:
+        if name in LAYER_FORMATS and name not in known:
             raise UsageError(f"--precision {name} is for CUDA; a CPU takes {', '.join(known)}")
         if name not in known:
             raise UsageError(

@@ -19,6 +19,7 @@ from tunecli.configs.sized_tasks import current_config
 from tunecli.configs.traffic import FIXED, Band
 from tunecli.graph.program import Program
 from tunecli.measure.yardstick import waited_s
+from tunecli.ops.formats import tolerances_of
 from tunecli.ops.task import Array, Task, is_floating
 from tunecli.records.noise import pick_winner
 from tunecli.records.types import Block, Failure, ModelTiming, SizeTiming, StoredConfig, TaskInModel
@@ -37,12 +38,6 @@ _VERDICT_S = 1.5
 _MOST_BLOCKS, _ROUNDS_A_BLOCK = 5, 8
 _TIME_SLICE_S = 1e-3
 """A kernel that ran for less than this was not interrupted by another process."""
-_NARROW_TOLERANCES = {
-    **dict.fromkeys(("float16", "int16", "uint16"), 1e-2),
-    "bfloat16": 5e-2,
-    **dict.fromkeys(("int8", "uint8"), 0.3),
-}
-"""A sum in another order may round to the next narrow value, and later layers spread the step."""
 
 
 def time_finalists(
@@ -187,7 +182,7 @@ def _disagreement(
 ) -> Failure | None:
     tasks = {step.task for step in program.kernels()}
     dtypes = {operand.dtype for task in tasks for operand in task.inputs + task.outputs}
-    rtol = max(filter(None, map(_NARROW_TOLERANCES.get, dtypes)), default=None)
+    rtol = max((tolerances_of(dtype).reordered for dtype in dtypes), default=0.0) or None
     untuned, again, *others = map(timer.outputs, [config_sets[0], *config_sets])
     # Integer outputs are left out, as rounding may rightly move an arg-max between near ties. So
     # are those that a random operator changes in every run.
