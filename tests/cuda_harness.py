@@ -12,12 +12,10 @@ from tunecli.errors import DeviceError
 from tunecli.measure import cuda
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
-from tunecli.measure.device import Binary
 from tunecli.measure.emulation import EmulatedDevice
 from tunecli.measure.open_sizes import with_typical
-from tunecli.schedules.cuda.render import render_emulation
+from tunecli.schedules.cuda.backend import CudaBackend, EmulatorBackend
 from tunecli.targets.cuda.architectures import architecture_target
-from tunecli.targets.cuda.compile import compile_for_emulator
 from tunecli.targets.cuda.devices import detect_target, matching_gpus
 from tunecli.targets.cuda.driver import open_driver
 
@@ -35,10 +33,8 @@ def buffers_for(task, config, target, inputs, fixed=None):
 
 
 def binary_for(task, config, target, device):
-    if device.checker == "native":
-        return cuda.compile_binary(cuda.render(task, config, target, False), target, False)
-    source = render_emulation(task, config, target)
-    return Binary(compile_for_emulator(source.text), source.emulation)
+    backend = CudaBackend if device.checker == "native" else EmulatorBackend
+    return backend(target).build(task, config)
 
 
 def check_kernel(task, config, target, inputs=None, device=None, at=None):

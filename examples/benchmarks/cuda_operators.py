@@ -24,6 +24,7 @@ from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.timing import time_in_turn
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
+from tunecli.schedules.backend import backend_for
 from tunecli.schedules.render import packers_for
 from tunecli.targets.cuda.devices import detect_target, matching_gpus
 from tunecli.workloads.operator_spec import parse_spec
@@ -100,7 +101,7 @@ def compare(spec, target, device, time_budget):
     packed = inputs | {name: pack(inputs[name]) for name, pack in packers.items()}
     buffers = {name: GuardedBuffer.holding(values) for name, values in packed.items()}
     buffers["y"] = GuardedBuffer(task.outputs[0].shape, task.dtype, writable=True)
-    binary = cuda.compile_binary(cuda.render(task, config, target, False), target, False)
+    binary = backend_for(target).build(task, config)
     call = pytorch_call(task, inputs, "cuda")
     with closing(device.bind(binary, task, buffers, weight_bytes=0)) as kernel:
         kernel.run()

@@ -7,6 +7,8 @@ import pytest
 from tunecli.compiler import parallel_build
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.host import host_target
+from tunecli.targets.cuda.architectures import architecture_target
+from tunecli.targets.cuda.compile import compile_ptx
 
 TARGET = host_target(1)
 MODULES = [f"define i32 @number{at}() {{ ret i32 {at} }}" for at in range(4)]
@@ -19,8 +21,8 @@ def eager_worker(monkeypatch):
     monkeypatch.setattr(parallel_build, "_WORTH_WORKERS", 0)
 
 
-def build(modules):
-    with closing(parallel_build.ParallelBuild(TARGET)) as building:
+def build(modules, target=TARGET):
+    with closing(parallel_build.ParallelBuild(target)) as building:
         for text in modules:
             building.add(text)
         return building.objects()
@@ -33,10 +35,15 @@ def test_a_worker_gives_the_same_objects_in_order_and_is_then_ended(monkeypatch)
         here.append(text)
         return compile_object(target, text)
 
-    monkeypatch.setattr(parallel_build, "compile_object", compile_here)
+    monkeypatch.setattr("tunecli.schedules.cpu.backend.compile_object", compile_here)
     assert build(MODULES) == tuple(compile_object(TARGET, text) for text in MODULES)
     assert MODULES[0] not in here
     assert set(psutil.Process().children()) <= before
+
+
+def test_ptx_is_built_by_workers_too():
+    gpu = architecture_target(80)
+    assert build(MODULES, gpu) == tuple(compile_ptx(text, gpu).encode() for text in MODULES)
 
 
 def test_without_a_worker_it_warns_and_compiles_here(monkeypatch, caplog):

@@ -9,8 +9,9 @@ from tests.cuda_double import Card
 from tests.cuda_harness import AMPERE, binary_for, buffers_for, check_kernel, doubled_driver
 from tunecli.errors import InvalidScheduleError
 from tunecli.measure.cuda import CudaDevice
-from tunecli.measure.device import Binary, WrongAnswerError
+from tunecli.measure.device import WrongAnswerError
 from tunecli.ops.matmul import Matmul
+from tunecli.schedules.backend import Binary
 from tunecli.schedules.cuda.gemm import Gemm
 from tunecli.schedules.registry import space_for
 from tunecli.sizes import Symbol

@@ -19,11 +19,11 @@ from tests.graph.lowering.test_random_graphs import PEER_REFUSALS
 from tests.kernel_harness import random_config
 from tests.models import FLOAT, INT64, assert_close, expected_outputs, make_model, node
 from tunecli.compiler.compile import compile_program
-from tunecli.compiler.cuda import build_kernel
 from tunecli.errors import DeviceError, InputError
 from tunecli.ir.gpu.launch import Launches
 from tunecli.ops.matmul import Matmul
 from tunecli.runtime.model import load
+from tunecli.schedules.backend import backend_for
 from tunecli.schedules.registry import space_for
 from tunecli.targets.cuda.gpu import Gpu
 
@@ -206,7 +206,7 @@ def test_launches_that_the_first_release_stored_mean_the_same():
         ],
         "scratch_bytes": 1024,
     }
-    stored = build_kernel(task, config, AMPERE, "k")[0].launch
+    stored = backend_for(AMPERE).render(task, config, "k").stored_launch
     assert msgspec.convert(released, Launches) == msgspec.convert(stored, Launches)
 
 

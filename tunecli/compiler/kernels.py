@@ -1,23 +1,23 @@
 """Builds each distinct pair of task and config once."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tunecli.artifact.plan import Kernel
 from tunecli.compiler.parallel_build import ParallelBuild
 from tunecli.ops.task import Task
-from tunecli.schedules.render import render_cpu
+from tunecli.schedules.backend import backend_for
 from tunecli.schedules.template import Config
 from tunecli.sizes import plain
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.targets.target import Target
 
 
 @dataclass
 class BuiltKernel:
     kernel: Kernel
     source: str
-    """A CPU kernel's IR."""
+    """Its LLVM IR."""
     code: bytes = b""
     """Empty until it is compiled."""
 
@@ -29,10 +29,10 @@ KernelCache: TypeAlias = dict[Hashable, BuiltKernel]
 class KernelBuilder:
     def __init__(self, target: Target, cache: KernelCache | None = None) -> None:
         self.kernels: list[BuiltKernel] = []
-        self._target = target
+        self._target, self._backend = target, backend_for(target)
         self._cache = {} if cache is None else cache
         self._numbers: dict[Hashable, int] = {}
-        self._build = ParallelBuild(target) if isinstance(target, CpuTarget) else None
+        self._build = ParallelBuild(target)
         self._compiling: list[BuiltKernel] = []
 
     def add(self, task: Task, config: Config) -> int:
@@ -42,7 +42,7 @@ class KernelBuilder:
             if key not in self._cache:
                 self._cache[key] = self._render(task, config, f"tunecli_kernel_{len(self._cache)}")
             built = self._cache[key]
-            if self._build is not None and not built.code:
+            if not built.code:
                 self._build.add(built.source)
                 self._compiling.append(built)
             self._numbers[key] = len(self.kernels)
@@ -51,22 +51,17 @@ class KernelBuilder:
 
     def code(self) -> tuple[bytes, ...]:
         """Waits for every kernel so far to be compiled."""
-        if self._build is not None:
-            for built, code in zip(self._compiling, self._build.objects(), strict=True):
-                built.code = code
+        for built, code in zip(self._compiling, self._build.objects(), strict=True):
+            built.code = code
         return tuple(built.code for built in self.kernels)
 
     def close(self) -> None:
-        if self._build is not None:
-            self._build.close()
+        self._build.close()
 
     def _render(self, task: Task, config: Config, symbol: str) -> BuiltKernel:
-        if isinstance(self._target, CpuTarget):
-            source = render_cpu(task, config, self._target, symbol)
-            flops, scratch = plain(task.flops), plain(source.scratch_bytes)
-            kernel = Kernel(task.name, flops, symbol, scratch, {}, task.symbols, task.precision)
-            return BuiltKernel(kernel, source.text)
-        from tunecli.compiler.cuda import build_kernel
-
-        kernel, code = build_kernel(task, config, self._target, symbol)
-        return BuiltKernel(replace(kernel, sizes=task.symbols, precision=task.precision), "", code)
+        module = self._backend.render(task, config, symbol)
+        flops, scratch = plain(task.flops), plain(module.scratch_bytes)
+        kernel = Kernel(
+            task.name, flops, symbol, scratch, module.stored_launch, task.symbols, task.precision
+        )
+        return BuiltKernel(kernel, module.text)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from tunecli.measure.serve import Reply
 from tunecli.measure.stages import StageBoard
 from tunecli.measure.worker import Worker, wait_for_news
-from tunecli.targets.cpu.compile import compile_object
+from tunecli.schedules.backend import backend_for
 from tunecli.targets.cpu.cores import usable_cores
-from tunecli.targets.target import CpuTarget
+from tunecli.targets.target import Target
 
 _logger = logging.getLogger(__name__)
 _MOST_WORKERS = 7
@@ -24,19 +24,19 @@ _WORTH_WORKERS = 400_000
 class Compiler:
     """The service in a worker."""
 
-    def __init__(self, board: StageBoard, target: CpuTarget) -> None:
-        self._board, self._target = board, target
+    def __init__(self, board: StageBoard, target: Target) -> None:
+        self._board, self._backend = board, backend_for(target)
 
     def compile(self, texts: Sequence[str]) -> list[bytes]:
         self._board.enter("compile", math.inf)
-        return [compile_object(self._target, text) for text in texts]
+        return [self._backend.compile(text) for text in texts]
 
 
 class ParallelBuild:
     """Add modules as they are rendered, then collect their objects. Close it afterwards."""
 
-    def __init__(self, target: CpuTarget) -> None:
-        self._target = target
+    def __init__(self, target: Target) -> None:
+        self._backend = backend_for(target)
         self._objects: list[bytes] = []
         self._waiting: deque[tuple[int, str]] = deque()
         """Each with its place among the objects."""
@@ -58,7 +58,7 @@ class ParallelBuild:
         while self._waiting or self._batches:
             if self._waiting:
                 place, text = self._waiting.pop()
-                self._objects[place] = compile_object(self._target, text)
+                self._objects[place] = self._backend.compile(text)
             else:
                 wait_for_news(self._batches)
             self._share_out()

@@ -27,12 +27,12 @@ from tunecli.errors import UnsupportedError
 from tunecli.graph import program as lowered
 from tunecli.graph.program import FallbackStep, KernelStep, Program, Slot
 from tunecli.ops.task import Shape, Task, numpy_type
+from tunecli.schedules.backend import backend_for
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config
 from tunecli.sizes import Size, Symbolic, plain, symbols_in
-from tunecli.targets.cpu.interpreter_code import runtime_object
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.targets.target import Target
 
 Configs: TypeAlias = Mapping[Task, Config | Ranges]
 
@@ -141,7 +141,7 @@ class Planner:
             conditions=program.conditions,
             description=msgspec.json.decode(msgspec.json.encode(program.description)),
         )
-        runtime = runtime_object(target) if isinstance(target, CpuTarget) else b""
+        runtime = backend_for(target).runtime()
         weights, sections = self._weights.packed, dict(self._weights.sections)
         sources = tuple(one.source for one in built)
         return Artifact(target, plan, self.code(), runtime, weights, sections, sources)

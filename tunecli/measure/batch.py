@@ -8,7 +8,6 @@ from functools import partial
 
 from cachetools import LRUCache
 
-from tunecli.measure.device import Binary
 from tunecli.measure.local_workers import LocalWorkers
 from tunecli.measure.operands import PACKED_BYTES
 from tunecli.measure.protocol import Candidate, Measurement
@@ -16,6 +15,7 @@ from tunecli.measure.runner import Built, Timings
 from tunecli.measure.serve import Reply
 from tunecli.measure.worker import Worker
 from tunecli.ops.task import Task
+from tunecli.schedules.backend import Binary
 
 _GRACE_S = 0.3
 """Work in hand may finish this long after the deadline, which spares a runner's buffers."""

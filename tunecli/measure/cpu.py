@@ -1,4 +1,4 @@
-"""This machine's CPU as a back end."""
+"""This machine's CPU as a device."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -7,12 +7,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tunecli.measure.buffers import GuardedBuffer
-from tunecli.measure.device import Binary, WrongAnswerError
+from tunecli.measure.device import WrongAnswerError
 from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Array, Task
-from tunecli.schedules.render import CpuSource, render_cpu
-from tunecli.schedules.template import Config
+from tunecli.schedules.backend import Binary
 from tunecli.sizes import substitute
 from tunecli.targets.cpu.cache_code import FLUSH, REWRITE, SWEEP, cache_modules
 from tunecli.targets.cpu.compile import compile_object
@@ -31,15 +30,7 @@ _MOST_REPEATS = 200
 _SHORTEST_S = 1e-9
 
 
-def render(task: Task, config: Config, target: CpuTarget, emulate: bool) -> CpuSource:
-    return render_cpu(task, config, target)
-
-
-def compile_binary(source: CpuSource, target: CpuTarget, emulate: bool) -> Binary:
-    return Binary(compile_object(target, source.text), (source.symbol, source.scratch_bytes))
-
-
-def open_device(target: CpuTarget, index: int, emulate: bool) -> "CpuDevice":
+def open_cpu(target: CpuTarget, index: int, emulate: bool) -> "CpuDevice":
     return CpuDevice(target)
 
 

@@ -1,4 +1,4 @@
-"""A GPU as a device, and the building of its kernels."""
+"""A GPU as a device."""
 
 import os
 from collections.abc import Mapping
@@ -6,15 +6,13 @@ from functools import cached_property, partial
 
 from tunecli.artifact.plan import ALIGNMENT
 from tunecli.measure.buffers import GuardedBuffer
-from tunecli.measure.device import Binary, Device, WrongAnswerError
+from tunecli.measure.device import Device, WrongAnswerError
 from tunecli.measure.emulation import EmulatedDevice
 from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
-from tunecli.schedules.cuda.render import CudaSource, render_cuda, render_emulation
-from tunecli.schedules.template import Config
-from tunecli.targets.cuda.compile import compile_for_emulator, compile_ptx
-from tunecli.targets.cuda.emulator import UNINITIALISED, EmulatedSource
+from tunecli.schedules.backend import Binary
+from tunecli.targets.cuda.emulator import UNINITIALISED
 from tunecli.targets.cuda.gpu import Gpu, Graph, LoadedKernel
 from tunecli.targets.target import CudaTarget
 
@@ -25,25 +23,7 @@ _SHORTEST_S = 1e-9
 _KEPT_KERNELS = 256
 
 
-def render(
-    task: Task, config: Config, target: CudaTarget, emulate: bool
-) -> tuple[CudaSource, EmulatedSource | None]:
-    emulated = render_emulation(task, config, target) if emulate else None
-    return render_cuda(task, config, target), emulated
-
-
-def compile_binary(
-    rendered: tuple[CudaSource, EmulatedSource | None], target: CudaTarget, emulate: bool
-) -> Binary:
-    source, emulated = rendered
-    # Even where it will not run, the PTX is built: that it builds is part of the check.
-    ptx = compile_ptx(source.text, target)
-    if emulated is None:
-        return Binary(ptx.encode(), source.launches)
-    return Binary(compile_for_emulator(emulated.text), emulated.emulation)
-
-
-def open_device(target: CudaTarget, index: int, emulate: bool) -> Device:
+def open_gpu(target: CudaTarget, index: int, emulate: bool) -> Device:
     if emulate:
         return EmulatedDevice()
     # Thousands of candidates would push the user's own programs out of the driver's cache.

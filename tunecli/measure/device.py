@@ -1,24 +1,17 @@
 """The role that a CPU, a GPU or an emulator plays inside a worker."""
 
-import importlib
+import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
-from tunecli.schedules.template import Config
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.schedules.backend import Binary
+from tunecli.targets.target import Target
 
-
-@dataclass(frozen=True)
-class Binary:
-    """A built kernel, as it travels from a builder to a runner. Equal binaries run alike."""
-
-    code: bytes
-    launch: Any
-    """What else its device needs, such as scratch sizes or a grid. Hashable, and pickled."""
+# Imported on demand, so that a CPU's workers never load the CUDA code.
+_OPENERS = {"llvm": "tunecli.measure.cpu:open_cpu", "cuda": "tunecli.measure.cuda:open_gpu"}
 
 
 class WrongAnswerError(Exception):
@@ -55,17 +48,7 @@ class Device(Protocol):
         """
 
 
-class Backend(Protocol):
-    """The module that serves one kind of target. `emulate` is for a GPU under --no-measure."""
-
-    def render(self, task: Task, config: Config, target: Any, emulate: bool) -> Any: ...
-
-    def compile_binary(self, rendered: Any, target: Any, emulate: bool) -> Binary: ...
-
-    def open_device(self, target: Any, index: int, emulate: bool) -> Device: ...
-
-
-def backend_for(target: Target) -> Backend:
-    # Imported on demand, so that a CPU's workers never load the CUDA code.
-    module = "cpu" if isinstance(target, CpuTarget) else "cuda"
-    return cast(Backend, importlib.import_module(f"tunecli.measure.{module}"))
+def open_device(target: Target, index: int, emulate: bool) -> Device:
+    """The `index`th device of its kind. `emulate` is for a GPU under --no-measure."""
+    device: Device = pkgutil.resolve_name(_OPENERS[target.kind])(target, index, emulate)
+    return device

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from tunecli.errors import DeviceError
 from tunecli.measure.buffers import GuardedBuffer
-from tunecli.measure.device import Binary, WrongAnswerError
+from tunecli.measure.device import WrongAnswerError
 from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
+from tunecli.schedules.backend import Binary
 from tunecli.targets.cuda.emulator import (
     Emulation,
     Emulator,

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from tunecli.measure.batch import Batch, Job, Spent
-from tunecli.measure.device import Binary
 from tunecli.measure.local_workers import LocalWorkers
 from tunecli.measure.operands import sized_cache
 from tunecli.measure.protocol import Candidate, Measurement
 from tunecli.measure.services import Setup
 from tunecli.ops.task import Task
+from tunecli.schedules.backend import Binary
 from tunecli.schedules.template import Config
 from tunecli.targets.machine import describe_machine
 

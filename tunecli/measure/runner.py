@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from tunecli.measure.buffers import GuardedBuffer
-from tunecli.measure.device import Binary, BoundKernel, WrongAnswerError, backend_for
+from tunecli.measure.device import BoundKernel, WrongAnswerError, open_device
 from tunecli.measure.open_sizes import at_other_sizes, typical_sizes
 from tunecli.measure.operands import Operands, OperandStore, packer_key
 from tunecli.measure.protocol import Checker
@@ -16,6 +16,7 @@ from tunecli.measure.services import Setup
 from tunecli.measure.stages import START_TIMEOUT_S, StageBoard
 from tunecli.measure.timing import Sampler, Samples, time_in_turn, time_trial
 from tunecli.ops.task import Task
+from tunecli.schedules.backend import Binary
 from tunecli.schedules.plugins import install_plugins
 from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config
@@ -53,9 +54,8 @@ class Runner:
     def __init__(self, board: StageBoard, setup: Setup, index: int) -> None:
         self._board, self._setup = board, setup
         install_plugins(setup.plugins)
-        backend = backend_for(setup.target)
         board.enter("device", START_TIMEOUT_S)
-        self._device = backend.open_device(setup.target, index, setup.emulated)
+        self._device = open_device(setup.target, index, setup.emulated)
         self._store = OperandStore(setup.options.seed)
         self._timings = LRUCache[Hashable, Timings](_REMEMBERED_TIMINGS)
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunecli.measure.device import Binary, backend_for
 from tunecli.measure.protocol import MeasureOptions
 from tunecli.measure.stages import StageBoard, Timeouts
 from tunecli.ops.task import Task
+from tunecli.schedules.backend import Binary, backend_for
 from tunecli.schedules.plugins import Plugin, install_plugins
 from tunecli.schedules.template import Config
 from tunecli.targets.cpu.compile import initialise_llvm
@@ -36,16 +36,23 @@ class Builder:
 
     def __init__(self, board: StageBoard, setup: Setup) -> None:
         self._board, self._setup = board, setup
-        self._backend = backend_for(setup.target)
+        self._backends = [backend_for(setup.target)]
+        """The last one's code is run. That the PTX builds is part of an emulated check."""
+        if setup.emulated:
+            emulator = pkgutil.resolve_name("tunecli.schedules.cuda.backend:EmulatorBackend")
+            self._backends.append(emulator(setup.target))
         install_plugins(setup.plugins)
         initialise_llvm()
 
     def build(self, task: Task, config: Config) -> Binary:
-        target, emulate = self._setup.target, self._setup.emulated
         self._board.enter("schedule", self._setup.timeouts(task).build_s)
-        rendered = self._backend.render(task, config, target, emulate)
+        modules = {backend: backend.render(task, config) for backend in self._backends}
         self._board.move_on("compile")
-        return self._backend.compile_binary(rendered, target, emulate)
+        binaries = [
+            Binary(backend.compile(module.text), module.launch)
+            for backend, module in modules.items()
+        ]
+        return binaries[-1]
 
 
 class Caller:

@@ -11,12 +11,10 @@ from tunecli.ops.task import Task
 from tunecli.records.summary import TuningSummary
 from tunecli.records.types import StoredConfig, Trial
 from tunecli.reports.text import file_stem
-from tunecli.schedules.cuda.render import render_ptx
+from tunecli.schedules.backend import backend_for
 from tunecli.schedules.registry import built_in_templates
-from tunecli.schedules.render import render_cpu
 from tunecli.schedules.space import Space
 from tunecli.targets.codec import decode_target
-from tunecli.targets.cpu.compile import compile_assembly
 from tunecli.targets.cuda.architectures import architecture_target
 from tunecli.targets.parse import parse_target, target_text
 from tunecli.targets.target import CpuTarget, Target
@@ -92,7 +90,5 @@ def _texts(task: Task, stored: StoredConfig, target: Target) -> dict[str, str]:
     config = Space(task, target, templates).current(stored)
     if config is None:
         raise LogError(f"its config is stale, as the template {name!r} has changed; tune again")
-    if isinstance(target, CpuTarget):
-        text = render_cpu(task, config, target).text
-        return {".ll": text, ".s": compile_assembly(target, text)}
-    return {".ptx": render_ptx(task, config, target)}
+    backend = backend_for(target)
+    return backend.listings(backend.render(task, config).text)
