@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import os
 import re
 import sys
@@ -56,7 +57,7 @@ def read_lines(source: LogSource) -> Iterator[Line]:
     try:
         with _opened(source) as file:
             while text := file.readline(LONGEST_LINE + 1):
-                data = text.encode(errors=file.errors or "strict").removesuffix(b"\n")
+                data = text.encode(errors="surrogateescape").removesuffix(b"\n")
                 if line := _line(number, data, ended=text.endswith("\n")):
                     yield line
                 while len(text) > LONGEST_LINE and not text.endswith("\n"):
@@ -105,10 +106,7 @@ def _opened(source: LogSource) -> Iterator[io.TextIOWrapper]:
         stack.callback(stream.detach)
         if stream.peek(2).startswith(_GZIP_MAGIC):
             stream = stack.enter_context(gzip.open(stream))
-        # PowerShell's `>` writes UTF-16, with its byte order mark.
-        if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = io.TextIOWrapper(stream, "utf-16", "surrogatepass")
-        else:
-            text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+        # Given three bytes, it goes by a byte order mark alone.
+        text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(3)[:3]), "surrogateescape")
         stack.callback(text.detach)
         yield text
