@@ -1,5 +1,9 @@
 """The errors that a user can see. Each message names the cause and the remedy."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TunecliError(Exception):
     """Bad usage, bad input or a missing device. The commands print it and exit 2."""
@@ -43,3 +47,23 @@ class PluginError(TunecliError):
 
 class InvalidScheduleError(TunecliError):
     """A config that a template cannot apply to a task."""
+
+
+class OutOfMemoryError(TunecliError, MemoryError):
+    """A model that does not fit in the memory that this process may use."""
+
+
+@contextmanager
+def memory_for(work: str) -> Iterator[None]:
+    """Explain a failed allocation, which Python, NumPy and mmap each report in their own way."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        if isinstance(error, OutOfMemoryError):
+            raise
+        raise OutOfMemoryError(
+            f"there is not enough memory to {work}; free some, raise this process's limit, "
+            "or use a smaller model"
+        ) from error

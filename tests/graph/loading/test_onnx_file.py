@@ -135,6 +135,29 @@ def test_a_download_cache_of_links_loads(tmp_path):
     np.testing.assert_array_equal(the_weight(tmp_path / "snapshot" / "model.onnx"), WEIGHT)
 
 
+@pytest.mark.parametrize(
+    "shared", [("model.onnx", "weights.bin"), ("model.onnx",), ("weights.bin",)]
+)
+def test_a_download_cache_with_a_shared_store_loads_but_no_link_leaves_it(tmp_path, shared):
+    blobs = save_external(tmp_path / "blobs").parent
+    (tmp_path / "hub/models--a/snapshots/main").mkdir(parents=True)
+    blobs, snapshot = (
+        blobs.rename(tmp_path / "hub/models--a/blobs"),
+        tmp_path / "hub/models--a/snapshots/main",
+    )
+    for number, name in enumerate(("model.onnx", "weights.bin")):
+        blob = (blobs / name).rename(blobs / str(number))
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+        if name in shared:
+            (tmp_path / f"hub/blobs/0{number}").mkdir(parents=True)
+            blob.symlink_to(blob.rename(tmp_path / f"hub/blobs/0{number}/hash"))
+    np.testing.assert_array_equal(the_weight(snapshot / "model.onnx"), WEIGHT)
+    data = blob.resolve()
+    data.symlink_to(data.rename(tmp_path / "hub/token"))
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        load_graph(snapshot / "model.onnx")
+
+
 def test_a_model_over_2_gb_is_mapped_and_not_read(tmp_path):
     m, rows = Sketch(), 600_000
     model = m.model(m.Gather("table", m.feed([rows - 1])))

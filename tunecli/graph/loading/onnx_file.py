@@ -4,18 +4,19 @@ import codecs
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from tunecli.errors import ModelError
 from tunecli.files import refuse_lfs_pointer
 from tunecli.graph.limits import MAX_FILE_BYTES
 from tunecli.graph.semantics.protos import subgraphs
-from tunecli.graph.semantics.tensors import TensorReader, external_tensors
+from tunecli.graph.semantics.tensors import TensorReader, external_tensors, location_of
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
@@ -53,14 +54,30 @@ def model_hash(path: str | os.PathLike[str]) -> str:
     path = Path(path)
     data = _read_bytes(path)
     digest = hashlib.sha256(data)
-    # Parsing copies every weight, and is needless if no tensor can have this key.
-    if b"location" not in data:
-        return digest.hexdigest()
     reader = TensorReader(path)
-    files = {reader.locate(tensor): None for tensor in external_tensors(_parse(data, path))}
+    files = {reader.locate(tensor): None for tensor in _external_tensors(data, path)}
     for file in files:
         digest.update(reader.mapped(file).data)
     return digest.hexdigest()
+
+
+def data_locations(path: Path) -> tuple[str, ...]:
+    """The files that hold a model's external data, as it names them."""
+    tensors = _external_tensors(_read_bytes(path), path)
+    return tuple(dict.fromkeys(map(location_of, tensors)))
+
+
+def model_files(path: Path) -> Iterator[Path]:
+    """The model's own file, and every place where its external data is looked for."""
+    yield path
+    with suppress(ModelError):  # Whatever imports it will say what is wrong.
+        for location in data_locations(path):
+            yield from (path.parent / location, path.resolve().parent / location)
+
+
+def _external_tensors(data: bytes, path: Path) -> Iterable[TensorProto]:
+    # Parsing copies every weight, and is needless if no tensor can have this key.
+    return external_tensors(_parse(data, path)) if b"location" in data else ()
 
 
 def _read_bytes(path: Path) -> bytes:

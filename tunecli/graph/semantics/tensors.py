@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, helper
 from onnx.numpy_helper import to_array
 
-from tunecli.errors import ModelError
+from tunecli.errors import ModelError, memory_for
 from tunecli.files import refuse_lfs_pointer
 from tunecli.graph.limits import check_memory, check_shape
 from tunecli.graph.nodes import OPAQUE
@@ -41,6 +41,10 @@ def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
     return (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
 
 
+def location_of(tensor: TensorProto) -> str:
+    return str({item.key: item.value for item in tensor.external_data}.get("location", ""))
+
+
 def node_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
     """The tensors in the nodes' attributes and subgraphs."""
     for attribute in (attribute for node in nodes for attribute in node.attribute):
@@ -57,6 +61,20 @@ def _graph_tensors(graph: GraphProto) -> Iterator[TensorProto]:
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
     yield from node_tensors(graph.node)
+
+
+def _allowed(model: Path) -> Iterator[Path]:
+    """The folders in which a model's data may lie. A link to any other could leak a file.
+
+    Hugging Face's cache links each file into `REPOSITORY/blobs/`, and large ones on from there into
+    a `blobs/XX/` beside the repositories.
+    """
+    real = model.resolve()
+    yield from (model.parent.resolve(), real.parent)
+    if model.is_symlink():
+        yield (model.parent / model.readlink()).parent.resolve()
+        if "blobs" in real.parts[-3:-1]:
+            yield real.parent.parent.parent / "blobs"
 
 
 class TensorReader:
@@ -82,7 +100,7 @@ class TensorReader:
 
     def locate(self, tensor: TensorProto) -> Path:
         """The file that holds an external tensor."""
-        location = str({item.key: item.value for item in tensor.external_data}.get("location", ""))
+        location = location_of(tensor)
         if self._model_path is None:
             raise ModelError(
                 f"The tensor {tensor.name!r} is in the external data file {location!r}. "
@@ -90,12 +108,11 @@ class TensorReader:
             )
         if not location or "\0" in location:
             raise ModelError(f"The tensor {tensor.name!r} is external, but names no data file.")
-        # A download cache keeps a model and its data as links into one other folder.
         homes = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
         candidates = [Path(os.path.realpath(home / location)) for home in homes]
         path = next((path for path in candidates if os.path.exists(path)), candidates[0])
         leaves = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
-        if leaves or not any(path.is_relative_to(home) for home in homes):
+        if leaves or not any(path.is_relative_to(home) for home in _allowed(self._model_path)):
             raise ModelError(
                 f"The external data file {location!r} is outside the model's folder, so it is "
                 "refused. Save the model with its data beside it."
@@ -112,7 +129,8 @@ class TensorReader:
         if path not in self._files:
             try:
                 empty = path.stat().st_size == 0
-                data = np.zeros(0, np.uint8) if empty else np.memmap(path, np.uint8, "r")
+                with memory_for(f"read {path}"):
+                    data = np.zeros(0, np.uint8) if empty else np.memmap(path, np.uint8, "r")
             except OSError as error:
                 raise ModelError(f"{path} cannot be read: {error.strerror}.") from error
             refuse_lfs_pointer(data[:64].tobytes(), path, ModelError)
