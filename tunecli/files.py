@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and telling when one stands in for another."""
+"""Writing a file whole or not at all, one process at a time, and never over a source."""
 
 import codecs
 import os
@@ -15,11 +15,17 @@ from tunecli.errors import TunecliError, UsageError
 _LFS_POINTER = b"version https://git-lfs"
 _DRAFT = ".tunecli-{}.part"
 _ABANDONED_S = 3600
+_LOCK_POLL_S = 0.02
 
 
 @contextmanager
-def replacing(path: Path, error_class: type[TunecliError] = UsageError) -> Iterator[BinaryIO]:
-    """A new file, which takes the path's place only if the block ends without an error."""
+def replacing(
+    path: Path, error_class: type[TunecliError] = UsageError, *, durable: bool = True
+) -> Iterator[BinaryIO]:
+    """A new file, which takes the path's place only if the block ends without an error.
+
+    One that is not `durable` may be damaged by a power cut, and is quicker to write.
+    """
     try:
         if path.exists() and not path.is_file():
             # Renaming would replace a device or a pipe, such as /dev/null, instead of feeding it.
@@ -33,7 +39,8 @@ def replacing(path: Path, error_class: type[TunecliError] = UsageError) -> Itera
             with draft.open("xb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
             # There may be no old file, and some file systems have no modes.
             with suppress(OSError):
                 shutil.copymode(destination, draft)
@@ -44,6 +51,31 @@ def replacing(path: Path, error_class: type[TunecliError] = UsageError) -> Itera
         raise error_class(
             f"cannot write {path}: {error.strerror}; choose another path, or make room there"
         ) from error
+
+
+@contextmanager
+def locked(path: Path, wait_s: float) -> Iterator[None]:
+    """Hold an advisory lock on a file, or raise TimeoutError.
+
+    The filelock package cannot serve: it blocks its callers while a fork waits for one of them.
+    """
+    import fcntl  # Windows lacks it, and must get as far as the message that names the system.
+
+    deadline = time.monotonic() + wait_s
+    with path.open("ab") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"{path} is locked") from None
+                time.sleep(_LOCK_POLL_S)
+        try:
+            yield
+        finally:
+            # Closing would not free it while a forked child holds the descriptor too.
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def remove_abandoned_drafts(folder: Path) -> None:

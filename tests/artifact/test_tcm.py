@@ -11,6 +11,7 @@ from tests import models
 from tests.models import assert_close, compiled, expected_outputs
 from tests.programs import counted_rows, evaluated
 from tunecli.artifact import tcm
+from tunecli.artifact.cache import Cache
 from tunecli.artifact.tcm import ModelFile, write_artifacts
 from tunecli.errors import ModelError, TargetError, UsageError
 from tunecli.runtime.model import load
@@ -56,24 +57,49 @@ def test_a_file_of_version_1_can_be_saved_as_the_latest(tmp_path):
     assert (new.plan, new.code, bytes(new.weights)) == (old.plan, old.code, bytes(old.weights))
 
 
-@pytest.mark.parametrize("newer", [models.dense, models.lookup])
-def test_mapped_weights_outlast_a_replaced_file_and_notice_an_overwritten_one(
-    newer, tmp_path, monkeypatch
-):
+@pytest.fixture
+def mappable(tmp_path, monkeypatch):
     monkeypatch.setattr(tcm, "_LEAST_MAPPED_BYTES", 0)
-    path, inputs = tmp_path / "model.tcm", models.inputs_of(compiled(models.dense))
-    compiled(models.dense).save(path)
-    replaced = load(path)
-    assert not replaced.artifact.weights.flags.writeable
-    assert replaced.artifact.weights.ctypes.data % 4096 == 0
-    compiled(models.dense).save(path)
-    overwritten = load(path)
-    compiled(newer).save(tmp_path / "newer.tcm")
-    data = (tmp_path / "newer.tcm").read_bytes()
-    path.write_bytes(data[::-1] if newer is models.dense else data)
-    assert_close(replaced.run(None, inputs), expected_outputs(models.dense(), inputs))
-    with pytest.raises(ModelError, match="overwritten while its weights were in use"):
-        overwritten.run(None, inputs)
+    compiled(models.dense).save(tmp_path / "model.tcm")
+    return tmp_path / "model.tcm"
+
+
+@pytest.mark.parametrize("cache_works", [True, False])
+def test_a_loaded_model_keeps_its_weights_when_its_file_is_overwritten(
+    mappable, cache_works, monkeypatch
+):
+    if not cache_works:
+        monkeypatch.setenv("TUNECLI_CACHE", f"{mappable}/cache")
+    model, inputs = load(mappable), models.inputs_of(compiled(models.dense))
+    assert model.artifact.weights.flags.writeable != cache_works
+    for content in (mappable.read_bytes()[::-1], b""):
+        mappable.write_bytes(content)
+        assert_close(model.run(None, inputs), expected_outputs(models.dense(), inputs))
+
+
+def test_loads_share_one_copy_which_follows_the_file(mappable):
+    def copies():
+        return [(path.name, path.stat().st_ino) for path in Cache().folder.glob("*.tcm")]
+
+    load(mappable)
+    first = copies()
+    load(mappable)
+    assert copies() == first and len(first) == 1
+    compiled(models.lookup).save(mappable)
+    assert load(mappable).get_inputs()[0].name == "ids" and len(copies()) == 1
+
+
+def test_damage_to_the_copy_is_mended_and_damage_to_the_original_is_named(mappable):
+    def damage(path):
+        path.write_bytes(path.read_bytes()[:-200] + bytes(range(200)))
+
+    inputs = models.inputs_of(load(mappable))
+    damage(*Cache().folder.glob("*.tcm"))
+    assert_close(load(mappable).run(None, inputs), expected_outputs(models.dense(), inputs))
+    damage(mappable)
+    with pytest.raises(ModelError, match=r"model\.tcm is damaged"):
+        load(mappable)
+    assert Cache().entries() == []
 
 
 def test_a_compiled_model_is_told_from_an_onnx_one(tmp_path):

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
 from tests.made_up_logs import tunecli
 from tunecli.errors import LibraryError
+from tunecli.files import locked
 from tunecli.ops.codec import encode_task
 from tunecli.ops.matmul import Matmul
 from tunecli.records.effort import Effort
@@ -172,7 +172,7 @@ def test_bytes_that_are_not_utf_8_are_warned_of_and_never_rewritten(library, cap
 
 def test_readers_do_not_wait_for_a_writer(library):
     library.add([Offer(entry())])
-    with FileLock(library.folder / ".lock"):
+    with locked(library.folder / ".lock", 0):
         assert library.entries(TARGET) == [entry()]
         with pytest.raises(LibraryError, match="holds the lock"):
             Library(library.folder, lock_wait_s=0).add([Offer(entry(2))])

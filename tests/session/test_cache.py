@@ -13,7 +13,7 @@ import tunecli
 from tests.made_up_logs import tunecli as command
 from tests.models import FLOAT, make_model, node
 from tests.simulation import SimulatedMachine
-from tunecli.session.cache import Cache
+from tunecli.artifact.cache import Cache
 from tunecli.session.source import SessionSource
 
 X = np.eye(4, dtype=np.float32)
@@ -121,3 +121,37 @@ print(bool({"onnx", "ml_dtypes", "xgboost", "tunecli.schedules"} & set(sys.modul
     arguments = [sys.executable, "-c", code, save(tmp_path / "a.onnx")]
     processes = [subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     assert sorted(one.communicate()[0] for one in processes) == ["False\n", "False\n", "True\n"]
+
+
+def test_a_fork_goes_ahead_while_another_thread_makes_a_session(tmp_path):
+    """No hook that runs before ours may take a lock which the compiling thread needs."""
+    code = """
+import os, sys, threading, tunecli
+register, late_hooks = os.register_at_fork, []
+def watched(**hooks):
+    late_hooks.extend([hooks["before"]] if "before" in hooks else [])
+    register(**hooks)
+os.register_at_fork = watched
+maker = threading.Thread(target=lambda: tunecli.InferenceSession(sys.argv[1]))
+maker.start()
+while maker.is_alive():
+    maker.join(0.1)
+    os.waitpid(os.fork() or os._exit(0), 0)
+print(late_hooks)
+"""
+    arguments = [sys.executable, "-c", code, save(tmp_path / "a.onnx")]
+    assert subprocess.run(arguments, capture_output=True, text=True, timeout=120).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")])
+def test_running_out_of_memory_is_explained(error, compiled, monkeypatch):
+    def refuse(*_):
+        raise error
+
+    answer(save("a.onnx"))
+    (entry,) = Cache().folder.glob("*.tcm")
+    monkeypatch.setattr("tunecli.artifact.tcm.aligned_zeros", refuse)
+    monkeypatch.setattr(SessionSource, "_compile", refuse)
+    for model in (entry, save("b.onnx", 2.0)):
+        with pytest.raises(tunecli.TunecliError, match="not enough memory"):
+            answer(model)

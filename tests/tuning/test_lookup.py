@@ -110,7 +110,7 @@ def test_a_library_that_cannot_be_written_still_serves(tune, monkeypatch, caplog
     def refuse(*_, **__):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr("filelock.FileLock", refuse)
+    monkeypatch.setattr("tunecli.records.library.locked", refuse)
     assert tune(MATMUL, trials=5).counts.total == 0
     assert not caplog.text
     assert tune(MATMUL, trials=9).status == "complete"

@@ -210,8 +210,6 @@ class Artifact:
     sections: Mapping[str, Section]
     sources: tuple[str, ...] = ()
     """Each CPU kernel's IR, for the C export. It is not saved."""
-    require_intact: Callable[[], None] = lambda: None
-    """Raises ModelError if the weights are mapped from a file that has been written to since."""
 
     def check(self) -> None:
         """Raise ValueError where the plan names something that is not there."""

@@ -16,6 +16,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,12 @@ import xxhash
 
 from tunecli.artifact import version1
 from tunecli.artifact.plan import Artifact, Plan, Section, aligned
-from tunecli.errors import ModelError
+from tunecli.errors import ModelError, memory_for
 from tunecli.files import refuse_lfs_pointer, replacing
 from tunecli.ops.task import Array
 from tunecli.targets.codec import decode_target, encode_target
 from tunecli.targets.cpu.system import ask_for_huge_pages, require_supported
-from tunecli.targets.memory import aligned_zeros
+from tunecli.targets.memory import HUGE_PAGE, aligned_zeros
 
 FORMAT_VERSION = 2
 
@@ -39,9 +40,9 @@ FORMAT_VERSION = 2
 _MAGIC = b"\x89TCM\r\n\x1a\n"
 _PREAMBLE = struct.Struct("<8sQQQQ")
 _CHECKSUM_BYTES = 16
-_PAGE, _HUGE_PAGE = 4096, 2 << 20
+_PAGE = 4096
 _LEAST_MAPPED_BYTES = 8 << 20
-"""Smaller weights are copied: sharing them saves little, and then the file may change freely."""
+"""Smaller weights are read: sharing them between processes saves little."""
 _COMPILE = "make one with `tunecli compile MODEL.onnx -o MODEL.tcm`"
 
 
@@ -67,7 +68,6 @@ def write_artifacts(artifacts: Sequence[Artifact], path: Path) -> None:
     offsets: dict[str, int] = {}
     size = 0
     for artifact in artifacts:
-        artifact.require_intact()
         sections = {}
         for name, section in artifact.sections.items():
             piece = artifact.weights[section.offset : section.offset + section.nbytes].data
@@ -101,16 +101,27 @@ def is_compiled(model: Path | bytes) -> bool:
     return model.suffix == ".tcm"
 
 
+def is_worth_mapping(path: Path) -> bool:
+    if not os.path.isfile(path):
+        return False
+    try:
+        with path.open("rb") as file:
+            version, _, _, weight_bytes = _preamble(file.read(_PREAMBLE.size), path)
+    except (OSError, ModelError):
+        return False
+    return version > 1 and weight_bytes >= _LEAST_MAPPED_BYTES
+
+
 def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
     """Linux caches a file in pages no larger than its writes; models run faster from huge ones."""
     page = bytearray()
     for whole in pieces:
         piece = memoryview(whole)
         while piece:
-            room = _HUGE_PAGE - len(page)
+            room = HUGE_PAGE - len(page)
             page += piece[:room]
             piece = piece[room:]
-            if len(page) == _HUGE_PAGE:
+            if len(page) == HUGE_PAGE:
                 yield page
                 page = bytearray()
     yield page
@@ -119,44 +130,22 @@ def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
 class ModelFile:
     """An open `.tcm` file. A variant's plan and weights are read only when it is asked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, owned: bool = False) -> None:
+        """Only a file that tunecli `owned` is mapped, since writing to one ends its readers."""
         require_supported()
         self._path = path
+        self._pages: mmap.mmap | None = None
         try:
-            with path.open("rb") as file:
-                self._version, header_bytes, code_bytes, weight_bytes = _preamble(
-                    file.read(_PREAMBLE.size), path
-                )
-                code_end = _PREAMBLE.size + header_bytes + code_bytes
-                if self._version == 1:
-                    start, checked = code_end, code_end + weight_bytes
-                    expected = checked + _CHECKSUM_BYTES
-                else:
-                    start = code_end + _CHECKSUM_BYTES + -(code_end + _CHECKSUM_BYTES) % _PAGE
-                    checked, expected = start - _CHECKSUM_BYTES, start + weight_bytes
-                _require_size(os.fstat(file.fileno()), expected, path)
-                # Unwritten private pages are shared too, and more file systems allow them.
-                pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            with memory_for(f"load {path}"), path.open("rb") as file:
+                header = self._read(file, mapped=owned and is_worth_mapping(path))
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}; {_COMPILE}") from error
-        ask_for_huge_pages(pages)
-        self._checksum_at = slice(checked, checked + _CHECKSUM_BYTES)
-        self._checksum = pages[self._checksum_at]
-        if xxhash.xxh3_128_digest(memoryview(pages)[:checked]) != self._checksum:
-            raise _damaged(path, "its checksum is wrong")
-        self._code = pages[code_end - code_bytes : code_end]
-        self._weights: Array = np.frombuffer(pages, np.uint8, weight_bytes, start)
-        self._pages: mmap.mmap | None = pages
-        if self._version == 1 or weight_bytes < _LEAST_MAPPED_BYTES:
-            self._pages, mapped, self._weights = None, self._weights, aligned_zeros(weight_bytes)
-            self._weights[:] = mapped
         with self._decoding():
-            self._variants = self._decode(pages[_PREAMBLE.size : code_end - code_bytes])
+            self._variants = self._decode(header)
             self.targets = tuple(decode_target(variant.target) for variant in self._variants)
 
     def artifact(self, number: int) -> Artifact:
         """The variant for that one of `targets`."""
-        self.require_intact()
         variant = self._variants[number]
         start = sum(sum(earlier.code_bytes) for earlier in self._variants[:number])
         bounds = pairwise(accumulate(variant.code_bytes, initial=start))
@@ -170,7 +159,6 @@ class ModelFile:
                 runtime,
                 self._weights,
                 sections,
-                require_intact=self.require_intact,
             )
             artifact.check()
         for offset, nbytes, checksum in set(variant.sections.values()):
@@ -185,16 +173,32 @@ class ModelFile:
     def artifacts(self) -> list[Artifact]:
         return [self.artifact(number) for number in range(len(self.targets))]
 
-    def require_intact(self) -> None:
-        """Reading a mapped file that has been cut short would end the process."""
-        pages = self._pages
-        if pages is not None and (
-            pages.size() != len(pages) or pages[self._checksum_at] != self._checksum
-        ):
-            raise ModelError(
-                f"{self._path} was overwritten while its weights were in use; load it again, and "
-                "replace a loaded file by moving a new one over it"
-            )
+    def _read(self, file: BufferedReader, *, mapped: bool) -> bytes:
+        """Take in the code and the weights, and return the header."""
+        front = file.read(_PREAMBLE.size)
+        self._version, header_bytes, code_bytes, weight_bytes = _preamble(front, self._path)
+        code_end = _PREAMBLE.size + header_bytes + code_bytes
+        padding = 0 if self._version == 1 else -(code_end + _CHECKSUM_BYTES) % _PAGE
+        expected = code_end + padding + _CHECKSUM_BYTES + weight_bytes
+        _require_size(os.fstat(file.fileno()), expected, self._path)
+        front += file.read(code_end + padding - len(front))
+        digest = xxhash.xxh3_128(front)
+        checksum = b"" if self._version == 1 else file.read(_CHECKSUM_BYTES)
+        if mapped:
+            # Unwritten private pages are shared too, and more file systems allow them.
+            self._pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            ask_for_huge_pages(self._pages)
+            self._weights: Array = np.frombuffer(self._pages, np.uint8, weight_bytes, file.tell())
+        else:
+            self._weights = aligned_zeros(weight_bytes)
+            file.readinto(self._weights.data)
+        if self._version == 1:
+            digest.update(self._weights.data)
+            checksum = file.read(_CHECKSUM_BYTES)
+        if digest.digest() != checksum:
+            raise _damaged(self._path, "its checksum is wrong")
+        self._code = front[code_end - code_bytes : code_end]
+        return front[_PREAMBLE.size : code_end - code_bytes]
 
     def _decode(self, header: bytes) -> tuple[_Variant, ...]:
         if self._version > 1:

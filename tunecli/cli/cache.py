@@ -10,21 +10,21 @@ from tunecli.cli.options import examples, json_option
 
 @click.group(
     "cache",
-    short_help="List or clear the models that InferenceSession has compiled.",
+    short_help="List or clear the cache of compiled models.",
     epilog=examples("tunecli cache list", "tunecli cache clear"),
 )
 def command() -> None:
-    """The models that `InferenceSession` has compiled, in $TUNECLI_CACHE or the user's cache."""
+    """Models that sessions compiled, and copies of loaded .tcm files, in $TUNECLI_CACHE."""
 
 
 @command.command("list", epilog=examples("tunecli cache list --json"))
 @json_option
 def list_entries(as_json: bool) -> None:
     """Show the entries, the most recently used first."""
+    from tunecli.artifact.cache import Cache
     from tunecli.cli.output import print_json, say, stdout_console
     from tunecli.reports.listing import Listing, Row
     from tunecli.reports.units import ABSENT, counted, format_bytes
-    from tunecli.session.cache import Cache
 
     cache = Cache()
     entries = cache.entries()
@@ -53,9 +53,9 @@ def list_entries(as_json: bool) -> None:
 @json_option
 def clear(as_json: bool) -> None:
     """Remove every entry. Sessions that are running are not disturbed."""
+    from tunecli.artifact.cache import Cache
     from tunecli.cli.output import print_json, say
     from tunecli.reports.units import counted, format_bytes
-    from tunecli.session.cache import Cache
 
     cache = Cache()
     removed = cache.clear()

@@ -13,7 +13,7 @@ import msgspec
 import platformdirs
 
 from tunecli.errors import LibraryError, LogError
-from tunecli.files import remove_abandoned_drafts, replacing
+from tunecli.files import locked, remove_abandoned_drafts, replacing
 from tunecli.records.library_entry import LIBRARY_VERSION, Entry
 from tunecli.records.lines import read_lines
 from tunecli.records.run_state import Offer
@@ -173,13 +173,11 @@ class Library:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        from filelock import FileLock, Timeout  # Readers need none, and start sooner.
-
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".lock", timeout=self._lock_wait_s):
+            with locked(self.folder / ".lock", self._lock_wait_s):
                 yield
-        except Timeout as error:
+        except TimeoutError as error:
             raise LibraryError(
                 f"another process holds the lock of the library {self.folder}; try again later"
             ) from error

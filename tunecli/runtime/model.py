@@ -4,15 +4,17 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from tunecli.artifact.cache import Cache
 from tunecli.artifact.plan import OPAQUE, Artifact, TaskChoice
-from tunecli.artifact.tcm import ModelFile, write_artifacts
-from tunecli.errors import InputError, UsageError
+from tunecli.artifact.tcm import ModelFile, is_worth_mapping, write_artifacts
+from tunecli.errors import InputError, ModelError, UsageError, memory_for
 from tunecli.runtime.cpu import CpuExecutor
 from tunecli.runtime.executor import Executor
 from tunecli.runtime.fallback import FallbackRunner
@@ -131,7 +133,6 @@ class Model:
         if outputs:
             self._positions_of(list(outputs))
             require_apart(outputs, input_feed)
-        self.artifact.require_intact()
         native = (self._opened or self._open()).native
         results = native.call(inputs, outputs) if native else None
         if results is None and (on_gpu := self._on_gpu(inputs, outputs)):
@@ -147,7 +148,6 @@ class Model:
     def profile(self, input_feed: Mapping[str, Any]) -> list[StepTime]:
         """Run once, and give the time of each step in order."""
         times: list[StepTime] = []
-        self.artifact.require_intact()
         inputs = self._inputs_in(input_feed)
         if on_gpu := self._on_gpu(inputs, None):
             on_gpu.run(inputs, {}, times)
@@ -192,7 +192,7 @@ class Model:
 
     def _open(self) -> _Opened:
         plan = self._plan
-        with no_fork, self._opening:
+        with no_fork, self._opening, memory_for("open the model"):
             if self._opened is None:
                 fallbacks = [
                     [FallbackRunner(step, plan.buffers) for step in stage.fallbacks]
@@ -249,18 +249,31 @@ class Model:
             return run_stages(self.artifact, context, opened.fallbacks, inputs, sizes, times)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+def load(path: str | os.PathLike[str], threads: int | None = None, *, owned: bool = False) -> Model:
     """Read a `.tcm` file, which holds machine code and must be trusted like a program.
 
     On a CPU it runs on the threads that it was compiled for, or on fewer if this process has fewer
-    cores or `threads` says so.
+    cores or `threads` says so. A file that is `owned` by tunecli is never written in place.
     """
     if threads is not None and threads < 1:
         raise UsageError(f"threads must be at least 1, not {threads}")
-    file = ModelFile(Path(path))
-    artifact = file.artifact(best_variant(file.targets))
-    variants = Variants(file.targets, file.artifacts)
-    return Model(artifact, partial(open_device, threads=threads), variants).open()
+    open_executor = partial(open_device, threads=threads)
+
+    def read(source: Path, *, owned: bool) -> Model:
+        file = ModelFile(source, owned=owned)
+        artifact = file.artifact(best_variant(file.targets))
+        return Model(artifact, open_executor, Variants(file.targets, file.artifacts))
+
+    path, model = Path(path), None
+    # Processes share weights by mapping one file, which must be one that no `cp` will overwrite.
+    if not owned and is_worth_mapping(path) and (copy := Cache().copy_of(path)):
+        try:
+            model = read(copy, owned=True)
+        except ModelError:
+            # If the damage is the original's, reading that will say so.
+            with suppress(OSError):
+                copy.unlink()
+    return (model or read(path, owned=owned)).open()
 
 
 def _after_fork() -> None:

@@ -12,11 +12,11 @@ from typing import Any
 import llvmlite
 import xxhash
 
+from tunecli.artifact.cache import Build, Cache
 from tunecli.artifact.tcm import is_compiled
-from tunecli.errors import ModelError, UsageError
+from tunecli.errors import ModelError, TunecliError, UsageError, memory_for
 from tunecli.records.library import Library, default_folder
 from tunecli.runtime.model import Model, load
-from tunecli.session.cache import Build, Cache
 from tunecli.targets.parse import target_text
 from tunecli.targets.target import Target
 
@@ -27,6 +27,7 @@ _PACKAGE = Path(__file__).parents[1]
 class SessionSource:
     """An ONNX model or a compiled one, in a file or in memory."""
 
+    @memory_for("read the model")
     def __init__(self, given: Any) -> None:
         self._model: Path | bytes
         if isinstance(given, str | os.PathLike):
@@ -50,8 +51,9 @@ class SessionSource:
         with tempfile.NamedTemporaryFile(suffix=".tcm") as file:
             file.write(self._model)
             file.flush()
-            return load(file.name, threads)
+            return load(file.name, threads, owned=True)
 
+    @memory_for("compile the model")
     def compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...] = ()) -> Model:
         """`fed` names the inputs with a default that the caller gives."""
         settings = (self._digest, target, sorted(dims.items()), fed, _own_digest())
@@ -69,13 +71,20 @@ class SessionSource:
                 raise ModelError(f"{name} has changed since the session began; start a new one")
             if self._content(build, target) != content:
                 return model.open()
-            store.store(key, content, build, model)
+            try:
+                store.store(key, content, build, model.artifact.weights.size, model.save)
+            except TunecliError as error:
+                # It costs only the next start's time.
+                _logger.warning(
+                    f"{name} will be compiled again at the next start, as the cache "
+                    f"({store.folder}, or TUNECLI_CACHE) did not take it: {error}"
+                )
         # From the file its weights are mapped, and so shared with other processes.
-        return store.load(key, content) or model.open()
+        return _load_entry(store.find(key, content)) or model.open()
 
     def _cached(self, store: Cache, key: str, target: Target) -> Model | None:
         build = store.build(key)
-        return store.load(key, self._content(build, target)) if build else None
+        return _load_entry(store.find(key, self._content(build, target))) if build else None
 
     def _content(self, build: Build, target: Target) -> str:
         """Of what may change while the model's own file stays the same."""
@@ -84,12 +93,9 @@ class SessionSource:
         return _digest(repr(list(digests)).encode())
 
     def _data_files(self) -> tuple[str, ...]:
-        from tunecli.graph.loading.onnx_file import read_model
-        from tunecli.graph.semantics.tensors import external_tensors
+        from tunecli.graph.loading.onnx_file import data_locations
 
-        tensors = external_tensors(read_model(self.path)) if self.path else ()
-        entries = (entry for tensor in tensors for entry in tensor.external_data)
-        return tuple(dict.fromkeys(entry.value for entry in entries if entry.key == "location"))
+        return data_locations(self.path) if self.path else ()
 
     def _compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...]) -> Model:
         from tunecli.compiler.compile import compile_program
@@ -109,6 +115,15 @@ class SessionSource:
             _logger.warning(warning)
         knowledge = Knowledge(target, [], Library(default_folder()))
         return compile_program(program, target, knowledge.choices(program.tasks()))
+
+
+def _load_entry(path: Path | None) -> Model | None:
+    """None for an entry of the cache that is missing or damaged."""
+    try:
+        return load(path, owned=True) if path else None
+    except TunecliError as error:
+        _logger.debug("the cache has no usable entry: %s", error)
+        return None
 
 
 def _digest(data: Path | bytes) -> str:

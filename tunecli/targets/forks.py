@@ -1,5 +1,10 @@
 """Keeps a fork from happening while another thread holds a lock that the child would need."""
 
+# The hooks that run before a fork run in the reverse of the order in which they were registered.
+# These two modules have hooks that take a lock which a holder of `no_fork` may still need, so ours
+# must be registered after theirs, and wait first.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Callable

@@ -1,26 +1,27 @@
-"""The compile cache: a folder of `.tcm` files, of which the least recently used go first.
+"""The cache: a folder of `.tcm` files that tunecli owns. The least recently used go first.
 
-A build is a model's own file with all that it is compiled for. `BUILD.json` says what that is and
-which other files hold its weights. `BUILD-CONTENT.tcm` is its result for one content of those files
-and of the library. Files are replaced whole, so readers take no lock.
+A build is a model's own file with all that it is compiled for, or a user's `.tcm` file that is
+copied here to be mapped. `BUILD.json` says what it is and which other files hold its weights.
+`BUILD-CONTENT.tcm` is its result for one content of those files. Files are replaced whole and never
+written in place, so readers take no lock and may map them.
 """
 
-import logging
 import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import platformdirs
+import xxhash
 
 from tunecli.errors import TunecliError, UsageError
-from tunecli.files import remove_abandoned_drafts, replacing
-from tunecli.runtime.model import Model, load
+from tunecli.files import locked, remove_abandoned_drafts, replacing
+from tunecli.targets.memory import HUGE_PAGE
 
-_logger = logging.getLogger(__name__)
 _DEFAULT_LIMIT = "8G"
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 _LOCK_WAIT_S = 120.0
@@ -32,7 +33,8 @@ _OURS = re.compile(r"([0-9a-f]{32})(-[0-9a-f]{32}\.tcm|\.json|\.lock)")
 class Build:
     model: str
     """Its path when it was compiled."""
-    target: str
+    target: str | None
+    """None for a copy."""
     data_files: tuple[str, ...]
     """Its external data, from the model's folder."""
 
@@ -59,43 +61,59 @@ class Cache:
         except (OSError, ValueError):
             return None
 
-    def load(self, key: str, content: str) -> Model | None:
-        """None for an entry that is missing or damaged."""
+    def find(self, key: str, content: str) -> Path | None:
+        """An entry's file, which now counts as the most recently used."""
         path = self._file(key, content)
-        try:
-            model = load(path)
-        except TunecliError as error:
-            _logger.debug("the cache has no usable entry: %s", error)
-            return None
         with suppress(OSError):
             os.utime(path)
-        return model
+        return path if os.path.isfile(path) else None
 
-    def store(self, key: str, content: str, build: Build, model: Model) -> None:
-        """A failure costs only the next start's time, so it is a warning."""
+    def store(
+        self, key: str, content: str, build: Build, nbytes: int, write: Callable[[Path], None]
+    ) -> None:
+        """Raises TunecliError where the cache cannot take the file."""
+        if nbytes > self.limit_bytes:
+            raise UsageError("it is larger than TUNECLI_CACHE_LIMIT; raise that")
         try:
-            if model.artifact.weights.size > self.limit_bytes:
-                raise UsageError("it is larger than TUNECLI_CACHE_LIMIT; raise that")
-            with replacing(self.folder / f"{key}.json") as file:
+            with replacing(self.folder / f"{key}.json", durable=False) as file:
                 file.write(msgspec.json.encode(build))
-            model.save(self._file(key, content))
-        except TunecliError as error:
-            _logger.warning(
-                f"{build.model} will be compiled again at the next start, as the cache "
-                f"({self.folder}, or TUNECLI_CACHE) did not take it: {error}"
-            )
-        self._shrink()
+            write(self._file(key, content))
+        finally:
+            self._shrink()
+
+    def copy_of(self, path: Path) -> Path | None:
+        """A copy of a user's file, made unless it is here. None if the cache cannot take one."""
+
+        def write(copy: Path) -> None:
+            with path.open("rb") as source, replacing(copy, durable=False) as file:
+                shutil.copyfileobj(source, file, HUGE_PAGE)
+
+        with suppress(OSError, TunecliError):
+            name, status = os.fsencode(path.resolve()), path.stat()
+            key = xxhash.xxh3_128_hexdigest(name)
+            with path.open("rb") as file:
+                # The header holds the weights' checksums, should the times be too coarse to tell.
+                stamp = f"{status.st_size} {status.st_mtime_ns} ".encode() + file.read(HUGE_PAGE)
+            content = xxhash.xxh3_128_hexdigest(stamp)
+            if copy := self.find(key, content):
+                return copy
+            with self.building(key):
+                if not self.find(key, content):
+                    for outdated in self.folder.glob(f"{key}-*.tcm"):
+                        outdated.unlink(missing_ok=True)
+                    build = Build(name.decode(errors="backslashreplace"), None, ())
+                    self.store(key, content, build, status.st_size, write)
+            return self.find(key, content)
+        return None
 
     @contextmanager
     def building(self, key: str) -> Iterator[None]:
-        """Processes that start together compile a model once. Without the lock, each does."""
-        from filelock import FileLock  # A start from the cache needs none.
-
+        """Processes that start together build an entry once. Without the lock, each does."""
         with ExitStack() as stack:
-            with suppress(OSError, NotImplementedError):
+            with suppress(OSError):
                 # It holds machine code that is run, so others must not write to it.
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.folder / f"{key}.lock", timeout=_LOCK_WAIT_S))
+                stack.enter_context(locked(self.folder / f"{key}.lock", _LOCK_WAIT_S))
             yield
 
     def entries(self) -> list[Entry]:
