@@ -56,9 +56,9 @@ def compare_with_onnxruntime(
     options.log_severity_level = _FATAL_ONLY  # Its errors arrive as exceptions too.
     options.intra_op_num_threads = model.threads or 0
     options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.absolute().parent))
-    gpu = ["CUDAExecutionProvider"] if model.target.kind == "cuda" else []
+    wanted = dict.fromkeys((model.target.provider, "CPUExecutionProvider"))
     available = onnxruntime.get_available_providers()
-    providers = [name for name in (*gpu, "CPUExecutionProvider") if name in available]
+    providers = [name for name in wanted if name in available]
     names = [output.name for output in model.get_outputs()]
     ours = model.run(names, inputs)
 

@@ -27,7 +27,7 @@ from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
 from tunecli.search.similarity import transfers
 from tunecli.targets.codec import decode_target
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.targets.target import Target
 
 _BySizes: TypeAlias = dict[frozenset[tuple[str, int]], dict[Task, list[Entry]]]
 """Entries by the sizes at which they were timed, and then by the fixed task that was timed."""
@@ -184,6 +184,6 @@ def _why_untimed(runs: Sequence[RunState], task: str) -> Iterator[str]:
 def _why_foreign(entry: Entry, target: Target) -> str:
     other = decode_target(entry.hardware)
     same_chip = chip_key(other) == chip_key(target)
-    if same_chip and isinstance(other, CpuTarget) and isinstance(target, CpuTarget):
-        return f"tuned with --threads {other.threads}, not {target.threads}"
+    if same_chip and target.host_threads:
+        return f"tuned with --threads {other.host_threads}, not {target.host_threads}"
     return f"tuned for another target, {entry.target}"

@@ -27,7 +27,7 @@ from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convo
 from tunecli.graph.precision.integer_tasks import fuse_quantisation, make_integer_tasks
 from tunecli.graph.precision.spelling import respell_quantised
 from tunecli.graph.program import Program
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.targets.target import Target
 
 
 def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
@@ -50,10 +50,10 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         fuse_quantisation,
         merge_sibling_matmuls,
         fuse_channel_gates,
-        *([widen_tasks] if isinstance(target, CpuTarget) else []),
+        *([] if target.computes_float16 else [widen_tasks]),
         simplify,
         merge_duplicates,
-        *([fuse_caches] if isinstance(target, CpuTarget) else []),
+        partial(fuse_caches, target=target),
     )
 
 
@@ -80,8 +80,7 @@ def _run_passes(graph: Graph, target: Target) -> None:
 def prepare(graph: Graph, target: Target) -> Program:
     """The kernels that compute the graph. Raises ModelError if one cannot fit in memory."""
     program = lower(optimise(graph, target), target)
-    if isinstance(target, CpuTarget):
-        program = join_concatenations(join_separable_convolutions(program))
+    program = join_concatenations(join_separable_convolutions(program, target), target)
     for step in program.kernels():
         check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
     return program

@@ -10,7 +10,6 @@ from tunecli.measure.services import Setup
 from tunecli.schedules.plugins import read_plugins
 from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.parse import parse_target, split_target
-from tunecli.targets.target import CpuTarget
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +35,11 @@ def open_measurer(
         return ClusterMeasurer(cluster, target_text, threads, options, plugins, stop)
     target = parse_target(target_text, threads)
     measurer = LocalMeasurer(Setup(target, options, plugins), stop)
-    if options.timed and isinstance(target, CpuTarget) and target.threads > usable_cores():
+    if options.timed and target.host_threads > usable_cores():
         logger.warning(
             "tuning for %d threads with %d usable cores: threads that share a core are slow and "
             "time badly; lower --threads",
-            target.threads,
+            target.host_threads,
             usable_cores(),
         )
     return measurer

@@ -56,7 +56,7 @@ class LocalWorkers:
         """None for a CPU that this machine can only build for."""
         self.caller = Worker("tunecli.measure.services:Caller", [setup], cpus)
         self.all = [*self.builders, *self.runners, self.caller]
-        self.shares_cores = isinstance(setup.target, CpuTarget) and setup.options.timed
+        self.shares_cores = setup.target.host_threads > 0 and setup.options.timed
         """Whether a build would disturb a timing."""
         for worker in self.builders + self.runners:
             worker.start()

@@ -14,7 +14,7 @@ from tunecli.schedules.backend import Binary, backend_for
 from tunecli.schedules.plugins import Plugin, install_plugins
 from tunecli.schedules.template import Config
 from tunecli.targets.cpu.compile import initialise_llvm
-from tunecli.targets.target import CudaTarget, Target
+from tunecli.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Setup:
 
     @property
     def emulated(self) -> bool:
-        return isinstance(self.target, CudaTarget) and not self.options.timed
+        return self.target.has_emulator and not self.options.timed
 
     def timeouts(self, task: Task) -> Timeouts:
         return Timeouts.of(task.typical, self.options, self.emulated)

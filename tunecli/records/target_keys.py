@@ -33,7 +33,7 @@ def chip_key(target: Target) -> str:
 
 def target_key(target: Target) -> str:
     """Equal where one target's timings hold for the other."""
-    threads = f"-{target.threads}t" if isinstance(target, CpuTarget) else ""
+    threads = f"-{target.host_threads}t" if target.host_threads else ""
     return chip_key(target) + threads
 
 

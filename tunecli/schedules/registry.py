@@ -6,7 +6,7 @@ from typing import Any
 from tunecli.errors import InvalidScheduleError, PluginError
 from tunecli.ops.task import Task
 from tunecli.schedules.space import Space
-from tunecli.schedules.template import Template
+from tunecli.schedules.template import Template, can_compute
 from tunecli.targets.target import Target
 
 _registered: dict[str, Template[Any, Any]] = {}
@@ -41,6 +41,10 @@ def template_named(name: str) -> Template[Any, Any]:
         if template.name == name:
             return template
     raise InvalidScheduleError(f"no template is named {name!r}; pass its file with --plugin")
+
+
+def has_template(task: Task, target: Target) -> bool:
+    return any(can_compute(template, task, target) for template in templates())
 
 
 def space_for(task: Task, target: Target) -> Space:

@@ -18,7 +18,6 @@ from tunecli.session.values import IOBinding, OrtValue, unwrapped
 from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.cpu.system import require_supported
 from tunecli.targets.forks import no_fork
-from tunecli.targets.target import CpuTarget
 
 _logger = logging.getLogger(__name__)
 
@@ -160,7 +159,7 @@ class InferenceSession:
         return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return [CPU] if isinstance(self.model.target, CpuTarget) else [CUDA, CPU]
+        return list(dict.fromkeys((self.model.target.provider, CPU)))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}

@@ -55,7 +55,7 @@ def parse_targets(texts: Iterable[str], threads: int | None = None) -> tuple[Tar
     distinct = tuple(dict.fromkeys(targets))
     if not distinct:
         raise TargetError(f"no target is named; give one {_EXAMPLES}")
-    if len(distinct) > 1 and any(isinstance(target, CudaTarget) for target in distinct):
+    if len(distinct) > 1 and not all(target.host_threads for target in distinct):
         raise TargetError("only CPU targets can share a file; compile for a GPU on its own")
     return distinct
 

@@ -1,4 +1,8 @@
-"""Hardware as data: all that a template may know of the machine."""
+"""Hardware as data: all that a template may know of the machine.
+
+A target's instance fields are stored in logs and compiled models. Its class fields say what any
+target of its kind can do, so that other code need not ask which kind it has.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
@@ -7,6 +11,17 @@ from typing import ClassVar, TypeAlias
 @dataclass(frozen=True)
 class CpuTarget:
     kind: ClassVar[str] = "llvm"
+    device_type: ClassVar[str] = "cpu"
+    provider: ClassVar[str] = "CPUExecutionProvider"
+    """ONNX Runtime's name for the device."""
+    operand_alignment: ClassVar[int] = 1
+    """The bytes on which a kernel's operands must start."""
+    computes_float16: ClassVar[bool] = False
+    """Whether it has kernels for float16 tasks. Otherwise they are computed in float32."""
+    has_tensor_cores: ClassVar[bool] = False
+    has_emulator: ClassVar[bool] = False
+    """Whether kernels that are not timed are checked in an emulator."""
+
     triple: str
     cpu: str
     features: tuple[str, ...]
@@ -17,6 +32,11 @@ class CpuTarget:
     """Of one core."""
     l3_bytes: int = 16 << 20
     """Shared between the cores."""
+
+    @property
+    def host_threads(self) -> int:
+        """The threads of this machine on which its kernels run."""
+        return self.threads
 
     @property
     def architecture(self) -> str:
@@ -36,6 +56,14 @@ class CpuTarget:
 @dataclass(frozen=True)
 class CudaTarget:
     kind: ClassVar[str] = "cuda"
+    device_type: ClassVar[str] = "cuda"
+    provider: ClassVar[str] = "CUDAExecutionProvider"
+    operand_alignment: ClassVar[int] = 16
+    computes_float16: ClassVar[bool] = True
+    has_tensor_cores: ClassVar[bool] = True
+    has_emulator: ClassVar[bool] = True
+    host_threads: ClassVar[int] = 0
+
     capability: int
     """90 for sm_90."""
     device: str = ""

@@ -184,7 +184,7 @@ def _check_machine(log: Path, run: Run, measurer: Measurer) -> None:
     if not is_for(run, measurer.target):
         then, now = run.target, target_text(measurer.target)
         now = "one with other instruction sets" if now == then else now
-    elif then == now or not run.options.measure or measurer.target.kind != "llvm":
+    elif then == now or not run.options.measure or not measurer.target.host_threads:
         return
     raise LogError(
         f"{log} was measured on another chip, {then}, and this is {now}; "

@@ -20,7 +20,6 @@ from tunecli.records.writer import LogWriter, check_new_log
 from tunecli.schedules.plugins import load_plugins
 from tunecli.targets.codec import encode_target
 from tunecli.targets.parse import target_text
-from tunecli.targets.target import CpuTarget
 from tunecli.tuning.invocation import Invocation
 from tunecli.tuning.options import check_options, measure_options, repeat_command
 from tunecli.tuning.precision.options import Given, check_precision_options
@@ -115,7 +114,7 @@ def _header(options: Options, measurer: Measurer, clock: Clock, busy: bool) -> R
 
 def _peak_flops(options: Options, measurer: Measurer, clock: Clock) -> float | None:
     brief = (options.time_budget_s or _PEAK_WORTH_S) < _PEAK_WORTH_S
-    if brief or not options.measure or not isinstance(measurer.target, CpuTarget):
+    if brief or not options.measure or not measurer.target.host_threads:
         return None
     deadline = clock.deadline(clock.elapsed_s + _PEAK_TIMEOUT_S)
     peak = measurer.call("tunecli.targets.cpu.peak:measure_peak_flops", [measurer.target], deadline)

@@ -11,7 +11,7 @@ from tunecli.graph.nodes import TASK_DTYPES, Graph
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.suggestions import suggestion
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.targets.target import Target
 from tunecli.workloads.seeded_network import Network
 
 _SPATIAL = {"conv1d": "w", "conv2d": "hw", "conv3d": "dhw"}
@@ -98,7 +98,7 @@ def parse_spec(text: str) -> Spec:
 
 def spec_graph(text: str, target: Target) -> Graph:
     spec = parse_spec(text)
-    if spec.dtype == "float16" and isinstance(target, CpuTarget):
+    if spec.dtype == "float16" and not target.computes_float16:
         raise UsageError(
             "The llvm target has no float16 kernels. Leave out dtype=float16, or use --target cuda."
         )

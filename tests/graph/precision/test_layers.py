@@ -10,9 +10,9 @@ from tests.graph.lowering.running import program_of
 from tests.kernel_harness import host_targets
 from tunecli.compiler.compile import compile_program
 from tunecli.graph.precision.calibration import Statistics
-from tunecli.graph.precision.formats import paying_formats
 from tunecli.graph.precision.layers import Layers
 from tunecli.ops.narrow import Narrow
+from tunecli.targets.products import paying_formats
 from tunecli.targets.target import CpuTarget
 
 HOST = host_targets()[0]

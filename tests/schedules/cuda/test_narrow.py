@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from tests.cuda_harness import HOPPER, TURING, check_kernel, device_of, each_device
 from tests.kernel_harness import random_config
 from tests.schedules.cpu import strategies
-from tunecli.graph.precision.formats import has_template
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import Formats, narrowed
 from tunecli.schedules.cuda.render import render_cuda
-from tunecli.schedules.registry import space_for
+from tunecli.schedules.registry import has_template, space_for
 from tunecli.sizes import Symbol
 
 EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "4"))

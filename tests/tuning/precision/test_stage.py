@@ -12,8 +12,8 @@ import pytest
 import tunecli
 from tests.made_up_logs import tunecli as command
 from tests.simulation import SimulatedMachine, layers_model, lines_of
-from tunecli.graph.precision.formats import wants_short_weights
 from tunecli.targets.parse import parse_target
+from tunecli.targets.products import wants_short_weights
 from tunecli.tuning.precision import bench
 
 WIDTHS = (32, 64, 64, 16)

@@ -9,7 +9,9 @@ from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import Index, Load, Nest
+from tunecli.schedules.registry import has_template
 from tunecli.sizes import Size
+from tunecli.targets.target import Target
 
 _LEAST_RUN = 16
 """All parts are cut into runs of one length, and finding a shorter one costs more than a copy."""
@@ -23,7 +25,7 @@ class _Part:
     source: Slot
 
 
-def join_concatenations(program: Program) -> Program:
+def join_concatenations(program: Program, target: Target) -> Program:
     readers = Counter(name for step in program.steps for name in step.reads)
     steps: list[Step | None] = list(program.steps)
     writers: dict[Slot, int] = {}
@@ -36,7 +38,9 @@ def join_concatenations(program: Program) -> Program:
             concat = program.steps[writers[x]]
             assert isinstance(concat, KernelStep)
             if program.buffers[x.buffer].kind == "temporary" and readers[x.buffer] == 1:
-                steps[writers[x]], steps[at] = _joined(program, concat, step) or (concat, step)
+                joined = _joined(program, concat, step)
+                if joined and has_template(joined[1].task, target):
+                    steps[writers[x]], steps[at] = joined
     return replace(program, steps=tuple(filter(None, steps)))
 
 

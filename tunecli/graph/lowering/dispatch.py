@@ -27,7 +27,6 @@ _LARGEST_EXPRESSION = 96
 _LONGEST_CHAIN = 24
 """And here, since reading a lazy tensor recurses through each of its nodes."""
 _NAMED_VIEWS = 4
-_GPU_ALIGNMENT = 16
 _IDENTITY_OPSET = 21
 
 
@@ -36,7 +35,7 @@ def lower(graph: Graph, target: Target) -> Program:
     kinds = {name: graph.types[name] for name in graph.inputs}
     builder = ProgramBuilder(
         (Buffer(name, "input", kind.shape, kind.dtype) for name, kind in kinds.items()),
-        _GPU_ALIGNMENT if target.kind == "cuda" else 1,
+        target.operand_alignment,
     )
     lowering = _Lowering(graph, builder)
     lowering.buffers = {name: name for name in graph.inputs}

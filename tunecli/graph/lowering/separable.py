@@ -6,7 +6,9 @@ from dataclasses import replace
 from tunecli.graph.program import IfStep, KernelStep, LoopStep, Program, Step
 from tunecli.ops.conv import Conv
 from tunecli.ops.separable import Separable
+from tunecli.schedules.registry import has_template
 from tunecli.sizes import typical
+from tunecli.targets.target import Target
 
 # A smaller map stays in a core's cache anyway. These are the same for every machine, so that a
 # model has the same tasks wherever it is compiled.
@@ -15,9 +17,9 @@ _MOST_WEIGHT_BYTES = 128 << 10
 """Of a neighbour, since a joined kernel reads them again for every line."""
 
 
-def join_separable_convolutions(program: Program) -> Program:
+def join_separable_convolutions(program: Program, target: Target) -> Program:
     readers = Counter(name for step in program.steps for name in step.reads)
-    steps = _joined_steps(program, program.steps, readers)
+    steps = _joined_steps(program, program.steps, readers, target)
     used = {*program.inputs, *program.outputs.values()}
     used.update(name for step in steps for name in (*step.reads, *step.writes))
     buffers = {name: buffer for name, buffer in program.buffers.items() if name in used}
@@ -25,7 +27,7 @@ def join_separable_convolutions(program: Program) -> Program:
 
 
 def _joined_steps(
-    program: Program, given: tuple[Step, ...], readers: Counter[str]
+    program: Program, given: tuple[Step, ...], readers: Counter[str], target: Target
 ) -> tuple[Step, ...]:
     def feeds(first: KernelStep, second: KernelStep) -> bool:
         """Whether a large map goes from one convolution to the other, and nowhere else."""
@@ -45,13 +47,19 @@ def _joined_steps(
         step = waiting.pop()
         if isinstance(step, IfStep):
             then, otherwise = (
-                _joined_steps(program, one, readers) for one in (step.then, step.otherwise)
+                _joined_steps(program, branch, readers, target)
+                for branch in (step.then, step.otherwise)
             )
             step = replace(step, then=then, otherwise=otherwise)
         elif isinstance(step, LoopStep):
-            step = replace(step, body=_joined_steps(program, step.body, readers))
+            step = replace(step, body=_joined_steps(program, step.body, readers, target))
         depthwise = _conv(step)
-        if not isinstance(step, KernelStep) or depthwise is None or not depthwise.depthwise:
+        if (
+            not isinstance(step, KernelStep)
+            or depthwise is None
+            or not depthwise.depthwise
+            or not has_template(Separable(None, depthwise, None), target)
+        ):
             steps.append(step)
             continue
         members, expand, project = [step], None, None

@@ -10,8 +10,9 @@ from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.semantics.folding import permutation
 from tunecli.ops.blockwise import BlockWeight, BlockwiseMatmul
-from tunecli.targets.cpu.dots import dots_for
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.schedules.registry import has_template
+from tunecli.targets.products import rounding_pays
+from tunecli.targets.target import Target
 
 _CODES = {"int4": (4, 8), "uint4": (4, 0), "int8": (8, 128), "uint8": (8, 0)}
 """For each dtype of weights, its bits and what makes it unsigned."""
@@ -21,40 +22,32 @@ def make_blockwise_tasks(graph: Graph, target: Target) -> None:
     """Take in products with a dequantised weight, and fit all such tasks to the target."""
 
     def rule(editor: Editor, node: Node) -> str | None:
-        if not isinstance(target, CpuTarget):
-            return _in_float(editor, node)
         task = node.task
+        if isinstance(task, BlockwiseMatmul) and not has_template(task, target):
+            return _in_float(editor, node, task)
         if isinstance(task, BlockwiseMatmul) and task.rounds_input:
             # A model only allows the rounding, so it is done where it saves time.
             if rounding_pays(task.bits, target):
                 return None
             return editor.repeat(node, node.inputs, task=replace(task, rounds_input=False))
-        return _from_dequantised(editor, node)
+        return _from_dequantised(editor, node, target)
 
     rewrite(graph, rule)
 
 
-def rounding_pays(bits: int, target: CpuTarget) -> bool:
-    """Whether int8 activations multiply faster than float32 ones on the target."""
-    return dots_for("int8", target, short_weights=bits == 4)[0].rate > 1
-
-
-def _in_float(editor: Editor, node: Node) -> str | None:
-    task = node.task
-    if not isinstance(task, BlockwiseMatmul):
-        return None
+def _in_float(editor: Editor, node: Node, task: BlockwiseMatmul) -> str:
     named = zip(task.inputs[1:], node.inputs[1:], strict=True)
     weight = task.weight_of({one.name: editor.graph.constants[value] for one, value in named})
     inputs = node.inputs[0], editor.constant(weight.values("float32"), "float32")
     return editor.emit("MatMul", inputs, editor.graph.types[node.output])
 
 
-def _from_dequantised(editor: Editor, node: Node) -> str | None:
+def _from_dequantised(editor: Editor, node: Node, target: Target) -> str | None:
     if not node.is_a("MatMul") or editor.dtype(node.output) not in TASK_DTYPES:
         return None
     x, weight = node.inputs[0], _block_weight(editor, node.inputs[1])
     found = weight and weight.as_task(math.prod(editor.shape(x)[:-1]), rounds_input=False)
-    if not found:
+    if not found or not has_template(found[0], target):
         return None
     task, arrays = found
     inputs = editor.cast(x, "float32"), *(editor.constant(one, one.dtype.name) for one in arrays)

@@ -11,23 +11,27 @@ from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import remove_dead_code
 from tunecli.ops.attention import Attention, Cache
 from tunecli.ops.strided import dense_strides
+from tunecli.schedules.registry import has_template
 from tunecli.sizes import Symbolic
+from tunecli.targets.target import Target
 
 
-def fuse_caches(graph: Graph) -> None:
+def fuse_caches(graph: Graph, target: Target) -> None:
     producers = {name: node for node in graph.nodes for name in node.outputs}
     readers = Counter(name for node in graph.nodes for name in node.reads)
     matcher, absorbed = _Matcher(graph, producers), set[Node]()
     for at, node in enumerate(graph.nodes):
         task = node.task
-        if not isinstance(task, Attention) or task.dtype != "float32":
+        if not isinstance(task, Attention):
             continue
         k, v = (matcher.appending(name) for name in node.inputs[1:3])
         if k and v and readers[k.output] == readers[v.output] == 1:
             past = graph.shape(k.inputs[0])[2]
             if isinstance(past, Symbolic) and past == graph.shape(v.inputs[0])[2]:
-                graph.nodes[at] = _cached(matcher, node, task, k, v)
-                absorbed |= {k, v}
+                cached = _cached(matcher, node, task, k, v)
+                if cached.task and has_template(cached.task, target):
+                    graph.nodes[at] = cached
+                    absorbed |= {k, v}
     graph.nodes = [node for node in graph.nodes if node not in absorbed]
     remove_dead_code(graph)
 

@@ -9,13 +9,14 @@ from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.epilogue_site import operands_by_name
-from tunecli.graph.precision.formats import has_template, wants_short_weights
 from tunecli.graph.precision.spelling import dynamic_quantisers, scale_and_zero
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Activation
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import SHORT_WEIGHT, Formats, NarrowConv, NarrowMatmul, narrowed
 from tunecli.ops.task import Array
+from tunecli.schedules.registry import has_template
+from tunecli.targets.products import wants_short_weights
 from tunecli.targets.target import Target
 
 Integer = NarrowConv | NarrowMatmul

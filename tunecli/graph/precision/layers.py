@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.graph.precision.calibration import Calibration, Observer, Probe, Statistics
-from tunecli.graph.precision.formats import has_template, narrow_task
+from tunecli.graph.precision.formats import narrow_task
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
 from tunecli.graph.precision.storage import keep_narrow
 from tunecli.graph.precision.weights import blockwise_constants, narrow_constants
@@ -22,6 +22,7 @@ from tunecli.ops.formats import LAYER_FORMATS
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
+from tunecli.schedules.registry import has_template
 from tunecli.targets.target import Target
 
 _UNCALIBRATED: Calibration = MappingProxyType({})

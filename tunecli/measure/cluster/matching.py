@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from tunecli.records.target_keys import chip_key, target_key
 from tunecli.targets.codec import decode_target
 from tunecli.targets.parse import target_text
-from tunecli.targets.target import CpuTarget, Target
+from tunecli.targets.target import Target
 
 Survey: TypeAlias = Mapping[str, Any]
 """As `Bench.survey` gives it."""
@@ -68,10 +68,10 @@ def allot(survey: Survey, target: Target, timed: bool, taken: Collection[Resourc
     host = survey["host"]
     if not timed:
         return Share()
-    if isinstance(target, CpuTarget):
+    if target.host_threads:
         cores = survey["cores"]
         chosen = sorted(cores, key=lambda core: ((host, core) in taken, cores[core]))
-        cpus = {core: cores[core] for core in chosen[: target.threads]}
+        cpus = {core: cores[core] for core in chosen[: target.host_threads]}
         return Share(frozenset((host, core) for core in cpus), cpus=tuple(cpus.values()))
     gpus = {name: at for name, at in survey["gpus"].items() if (host, name) not in taken}
     gpus = gpus or survey["gpus"]
@@ -80,8 +80,8 @@ def allot(survey: Survey, target: Target, timed: bool, taken: Collection[Resourc
 
 def _shortage(survey: Survey, target: Target, timed: bool) -> str | None:
     cores = survey["machine"]["cpu"]["usable_cores"]
-    if timed and isinstance(target, CpuTarget) and cores < target.threads:
-        return f"it can use only {cores} of the {target.threads} cores needed (see --threads)"
+    if timed and cores < target.host_threads:
+        return f"it can use only {cores} of the {target.host_threads} cores needed (see --threads)"
     return None
 
 

@@ -40,6 +40,7 @@ class NarrowGemm(TensorGemm):
         return (
             isinstance(task, NarrowMatmul | NarrowConv)
             and not (isinstance(task, Conv) and task.depthwise)
+            and task.formats.mixed == 1
             and mma_for(narrow_input.dtype(task), task.formats.weight, target.capability)
             is not None
         )

@@ -16,13 +16,13 @@ from tunecli.compiler.compile import compile_program
 from tunecli.compiler.kernels import KernelCache
 from tunecli.errors import InputError, TunecliError
 from tunecli.graph.precision.calibration import Calibration
-from tunecli.graph.precision.formats import paying_formats
 from tunecli.graph.precision.layers import Layers
 from tunecli.graph.program import Buffer, IfStep, KernelStep, Program, Slot
 from tunecli.measure.timing import time_in_turn
 from tunecli.ops.task import Task
 from tunecli.records.precision import Formats, LayerList
 from tunecli.runtime.model import Model
+from tunecli.targets.products import paying_formats
 from tunecli.targets.target import Target
 from tunecli.tuning.precision.choice import calibrate, decode_calibration
 from tunecli.tuning.precision.error import output_gaps
