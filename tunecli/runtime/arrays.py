@@ -11,6 +11,7 @@ import numpy as np
 from tunecli.artifact.assembler import Assembler, Operand, Value
 from tunecli.artifact.bytecode import Require
 from tunecli.artifact.plan import ALIGNMENT, HostBuffer
+from tunecli.errors import TargetError
 from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.targets.cpu.interpreter_code import Op, Register
 
@@ -23,6 +24,35 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 
 _KEPT_BLOCKS = 2
 """A caller in a loop holds one output while the next is made. The largest is kept as well."""
+
+
+def _check_offsets() -> None:
+    """Generated code would read a changed layout as garbage, and could end the process."""
+
+    def word(address: int) -> int:
+        return ctypes.c_int64.from_address(address).value
+
+    array = np.zeros((3, 5), np.float32)
+    strided, holder, start = array[:, ::2], (array,), id(array)
+    if not (
+        sys.implementation.name == "cpython"
+        and np.ndarray.__basicsize__ >= _FLAGS + 8
+        and word(id(holder) + _ITEMS) == start
+        and word(start + _TYPE) == id(np.ndarray)
+        and word(start + _DATA) == array.ctypes.data
+        and word(start + _RANK) & 0xFFFFFFFF == array.ndim
+        and word(start + _DTYPE) == id(array.dtype)
+        and word(start + _FLAGS) & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
+        and word(id(strided) + _FLAGS) & _CONTIGUOUS_AND_ALIGNED != _CONTIGUOUS_AND_ALIGNED
+        and word(word(start + _AXES) + 8) == array.shape[1]
+    ):
+        raise TargetError(
+            f"NumPy {np.__version__} on {sys.implementation.name} {sys.version.split()[0]} lays "
+            "out arrays in a way that this tunecli does not know; upgrade tunecli, or use NumPy 2"
+        )
+
+
+_check_offsets()
 
 
 def address_of(array: Array) -> int:
