@@ -15,6 +15,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tunecli.errors import memory_for
 from tunecli.targets.forks import no_fork
 
 if TYPE_CHECKING:
@@ -174,6 +175,7 @@ def describe(log: StrPath | None = None, *, diff: bool = False) -> dict[str, Any
     return describe_machine(log, diff=diff)
 
 
+@memory_for("compile the model")
 def compile(
     workload: StrPath,
     *,
@@ -203,6 +205,7 @@ def compile(
     from tunecli.targets.parse import parse_targets
     from tunecli.tuning.precision.choice import Request
     from tunecli.workloads.fallbacks import fallback_warning
+    from tunecli.workloads.files_read import files_read
     from tunecli.workloads.resolve import load_program, workload_text
 
     texts = [target] if isinstance(target, str) else list(target)
@@ -226,7 +229,9 @@ def compile(
             logging.getLogger(__name__).warning(warning)
         if strict:
             require_tuned(models[-1])
-    return models[0] if len(models) == 1 else Model.combined(models)
+    model = models[0] if len(models) == 1 else Model.combined(models)
+    model.sources = tuple(files_read(source, *logs, *_paths(plugins), samples, folder))
+    return model
 
 
 def load(path: StrPath, *, threads: int | None = None) -> Model:

@@ -86,10 +86,17 @@ def remove_abandoned_drafts(folder: Path) -> None:
                 draft.unlink()
 
 
+def require_unread(path: Path, sources: Iterable[Path]) -> None:
+    """Refuse to replace one of the sources, under whatever name, link or letter case."""
+    if os.path.isfile(path) and any(
+        os.path.isfile(source) and path.samefile(source) for source in sources
+    ):
+        raise UsageError(f"cannot write {path}: it is also read by this command; name another file")
+
+
 def require_writable(path: Path, sources: Iterable[Path] = ()) -> None:
     """Fail before the work where `replacing` would, or where it would destroy a source."""
-    if os.path.realpath(path) in map(os.path.realpath, sources) and path.is_file():
-        raise UsageError(f"cannot write {path}: it is also read by this command; name another file")
+    require_unread(path, sources)
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder; name a file")
     if path.exists() and not path.is_file():

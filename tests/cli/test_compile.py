@@ -12,6 +12,8 @@ from tests import models
 from tests.models import assert_close, expected_outputs, inputs_of
 from tunecli.cli.main import main
 
+EXTERNAL = {"save_as_external_data": True, "location": "model.weights", "size_threshold": 0}
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -114,3 +116,37 @@ def test_repeated_targets_go_into_one_file():
     result = invoke(f"compile dense.onnx -o a.tcm --target llvm --target '{other}'")
     assert "Also for: llvm" in result.stdout
     assert len(tunecli.load("a.tcm").targets) == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile model.onnx -o model.weights",
+        "compile model.onnx -o link",
+        "compile model.onnx --format c -o model",
+        "compile model.onnx --samples inputs -o inputs/0.npz",
+        "tune model.onnx --trials 0 --overwrite -o model.weights",
+        "tune model.onnx --trials 0 --samples inputs --overwrite -o inputs/0.npz",
+        "run dense.tcm --compare model.onnx --outputs model.weights",
+    ],
+)
+def test_no_command_writes_over_a_file_that_it_reads(line, folder):
+    def contents():
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    onnx.save(models.dense(), "model.onnx", **EXTERNAL)
+    (folder / "link").symlink_to("model.weights")
+    (folder / "inputs").mkdir()
+    np.savez("inputs/0.npz", **inputs_of(models.compiled(models.dense)))
+    models.compiled(models.dense).save("dense.tcm")
+    before, result = contents(), invoke(line)
+    assert result.exit_code == 2 and "also read by this command" in result.stderr
+    assert contents() == before
+
+
+def test_a_model_is_not_saved_over_its_own_weights(folder):
+    onnx.save(models.dense(), "model.onnx", **EXTERNAL)
+    model = tunecli.compile("model.onnx")
+    for write, name in ((model.save, "model.weights"), (model.export_c, "model")):
+        with pytest.raises(tunecli.TunecliError, match="also read"):
+            write(name)

@@ -292,7 +292,7 @@ def test_a_log_is_never_replaced_unasked_and_an_input_never_at_all(tune, model):
     with pytest.raises(LogError, match=r"tunecli resume run\.jsonl"):
         tune(MATMUL, output="run.jsonl", trials=3)
     assert tune(MATMUL, output="run.jsonl", trials=3, overwrite=True).counts.total == 3
-    with pytest.raises(UsageError, match="would replace"):
+    with pytest.raises(UsageError, match="also read"):
         tune(model, output=model, overwrite=True)
     with pytest.raises(LogError, match="does not exist"):
         tune(MATMUL, output="nowhere/run.jsonl")

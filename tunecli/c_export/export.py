@@ -36,7 +36,14 @@ _TAKEN_PREFIXES = (
 _LINK_TIMEOUT_S = 120
 
 
-def export_stem(name: str) -> Path:
+def export_files(name: str) -> tuple[Path, Path, Path, Path]:
+    """The weights, the object, the header and the shared library."""
+    stem = _stem(name)
+    library = Path(name) if name.endswith(".so") else stem.with_name(f"lib{stem.name}.so")
+    return Path(f"{stem}.weights"), Path(f"{stem}.o"), Path(f"{stem}.h"), library
+
+
+def _stem(name: str) -> Path:
     """What the exported files are named after. In a folder, new or not, that is `model`."""
     path = Path(name)
     if path.is_dir() or name.endswith("/"):
@@ -47,8 +54,8 @@ def export_stem(name: str) -> Path:
 def export_c(artifact: Artifact, name: str) -> list[Path]:
     """The files that were written."""
     target, plan = _exportable_target(artifact), artifact.plan
-    stem = export_stem(name)
-    prefix = identifier(stem.name)
+    weights_path, object_path, header_path, library_path = export_files(name)
+    prefix = identifier(_stem(name).name)
     if not prefix[:1].isalpha() or prefix in _TAKEN_PREFIXES:
         prefix = f"model_{prefix}".rstrip("_")
     # The pool and the kernels take the prefix too, so that one program can link several models.
@@ -64,11 +71,10 @@ def export_c(artifact: Artifact, name: str) -> list[Path]:
     )
     code = compile_object(target, *renamed)
     files: dict[Path, bytes | memoryview] = {
-        Path(f"{stem}.weights"): artifact.weights.data,
-        Path(f"{stem}.o"): code,
-        Path(f"{stem}.h"): header_text(plan, target, prefix).encode(),
+        weights_path: artifact.weights.data,
+        object_path: code,
+        header_path: header_text(plan, target, prefix).encode(),
     }
-    library_path = Path(name) if name.endswith(".so") else stem.with_name(f"lib{stem.name}.so")
     if library := _link(code, target):
         files[library_path] = library
     elif library_path.is_file():

@@ -110,13 +110,14 @@ def command(
     default kernel, and an axis without a size stays open.
     """
     from tunecli import api
-    from tunecli.c_export.export import export_stem
+    from tunecli.c_export.export import export_files
     from tunecli.cli.output import note, print_json
     from tunecli.files import require_writable
     from tunecli.graph.loading.inputs.flags import parse_dims
+    from tunecli.workloads.files_read import files_read
 
-    first_file = Path(f"{export_stem(output)}.h") if output_format == "c" else Path(output)
-    require_writable(first_file, sources=(Path(workload), *records, *plugins))
+    for path in export_files(output) if output_format == "c" else [Path(output)]:
+        require_writable(path, files_read(workload, *records, *plugins, samples))
     if output_format == "c":
         kinds = [text.strip().lower() for text in targets]
         if any(kind.startswith("cuda") for kind in kinds):

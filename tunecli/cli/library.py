@@ -120,14 +120,18 @@ def export(
     """
     from tunecli.cli.output import note
     from tunecli.configs.library_maintenance import export_entries, exported_text
+    from tunecli.files import require_unread
+    from tunecli.records.library import library_files
     from tunecli.reports.units import counted
 
     if destination and output:
         raise UsageError("both DESTINATION and -o are given; keep one")
-    entries, place = _select(_open(folder), target, task), destination or output
+    library = _open(folder)
+    entries, place = _select(library, target, task), destination or output
     if place is None or str(place) == "-":
         click.echo(exported_text(entries), nl=False)
     else:
+        require_unread(place, library_files(library.folder))
         export_entries(entries, place)
         note(f"Exported {counted(len(entries), 'config')} to {place}")
 

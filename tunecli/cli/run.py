@@ -107,7 +107,9 @@ def command(
     if dims and inputs is not None:
         raise UsageError("--inputs has its own sizes; give either it or --dim")
     if outputs is not None:
-        require_writable(outputs, sources=filter(None, (file, inputs, compare)))
+        from tunecli.workloads.files_read import files_read
+
+        require_writable(outputs, files_read(compare, file, inputs))
     with load(file) as model:
         plan = model.artifact.plan
         if inputs is None:

@@ -74,6 +74,10 @@ def is_library_file(path: Path) -> bool:
     return any(line.entry or (line.newer and b'"type"' not in line.text) for line in first)
 
 
+def library_files(folder: Path) -> Iterator[Path]:
+    return filter(is_library_file, folder.glob("*.jsonl"))
+
+
 def _parse(text: bytes) -> Line:
     try:
         if msgspec.json.decode(text.decode(), type=_Versioned).format_version > LIBRARY_VERSION:

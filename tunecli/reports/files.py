@@ -44,7 +44,7 @@ def check_outputs(
         if path.suffix.lower() == ".jsonl" and path.exists():
             raise UsageError(f"{flag} {path} would replace a log; name the file to write after it")
         taken[os.path.realpath(path)] = f"the file of {flag}"
-        require_writable(path)
+        require_writable(path, map(Path, logs))
     if emit is not None:
         require_writable(emit / "kernel.s")
 

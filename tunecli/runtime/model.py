@@ -15,6 +15,7 @@ from tunecli.artifact.cache import Cache
 from tunecli.artifact.plan import OPAQUE, Artifact, TaskChoice
 from tunecli.artifact.tcm import ModelFile, is_worth_mapping, write_artifacts
 from tunecli.errors import InputError, ModelError, UsageError, memory_for
+from tunecli.files import require_unread
 from tunecli.runtime.cpu import CpuExecutor
 from tunecli.runtime.executor import Executor
 from tunecli.runtime.fallback import FallbackRunner
@@ -61,6 +62,8 @@ class Model:
         variants: Variants | None = None,
     ) -> None:
         self.artifact = artifact
+        self.sources: Sequence[Path] = ()
+        """The files that it was compiled from, which saving it must not replace."""
         self._plan = artifact.plan
         self._variants = variants or Variants((artifact.target,), lambda: [artifact])
         self._positions = {name: at for at, name in enumerate(self._plan.outputs)}
@@ -157,14 +160,17 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.tcm` file. An older file at the path is replaced only by a whole new one."""
+        require_unread(Path(path), self.sources)
         write_artifacts(self.artifacts(), Path(path))
 
     def export_c(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write a header, an object file, the weights and, given a linker, a shared library."""
-        from tunecli.c_export.export import export_c
+        from tunecli.c_export.export import export_c, export_files
 
         if len(self.targets) > 1:
             raise UsageError("a C export is for one target; make one for each, or use a .tcm file")
+        for file in export_files(os.fspath(path)):
+            require_unread(file, self.sources)
         return export_c(self.artifact, os.fspath(path))
 
     def open(self) -> "Model":

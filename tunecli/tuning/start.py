@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tunecli.configs.file_hash import file_hash
-from tunecli.errors import UsageError
+from tunecli.files import require_unread
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
 from tunecli.records.precision import PrecisionState
@@ -29,6 +29,7 @@ from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.task_list import list_tasks
 from tunecli.tuning.workload import ProgramLoader
+from tunecli.workloads.files_read import files_read
 from tunecli.workloads.operator_spec import is_spec
 
 _PEAK_WORTH_S = 10.0
@@ -88,9 +89,8 @@ def default_log(workload: str) -> Path:
 
 
 def _check_output(options: Options, output: Path, overwrite: bool) -> None:
-    for source in (options.workload, *options.plugins, *options.records):
-        if os.path.exists(output) and os.path.exists(source) and output.samefile(source):
-            raise UsageError(f"-o {output} would replace a file that this run reads; name another")
+    others = (*options.plugins, *options.records, options.samples, options.library)
+    require_unread(output, files_read(options.workload, *others))
     check_new_log(output, overwrite)
 
 
