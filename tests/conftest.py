@@ -1,6 +1,9 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile(
     "seeded",
     derandomize=True,

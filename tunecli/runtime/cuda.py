@@ -20,6 +20,7 @@ from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, Launches
 from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.cuda_calls import WEIGHTS, Layout, SizedCalls
 from tunecli.runtime.cuda_memory import GpuMemory
+from tunecli.runtime.termination import check_termination
 from tunecli.sizes import Symbol, substitute, symbols_in
 from tunecli.targets.cuda.devices import gpu_that_runs
 from tunecli.targets.cuda.dlpack import DeviceArray
@@ -233,6 +234,7 @@ class _StageRun:
             case Loop(counter, trips, flag, body):
                 count, sizes[counter.name] = substitute(trips, sizes), 0
                 while sizes[counter.name] < count and (flag is None or self._read(flag, "bool")):
+                    check_termination()
                     self._walk(body)
                     sizes[counter.name] += 1
 

@@ -8,6 +8,7 @@ import numpy as np
 from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer
 from tunecli.errors import InputError, UnsupportedError
 from tunecli.ops.task import numpy_type
+from tunecli.runtime.termination import check_termination
 
 
 class FallbackRunner:
@@ -28,6 +29,7 @@ class FallbackRunner:
             with np.errstate(all="ignore"):
                 results = self._engine.run([arrays[name] for name in step.inputs])
         except Exception as error:
+            check_termination()
             raise InputError(
                 f"{self._node} failed in {self._engine.name} "
                 f"({type(error).__name__}: {error}); check the model's inputs"

@@ -2,8 +2,11 @@
 
 import importlib
 import logging
+import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,6 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, defs, helper
 
 from tunecli.errors import UnsupportedError
 from tunecli.runtime.reference_operators import is_trusted
+from tunecli.runtime.termination import POLL_S, check_termination
 from tunecli.targets.forks import no_fork
 
 INSTALL = "pip install 'tunecli[onnxruntime]'"
@@ -31,9 +35,22 @@ class Engine:
     name: str
     session: Any
     inputs: Sequence[str]
+    has_loop: bool = False
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        return self.session.run(None, dict(zip(self.inputs, arrays, strict=True)))
+        feed = dict(zip(self.inputs, arrays, strict=True))
+        if not self.has_loop:
+            return self.session.run(None, feed)
+        # It may never end, so this thread stays free for Ctrl-C and for `RunOptions.terminate`.
+        options = onnx_runtime().RunOptions()
+        with ThreadPoolExecutor(1) as runner:
+            try:
+                result = runner.submit(self.session.run, None, feed, options)
+                while not wait([result], POLL_S).done:
+                    check_termination()
+                return result.result()
+            finally:
+                options.terminate = True
 
 
 @cache
@@ -42,6 +59,9 @@ def onnx_runtime() -> Any:
     with no_fork:
         is_swapped = sys.modules.get("onnxruntime") is sys.modules["tunecli"]
         swapped = _take_out_modules() if is_swapped else {}
+        if "onnxruntime" not in sys.modules:
+            # It would report the user's models to its makers, though only tunecli asked for it.
+            os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
             return importlib.import_module("onnxruntime")
         except ImportError:
@@ -81,7 +101,8 @@ def open_engine(serialised: bytes, *, for_reference: bool = False) -> Engine:
     model = ModelProto.FromString(serialised)
     inputs = [value.name for value in model.graph.input]
     try:
-        return Engine(ONNX_RUNTIME, onnx_runtime_session(model), inputs)
+        has_loop = any(node.op_type == "Loop" for node in every_node(model.graph))
+        return Engine(ONNX_RUNTIME, onnx_runtime_session(model), inputs, has_loop)
     except UnsupportedError as refusal:
         if not is_trusted(model):
             if not for_reference:
@@ -113,15 +134,13 @@ def onnx_runtime_session(model: ModelProto) -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # A pool of its own would compete with the model's, and would not survive a fork.
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
-    reason = "" if _has_numpy_types(model.graph) else "NumPy lacks one of its types"
-    for version in () if reason else _older_forms(model):
+    reason = "NumPy lacks one of its types"
+    if _has_numpy_types(model.graph):
+        serialised = _in_known_opset(model).SerializeToString()
         try:
-            return onnxruntime.InferenceSession(
-                version.SerializeToString(), options, providers=["CPUExecutionProvider"]
-            )
-        except Exception as error:
-            # Its exceptions share no class. The first says most: a later opset may be unknown.
-            reason = reason or str(error).rpartition(" : ")[2].partition("\n")[0][:200].rstrip(". ")
+            return onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
+        except Exception as error:  # Its exceptions share no class.
+            reason = str(error).rpartition(" : ")[2].partition("\n")[0][:200].rstrip(". ")
     raise UnsupportedError(
         f"{subject} is not supported: it has no generated code, and ONNX Runtime cannot run it "
         f"({reason}). Export the model with standard ONNX operators and common types."
@@ -135,22 +154,39 @@ def _has_numpy_types(graph: GraphProto) -> bool:
     )
 
 
-def _older_forms(model: ModelProto) -> Iterator[ModelProto]:
-    """The model in each opset that can say it, oldest first: ONNX Runtime lags behind ONNX."""
-    own = next(entry.version for entry in model.opset_import if not entry.domain)
-    is_simple = len(list(every_node(model.graph))) == len(model.graph.node)
-    for opset in range(min(own, _SETTLED_OPSET) if is_simple else own, own + 1):
-        older = ModelProto()
-        older.CopyFrom(model)
-        older.ir_version = _IR_VERSION
-        next(entry for entry in older.opset_import if not entry.domain).version = opset
-        node = older.graph.node[-1]
-        if not node.domain and defs.has(node.op_type, opset):
-            known = defs.get_schema(node.op_type, opset).attributes
-            newest = defs.get_schema(node.op_type, own).attributes
-            for attribute in [one for one in node.attribute if one.name not in known]:
-                default = newest[attribute.name].default_value
-                value = helper.get_attribute_value(attribute)
-                if default.type and helper.get_attribute_value(default) == value:
-                    node.attribute.remove(attribute)
-        yield older
+@cache
+def _implemented_opsets() -> dict[str, list[int]]:
+    """By standard operator, the opsets of the versions that ONNX Runtime has a CPU kernel for."""
+    opsets = defaultdict(list)
+    for kernel in onnx_runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def():
+        if not kernel.domain and kernel.provider == "CPUExecutionProvider":
+            opsets[kernel.op_name].append(kernel.version_range[0])
+    return dict(opsets)
+
+
+def _in_known_opset(model: ModelProto) -> ModelProto:
+    """The model in the newest opset that ONNX Runtime implements for it, as that lags ONNX."""
+    older = ModelProto()
+    older.CopyFrom(model)
+    older.ir_version = _IR_VERSION
+    entry, node = (
+        next(entry for entry in older.opset_import if not entry.domain),
+        older.graph.node[-1],
+    )
+    own = entry.version
+    if own <= _SETTLED_OPSET or len(list(every_node(model.graph))) > len(model.graph.node):
+        return older
+    implemented = [] if node.domain else _implemented_opsets().get(node.op_type, [])
+    opset = max([_SETTLED_OPSET, *(opset for opset in implemented if opset <= own)])
+    if node.domain:
+        entry.version = opset
+    elif defs.has(node.op_type, opset):
+        entry.version = opset
+        known = defs.get_schema(node.op_type, opset).attributes
+        newest = defs.get_schema(node.op_type, own).attributes
+        for attribute in [added for added in node.attribute if added.name not in known]:
+            default = newest[attribute.name].default_value
+            value = helper.get_attribute_value(attribute)
+            if default.type and helper.get_attribute_value(default) == value:
+                node.attribute.remove(attribute)
+    return older

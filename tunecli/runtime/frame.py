@@ -15,7 +15,8 @@ from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.arrays import OutputMemory, address_of, aligned_empty
 from tunecli.runtime.inputs import too_large
 from tunecli.runtime.outputs import checked_output, filled_output
-from tunecli.targets.cpu.interpreter_code import NO_MEMORY, Register
+from tunecli.runtime.termination import POLL_S, check_termination
+from tunecli.targets.cpu.interpreter_code import NO_MEMORY, PAUSED, Register
 from tunecli.targets.cpu.pool import Pool
 
 _POOL, _ARGUMENT = int(Register.POOL), int(Register.ARGUMENT)
@@ -51,6 +52,7 @@ class Frame:
             (Register.KERNELS, loaded.kernels),
         ):
             self._registers[register] = array.ctypes.data
+        self._registers[Register.SLICE] = round(POLL_S * 1e9)
         self._interpret = ctypes.CFUNCTYPE(*_SIGNATURE)(loaded.interpreter)
         self._interpret_holding_gil = ctypes.PYFUNCTYPE(*_SIGNATURE)(loaded.interpreter)
 
@@ -87,7 +89,7 @@ class Frame:
             outputs.append(array)
         registers[_POOL] = pool.address()
         if status := self._interpret(self._address, bytecode.stages[0]):
-            raise self._error(status)
+            self._finish(status)
         for position, own in self._late:
             outputs.insert(position, self._result(own))
         if given and self._late:
@@ -111,7 +113,7 @@ class Frame:
         self._set_room(sum(used[name].nbytes for name in steps.writes if name in used))
         registers[_POOL] = pool.address()
         if status := self._interpret(self._address, bytecode.stages[stage]):
-            raise self._error(status)
+            self._finish(status)
         sizes.update((one.name, registers[bytecode.symbols[one.name]]) for one in steps.sets)
         buffers.update((name, self._result(name)) for name in steps.results)
 
@@ -131,6 +133,14 @@ class Frame:
         """For `run`."""
         memory = self._memory_of(buffer)
         return memory.array(shape, math.prod(shape) * memory.dtype.itemsize)[0]
+
+    def _finish(self, status: int) -> None:
+        """Go on with a run that has paused, or raise what ended it."""
+        while status == PAUSED:
+            check_termination()
+            status = self._interpret(self._address, self._registers[Register.RESUME])
+        if status:
+            raise self._error(status)
 
     def _memory_of(self, buffer: str) -> OutputMemory:
         if buffer not in self._memory:

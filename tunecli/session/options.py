@@ -77,7 +77,7 @@ class SessionOptions:
 @dataclass(slots=True, eq=False)
 class RunOptions:
     terminate: bool = False
-    """Refuses the calls that start while it is set. One that has started runs to its end."""
+    """Refuses the calls that start while it is set, and ends those that are in a `Loop`."""
     only_execute_path_to_fetches: bool = False
     log_severity_level: int = -1
     log_verbosity_level: int = 0

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tunecli.errors import DeviceError, InputError, TunecliError, UnsupportedError, UsageError
+from tunecli.errors import DeviceError, InputError, UnsupportedError, UsageError
 from tunecli.runtime.inputs import TensorInfo
 from tunecli.runtime.model import Model
+from tunecli.runtime.termination import terminable
 from tunecli.session.options import RunOptions, SessionOptions
 from tunecli.session.providers import CPU, CUDA, Providers, chosen_targets
 from tunecli.session.source import SessionSource
@@ -88,7 +89,9 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        _require_going(run_options)
+        if run_options is not None:
+            with terminable(lambda: run_options.terminate):
+                return InferenceSession.run(self, output_names, input_feed)
         if not isinstance(input_feed, Mapping):
             return self.model.run(output_names, input_feed)  # It says what is wrong.
         return self._run(output_names, unwrapped(input_feed))
@@ -130,8 +133,8 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        _require_going(run_options)
-        iobinding.fill(self._run)
+        with terminable(lambda: run_options is not None and run_options.terminate):
+            iobinding.fill(self._run)
 
     def get_inputs(self) -> list[NodeArg]:
         return [self._described(one, not self._compiled) for one in self.model.get_inputs()]
@@ -227,11 +230,6 @@ class InferenceSession:
             shape = [one if isinstance(one, int) or one in names else None for one in tensor.shape]
         kind = self.model.description.get("types", {}).get(tensor.name, tensor.type)
         return NodeArg(tensor.name, kind, shape)
-
-
-def _require_going(options: RunOptions | None) -> None:
-    if options is not None and options.terminate:
-        raise TunecliError("the run was refused, as its RunOptions have terminate set")
 
 
 @cache

@@ -1,6 +1,6 @@
 """The interpreter that walks a model's plan between its kernels, written in the kernel IR.
 
-    int64 tunecli_interpret(int64 *registers, int64 entry)    0, NO_MEMORY, or a failed check
+    int64 tunecli_interpret(int64 *registers, int64 entry)    0, NO_MEMORY, PAUSED or a check
     void  tunecli_release(int64 *arenas, int64 count)
 
 An instruction is four int32: an opcode, a target, and the numbers of two registers. The pool's
@@ -18,12 +18,14 @@ from tunecli.ir.module import Module
 from tunecli.ir.types import INDEX, INT32, Type
 from tunecli.ir.values import Pointer, Value
 from tunecli.targets.cpu.compile import compile_object
-from tunecli.targets.cpu.pool_code import RUN, pool_module
+from tunecli.targets.cpu.pool_code import RUN, nanoseconds, pool_module
 from tunecli.targets.target import CpuTarget
 
 INTERPRET, RELEASE = "tunecli_interpret", "tunecli_release"
 NO_MEMORY = -1
 """An arena cannot be had, or a size overflows."""
+PAUSED = -3
+"""A loop has used up its time slice. Entering at RESUME goes on with the run."""
 
 _RUNNING = -2
 _PAGE, _HUGE_PAGE = 4096, 2 << 20
@@ -48,6 +50,9 @@ class Register(IntEnum):
     """Both zero, or the addresses of each call's nanoseconds and runs, which are added to."""
     ARGUMENT = 9
     """For an entry's own use."""
+    SLICE = 10
+    """The nanoseconds after which a loop pauses the run, or zero for never."""
+    RESUME = 11
 
 
 class Op(IntEnum):
@@ -131,6 +136,8 @@ class _Interpreter:
         self._registers = Pointer(k, "int64", "%registers")
         self._status: Variable = k.variable(_RUNNING)
         self._next: Variable = k.variable(Value(k, INDEX, "%start"))
+        self._first_trip: Variable = k.variable(0)
+        """When a loop first jumped back in this call."""
 
     def run(self) -> Value:
         k = self._k
@@ -180,6 +187,8 @@ class _Interpreter:
             case Op.JUMP_IF_LESS:
                 with k.when(left < right):
                     self._next.set(self._next.get() + target)
+                    with k.when(target < 0):
+                        self._pause_if_due()
             case Op.REQUIRE_AT_MOST | Op.REQUIRE_EQUAL:
                 with k.when(left > right if op == Op.REQUIRE_AT_MOST else left.ne(right)):
                     self._status.set(target)
@@ -194,6 +203,16 @@ class _Interpreter:
                     k.store(runs + call, k.load(runs + call) + 1)
             case _:
                 self._status.set(0)
+
+    def _pause_if_due(self) -> None:
+        k = self._k
+        time_slice = k.load(self._registers + int(Register.SLICE))
+        with k.when(time_slice > 0):
+            now, first = nanoseconds(k, self._target), self._first_trip
+            first.set(k.select(first.get().eq(0), now, first.get()))
+            with k.when(now - first.get() > time_slice):
+                k.store(self._registers + int(Register.RESUME), self._next.get())
+                self._status.set(PAUSED)
 
     def _checked(self, operation: str, left: Value, right: Value) -> Value:
         k, name = self._k, f"llvm.{operation}.with.overflow.i64"

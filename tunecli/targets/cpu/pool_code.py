@@ -33,6 +33,7 @@ _THREADS, _ARRIVED, _MUTEX, _CONDITION, _MEMBERS = (line * _LINE for line in ran
 _POOL, _BARRIERS, _VISITED, _HANDLE = range(MEMBER_THREAD + 1, MEMBER_THREAD + 5)
 _TAKEN, _MEMBER_WORDS = _LINE, 2 * _LINE
 
+_LINUX_MONOTONIC, _MACOS_UPTIME_RAW = 1, 8
 _IDLE_SPIN_NS = 500_000
 _SPINS_BEFORE_YIELD = 256
 _RANGES_VISITED = 8
@@ -42,13 +43,21 @@ def pool_bytes(threads: int) -> int:
     return 8 * (_MEMBERS + threads * _MEMBER_WORDS)
 
 
+def nanoseconds(k: Builder, target: CpuTarget) -> Value:
+    """A monotonic clock. On macOS, CLOCK_MONOTONIC counts only whole microseconds."""
+    clock = _MACOS_UPTIME_RAW if "apple" in target.triple else _LINUX_MONOTONIC
+    time = k.local("int64", 2)
+    k.call("clock_gettime", INT32, k.constant(clock, INT32), time)
+    return k.load(time) * 1_000_000_000 + k.load(time + 1)
+
+
 class _Code(Builder):
     """A builder with atomics, the clock, and the instructions that differ between chips."""
 
     def __init__(self, target: CpuTarget) -> None:
         super().__init__()
         self._arm = target.architecture == "aarch64"
-        self._monotonic_clock = 6 if "apple" in target.triple else 1
+        self._target = target
 
     def words(self, name: str) -> Pointer:
         return Pointer(self, "int64", name)
@@ -65,9 +74,7 @@ class _Code(Builder):
         return self.emit(INDEX, f"atomicrmw add {word.typed}, {added.typed} seq_cst")
 
     def now(self) -> Value:
-        time = self.local("int64", 2)
-        self.call("clock_gettime", INT32, self.constant(self._monotonic_clock, INT32), time)
-        return self.load(time) * 1_000_000_000 + self.load(time + 1)
+        return nanoseconds(self, self._target)
 
     @contextmanager
     def spin(self) -> Iterator[Exit]:
