@@ -90,7 +90,7 @@ def tune(
         tuner=tuner,
         tasks=_tasks_text(tasks),
         input_shapes=_shapes_text(input_shapes),
-        dims=_sizes(name, given.samples, dims),
+        dims=_sizes(name, given.samples, dims, _shapes_text(input_shapes)),
         build_timeout_s=_seconds(build_timeout),
         run_timeout_s=_seconds(run_timeout),
         measure=measure,
@@ -106,7 +106,7 @@ def tune(
     )
     path = None if output is None else Path(output)
     log = start_run(
-        options,
+        _with_traffic(options, given.samples),
         _loader(options),
         path,
         given,
@@ -218,7 +218,8 @@ def compile(
     for one in targets:
         knowledge = Knowledge(one, logs, None if folder is None else Library(folder))
         runs = knowledge.runs_of(source)
-        shapes, sizes = _shapes_text(input_shapes), _sizes(source, read, dims)
+        shapes = _shapes_text(input_shapes)
+        sizes = _sizes(source, read, dims, shapes)
         if not shapes and not sizes:
             shapes, sizes = knowledge.tuned_shapes(runs)
         loader = partial(load_program, source, shapes, sizes, open_axes=True)
@@ -260,8 +261,9 @@ def list_tasks(
     from tunecli.workloads.resolve import load_program, workload_text
 
     source = workload_text(workload)
-    sizes = _sizes(source, _read_samples(source, samples), dims)
-    loader = partial(load_program, source, _shapes_text(input_shapes), sizes)
+    shapes = _shapes_text(input_shapes)
+    sizes = _sizes(source, _read_samples(source, samples), dims, shapes)
+    loader = partial(load_program, source, shapes, sizes)
     return Workload.load(loader, parse_target(target, _plain_int(threads)))
 
 
@@ -312,13 +314,31 @@ def _read_samples(workload: str, source: SampleSource | None) -> Samples | None:
     return read_samples(source, declared_inputs(workload))
 
 
-def _sizes(workload: str, samples: Samples | None, dims: Dims | None) -> dict[str, int | str]:
+def _sizes(
+    workload: str, samples: Samples | None, dims: Dims | None, shapes: str | None = None
+) -> dict[str, int | str]:
     """Those that are named, and for the other axes those of the samples."""
-    from tunecli.graph.loading.inputs.flags import parse_dims
-    from tunecli.workloads.resolve import sample_dims
+    from tunecli.graph.loading.inputs.flags import parse_dims, parse_input_shapes
+    from tunecli.workloads.resolve import declared_inputs
+    from tunecli.workloads.samples.sizes import sample_calls, sample_dims
 
     named = parse_dims(f"{name}={_dim_text(size)}" for name, size in (dims or {}).items())
-    return {**(sample_dims(workload, samples.shapes) if samples else {}), **named}
+    if samples is None:
+        return named
+    inputs, shaped = declared_inputs(workload), parse_input_shapes(shapes) if shapes else {}
+    return {**sample_dims(inputs, sample_calls(inputs, samples), shaped), **named}
+
+
+def _with_traffic(options: Options, samples: Samples | None) -> Options:
+    if samples is None:
+        return options
+    from msgspec.structs import replace
+
+    from tunecli.workloads.resolve import declared_inputs
+    from tunecli.workloads.samples.sizes import sample_traffic
+
+    inputs = declared_inputs(options.workload)
+    return replace(options, traffic=sample_traffic(inputs, samples, options))
 
 
 def _dim_text(size: object) -> str:

@@ -125,7 +125,7 @@ def test_events_and_fields_of_a_later_release_are_passed_over(read):
 @pytest.mark.parametrize("before", [b"", LOG, LOG[:-9]], ids=["first", "second", "glued"])
 @pytest.mark.parametrize(
     "newer",
-    [b'{"type":"run","format_version":3,"options":7}\n', encoded([header(format_version=3)])],
+    [b'{"type":"run","format_version":99,"options":7}\n', encoded([header(format_version=99)])],
     ids=["changed", "alike"],
 )
 def test_a_newer_format_asks_for_an_upgrade(read, before, newer):

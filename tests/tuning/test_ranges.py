@@ -8,8 +8,10 @@ import tunecli
 from tests.made_up_logs import tunecli as command
 from tests.models import assert_close, expected_outputs
 from tests.simulation import layers_model, lines_of, toy_plugin
+from tests.test_decoding import DEPTH, KEY_HEADS, NAMES, VOCABULARY, decoder
 from tunecli.configs.lookup import Knowledge
 from tunecli.configs.sized_tasks import ranges_of
+from tunecli.configs.traffic import traffic_bands
 from tunecli.measure.open_sizes import with_typical
 from tunecli.ops.matmul import Matmul
 from tunecli.records.library import Library
@@ -17,6 +19,7 @@ from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.sizes import Symbol
 from tunecli.targets.parse import parse_target
+from tunecli.workloads.resolve import load_program
 
 TARGET = parse_target("llvm")
 OPEN_TOY = """
@@ -128,3 +131,43 @@ def test_a_real_run_over_a_range_reports_compiles_and_runs(model):
     ]:
         result = run(flags)
         assert result.exit_code == 2 and message in result.stderr
+
+
+def decoder_calls(prompts=(40, 80, 120), tokens=3):
+    rng = np.random.default_rng(0)
+    for prompt in prompts:
+        for new, past in [(prompt, 0), *((1, prompt + at) for at in range(tokens))]:
+            ids = rng.integers(VOCABULARY, size=(1, new))
+            mask, positions = np.ones((1, past + new), np.int64), np.arange(past, past + new)[None]
+            cache = rng.standard_normal((2, 1, KEY_HEADS, past, DEPTH), np.float32)
+            yield dict(zip(NAMES, (ids, mask, positions, *cache), strict=False))
+
+
+def test_a_decoder_is_tuned_and_timed_at_sizes_that_occurred_with_prompts_among_them():
+    onnx.save(decoder(int4=False), "decoder.onnx")
+    samples = list(decoder_calls())
+    summary = tunecli.tune("decoder.onnx", samples=samples, trials=0, threads=1, library=False)
+    occurred = {(feed["input_ids"].shape[1], feed[NAMES[3]].shape[2]) for feed in samples}
+    attention = [task for task in summary.tasks if task.name.startswith("attention")]
+    shares = {(task.sizes["new"], task.sizes["past"]): task.share for task in attention}
+    assert shares.keys() <= occurred
+    assert sum(share for (_, past), share in shares.items() if not past) == pytest.approx(0.25)
+    options = summary.run.options
+    program = load_program("decoder.onnx", None, options.dims, TARGET)
+    bands = traffic_bands(program, options.dims, options.traffic)
+    assert {(call["new"], call["past"]) for band in bands for call in band.calls} <= occurred
+
+
+def test_samples_of_one_batch_size_give_a_model_that_takes_any_and_tune_that_one(model):
+    rng = np.random.default_rng(0)
+    samples = [{"x0": rng.standard_normal((4, 32), np.float32)} for _ in range(3)]
+    tunecli.tune(model, samples=samples, trials=1, threads=1, library=False, output="run.jsonl")
+    options = {"records": "run.jsonl", "library": False, "threads": 1, "strict": True}
+    single = {"x0": samples[0]["x0"][:1]}
+    with tunecli.compile(model, **options) as compiled:
+        assert_close(compiled.run(None, single), expected_outputs(onnx.load(model), single))
+    with (
+        tunecli.compile(model, dims={"rows": 4}, **options) as compiled,
+        pytest.raises(tunecli.TunecliError, match="compile again with --dim rows=1"),
+    ):
+        compiled.run(None, single)

@@ -74,6 +74,11 @@ class Knowledge:
             return Choice(found[1], "tuned")
         if found := _best(self._stored.get(space.task.name, ()), space.current):
             return Choice(found[1], "library")
+        # Samples leave a batch axis open, and a model may then be compiled for their batch alone.
+        for source, timed in self._by_sizes.items():
+            entries = (entry for tasks in timed.values() for entry in tasks.get(space.task, ()))
+            if found := _best(entries, space.current):
+                return Choice(found[1], source)
         return Choice(None, "default", self._why_not(space))
 
     def _choice_by_range(self, space: Space) -> Choice | None:

@@ -1,13 +1,16 @@
 """The calls that a model with open sizes is tuned for, in bands of similar size."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from fractions import Fraction
+from itertools import accumulate, groupby, pairwise
 from typing import TypeAlias
 
 from tunecli.graph.loading.inputs.flags import SizeRange, size_range
 from tunecli.graph.program import Program
+from tunecli.records.types import Calls
 from tunecli.sizes import Size, Symbol, substitute, symbols_in, typical
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -38,35 +41,73 @@ class Band:
 FIXED = (Band({}, ({},), 1.0),)
 
 
-def traffic_bands(program: Program, dims: Mapping[str, int | str]) -> tuple[Band, ...]:
-    """In rising order. All axes grow together, which spans the sizes that any kernel meets."""
+@dataclass(frozen=True)
+class _Call:
+    sizes: Sizes
+    weight: Fraction
+    magnitude: float
+    """A logarithm, by which calls are near to each other or far apart."""
+
+
+def traffic_bands(
+    program: Program, dims: Mapping[str, int | str], traffic: Sequence[Calls] = ()
+) -> tuple[Band, ...]:
+    """In rising order. The axes in `traffic` have sizes that occurred together.
+
+    Any others are taken to grow with them, which spans the sizes that any kernel meets.
+    """
     symbols = symbols_in([program.buffers[name].shape for name in program.inputs])
     ranges = {one: size_range(dims[one.name]) for one in symbols if one.name in dims}
-    if not ranges:
-        return FIXED
-    count = max(_QUANTILES, *(len(one.sizes) for one in ranges.values()))
-    work = sum(step.task.flops + _FLOPS_A_BYTE * step.task.nbytes for step in program.kernels())
-    calls: list[Sizes] = []
-    for at in range(count):
-        call = _valid_call(program, ranges, (at + 0.5) / count)
-        named = all(one.sizes for one in ranges.values())
-        if call and (named or not calls or _value(work, call) <= _MOST_WORK):
-            calls.append(call)
+    calls = _calls(program, ranges, traffic) if ranges else []
     if not calls:
         return FIXED
-    listed = [symbol.name for symbol, one in ranges.items() if one.sizes and one.is_limited]
-    parts = [list(part) for _, part in groupby(calls, lambda call: [call[one] for one in listed])]
+    listed = [symbol.name for symbol, named in ranges.items() if named.sizes and named.is_limited]
+    runs = groupby(calls, lambda call: [call.sizes[name] for name in listed])
+    parts, total = [list(part) for _, part in runs], _weight(calls)
     return tuple(
-        Band(band[len(band) // 2], _spread_out(band), len(band) / len(calls))
+        Band(_at(band, Fraction(1, 2)), _spread_out(band), float(_weight(band) / total))
         for part in parts
         for band in _split(part, _MOST_BANDS // len(parts))
     )
 
 
-def _valid_call(program: Program, ranges: Mapping[Symbol, SizeRange], place: float) -> Sizes | None:
+def _calls(
+    program: Program, ranges: Mapping[Symbol, SizeRange], traffic: Sequence[Calls]
+) -> list[_Call]:
+    """Slices of all the calls, from the smallest to the largest."""
+    flops = sum(step.task.flops for step in program.kernels())
+    work = flops + _FLOPS_A_BYTE * sum(step.task.nbytes for step in program.kernels())
+    kinds = sorted(traffic, key=lambda kind: _value(flops, kind.sizes)) or [Calls({}, 1)]
+    total = sum(kind.count for kind in kinds)
+    ends = list(accumulate(Fraction(kind.count, total) for kind in kinds))
+    count = max(_QUANTILES, *(len(named.sizes) for named in ranges.values()))
+    cuts = sorted({*ends, *(Fraction(at, count) for at in range(count))})
+    timeable = all(named.sizes or symbol.name in kinds[0].sizes for symbol, named in ranges.items())
+    calls: list[_Call] = []
+    for start, end in pairwise(cuts):
+        occurred = kinds[bisect_left(ends, end)].sizes
+        sizes = _valid_call(program, ranges, occurred, float(start + end) / 2)
+        if sizes and (timeable or not calls or _value(work, sizes) <= _MOST_WORK):
+            # A prompt and a token with a long past have like volumes, and unlike work.
+            factors = [_value(flops, sizes)] if traffic else sizes.values()
+            magnitude = sum(math.log(max(factor, 1)) for factor in factors)
+            calls.append(_Call(sizes, end - start, magnitude))
+    return calls
+
+
+def _valid_call(
+    program: Program, ranges: Mapping[Symbol, SizeRange], occurred: Sizes, place: float
+) -> Sizes | None:
     for multiple in _MULTIPLES:
-        call = {one.name: _quantile(one, ranges[one], place, multiple) for one in ranges}
-        gaps = ((one.relation, _value(one.left - one.right, call)) for one in program.conditions)
+        call = {
+            symbol.name: min(max(occurred[symbol.name], symbol.least), symbol.most)
+            if symbol.name in occurred
+            else _quantile(symbol, named, place, multiple)
+            for symbol, named in ranges.items()
+        }
+        gaps = (
+            (need.relation, _value(need.left - need.right, call)) for need in program.conditions
+        )
         if all(gap == 0 or (relation == "<=" and gap < 0) for relation, gap in gaps):
             return call
     return None
@@ -82,26 +123,32 @@ def _quantile(symbol: Symbol, named: SizeRange, place: float, multiple: int) -> 
     return min(max(size, symbol.least), symbol.most)
 
 
-def _split(calls: Sequence[Sizes], most: int) -> list[list[Sizes]]:
+def _split(calls: Sequence[_Call], most: int) -> list[list[_Call]]:
     """Into bands that are equally wide by ratio."""
-    first, width = _log_volume(calls[0]), _log_volume(calls[-1]) - _log_volume(calls[0])
+    first, width = calls[0].magnitude, calls[-1].magnitude - calls[0].magnitude
     count = min(most, math.ceil(width / math.log(_NARROWEST_BAND)))
     if count < 2:
         return [list(calls)]
 
-    def place(call: Sizes) -> int:
-        return min(int((_log_volume(call) - first) / width * count), count - 1)
+    def place(call: _Call) -> int:
+        return min(int((call.magnitude - first) / width * count), count - 1)
 
     return [list(band) for _, band in groupby(calls, place)]
 
 
-def _spread_out(band: Sequence[Sizes]) -> tuple[Sizes, ...]:
-    chosen = [band[int((at + 0.5) / CALLS_A_BAND * len(band))] for at in range(CALLS_A_BAND)]
+def _spread_out(band: Sequence[_Call]) -> tuple[Sizes, ...]:
+    chosen = [_at(band, Fraction(2 * at + 1, 2 * CALLS_A_BAND)) for at in range(CALLS_A_BAND)]
     return tuple(call for at, call in enumerate(chosen) if call not in chosen[:at])
 
 
-def _log_volume(call: Sizes) -> float:
-    return sum(math.log(max(size, 1)) for size in call.values())
+def _at(band: Sequence[_Call], place: Fraction) -> Sizes:
+    """The sizes of the call that has this share of the band's weight before it."""
+    ends = list(accumulate(call.weight for call in band))
+    return band[bisect_right(ends, place * ends[-1])].sizes
+
+
+def _weight(calls: Sequence[_Call]) -> Fraction:
+    return sum((call.weight for call in calls), Fraction())
 
 
 def _value(size: Size, call: Sizes) -> int:

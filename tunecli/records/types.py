@@ -5,15 +5,15 @@ carries on from the last line.
 """
 
 from statistics import median
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
 from tunecli.records.effort import Effort
 from tunecli.records.precision import PrecisionEvent
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest that can be read."""
 
 StoredConfig: TypeAlias = dict[str, Any]
@@ -43,6 +43,13 @@ class Failure(Struct, frozen=True, gc=False):
     """Such as `SIGSEGV`."""
 
 
+class Calls(Struct, frozen=True):
+    """How many of a model's calls came at, or close to, these sizes of its open axes."""
+
+    sizes: dict[str, int]
+    count: Annotated[int, Meta(ge=1)]
+
+
 class Options(Struct, frozen=True, kw_only=True):
     """What `tune` was asked for. Paths are absolute."""
 
@@ -57,6 +64,8 @@ class Options(Struct, frozen=True, kw_only=True):
     tasks: str | None = None
     input_shapes: str | None = None
     dims: dict[str, int | str] = field(default_factory=dict)
+    traffic: tuple[Calls, ...] = ()
+    """The sizes that occurred together in the samples."""
     build_timeout_s: float | None = None
     run_timeout_s: float | None = None
     measure: bool = True
@@ -76,8 +85,9 @@ class Options(Struct, frozen=True, kw_only=True):
 
 def format_version(options: Options) -> int:
     """The oldest version whose readers take a run for what it is."""
-    open_sizes = any(isinstance(size, str) for size in options.dims.values())
-    return 2 if open_sizes or options.max_error is not None else 1
+    if options.traffic or options.max_error is not None:
+        return 3
+    return 2 if any(isinstance(size, str) for size in options.dims.values()) else 1
 
 
 class TaskInfo(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """A model's inputs and outputs: how they are described and checked."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -82,7 +83,7 @@ def bind_inputs(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
         ):
             raise InputError(
                 f"input {name!r} has shape {list(shape)} but the model was compiled for "
-                f"{list(wanted)}; reshape it, or compile again with --input-shapes"
+                f"{list(wanted)}; reshape it, or compile again with {_flag_for(plan, name, shape)}"
             )
         for axis, (size, given) in enumerate(zip(wanted, shape, strict=True)):
             if (symbol := lone_symbol(size)) and symbol.name not in sizes:
@@ -108,6 +109,18 @@ def bind_inputs(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
                 "pass other sizes"
             )
     return sizes
+
+
+def _flag_for(plan: Plan, name: str, shape: tuple[int, ...]) -> str:
+    """What makes a model take this shape: `--dim` for an axis that the ONNX file leaves open."""
+    declared = plan.description.get("axes", {}).get(name) or ()
+    compiled = plan.buffers[name].shape or ()
+    if len(declared) == len(compiled) == len(shape):
+        for at, (axis, size, given) in enumerate(zip(declared, compiled, shape, strict=True)):
+            if isinstance(size, int) and size != given and not isinstance(axis, int):
+                label = axis if axis and declared.index(axis) == at else f"{name}:{at}"
+                return f"--dim {shlex.quote(f'{label}={given}')}, or with a range of sizes"
+    return "--input-shapes"
 
 
 def bind_results(

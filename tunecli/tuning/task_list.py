@@ -32,7 +32,7 @@ def list_tasks(
 ) -> tuple[TaskList, list[Reused]]:
     library = None if options.library is None else Library(Path(options.library))
     knowledge = Knowledge(target, [Path(log) for log in options.records], library)
-    workload = Workload.load(loader, target, options.dims)
+    workload = Workload.load(loader, target, options.dims, options.traffic)
     # The importer's objects form cycles, which would keep the weights for a long time yet.
     gc.collect()
     tasks = [

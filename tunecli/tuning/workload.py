@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,6 +10,7 @@ from tunecli.configs.traffic import Band, traffic_bands
 from tunecli.errors import UsageError
 from tunecli.graph.program import Program
 from tunecli.ops.task import Task
+from tunecli.records.types import Calls
 from tunecli.targets.target import Target
 
 ProgramLoader: TypeAlias = Callable[[Target], Program]
@@ -29,7 +30,11 @@ class Workload:
 
     @classmethod
     def load(
-        cls, loader: ProgramLoader, target: Target, dims: Mapping[str, int | str] | None = None
+        cls,
+        loader: ProgramLoader,
+        target: Target,
+        dims: Mapping[str, int | str] | None = None,
+        traffic: Sequence[Calls] = (),
     ) -> "Workload":
         started = time.monotonic()
         program = loader(target)
@@ -45,7 +50,7 @@ class Workload:
             weight_bytes=sum(constant.nbytes for constant in program.constants.values()),
             fixed_kernels=len({step.task for step in kernels if not step.task.tunable}),
             load_s=time.monotonic() - started,
-            bands=traffic_bands(program, dims or {}),
+            bands=traffic_bands(program, dims or {}, traffic),
         )
 
 

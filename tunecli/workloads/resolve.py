@@ -1,19 +1,18 @@
 """What a workload's name stands for: a file, a built-in network or an operator."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import TypeAlias
 
 from tunecli.errors import ModelError, UsageError
-from tunecli.graph.loading.inputs.axes import declared_axes, evaluate_name, is_one_step, named_axes
+from tunecli.graph.loading.inputs.axes import declared_axes, named_axes
 from tunecli.graph.loading.inputs.declared import input_dtype, model_inputs
-from tunecli.graph.loading.inputs.flags import Dims, dim_of_samples, parse_input_shapes
+from tunecli.graph.loading.inputs.flags import Dims, parse_input_shapes
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.loading.onnx_file import ModelSource, open_model
 from tunecli.graph.pipeline import prepare
 from tunecli.graph.program import Program
-from tunecli.ops.task import Shape
 from tunecli.suggestions import suggestion
 from tunecli.targets.target import Target
 from tunecli.workloads.builtin import BUILTIN_NAMES, builtin_network
@@ -62,23 +61,6 @@ def declared_inputs(workload: Workload) -> dict[str, tuple[tuple[int | str, ...]
         value.name: (named_axes(value.name, declared_axes(value)), input_dtype(value))
         for value in model_inputs(model)
     }
-
-
-def sample_dims(workload: Workload, samples: Iterable[Mapping[str, Shape]]) -> dict[str, int | str]:
-    """The size of each open axis on which the samples' shapes agree, and the sizes of the rest."""
-    inputs = {name: axes or () for name, (axes, _) in declared_inputs(workload).items()}
-    seen: dict[str, list[int]] = {}
-    for shapes in samples:
-        sizes = {
-            axis: size
-            for name, axes in inputs.items()
-            for axis, size in zip(axes, shapes.get(name, ()), strict=False)
-            if isinstance(axis, str)
-        }
-        for axis, size in sizes.items():
-            if evaluate_name(axis, sizes) is None or is_one_step(axis):
-                seen.setdefault(axis, []).append(size)
-    return {axis: dim_of_samples(sizes) for axis, sizes in seen.items()}
 
 
 def _source(workload: Workload) -> Network | Spec | ModelSource:

@@ -90,7 +90,7 @@ def test_the_choice_mixes_formats_and_decides_the_tasks(tuned):
     assert precision["speedup"] > 1.5
     assert all(layer["error"] and layer["saving_s"] for layer in precision["by_layer"])
     assert all("int" in task.name for task in summary.tasks) and summary.tasks
-    assert lines_of(folder / "run.jsonl", "run")[0]["format_version"] == 2
+    assert lines_of(folder / "run.jsonl", "run")[0]["format_version"] == 3
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Array, Task
 from tunecli.records.run_state import RunState
 from tunecli.records.task_state import TaskState
-from tunecli.records.types import Failure, ModelTiming, Run
+from tunecli.records.types import Failure, ModelTiming, Options, Run
 from tunecli.schedules.template import Config
 from tunecli.targets.target import CpuTarget
 from tunecli.tuning.progress import TaskProgress
@@ -80,14 +80,13 @@ class ModelStage:
         }
         limit = min(deadline, started + _PATIENCE * wanted_s)
         most_s = 0.8 * (limit - started) - _WORKER_START_S
-        dims = self.run.options.dims
         arguments = (
             self.loader,
             measurer.target,
             finalists,
             seconds,
             self.run.seed,
-            dims,
+            self.run.options,
             self._feeds(),
             most_s,
         )
@@ -111,7 +110,7 @@ def time_model(
     finalists: Mapping[Task, Sequence[Config]],
     seconds: float,
     seed: int,
-    dims: Mapping[str, int | str],
+    options: Options,
     feeds: Sequence[Mapping[str, Array]],
     most_s: float,
 ) -> ModelTiming:
@@ -120,7 +119,7 @@ def time_model(
     from tunecli.tuning.whole_model.compare import time_finalists
 
     program = loader(target)
-    bands = traffic_bands(program, dims)
+    bands = traffic_bands(program, options.dims, options.traffic)
     spent_s = time.monotonic() - started
     return time_finalists(
         program, target, finalists, seconds - spent_s, seed, bands, feeds, most_s - spent_s

@@ -40,6 +40,8 @@ class Samples:
     shapes: tuple[dict[str, Shape], ...]
     """Of every sample."""
     digest: str
+    counts: tuple[int, ...] = ()
+    """How many calls had each of `shapes`, where that is not one each."""
 
 
 def read_samples(source: SampleSource, inputs: Inputs) -> Samples:

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ Declared: TypeAlias = tuple[int | str | None, ...] | None
 
 # Exporters write these on every open axis, with no thought of the axes being equal.
 _PLACEHOLDERS = ("?", "-1", "*", "none", "null", "unk", "unknown", "dynamic")
+_LENGTH = re.compile("seq|len|time|step|frame|token|node|point|height|^t$", re.IGNORECASE)
 _LONGEST_EXPRESSION = 200
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -51,6 +53,21 @@ def named_axes(name: str, axes: Declared) -> tuple[int | str, ...] | None:
         return axis
 
     return tuple(own(at, axis) for at, axis in enumerate(axes))
+
+
+def batch_axes(inputs: Mapping[str, tuple[int | str, ...] | None]) -> set[str]:
+    """Those of the inputs' `named_axes` that count independent items.
+
+    They are the axes whose names say so. If there are none, they are those that come first in an
+    input with several axes, come nowhere else, and are not named as a length.
+    """
+    shapes = [axes for axes in inputs.values() if axes]
+    names = {axis for axes in shapes for axis in axes if isinstance(axis, str)}
+    if named := {name for name in names if "batch" in name.lower() and ":" not in name}:
+        return named
+    leading = {axes[0] for axes in shapes if len(axes) > 1}
+    leading -= {axis for axes in shapes for axis in axes[1:]}
+    return {name for name in names & leading if ":" in name or not _LENGTH.search(name)}
 
 
 def evaluate_name(name: str, sizes: Mapping[str, int]) -> int | None:

@@ -11,15 +11,15 @@ from tunecli.ops.task import Shape
 from tunecli.sizes import MOST_SIZE
 
 Dims: TypeAlias = Mapping[str, int | str]
-"""Each named axis's size, or its range as text: `1..512`, `1,8,32`, or `any:4,9,9,31`.
+"""Each named axis's size, or its range as text: `1..512`, `1,8,32`, or `any:4,9,31`.
 
-The last is what samples give: the axis has no limits, and calls come at these sizes.
+The last is what samples give: the axis has no limits, and these are its least, middle and
+largest sizes among them.
 """
 
 _ENTRY = re.compile(r"\[([^\[\]]*)\](?=[\s,;]|$)")
 _SHAPES_EXAMPLE = 'Write it as in --input-shapes "input_ids:[1,128] attention_mask:[1,128]".'
 _UNLIMITED = "any:"
-_MOST_SAMPLE_SIZES = 64
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,3 @@ def size_range(value: int | str, what: str = "--dim") -> SizeRange:
     if text.startswith(_UNLIMITED):
         return SizeRange(sizes=tuple(sorted(sizes)))
     return SizeRange(min(sizes), max(sizes), () if dots else tuple(sorted(sizes)))
-
-
-def dim_of_samples(sizes: Iterable[int]) -> int | str:
-    """The size that samples agree on, or else an open axis with an even selection of theirs."""
-    ordered = sorted(sizes)
-    if ordered[0] == ordered[-1]:
-        return ordered[0]
-    count = min(len(ordered), _MOST_SAMPLE_SIZES)
-    kept = (ordered[at * (len(ordered) - 1) // (count - 1)] for at in range(count))
-    return str(SizeRange(sizes=tuple(kept)))
