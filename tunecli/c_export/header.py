@@ -41,13 +41,6 @@ ${statuses}
 };
 #endif
 
-#ifndef TUNECLI_TYPES_2
-#define TUNECLI_TYPES_2
-enum {
-${later_statuses}
-};
-#endif
-
 #define ${NAME}_THREADS ${threads}
 
 ${inputs}
@@ -111,9 +104,7 @@ def header_text(plan: Plan, target: CpuTarget, prefix: str) -> str:
         architecture=target.architecture,
         features=" ".join(target.features),
         threads=target.threads,
-        statuses=",\n".join(statuses[: Status.BAD_SIZE]),
-        # Under a guard of their own, since a header of the first release may be included first.
-        later_statuses=",\n".join(statuses[Status.BAD_SIZE :]),
+        statuses=",\n".join(statuses),
         inputs=_tensors(prefix, "input", inputs),
         outputs=_tensors(prefix, "output", outputs),
     )
