@@ -1,4 +1,4 @@
-"""A matrix product whose weights have 4 or 8 bits, with a scale for each block along the depth."""
+"""Matrix products whose weights have 4 to 8 bits, with a scale for each block along K."""
 
 import math
 from collections.abc import Mapping
@@ -9,16 +9,21 @@ import numpy as np
 
 from tunecli.ops.digest import digest
 from tunecli.ops.epilogue import Epilogue
-from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
+from tunecli.ops.formats import block_format
+from tunecli.ops.quantisation import hadamard
+from tunecli.ops.task import Array, Operand, Task, dimensions, join_name, numpy_type
 from tunecli.sizes import Size
 
 Block: TypeAlias = Literal[16, 32, 64, 128, 256]
+Bits: TypeAlias = Literal[4, 5, 6, 8]
 ZeroPoints: TypeAlias = Literal["none", "uint8", "float32"]
 
 LARGEST_INPUT = 127
 """What the largest magnitude in a block of `x` is rounded to."""
 LEAST_MAGNITUDE = 1e-30
 """A block of `x` is scaled as if it reached this, so that the factor stays finite."""
+ROTATED_BLOCK: Block = 64
+"""The channels that are rotated together and share a scale. It is also the K of an AMX tile."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class BlockwiseMatmul(Task):
     m: Size
     k: int
     n: int
-    bits: Literal[4, 8] = 4
+    bits: Bits = 4
     block: Block = 32
     zero_points: ZeroPoints = "none"
     """Their dtype. With none, the zero point is `middle`."""
@@ -52,7 +57,7 @@ class BlockwiseMatmul(Task):
 
     @property
     def precision(self) -> str:
-        return "int4" if self.bits == 4 else "int8_blocks"
+        return block_format(self.bits)
 
     @property
     def name(self) -> str:
@@ -92,7 +97,9 @@ class BlockwiseMatmul(Task):
 
     def sample_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
         inputs = super().sample_inputs(rng)
-        inputs["weight"] = rng.integers(2 * self.middle, size=(self.k, self.n), dtype=np.uint8)
+        inputs["weight"] = rng.integers(
+            2 * self.middle, size=inputs["weight"].shape, dtype=np.uint8
+        )
         if self.zero_points != "none":
             spread = rng.random((self.blocks, self.n)) * 2 * self.middle
             inputs["zero_points"] = spread.astype(self.zero_points)
@@ -110,9 +117,105 @@ class BlockwiseMatmul(Task):
         # In float32, step by step as the kernels do it, so that ties fall the same way.
         largest = np.maximum.reduceat(np.abs(x), range(0, self.k, self.block), axis=1)
         largest = np.maximum(largest, np.float32(LEAST_MAGNITUDE)).repeat(self.block, axis=1)
-        largest = largest[:, : self.k]
+        largest = largest[:, : x.shape[1]]
         codes = np.rint(x * (np.float32(LARGEST_INPUT) / largest))
         return np.asarray(codes * (largest.astype(np.float64) / LARGEST_INPUT))
+
+
+@dataclass(frozen=True)
+class RotatedMatmul(BlockwiseMatmul):
+    """`y = epilogue(hadamard((x - x_mean) * x_gain) @ ((weight - middle) * scales))`.
+
+    This is the form to which tunecli itself rounds a float32 weight. The gain evens out the
+    channels, and the transform shares each outlier out over its block, so that both operands are
+    near to Gaussian. Rows are padded with zeros to whole blocks, so the weight has `depth` rows.
+    The scales are bfloat16 and may be negative. There are no zero points.
+    """
+
+    kind: ClassVar[str] = "rotated_matmul"
+    block: Block = ROTATED_BLOCK
+    rounds_input: bool = True
+
+    @property
+    def depth(self) -> int:
+        return self.blocks * self.block
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (
+            Operand("x", (self.m, self.k), self.dtype),
+            Operand("x_mean", (self.k,), "float32", constant=True),
+            Operand("x_gain", (self.k,), "float32", constant=True),
+            Operand("weight", (self.depth, self.n), "uint8", constant=True),
+            Operand("scales", (self.blocks, self.n), "bfloat16", constant=True),
+            *self.epilogue.operands((self.m, self.n), self.dtype),
+        )
+
+    def deviation(self, operand: Operand) -> float:
+        return self.block**-0.5 if operand.name == "x_gain" else super().deviation(operand)
+
+    def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        smoothed = (inputs["x"] - inputs["x_mean"]) * inputs["x_gain"]
+        x = hadamard(np.pad(smoothed, ((0, 0), (0, self.depth - self.k))), self.block)
+        return super().reference({**inputs, "x": x})
+
+
+@dataclass(frozen=True)
+class RotatedGather(Task):
+    """`y[m, k]` holds the columns `ids[m]` of the matrix that a `RotatedMatmul` multiplies by.
+
+    So an embedding can read the output layer's weights. A negative id counts from the end. An id
+    that is out of range gives column 0, and is for whoever reads `y` to refuse.
+    """
+
+    kind: ClassVar[str] = "rotated_gather"
+    m: Size
+    k: int
+    n: int
+    bits: Bits = 8
+    ids: Literal["int32", "int64"] = "int64"
+    dtype: str = "float32"
+
+    @property
+    def matmul(self) -> RotatedMatmul:
+        return RotatedMatmul(self.m, self.k, self.n, self.bits)
+
+    @property
+    def precision(self) -> str:
+        return block_format(self.bits)
+
+    @property
+    def tunable(self) -> bool:
+        return False
+
+    @property
+    def name(self) -> str:
+        sizes = dimensions((self.m, self.k, self.n))
+        return join_name(self.kind, sizes, f"w{self.bits}", digest(self), dtype=self.dtype)
+
+    @property
+    def flops(self) -> int:
+        return self.m * self.k * self.matmul.block.bit_length()
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (Operand("ids", (self.m,), self.ids), *self.matmul.inputs[2:])
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (Operand("y", (self.m, self.k), self.dtype),)
+
+    def sample_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
+        inputs = self.matmul.sample_inputs(rng)
+        inputs["ids"] = rng.integers(-self.n - 1, self.n + 1, self.m).astype(numpy_type(self.ids))
+        return {operand.name: inputs[operand.name] for operand in self.inputs}
+
+    def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        ids, matmul = inputs["ids"], self.matmul
+        columns = np.where((ids >= -self.n) & (ids < self.n), ids, 0)
+        picked = {name: inputs[name][:, columns] for name in ("weight", "scales")}
+        rotated = matmul.weight_of(picked).values("float64").T
+        return {"y": hadamard(rotated, matmul.block)[:, : self.k] * inputs["x_gain"]}
 
 
 @dataclass(frozen=True)
@@ -123,7 +226,7 @@ class BlockWeight:
     scales: Array
     zero_points: Array
     """uint8 or float32, and broadcast to the scales' shape."""
-    bits: Literal[4, 8]
+    bits: Bits
     block: int
 
     def values(self, dtype: str) -> Array:
@@ -134,7 +237,7 @@ class BlockWeight:
             for block, start in enumerate(range(0, len(values), self.block)):
                 rows = values[start : start + self.block]
                 rows -= zero_points[block]
-                rows *= self.scales[block]
+                rows *= self.scales[block].astype(dtype)
         return values
 
     def as_task(self, m: Size, rounds_input: bool) -> tuple[BlockwiseMatmul, list[Array]] | None:

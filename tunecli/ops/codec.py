@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tunecli.ops.attention import Attention
-from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.blockwise import BlockwiseMatmul, RotatedGather, RotatedMatmul
 from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.generic import Generic
@@ -25,6 +25,8 @@ _CLASSES: tuple[type[Task], ...] = (
     Matmul,
     NarrowConv,
     NarrowMatmul,
+    RotatedGather,
+    RotatedMatmul,
     Separable,
 )
 _KINDS = {task_class.kind: task_class for task_class in _CLASSES}

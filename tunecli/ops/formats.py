@@ -58,12 +58,20 @@ FORMATS = {
         NumberFormat("int16", "integer", 16, ("int16", "uint16"), 2.0**-10, _CPU, _INT16),
         NumberFormat("tf32", "float", 32, ("float32",), 2.0**-10, _CUDA),
         NumberFormat("int4", "blocks", 4, ("uint8",), 2.0**-3, _CPU),
+        NumberFormat("int5", "blocks", 5, ("uint8",), 2.0**-4),
+        NumberFormat("int6", "blocks", 6, ("uint8",), 2.0**-5),
+        NumberFormat("int8_blocks", "blocks", 8, ("uint8",), 2.0**-6),
         NumberFormat("bfloat16", "float", 16, ("bfloat16",), 2.0**-8, _BOTH, _BFLOAT16),
     )
 }
 """Those that a layer may be given come in the order in which they are likely to be fastest."""
 
 LAYER_FORMATS = tuple(name for name, row in FORMATS.items() if row.targets)
+BLOCK_FORMATS = tuple(name for name, row in FORMATS.items() if row.kind == "blocks")
+
+
+def block_format(bits: int) -> str:
+    return next(name for name in BLOCK_FORMATS if FORMATS[name].bits == bits)
 
 
 def formats_on(target_kind: str) -> tuple[str, ...]:

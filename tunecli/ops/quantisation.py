@@ -37,15 +37,20 @@ def by_tensor(x: Array, dtype: str) -> Array:
     return steps_from_zero(x / scale, zero, dtype).astype(np.float64) * scale
 
 
-def mixed(x: Array, count: int) -> Array:
-    """Hadamard transforms of `count` channels each, which share an outlier out among them.
+def hadamard(x: Array, count: int, spacing: int = 1) -> Array:
+    """Hadamard transforms of `count` evenly spaced channels each, along the last axis.
 
-    Mixing twice multiplies by `count`, and so does the product of two mixed operands.
+    They share an outlier out among those channels. Transforming twice multiplies by `count`, and so
+    does the product of two transformed operands.
     """
     for stage in range(count.bit_length() - 1):
-        first, second = np.moveaxis(x.reshape(-1, 2, MIXED_SPACING << stage), 1, 0)
+        first, second = np.moveaxis(x.reshape(-1, 2, spacing << stage), 1, 0)
         x = np.stack([first + second, first - second], 1).reshape(x.shape)
     return x
+
+
+def mixed(x: Array, count: int) -> Array:
+    return hadamard(x, count, MIXED_SPACING)
 
 
 def by_rows(x: Array, precision: str) -> Array:

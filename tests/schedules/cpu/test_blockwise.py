@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from tests.kernel_harness import assert_matches_reference, host_targets, random_config, run_kernel
 from tests.schedules.cpu.strategies import epilogues, sizes
 from tests.schedules.cpu.test_templates import EXAMPLES
-from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.blockwise import BlockwiseMatmul, RotatedGather, RotatedMatmul
 from tunecli.ops.codec import decode_task, encode_task
+from tunecli.ops.epilogue import Epilogue
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for
 from tunecli.sizes import Symbol
@@ -45,6 +46,32 @@ def test_random_configs_match_the_reference(target, task, threads, seed):
     assert space_for(task, target).features(config).estimate_s > 0
     assert decode_task(encode_task(task)) == task
     assert_matches_reference(task, config, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_rotated_weights_match_the_reference_at_any_number_of_rows(target, bits):
+    task = RotatedMatmul(ROWS, 128 + 7 * (bits - 4), 37, bits, epilogue=Epilogue(bias=True))
+    config = random_config(task, target, "blockwise", bits)
+    assert decode_task(encode_task(task)) == task
+    for rows in (0, 1, 5, 29):
+        assert_matches_reference(task, config, target, at={"rows": rows})
+    inputs = task.at({"rows": 2}).sample_inputs(np.random.default_rng(0))
+    # One channel of a block becomes 64 equal values, so every product is the largest.
+    inputs["x"][:], inputs["x"][:, ::64] = inputs["x_mean"], [[9], [-9]]
+    inputs["weight"][:] = 2**bits - 1
+    assert_matches_reference(task, config, target, inputs, at={"rows": 2})
+
+
+@on_every_width
+@pytest.mark.parametrize(("bits", "ids"), [(4, "int64"), (5, "int32"), (6, "int64"), (8, "int64")])
+def test_a_gather_reads_the_matmuls_own_packing(target, bits, ids):
+    task = RotatedGather(ROWS, 128 + 7 * (bits - 4), 37, bits, ids)
+    ours, theirs = (
+        packers_for(one, default_of(one, target), target) for one in (task, task.matmul)
+    )
+    assert all(theirs[name] == packer for name, packer in ours.items())
+    assert_matches_reference(task, default_of(task, target), target, at={"rows": 90})
 
 
 @on_every_width

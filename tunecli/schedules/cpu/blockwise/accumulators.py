@@ -6,23 +6,17 @@ are taken once for all the columns, so a code costs one mask, and as a float one
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from tunecli.ir.builder import Variable
-from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.ops.blockwise import LARGEST_INPUT, LEAST_MAGNITUDE, BlockwiseMatmul
-from tunecli.schedules.cpu.blockwise.weights import PackedWeights, code_shifts
-from tunecli.schedules.cpu.narrow_input import ROUNDER
+from tunecli.ops.blockwise import LARGEST_INPUT, BlockwiseMatmul
+from tunecli.schedules.cpu.blockwise.inputs import PIECE, pieces, round_block
+from tunecli.schedules.cpu.blockwise.weights import PackedWeights, as_bytes, code_shifts
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.targets.cpu.dots import Dot, byte_pairs, joined_pairs
 from tunecli.targets.cpu.kernel import CpuKernel
 
-_PIECE = 16
-"""The values of `x` that are prepared at a time: the smallest block."""
 # Each block of a prepared row is these words, and then its values.
 _START, _SCALE, _SUM, _VALUES = 0, 1, 2, 4
-_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 def prepared_words(task: BlockwiseMatmul) -> int:
@@ -70,58 +64,52 @@ class PreparedRows:
         sums = Tile(k, len(rows), weights.vectors, dot)
         for row, vector in sums.cells():
             sums.sums[row][vector].set(k.load(rows[row].as_dtype(dot.sums) + _START))
-        for run in weights.runs(panel, block):
-            # Without VNNI, a run of 4-bit codes is summed in int16 and widened only once.
+        # Without VNNI, products are summed in int16 for as long as that cannot overflow.
+        steps_in_int16 = 32767 // (2 * (2 * self._task.middle - 1) * LARGEST_INPUT)
+        for first, words in weights.runs(panel, block):
             halves: dict[Variable, Value] = {}
-            for total, code, value in self._terms(sums, rows, run):
-                if dot.short_weights:
-                    halves[total] = byte_pairs(k, code, value) + halves.get(total, 0)
-                else:
-                    total.set(dot.add(k, total.get(), code, value))
-            for total, half in halves.items():
-                total.set(total.get() + joined_pairs(k, half))
+            for step, codes in enumerate(self._codes(words)):
+                if dot.short_weights and step % steps_in_int16 == 0:
+                    self._widen(halves)
+                for row, totals in zip(rows, sums.sums, strict=True):
+                    value = k.load(row + (first // dot.group + (_VALUES + step)))
+                    value = k.broadcast(value, sums.lanes)
+                    # The codes, which are unsigned, go left.
+                    for total, code in zip(totals, codes, strict=True):
+                        if dot.short_weights:
+                            halves[total] = byte_pairs(k, code, value) + halves.get(total, 0)
+                        else:
+                            total.set(dot.add(k, total.get(), code, value))
+            self._widen(halves)
         return sums
 
-    def _terms(
-        self, sums: Tile, rows: list[Pointer], run: Iterator[tuple[Index, list[Value]]]
-    ) -> Iterator[tuple[Variable, Value, Value]]:
-        """Each sum with the operands of its next dot. The codes, which are unsigned, go left."""
-        k = self._k
-        for first, words in run:
-            for step, codes in enumerate(zip(*map(self._codes, words), strict=True)):
-                for row, totals in zip(rows, sums.sums, strict=True):
-                    value = k.load(row + (first // self._dot.group + (_VALUES + step)))
-                    value = k.broadcast(value, sums.lanes)
-                    yield from ((*pair, value) for pair in zip(totals, codes, strict=True))
+    def _widen(self, halves: dict[Variable, Value]) -> None:
+        while halves:
+            total, half = halves.popitem()
+            total.set(total.get() + joined_pairs(self._k, half))
 
-    def _codes(self, word: Value) -> Iterator[Value]:
-        """A word's codes as operands of the dot, in the order of the depth."""
+    def _codes(self, rows: Iterator[list[Value]]) -> Iterator[list[Value]]:
+        """Rows of packed words as operands of the dot, in the order of K."""
         k, bits = self._k, self._task.bits
-        ones = (1 << bits) - 1
         if self._task.rounds_input:
-            yield from ((word >> half) & (ones * 0x01010101) for half in range(0, 8, bits))
+            yield from as_bytes(rows, bits)
             return
-        for shift in code_shifts(bits):
-            code = word & (ones << shift) if _is_left_in_place(shift, bits) else word >> shift
-            yield k.cast(k.cast(code, "int32"), "float32")
+        for words in rows:
+            for shift in code_shifts(bits):
+                in_place, mask = _is_left_in_place(shift, bits), ((1 << bits) - 1) << shift
+                codes = (word & mask if in_place else word >> shift for word in words)
+                yield [k.cast(k.cast(code, "int32"), "float32") for code in codes]
 
     def _block(self, row: Index, block: Index) -> Pointer:
         return self._scratch + (row * self._task.blocks + block) * self._words
-
-    def _pieces(self, row: Pointer, start: Value) -> Iterator[tuple[Value, Value]]:
-        """Emits a `for` body for the vectors of a block. Past the row's end they hold zeros."""
-        k, task = self._k, self._task
-        with k.loop(0, task.block, _PIECE) as at:
-            mask = k.lane_mask(task.k - start - at, _PIECE) if task.k % task.block else None
-            yield at, k.load(row + (start + at), _PIECE, mask)
 
     def _copy_block(self, row: Pointer, start: Value, block: Pointer) -> None:
         k, task = self._k, self._task
         # A code that is masked where it lies is too large by a power of two, which `x` takes back.
         shifts = [shift * _is_left_in_place(shift, task.bits) for shift in code_shifts(task.bits)]
-        factors = k.vector([2.0**-shift for shift in shifts] * (_PIECE // len(shifts)), "float32")
+        factors = k.vector([2.0**-shift for shift in shifts] * (PIECE // len(shifts)), "float32")
         sums = k.variable(0, factors.type)
-        for at, values in self._pieces(row, start):
+        for at, values in pieces(k, task, row, start):
             sums.set(sums.get() + values)
             k.store(block + (at + _VALUES), values * factors)
         total = k.fold_lanes(sums.get(), Value.__add__)
@@ -130,19 +118,7 @@ class PreparedRows:
 
     def _round_block(self, row: Pointer, start: Value, block: Pointer) -> None:
         k, task = self._k, self._task
-        # As integers, magnitudes keep their order and a NaN is the largest, so it reaches the sum.
-        magnitudes = k.variable(0, Type("int32", _PIECE))
-        for _, values in self._pieces(row, start):
-            magnitudes.set(k.maximum(magnitudes.get(), k.bitcast(values, "int32") & 0x7FFFFFFF))
-        largest = k.bitcast(k.fold_lanes(magnitudes.get(), k.maximum), "float32")
-        largest = k.maximum(largest, LEAST_MAGNITUDE)
-        factor, scale = LARGEST_INPUT / largest, largest * (1 / LARGEST_INPUT)
-        sums = k.variable(0, magnitudes.type)
-        for at, values in self._pieces(row, start):
-            codes = k.bitcast(values * factor + ROUNDER, "int32") - _ROUNDER_BITS
-            sums.set(sums.get() + codes)
-            k.store((block + _VALUES).as_dtype("int8") + at, k.cast(codes, "int8"))
-        total = k.fold_lanes(sums.get(), Value.__add__)
+        scale, total = round_block(k, task, row, start, (block + _VALUES).as_dtype("int8"))
         k.store(block.as_dtype("int32") + _START, total * (self._dot.left_offset - task.middle))
         k.store(block + _SCALE, scale)
         k.store(block + _SUM, k.cast(total, "float32") * scale)

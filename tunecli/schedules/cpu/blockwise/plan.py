@@ -1,8 +1,9 @@
 """What a config of the blockwise template makes of a task: its blocks and their cost."""
 
-from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.blockwise import BlockwiseMatmul, RotatedMatmul
 from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.cpu.blockwise.accumulators import prepared_words
+from tunecli.schedules.cpu.blockwise.weights import ROTATED_VECTORS
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.tile import tile_choices, tile_shape
@@ -15,11 +16,13 @@ _MOST_FLOAT_ROWS = 4
 _MOST_ROUNDED_ROWS = 6
 _MOST_VECTORS = 4
 _BEST_PREFETCH = 4096
+_UNPACKING = {4: 1.5, 5: 2.9, 6: 2.75, 8: 0}
+"""By bits, the instructions that turn packed words into one vector of bytes."""
 
 
 def dots_of(task: BlockwiseMatmul, target: CpuTarget) -> tuple[Dot, ...]:
-    # Products of 4-bit codes are as far from saturating as those of short weights are.
-    return dots_for("int8", target, short_weights=task.bits == 4) if task.rounds_input else (FMA,)
+    # Products of codes below 8 bits are as far from saturating as those of short weights are.
+    return dots_for("int8", target, short_weights=task.bits < 8) if task.rounds_input else (FMA,)
 
 
 def tiles_of(task: BlockwiseMatmul, target: CpuTarget) -> tuple[str, ...]:
@@ -28,7 +31,8 @@ def tiles_of(task: BlockwiseMatmul, target: CpuTarget) -> tuple[str, ...]:
     if not task.rounds_input:
         return tile_choices(target, 1 << 12, widest * target.lanes)
     choices = []
-    for vectors in range(min(widest, 2), widest + 1):
+    rotated = isinstance(task, RotatedMatmul)
+    for vectors in (ROTATED_VECTORS,) if rotated else range(min(widest, 2), widest + 1):
         tallest = min(_rows_in_registers(vectors, target) + 1, _MOST_ROUNDED_ROWS)
         choices += [f"{rows}x{vectors}" for rows in (tallest - 1, tallest)]
     return tuple(choices)
@@ -102,7 +106,7 @@ class BlockwisePlan:
         """One tile's time for one block, with two vector instructions in each cycle."""
         task, vectors = self.task, self.shape.vectors
         steps = task.block / self.dot.group
-        unpacking = (1.5 if task.bits == 4 else 0) if task.rounds_input else 2
+        unpacking = _UNPACKING[task.bits] if task.rounds_input else 2
         cell = task.block / self.dot.rate + 2 + task.rounds_input + (task.zero_points != "none")
         spills = max(height - _rows_in_registers(vectors, self._target), 0) * vectors
         loads = (steps + 2) * height + vectors * task.block * task.bits / 32 + 2 * spills

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tunecli.ir.values import Index, Value
-from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.blockwise import BlockwiseMatmul, RotatedMatmul
+from tunecli.ops.formats import BLOCK_FORMATS
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import Remembered, Split, doublings, unravel
 from tunecli.schedules.cpu.blockwise.accumulators import PreparedRows
@@ -28,11 +29,15 @@ class Blockwise(Template[BlockwiseMatmul, CpuTarget]):
     """
 
     name = "blockwise"
-    precisions = ("int4", "int8_blocks")
+    precisions = BLOCK_FORMATS
     open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
-        return isinstance(task, BlockwiseMatmul) and task.dtype == "float32"
+        if not isinstance(task, BlockwiseMatmul) or task.dtype != "float32":
+            return False
+        if isinstance(task, RotatedMatmul):
+            return task.rounds_input
+        return task.bits in (4, 8)
 
     def knobs(self, task: BlockwiseMatmul, target: CpuTarget) -> Knobs:
         tiles = tiles_of(task, target)
