@@ -51,7 +51,7 @@ class Node:
     - `ReadSize`, in `FUSED_DOMAIN`, has no outputs. It sets the one symbol that it `binds` from
       its input, which is one int64 and may be in `Graph.sizes` or `Graph.constants`.
     - `If` reads `(condition, *outer)`. Its bodies, then and else, each take `outer` and give its
-      outputs, in equal types. Each body sets the symbols that the node `binds`.
+      outputs. Each body sets the symbols that the node `binds`, which makes the shapes equal.
     - `Loop` reads `(trips, condition, *carried, *outer)` and gives `(*carried, *stacked)`. `trips`
       is one known size. The condition may be left out, and then all the trips are made. The body
       takes `(*carried, *outer)` and gives `(condition, *carried, *rows)`; the attribute `carried`

@@ -1,7 +1,6 @@
 """NumPy arrays as generated code takes and fills them, at the least cost in Python."""
 
 import ctypes
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -85,11 +84,6 @@ def read_array(
     out.emit(Op.LOAD, address, array, _DATA)
     axes = out.fetch(Op.LOAD, array, _AXES)
     return [out.fetch(Op.LOAD, axes, 8 * axis) for axis in range(rank)]
-
-
-def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    block = _Block(math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, dtype, block.memory, block.start)
 
 
 class _Block:

@@ -12,7 +12,7 @@ from tunecli.artifact.bytecode import Bytecode
 from tunecli.artifact.plan import Plan
 from tunecli.errors import InputError
 from tunecli.ops.task import Array, Shape, numpy_type
-from tunecli.runtime.arrays import OutputMemory, address_of, aligned_empty
+from tunecli.runtime.arrays import OutputMemory, address_of
 from tunecli.runtime.inputs import too_large
 from tunecli.runtime.outputs import checked_output, filled_output
 from tunecli.runtime.termination import POLL_S, check_termination
@@ -130,7 +130,6 @@ class Frame:
         return [(spent * 1e-9, count) for spent, count in table.T[sum(counts[:-1]) :].tolist()]
 
     def host_array(self, buffer: str, shape: Shape) -> Array:
-        """For `run`."""
         memory = self._memory_of(buffer)
         return memory.array(shape, math.prod(shape) * memory.dtype.itemsize)[0]
 
@@ -167,9 +166,9 @@ class Frame:
         self._registers[Register.MEMORY] = room - sum(self._arenas[:, 1].tolist())
 
     def _result(self, buffer: str) -> Array:
-        array = aligned_empty(self._shape(buffer), numpy_type(self._plan.buffers[buffer].dtype))
+        array = self.host_array(buffer, self._shape(buffer))
         source = self._registers[self._bytecode.buffers[buffer]]
-        ctypes.memmove(array.ctypes.data, source, array.nbytes)
+        ctypes.memmove(address_of(array), source, array.nbytes)
         return array
 
     def _symbol_values(self) -> dict[str, int]:

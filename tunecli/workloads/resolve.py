@@ -6,7 +6,8 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 from tunecli.errors import ModelError, UsageError
-from tunecli.graph.loading.inputs.axes import declared_axes, named_axes
+from tunecli.graph.loading.inputs.axes import named_axes
+from tunecli.graph.loading.inputs.branches import input_axes
 from tunecli.graph.loading.inputs.declared import input_dtype, model_inputs
 from tunecli.graph.loading.inputs.flags import Dims, parse_input_shapes
 from tunecli.graph.loading.load import load_graph
@@ -57,9 +58,11 @@ def declared_inputs(workload: Workload) -> dict[str, tuple[tuple[int | str, ...]
     source = _source(workload)
     source = spec_network(source) if isinstance(source, Spec) else source
     model = source.model() if isinstance(source, Network) else open_model(source)[0]
+    inputs = model_inputs(model)
+    declared = input_axes(model.graph, inputs).declared
     return {
-        value.name: (named_axes(value.name, declared_axes(value)), input_dtype(value))
-        for value in model_inputs(model)
+        value.name: (named_axes(value.name, declared[value.name]), input_dtype(value))
+        for value in inputs
     }
 
 

@@ -11,8 +11,8 @@ from onnx import ModelProto
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.limits import check_shape
 from tunecli.graph.loading import functions
-from tunecli.graph.loading.inputs.axes import declared_axes
 from tunecli.graph.loading.inputs.binding import bind_shapes, chosen_ranges
+from tunecli.graph.loading.inputs.branches import input_axes
 from tunecli.graph.loading.inputs.declared import describe_model, input_dtype, model_inputs
 from tunecli.graph.loading.inputs.flags import Dims
 from tunecli.graph.loading.onnx_file import ModelSource, open_model
@@ -51,11 +51,11 @@ def load_graph(
         raise ModelError("The model has no outputs. Export it again.")
     opsets, constants, tensors = _checked_opsets(model), constants or {}, TensorReader(path)
     inputs = model_inputs(model, constants, fed)
-    declared = {value.name: declared_axes(value) for value in inputs}
-    chosen = chosen_ranges(declared, dims or {})
+    axes = input_axes(model.graph, inputs)
+    chosen = chosen_ranges(axes.declared, dims or {})
 
     def imported(sizes: Solution) -> Graph:
-        reader = Reader(tensors, model.functions, sizes.read)
+        reader = Reader(tensors, model.functions, sizes.read, axes.ties)
         for value in inputs:
             shape = sizes.inputs[value.name]
             check_shape(shape, f"The input {value.name!r}")
@@ -64,7 +64,9 @@ def load_graph(
         values |= {name: reader.importer.add_constant(name, one) for name, one in constants.items()}
         return _read(reader, model, Scope(values, opsets), fed)
 
-    sizes = Solution(bind_shapes(declared, input_shapes or {}, dims or {}, open_axes, typical))
+    sizes = Solution(
+        bind_shapes(axes.declared, input_shapes or {}, dims or {}, open_axes, typical, axes.renamed)
+    )
     for _ in range(_MOST_IMPORTS):
         graph = imported(sizes)
         if sizes == (sizes := solve_ranges(graph, sizes, chosen)):

@@ -11,7 +11,7 @@ from tunecli.graph.semantics.protos import describe, subgraphs
 
 def captured_names(proto: NodeProto, depth: int = 0) -> list[str]:
     """The names that a node's subgraphs take from the graphs around them."""
-    names = (name for graph in subgraphs(proto) for name in _free_names(graph, depth + 1))
+    names = (name for graph in subgraphs(proto) for name in free_names(graph, depth + 1))
     return list(dict.fromkeys(names))
 
 
@@ -57,7 +57,8 @@ def running_order(
     return [nodes[position] for position in done]
 
 
-def _free_names(graph: GraphProto, depth: int) -> list[str]:
+def free_names(graph: GraphProto, depth: int = 1) -> list[str]:
+    """The names that one subgraph takes from the graphs around it."""
     if depth > MAX_NESTING:
         raise ModelError(
             f"The model's subgraphs are nested deeper than the limit of {MAX_NESTING}."

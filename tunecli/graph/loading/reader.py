@@ -14,8 +14,10 @@ from tunecli.graph.loading.control.captures import self_contained
 from tunecli.graph.loading.control.if_loop_scan import Subgraphs, import_control_flow
 from tunecli.graph.loading.expand.old_opsets import upgrade
 from tunecli.graph.loading.importer import UNKNOWN, Importer
+from tunecli.graph.loading.inputs.branches import InputAxis
 from tunecli.graph.loading.microsoft import is_rewritten, rewrite
-from tunecli.graph.loading.ordering import captured_names, running_order
+from tunecli.graph.loading.ordering import captured_names, free_names, running_order
+from tunecli.graph.loading.shapes.data_dependent import respelt
 from tunecli.graph.lowering import DIRECT_OPERATORS
 from tunecli.graph.nodes import OPAQUE, Node
 from tunecli.graph.semantics import protos
@@ -54,10 +56,11 @@ class Reader:
         tensors: TensorReader,
         local_functions: Iterable[FunctionProto],
         ranges: Mapping[str, Symbol],
+        ties: Mapping[InputAxis, InputAxis],
     ) -> None:
         self.importer = Importer(self._inline, ranges)
         self.refusals: list[protos.Refusal] = []
-        self._tensors = tensors
+        self._tensors, self._ties = tensors, ties
         self._functions = functions.by_key(local_functions)
         self._refused: set[str] = set()
         self._subgraph_nodes = 0
@@ -122,6 +125,8 @@ class Reader:
         def read(body: GraphProto, values: Sequence[str]) -> list[str]:
             self._subgraph_nodes += len(body.node) + 1
             given = {formal.name: value for formal, value in zip(body.input, values, strict=False)}
+            for name in dict.fromkeys(free_names(body)) if self._ties else ():
+                given[name] = self._tied(node, scope.values[name])
             return self.read_graph(body, replace(scope, values=ChainMap(given, scope.values)))
 
         room = _MOST_UNROLLED_NODES - self._subgraph_nodes
@@ -144,6 +149,19 @@ class Reader:
             ),
             ranks if node.is_a("Loop") else {},
         )
+
+    def _tied(self, branching: Node, value: str) -> str:
+        """A value as a branch sees it. An input's axes there equal the others of their names."""
+        graph, assume = self.importer.graph, self.importer.block.assume
+        if value not in graph.inputs:
+            return value
+        shape = list(graph.shape(value))
+        for at, size in enumerate(shape):
+            other, axis = self._ties.get((value, at), (value, at))
+            reason = f"a branch of {protos.describe(branching)} reads {value!r} and {other!r}"
+            if assume.equal(size, graph.shape(other)[axis], reason):
+                shape[at] = graph.shape(other)[axis]
+        return respelt(self.importer, branching, value, tuple(shape))
 
     def _decode(self, proto: NodeProto, scope: Scope, inputs: tuple[str, ...], name: str) -> Node:
         domain = protos.domain_of(proto.domain)

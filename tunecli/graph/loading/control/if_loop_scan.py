@@ -17,7 +17,7 @@ from tunecli.graph.loading.shapes.data_dependent import (
     respelt,
     set_symbol,
 )
-from tunecli.graph.nodes import Node
+from tunecli.graph.nodes import Node, TensorType
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, unrunnable
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.sizes import MOST_SIZE, Symbol, bounds, substitute, symbols_in, typical
@@ -126,11 +126,22 @@ def join_branches(
         for first, second in zip(*results, strict=True)
     ]
     for at, block in enumerate(blocks):
+        # Where a result's place is known from the start, the kernel that makes it can write there.
+        late = {symbol for sizes, symbol in symbols.items() if inner & {*symbols_in(sizes[at])}}
+        opening = block.inner()
+        for sizes, symbol in symbols.items():
+            with emitter.inside(block):
+                size = emitter.constant(sizes[at])
+            with emitter.inside(block if symbol in late else opening):
+                set_symbol(emitter, node, symbol, size)
+        block.nodes[:0] = opening.nodes
         with emitter.inside(block):
-            for sizes, symbol in symbols.items():
-                set_symbol(emitter, node, symbol, emitter.constant(sizes[at]))
-            pairs = zip(results[at], shapes, strict=True)
-            results[at] = [respelt(emitter, node, value, shape) for value, shape in pairs]
+            results[at] = [
+                value
+                if late.isdisjoint(symbols_in(shape))
+                else respelt(emitter, node, value, shape)
+                for value, shape in zip(results[at], shapes, strict=True)
+            ]
     bodies = closed(emitter, blocks, [], results)
     if found := obstacles(bodies):
         return found
@@ -140,7 +151,10 @@ def join_branches(
         shared = any(claim == (two.left, two.relation, two.right) for two in bodies[1].conditions)
         if shared and inner.isdisjoint(symbols_in(claim)):
             emitter.block.assume.add(one)
-    outputs = [graph.new_value(node.name, graph.types[value]) for value in results[0]]
+    outputs = [
+        graph.new_value(node.name, TensorType(shape, graph.types[value].dtype))
+        for value, shape in zip(results[0], shapes, strict=True)
+    ]
     emitter.block.nodes.append(
         Node(
             "If",

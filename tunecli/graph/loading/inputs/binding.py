@@ -32,10 +32,12 @@ def bind_shapes(
     dims: Dims,
     open_axes: bool = False,
     typical: Mapping[str, int] = MappingProxyType({}),
+    renamed: Mapping[str, str] = MappingProxyType({}),
 ) -> dict[str, Shape]:
     """Every input's shape. A shape that is given also binds the names in it.
 
     An axis that has neither a size nor a range is an error, unless `open_axes` leaves it open.
+    One that is `renamed` for a branch may by default be anything up to the axis of its old name.
     """
     shapes = {
         _resolve(name, declared, "--input-shapes", "input"): _checked(shape, f"input {name!r}")
@@ -66,6 +68,12 @@ def bind_shapes(
     for name, (at, rank) in places.items():
         if name not in derived:
             declare(name, 1 if at == 0 else _TYPICAL_SIDE if rank > 3 else _TYPICAL_LENGTH)
+    for name in renamed.keys() & places.keys() - ranges.keys():
+        old = sizes.get(renamed[name], evaluate_name(renamed[name], sizes))
+        if old is not None:
+            if isinstance(old, int):
+                ranges[name] = SizeRange(0, old)
+            declare(name, typical_size(old))
     if not open_axes:
         _refuse_open(declared, rest, sizes, places.keys() - ranges.keys() - derived)
     for name in derived:

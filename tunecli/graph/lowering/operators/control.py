@@ -48,22 +48,24 @@ def branch(call: Call) -> list[Tensor]:
     call.require(call.node.bodies)
     builder, outer = call.builder, _outer(call, 1)
     condition = builder.slot(call.lazy(0))
+    shapes = {name: call.graph.shape(name) for name in call.node.outputs}
     places: list[tuple[View, Order]] = []
     branches = []
     for body in call.node.bodies:
         own = _Results(builder)
         with builder.steps.body() as steps:
             results = call.lower_body(body, _private(outer))
-            for result in results[len(places) :]:
-                order = natural_order(result)
-                places.append((builder.allocate(result.shape, result.dtype, order), order))
+            for result, name in list(zip(results, shapes, strict=True))[len(places) :]:
+                is_output = name in call.graph.outputs.values()
+                order = row_major(result.rank) if is_output else natural_order(result)
+                places.append((builder.allocate(shapes[name], result.dtype, order), order))
             for result, (view, order) in zip(results, places, strict=True):
                 own.put(Slot(view.buffer), result, order)
         branches.append(moved(steps, own.homes))
     then, otherwise = branches
     builder.steps.append(IfStep(condition, then, otherwise, call.node.name, call.node.op_types))
-    pairs = zip(results, places, strict=True)
-    return [strided(view, result.shape, result.dtype) for result, (view, _) in pairs]
+    made = zip(results, shapes.values(), places, strict=True)
+    return [strided(view, shape, result.dtype) for result, shape, (view, _) in made]
 
 
 @dataclass(frozen=True)
