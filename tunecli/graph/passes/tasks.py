@@ -9,6 +9,7 @@ from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
+from tunecli.ops.task import Array
 from tunecli.sizes import at_most
 
 
@@ -38,7 +39,7 @@ def _convolution(editor: Editor, node: Node) -> str | None:
     task = Conv(
         batch, axes, channels, shape[1], groups, Epilogue(bias=fused), dtype=editor.dtype(x)
     )
-    if editor.exact and math.prod(task.kernel) > 1:
+    if math.prod(task.kernel) > 1 and (editor.exact or _counts(editor.graph.constants[weight])):
         task = replace(task, exact=True)
     y = editor.emit_task(
         task, (x, weight, bias) if fused else (x, weight), shape, node.name, node.op_types
@@ -46,6 +47,11 @@ def _convolution(editor: Editor, node: Node) -> str | None:
     if bias and not fused:
         return editor.elementwise("Add", y, editor.reshape(bias, (shape[1], *(1,) * len(axes))))
     return y
+
+
+def _counts(weight: Array) -> bool:
+    """Whether it counts a mask's pixels, which a model may then subtract from a full count."""
+    return bool(weight.size and weight.flat[0] == 1 and (weight == 1).all())
 
 
 def _product(editor: Editor, node: Node) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.schedules.cpu.blocks import Split, edge_mask, unravel, vector_steps, within, zeros
+from tunecli.schedules.cpu.blocks import Split, edge_mask, vector_steps, within, zeros
 from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Cursor, Lookahead, Tile, unrolled
+from tunecli.schedules.cpu.winograd.guard import PatchGuard
 from tunecli.schedules.cpu.winograd.plan import PatchAxis, Plan
 from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.indexing import ceil_div
@@ -22,19 +24,18 @@ class WinogradNest:
         self.products = k.thread_scratch(plan.points * plan.product_plane)
         self.discarded = k.thread_scratch(plan.width)
         """Where the outputs of a patch go that hang over the map's edge."""
+        self.guard = PatchGuard(k, plan, self.zeros)
 
     def _pixels(self, patch: Index, reading: bool) -> Iterator[tuple[Index, Value]]:
         """A patch's inputs or outputs row by row: the pixel's number, and whether it exists."""
         k, plan = self.k, self.plan
-        counts = (plan.conv.batch, plan.rows.patches, plan.columns.patches)
-        image, row, column = unravel(k.unify(patch)[0], counts)
+        image, row, column = plan.corner(k, patch)
 
-        def line(along: PatchAxis, number: Index) -> tuple[int, list[tuple[Index, Value]]]:
+        def line(along: PatchAxis, start: Index) -> tuple[int, list[tuple[Index, Value]]]:
             axis, spacing, transform = along.axis, along.spacing, along.transform
             size, count = (
                 (axis.size, transform.points) if reading else (axis.output, transform.outputs)
             )
-            start = number // spacing * (spacing * transform.outputs) + number % spacing
             positions = [start + (at * spacing - axis.pad_before * reading) for at in range(count)]
             if not reading and not along.overhang and size % (spacing * transform.outputs) == 0:
                 return size, [(position, k.compare("==", 0, 0)) for position in positions]
@@ -56,19 +57,23 @@ class WinogradNest:
             for pixel, exists in self._pixels(patch, reading=True)
         ]
         destination = inputs + member * plan.input_pitch
+        squares = k.variable(0, Type("float32", self.lanes))
         for start, mask in vector_steps(k, channels):
-            columns = [
-                down.inputs(
-                    k,
-                    [k.load(one + start, self.lanes, mask) for one in sources[at :: along.points]],
-                )
-                for at in range(along.points)
-            ]
+            columns = []
+            for at in range(along.points):
+                pixels = sources[at :: along.points]
+                loaded = [k.load(pixel + start, self.lanes, mask) for pixel in pixels]
+                column_squares = loaded[0] * loaded[0]
+                for value in loaded[1:]:
+                    column_squares = k.fma(value, value, column_squares)
+                squares.set(squares.get() + column_squares)
+                columns.append(down.inputs(k, loaded))
             for row, values in enumerate(zip(*columns, strict=True)):
                 for at, value in enumerate(along.inputs(k, values)):
                     k.store(
                         destination + start + (row * along.points + at) * plan.input_plane, value
                     )
+        self.guard.measure(inputs + (plan.measures_offset + 2 * member), patch, squares.get())
 
     def multiply(self, inputs: Pointer, panel: Index, count: Index) -> None:
         """Every point's product, for one panel of one block."""
@@ -200,7 +205,15 @@ class WinogradNest:
             taps.append(k.fma(k.fma(last, place, middle), place, first))
         return taps
 
-    def restore(self, first: Index, member: Value, panel: Index) -> None:
+    def finish(self, inputs: Pointer, first: Index, count: Index, panel: Index) -> None:
+        """Write one panel of a block's outputs, and write them again where Winograd is unsafe."""
+        k, measures = self.k, inputs + self.plan.measures_offset
+        with k.loop(count) as member:
+            self._restore(first, member, panel)
+        with k.loop(count) as member, k.when(~self.guard.is_safe(measures + 2 * member)):
+            self.guard.convolve(first + member, panel)
+
+    def _restore(self, first: Index, member: Value, panel: Index) -> None:
         """Transform one patch's products back, and finish its outputs."""
         k, plan, lanes, conv = self.k, self.plan, self.lanes, self.plan.conv
         down, along = plan.rows.transform, plan.columns.transform

@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tunecli.ir.values import Index
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.task import Array
-from tunecli.schedules.cpu.blocks import Split
+from tunecli.schedules.cpu.blocks import Split, unravel
 from tunecli.schedules.cpu.cost import Demand, loop_cycles, spilled, step_cycles
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.panels import to_panels
 from tunecli.schedules.cpu.tile import LINE_FLOATS, TileShape, tile_shape
 from tunecli.schedules.cpu.winograd.algebra import Transform
-from tunecli.schedules.indexing import ceil_div
+from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config
 from tunecli.sizes import Size, minimum, typical
+from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
 
@@ -58,6 +60,10 @@ class PatchAxis:
         if self.spacing == 1:
             return ceil_div(self.axis.output, self.transform.outputs) + self.overhang
         return whole * self.spacing + minimum(rest, self.spacing) + self.overhang
+
+    def first_output(self, patch: Index) -> Index:
+        spacing = self.spacing
+        return patch // spacing * (spacing * self.transform.outputs) + patch % spacing
 
     def weight_matrix(self, evaluated: bool) -> Array:
         """`[point, group, tap of the kernel]`. Where two groups overlap, the later has the tap."""
@@ -115,6 +121,17 @@ class Plan:
             for one, evaluated in zip((self.rows, self.columns), self.evaluated, strict=True)
         ]
         self.panel_floats = math.prod(stored) * self.depth * self.width
+        self.taps_offset = self.panels * self.panel_floats if self.evaluated[0] else 0
+        """Where the untransformed weights start."""
+        self.measures_offset = self.points * self.input_plane
+        """Where the guard's two floats for each patch follow a block's transformed inputs."""
+        self.block_floats = self.measures_offset + round_up(2 * self.transformed, LINE_FLOATS)
+
+    def corner(self, k: CpuKernel, patch: Index) -> tuple[Index, Index, Index]:
+        """A patch's image, and the row and column of its first output."""
+        counts = (self.conv.batch, self.rows.patches, self.columns.patches)
+        image, row, column = unravel(k.unify(patch)[0], counts)
+        return image, self.rows.first_output(row), self.columns.first_output(column)
 
     @property
     def tile_rows(self) -> tuple[int, ...]:
@@ -128,7 +145,7 @@ class Plan:
         rows, columns = (
             replace(one, axis=Axis(1, one.axis.kernel)) for one in (self.rows, self.columns)
         )
-        return WinogradWeights((rows, columns), self.evaluated, self.width)
+        return WinogradWeights((rows, columns), self.evaluated, self.width, self.target.lanes)
 
     def demand(self) -> Demand:
         conv, target, threads, lanes = (
@@ -224,21 +241,34 @@ class WinogradWeights:
     transformed  [panel, row point, column point, channel, group, width]
     half         [panel, row point, channel, column tap, width]
     raw          [panel, channel, row tap, column tap, width]
+
+    The first two are followed by `[vector, channel, tap, lane]`, which only the guard reads.
     """
 
     axes: tuple[PatchAxis, PatchAxis]
     evaluated: tuple[bool, bool]
     width: int
+    lanes: int
+
+    @property
+    def tap_factors(self) -> list[float]:
+        """What makes each untransformed tap the model's again: raw weights are stored scaled."""
+        if self.evaluated[0]:
+            return [1.0] * math.prod(along.axis.kernel for along in self.axes)
+        scales = (along.transform.weight_matrix(False).diagonal() for along in self.axes)
+        return [float(1 / scale) for scale in np.kron(*scales)]
 
     def __call__(self, weight: Array) -> Array:
         pairs = zip(self.axes, self.evaluated, strict=True)
         down, along = (axis.weight_matrix(evaluated) for axis, evaluated in pairs)
         out_channels, in_channels = weight.shape[:2]
-        taps = to_panels(
-            weight.reshape(out_channels, in_channels, -1).transpose(2, 1, 0), self.width
-        )
+        by_channel = weight.reshape(out_channels, in_channels, -1)
+        taps = to_panels(by_channel.transpose(2, 1, 0), self.width)
         both = np.kron(down[:, 0], along.reshape(-1, along.shape[-1])).astype(np.float32)
         values = both @ taps.reshape(len(taps), both.shape[1], -1)
         values = values.reshape(-1, len(down), *along.shape[:2], in_channels, self.width)
         channel_axis = 3 if self.evaluated[1] else 2 if self.evaluated[0] else 1
-        return np.ascontiguousarray(np.moveaxis(values, 4, channel_axis))
+        parts = [np.moveaxis(values, 4, channel_axis)]
+        if self.evaluated[0]:
+            parts.append(to_panels(by_channel.transpose(1, 2, 0), self.lanes))
+        return np.concatenate(parts, axis=None)

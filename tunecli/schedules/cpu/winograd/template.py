@@ -82,7 +82,7 @@ class Winograd(Template[Conv, CpuTarget]):
         plan = Plan(task, config, target)
         nest, blocks = WinogradNest(k, plan), plan.blocks
         overhang = plan.columns.overhang
-        block_floats = plan.points * plan.input_plane
+        block_floats = plan.block_floats
         if plan.shared:
             inputs = k.shared_scratch(blocks.parts * block_floats)
             with k.parallel(blocks.parts * plan.transformed) as item:
@@ -103,8 +103,7 @@ class Winograd(Template[Conv, CpuTarget]):
                 with scratch.unless_holding(block), k.loop(count + overhang) as member:
                     nest.transform(inputs, first, member)
             nest.multiply(inputs, panel, count)
-            with k.loop(count) as member:
-                nest.restore(first, member, panel)
+            nest.finish(inputs, first, count, panel)
 
 
 class CompactWinograd(Winograd):
