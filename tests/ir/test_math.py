@@ -7,6 +7,7 @@ from tests.kernel_harness import host_targets, pool_of
 from tunecli.ir import half, math
 from tunecli.ops.task import Operand
 from tunecli.targets.cpu.compile import compile_object
+from tunecli.targets.cpu.float_mode import float_mode
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.cpu.loader import LoadedCode
 from tunecli.targets.cpu.pool import StepTable
@@ -23,7 +24,7 @@ def compute(function, *arrays, dtype=None):
         [Operand(str(at), one.shape, one.dtype.name) for at, one in enumerate(everything)], target
     )
     *sources, output = k.operands.values()
-    with k.loop(0, len(result), LANES) as at:
+    with float_mode(k, target, flush=False), k.loop(0, len(result), LANES) as at:
         k.store(output + at, function(k, *(k.load(source + at, LANES) for source in sources)))
     library = LoadedCode([compile_object(target, k.module_text("kernel"))], ["kernel"])
     pool_of(1).run(StepTable([(library["kernel"], [one.ctypes.data for one in everything] + [0])]))
@@ -82,6 +83,14 @@ def test_saturation_is_exact(function):
     y = compute(function, x)
     assert np.abs(y).max() == 1
     assert np.array_equal(y[np.abs(x) > 11], np.sign(x[np.abs(x) > 11]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_fades_through_the_subnormals(dtype):
+    info = np.finfo(dtype)
+    x = np.linspace(np.log(info.smallest_subnormal) - 3, np.log(info.tiny) + 3, 4096, dtype=dtype)
+    exact = np.exp(x.astype(np.float64)).astype(dtype)
+    np.testing.assert_allclose(compute(math.exp, x), exact, 2 * info.eps, info.smallest_subnormal)
 
 
 def test_log_of_a_subnormal():

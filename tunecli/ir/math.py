@@ -1,7 +1,7 @@
 """Functions of float32 and float64 scalars and vectors, in plain arithmetic on any target.
 
 LLVM's own become one call to the C library for each lane, and end the process on NVPTX. These are
-within a few units in the last place, and keep NaN. Results below the normal range are zero.
+within a few units in the last place, and keep NaN.
 """
 
 import math
@@ -81,25 +81,36 @@ def _signed(k: Builder, size: Value, like: Value) -> Value:
 
 
 def exp(k: Builder, x: Value) -> Value:
+    """A small result is worked out too large, so that one last product rounds it to a subnormal."""
+    lift, small = _FORMATS[x.type.dtype].fraction_bits + 2, x < 0
+    lifted = _normal_exp(k, x, lift, small)
+    return k.select(small, lifted * 2.0**-lift, lifted)
+
+
+def _normal_exp(k: Builder, x: Value, lift: int = 0, lifted: Value | None = None) -> Value:
+    """Zero below the normal range. In the `lifted` lanes it is 2 ** `lift` times as large."""
     form = _FORMATS[x.type.dtype]
-    x = _clamp(k, x, (0.9 - form.bias) * math.log(2), (form.bias + 1.1) * math.log(2))
+    x = _clamp(k, x, (0.9 - form.bias - lift) * math.log(2), (form.bias + 1.1) * math.log(2))
     # Adding this rounds x / ln(2) to an integer n, and leaves the exponent field of 2 ** (n - 1) in
     # the low bits. One less than n, so that the largest results do not overflow on the way.
     shifter = 1.5 * 2**form.fraction_bits + form.bias - 1
     shifted = k.fma(x, 1 / math.log(2), shifter)
     whole = shifted - shifter
     rest = k.fma(whole, -form.ln2[1], k.fma(whole, -form.ln2[0], x))
-    scale = k.bitcast(k.bitcast(shifted, form.integer) << form.fraction_bits, x.type.dtype)
+    exponent = k.bitcast(shifted, form.integer)
+    if lifted is not None:
+        exponent = k.select(lifted, exponent + lift, exponent)
+    scale = k.bitcast(exponent << form.fraction_bits, x.type.dtype)
     return _polynomial(k, rest, [2 * coefficient for coefficient in form.exp]) * scale
 
 
 def expm1(k: Builder, x: Value) -> Value:
     series = _taylor(range(1, _FORMATS[x.type.dtype].terms + 5))
-    return k.select(_size(k, x) < 0.5, x * _polynomial(k, x, series), exp(k, x) - 1)
+    return k.select(_size(k, x) < 0.5, x * _polynomial(k, x, series), _normal_exp(k, x) - 1)
 
 
 def sigmoid(k: Builder, x: Value) -> Value:
-    return 1 / (1 + exp(k, -x))
+    return 1 / (1 + _normal_exp(k, -x))
 
 
 def _saturating(k: Builder, x: Value, fit: Sequence[Sequence[float]], reach: float) -> Value:
@@ -122,13 +133,14 @@ def erf(k: Builder, x: Value) -> Value:
     size = k.minimum(_size(k, x), 6)
     series = [2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(12)]
     near = size * _polynomial(k, -size * size, series)
-    far = 1 - exp(k, -size * size) * _polynomial(k, (size - 2.5) / (size + 2.5), _SCALED_ERFC)
+    scaled = _polynomial(k, (size - 2.5) / (size + 2.5), _SCALED_ERFC)
+    far = 1 - _normal_exp(k, -size * size) * scaled
     return _signed(k, k.select(size < 0.5, near, far), x)
 
 
 def log(k: Builder, x: Value) -> Value:
     form, dtype = _FORMATS[x.type.dtype], x.type.dtype
-    # Kernels run with subnormal operands read as zero, so those are scaled up from their bits.
+    # A subnormal has no exponent to read, so it is scaled up from its bits.
     given = k.bitcast(x, form.integer)
     subnormal = given < 1 << form.fraction_bits
     bits = k.select(subnormal, k.bitcast(k.cast(given, dtype), form.integer), given)
@@ -192,10 +204,10 @@ def ceil(k: Builder, x: Value) -> Value:
 
 
 def remainder(k: Builder, x: Value, divisor: Value) -> Value:
-    """As C's `fmod`, exactly: long division, one bit at a time. A subnormal divisor is 0."""
+    """As C's `fmod`, exactly: long division, one bit at a time."""
     x, divisor = k.unify(x, divisor)
     size, unit = _size(k, x), _size(k, divisor)
-    defined = (size < math.inf) & (unit >= 2.0 ** (1 - _FORMATS[x.type.dtype].bias))
+    defined = (size < math.inf) & (unit > 0)
     rest, step = k.variable(size), k.variable(unit)
     with k.forever() as growing:
         fits = defined & (step.get() * 2 <= size)

@@ -1,12 +1,15 @@
 """A task and a config become a CPU kernel's IR and its packed constants."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+from tunecli.ops.generic import Generic
 from tunecli.ops.task import Task
 from tunecli.schedules.registry import template_named
 from tunecli.schedules.template import Config, Packer
 from tunecli.sizes import Size
+from tunecli.targets.cpu.float_mode import float_mode
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget, Target
 
@@ -22,7 +25,8 @@ class CpuSource:
 
 def render_cpu(task: Task, config: Config, target: CpuTarget, symbol: str = "kernel") -> CpuSource:
     k = CpuKernel(task.inputs + task.outputs, target, task.symbols)
-    template_named(config["template"]).emit(k, task, config, target)
+    with float_mode(k, target, flush=False) if isinstance(task, Generic) else nullcontext():
+        template_named(config["template"]).emit(k, task, config, target)
     return CpuSource(k.module_text(symbol), symbol, k.scratch_bytes)
 
 

@@ -41,6 +41,38 @@ def test_a_convolution_of_zeros_is_zero_beside_other_values():
     assert_equal_to_peer(m, m.Equal(m.Conv(first, m.random(32, 32, 3, 3)), 0.0))
 
 
+@pytest.mark.parametrize("of_holes", [False, True])
+def test_a_partial_convolution_is_zero_where_no_pixel_is_valid(of_holes):
+    m, ones = Sketch(), np.ones((16, 16, 3, 3), "f")
+    valid = np.ones((1, 16, 24, 24), "f")
+    valid[:, :, 5:18, 6:15] = 0
+    mask = m.feed(valid)
+    count = m.Sub(144.0, m.Conv(m.Sub(1.0, mask), ones)) if of_holes else m.Conv(mask, ones)
+    ratio = m.Mul(m.Div(144.0, m.Add(count, 1e-8)), m.Clip(count, 0.0, 1.0))
+    y = m.Mul(m.Conv(m.Mul(m.input(1, 16, 24, 24), mask), m.random(16, 16, 3, 3)), ratio)
+    proto = m.model(ratio, y)
+    got, wanted = generated(proto, m.feeds), run_peer(proto, m.feeds)
+    assert_same(got, wanted)
+    assert not any(output[:, :, 5:16, 6:13].any() for output in got)
+
+
+SUBNORMALS = {
+    "entropy": lambda m, x: m.Mul(m.Log(m.Add(x, 1e-38)), x),
+    "softmax": lambda m, x: m.Div(e := m.Exp(m.Sub(x, 91.0)), m.ReduceSum(e)),
+    "comparison": lambda m, x: m.Greater(m.Mul(x, 1e-41), 0.0),
+    "remainder": lambda m, x: m.Mul(m.Mod(m.Mul(x, 1e-38), 3e-39, fmod=1), 1e38),
+    "bias": lambda m, x: m.Log(m.Add(m.MatMul(x, np.eye(3, dtype="f")), 1e-40)),
+    "bound": lambda m, x: m.Log(m.Clip(m.MatMul(x, np.eye(3, dtype="f")), 1e-40)),
+}
+
+
+@pytest.mark.parametrize("case", SUBNORMALS)
+def test_subnormals_are_kept_outside_products(case):
+    m = Sketch()
+    proto = m.model(SUBNORMALS[case](m, m.feed(np.array([[0, 0.5, 1]], "f"))))
+    assert_same(generated(proto, m.feeds), run_peer(proto, m.feeds))
+
+
 def test_half_precision_equals_its_own_maximum():
     m = Sketch(dtype="float16")
     x = m.Mul(m.input(9, 33), 1.3)

@@ -126,10 +126,10 @@ def _affine(site: Site, node: Node, scale: Array | None, shift: Array | None) ->
             along = (-1, *(1,) * (weight.ndim - 1)) if isinstance(task, Conv) else (-1,)
             arrays[scaled] = weight * factor.reshape(along).astype(np.float32)
             # Subnormal weights have few digits, though their products with large inputs have all.
-            if 0 < np.abs(arrays[scaled]).max() < np.finfo(task.dtype).tiny:
+            if _is_subnormal(arrays[scaled], task.dtype):
                 return None
         if shift is not None:
-            if (term := site.per_channel(shift)) is None:
+            if (term := site.per_channel(shift)) is None or _is_subnormal(term):
                 return None
             arrays["bias"] = term + arrays.get("bias", 0)
         arrays = {name: array.astype(task.dtype, copy=False) for name, array in arrays.items()}
@@ -159,7 +159,13 @@ def _activation(editor: Editor, node: Node) -> tuple[Activation, tuple[float, ..
             found = "hard_sigmoid", (attributes["alpha"], attributes["beta"])
         case "Clip":
             found = _clip(editor, node)
-    return found if found and all(map(math.isfinite, found[1])) else None
+    usable = found and all(math.isfinite(value) and not _is_subnormal(value) for value in found[1])
+    return found if usable else None
+
+
+def _is_subnormal(constant: Array | float, dtype: str = "float32") -> bool:
+    """A task reads such a constant as zero, though a model may add it to keep a log finite."""
+    return bool(0 < np.abs(constant).max() < np.finfo(dtype).tiny)
 
 
 def _clip(editor: Editor, node: Node) -> tuple[Activation, tuple[float, ...]] | None:
