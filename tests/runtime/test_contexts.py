@@ -1,5 +1,6 @@
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -17,6 +18,12 @@ from tunecli.runtime.model import Model
 @cache
 def artifact():
     return compile_program(counted_rows(), TARGET).artifact
+
+
+@pytest.fixture(autouse=True)
+def own_pools(monkeypatch):
+    """Some tests never give their contexts back."""
+    monkeypatch.setattr(module, "_process", module._Process())
 
 
 def contexts_of(threads, cores):
@@ -82,6 +89,24 @@ def test_a_crowd_splits_the_cores_and_a_lone_caller_gets_them_back(monkeypatch):
     contexts.give()
     monkeypatch.setattr(module, "_CROWD_LASTS_S", -1)
     assert contexts.take().pool.threads == 4
+
+
+def test_models_that_run_in_turn_share_one_pool_which_outlives_each():
+    first, second = contexts_of(threads=2, cores=2), contexts_of(threads=2, cores=2)
+    pool = weakref.ref(first.take().pool)
+    first.give()
+    assert second.take().pool is pool()
+    second.give()
+    first.close()
+    assert pool() is not None
+    second.close()
+    assert pool() is None
+
+
+def test_a_caller_never_waits_for_another_model():
+    slow = Caller(contexts_of(threads=2, cores=2))
+    quick = Caller(contexts_of(threads=2, cores=2))
+    assert (slow.context.pool.threads, quick.context.pool.threads) == (2, 1)
 
 
 @pytest.mark.parametrize("warm", [False, True])

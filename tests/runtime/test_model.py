@@ -13,7 +13,7 @@ import pytest
 from tests import models
 from tests.models import assert_close, compiled, expected_outputs, inputs_of
 from tunecli.errors import InputError, UsageError
-from tunecli.runtime import cpu
+from tunecli.runtime import contexts, cpu
 from tunecli.runtime.inputs import conform
 from tunecli.runtime.model import Model, load
 
@@ -214,7 +214,8 @@ def eventually(condition):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
-def test_threads_sleep_when_idle_and_end_with_the_model(ending):
+def test_threads_sleep_when_idle_and_end_with_the_model(ending, monkeypatch):
+    monkeypatch.setattr(contexts, "_process", contexts._Process())  # Without the other models.
     artifact, before = compiled(models.dense).artifact, thread_ids()
     model = Model(artifact, lambda artifact: cpu.CpuExecutor(artifact, threads=2))
     expected = model.run(None, inputs_of(model))

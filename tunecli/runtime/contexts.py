@@ -1,4 +1,4 @@
-"""Shares a loaded model's cores out among the threads that call it."""
+"""Shares the process's cores out among the threads that call its models."""
 
 import ctypes
 import threading
@@ -24,10 +24,11 @@ On a busy machine, handing the core over after every call leaves it unused for h
 
 
 class CpuContext:
-    """The arenas and the threads of one run at a time."""
+    """The arenas of one run at a time, and the threads that it was last given."""
 
-    def __init__(self, code: LoadedCode, arenas: int, threads: int) -> None:
-        self.pool = Pool(code, threads)
+    pool: Pool
+
+    def __init__(self, code: LoadedCode, arenas: int) -> None:
         self.arenas = np.zeros((arenas, 2), np.int64)
         self.frames: dict[Any, Any] = {}
         """What each executor that shares it keeps here between runs."""
@@ -35,17 +36,52 @@ class CpuContext:
         self._release.atexit = False
 
     def close(self) -> None:
-        self.pool.close()
+        """The threads are joined with the last context that has them."""
+        vars(self).pop("pool", None)
         self.frames.clear()
         self._release()
 
 
-class Contexts:
-    """A lone caller gets `threads` threads. Several split the cores, and beyond those they wait."""
+class _Process:
+    """The thread pools, which all models share.
 
-    _crowd: int
-    """The most callers that there have lately been at once."""
-    _crowded_at: float
+    A pool's threads spin for a while after a run. With a pool for each model, they would do so on
+    the cores that the next model of a pipeline needs.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.busy: dict[int, Pool] = {}
+        """By calling thread."""
+        self.idle: list[weakref.ref[Pool]] = []
+        """The last one used is last. Contexts own them."""
+        self.crowd, self._crowded_at = 1, 0.0
+        """The most callers that there have lately been at once."""
+
+    def pool(self, code: LoadedCode, threads: int) -> Pool:
+        for position in range(len(self.idle) - 1, -1, -1):
+            pool = self.idle[position]()
+            if pool is None or pool.threads == threads:
+                del self.idle[position]
+                if pool is not None:
+                    return pool
+        # The shares have changed, so the idle pools give their threads up until they are needed.
+        for pool in filter(None, [reference() for reference in self.idle]):
+            pool.close()
+        return Pool(code, threads)
+
+    def count_callers(self, callers: int) -> None:
+        now = time.monotonic()
+        if callers >= self.crowd or now - self._crowded_at > _CROWD_LASTS_S:
+            self.crowd, self._crowded_at = max(callers, 1), now
+
+
+class Contexts:
+    """A lone caller gets `threads` threads. Several split the cores, whichever models they call.
+
+    Beyond the cores, a model's callers wait in turn. They never wait for another model, whose call
+    may take far longer than theirs.
+    """
 
     def __init__(self, code: LoadedCode, arenas: int, threads: int, cores: int) -> None:
         self._code, self._arenas, self._threads, self._cores = code, arenas, threads, cores
@@ -54,29 +90,32 @@ class Contexts:
 
     def take(self) -> CpuContext:
         """The calling thread's, until it calls `give`."""
-        caller = threading.get_ident()
-        with self._lock:
-            busy, queue, threads = self._busy, self._queue, self._threads
-            if busy or queue or self._crowd > 1:
+        caller, process = threading.get_ident(), _process
+        with process.lock:
+            queue, threads = self._queue, self._threads
+            if process.busy or self._busy or queue or process.crowd > 1:
                 # Ctrl-C can come between a run and its `give`, and must not cost cores for good.
-                busy.pop(caller, None)
-                self._count_callers(len(busy) + len(queue) + 1)
+                process.busy.pop(caller, None)
+                self._busy.pop(caller, None)
+                process.count_callers(len(process.busy) + len(queue) + 1)
                 if not self._free() or (queue and time.monotonic() - queue[0][0] > _PATIENCE_S):
                     self._wait_in_turn()
-                threads = min(threads, self._cores // self._crowd or 1, self._free())
-            if self._idle and self._idle[-1].pool.threads == threads:
-                context = self._idle.pop()
-            else:
-                context = self._resized(threads)
-            busy[caller] = context
+                threads = min(threads, self._cores // process.crowd or 1, self._free())
+            context = self._idle.pop() if self._idle else CpuContext(self._code, self._arenas)
+            context.pool = process.pool(self._code, threads)
+            self._busy[caller] = context
+            process.busy[caller] = context.pool
             return context
 
     def give(self) -> None:
         """It does nothing where `take` was interrupted, or came before a fork."""
-        with self._lock:
-            if self._crowd > 1:
-                self._count_callers(len(self._busy) + len(self._queue))
-            if context := self._busy.pop(threading.get_ident(), None):
+        caller, process = threading.get_ident(), _process
+        with process.lock:
+            if process.crowd > 1:
+                process.count_callers(len(process.busy) + len(self._queue))
+            if pool := process.busy.pop(caller, None):
+                process.idle.append(weakref.ref(pool))
+            if context := self._busy.pop(caller, None):
                 self._idle.append(context)
             if self._queue:
                 self._queue[0][1].notify()
@@ -84,24 +123,21 @@ class Contexts:
                 self._all_idle.notify_all()
 
     def close(self) -> None:
-        """Wait for the runs in progress, join the threads and free the arenas."""
-        with self._lock:
+        """Wait for the runs in progress, free the arenas, and let go of the threads."""
+        with _process.lock:
             self._closing = True
-            self._busy.pop(threading.get_ident(), None)
+            if self._busy.pop(threading.get_ident(), None):
+                _process.busy.pop(threading.get_ident(), None)
             self._all_idle.wait_for(lambda: not self._busy)
             while self._idle:
                 self._idle.pop().close()
 
     def _free(self) -> int:
-        return self._cores - sum([context.pool.threads for context in self._busy.values()])
-
-    def _count_callers(self, callers: int) -> None:
-        now = time.monotonic()
-        if callers >= self._crowd or now - self._crowded_at > _CROWD_LASTS_S:
-            self._crowd, self._crowded_at = max(callers, 1), now
+        free = self._cores - sum([pool.threads for pool in _process.busy.values()])
+        return max(free, 0 if self._busy else 1)
 
     def _wait_in_turn(self) -> None:
-        turn = (time.monotonic(), threading.Condition(self._lock))
+        turn = (time.monotonic(), threading.Condition(_process.lock))
         try:
             self._queue.append(turn)
             turn[1].wait_for(lambda: self._free() and self._queue[0] is turn)
@@ -110,23 +146,13 @@ class Contexts:
             if self._queue:
                 self._queue[0][1].notify()
 
-    def _resized(self, threads: int) -> CpuContext:
-        """The shares have changed, so idle contexts give their threads up too."""
-        for context in self._idle:
-            context.pool.close()
-        if not self._idle:
-            return CpuContext(self._code, self._arenas, threads)
-        self._idle[-1].pool = Pool(self._code, threads)
-        return self._idle.pop()
-
     def _forget_callers(self) -> None:
-        self._lock = threading.Lock()
-        self._all_idle = threading.Condition(self._lock)
+        self._all_idle = threading.Condition(_process.lock)
         self._idle: list[CpuContext] = []
         self._busy: dict[int, CpuContext] = {}
         """By thread."""
         self._queue: deque[tuple[float, threading.Condition]] = deque()
-        self._crowd, self._crowded_at, self._closing = 1, 0.0, False
+        self._closing = False
 
 
 def _release(code: LoadedCode, arenas: Any) -> None:
@@ -135,9 +161,12 @@ def _release(code: LoadedCode, arenas: Any) -> None:
 
 
 def _after_fork() -> None:
+    global _process
+    _process = _Process()
     for contexts in _all:
         contexts._forget_callers()
 
 
+_process = _Process()
 _all: weakref.WeakSet[Contexts] = weakref.WeakSet()
 after_fork(_after_fork)
