@@ -1,8 +1,9 @@
 """A lowered graph: buffers, and the steps that fill them in order."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Literal, TypeAlias
 
 from tunecli.graph.nodes import Description
@@ -184,6 +185,25 @@ def flattened(steps: Iterable[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, IfStep | LoopStep):
             yield from flattened(step.inner)
+
+
+def with_kernels(steps: Iterable[Step], replaced: Mapping[int, Sequence[Step]]) -> tuple[Step, ...]:
+    """The steps with others in place of some kernels, which are numbered in flattened order."""
+    numbers = count()
+
+    def rewritten(steps: Iterable[Step]) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, KernelStep):
+                yield from replaced.get(next(numbers), (step,))
+            elif isinstance(step, IfStep):
+                then = tuple(rewritten(step.then))
+                yield replace(step, then=then, otherwise=tuple(rewritten(step.otherwise)))
+            elif isinstance(step, LoopStep):
+                yield replace(step, body=tuple(rewritten(step.body)))
+            else:
+                yield step
+
+    return tuple(rewritten(steps))
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,28 @@
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import msgspec
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from tests.graph.import_harness import Sketch
-from tests.graph.lowering.running import program_of
+from tests.graph.lowering.running import model, program_of, sample
 from tests.kernel_harness import host_targets
 from tunecli.compiler.compile import compile_program
 from tunecli.graph.precision.calibration import Statistics
-from tunecli.graph.precision.layers import Layers
+from tunecli.graph.precision.layers import SWITCHES, Layers
 from tunecli.ops.narrow import Narrow
 from tunecli.targets.products import paying_formats
 from tunecli.targets.target import CpuTarget
+from tunecli.tuning.precision.choice import calibrate
+from tunecli.workloads.samples.sources import Sample
 
 HOST = host_targets()[0]
 
 
 def run(program, feeds):
-    with compile_program(program, HOST) as model:
-        return [dict(zip(program.outputs, model.run(None, feed), strict=True)) for feed in feeds]
+    with compile_program(program, HOST) as built:
+        return [dict(zip(program.outputs, built.run(None, feed), strict=True)) for feed in feeds]
 
 
 class Case:
@@ -38,9 +40,7 @@ class Case:
 
     def everywhere(self, precision, calibrated=True):
         chosen = dict.fromkeys(self.layers.formats, precision)
-        program = self.layers.program(chosen, self.calibration if calibrated else {})
-        assert len(self.layers.origins(chosen)) == len(program.steps)
-        return program
+        return self.layers.program(chosen, self.calibration if calibrated else {})
 
     def error(self, program):
         got = run(program, [self.unseen])[0][self.output]
@@ -89,12 +89,45 @@ def test_a_gate_between_layers_that_arrived_quantised_is_not_rounded():
     assert Layers(program, HOST).program({}).steps == program.steps
 
 
-def test_a_layer_s_steps_stand_in_for_its_float32_step():
+def test_an_input_switches_single_layers_to_a_format():
     case = convolutions()
-    program, options = case.layers.side_by_side(case.calibration, ("int8",))
-    name, position = list(case.layers.steps.items())[-1]
-    steps = (*program.steps[:position], *options[name, "int8"], *program.steps[position + 1 :])
-    assert 0 < case.error(replace(program, steps=steps)) < 0.03
+    program, count = case.layers.switched("int8", case.calibration), len(case.layers.steps)
+    feeds = [case.unseen | {SWITCHES: np.arange(count) == on} for on in (-1, count - 1)]
+    off, on = (outputs[case.output] for outputs in run(program, feeds))
+    assert np.array_equal(off, case.expected)
+    assert 0 < np.linalg.norm(on - off) / np.linalg.norm(off) < 0.03
+
+
+def test_layers_in_branches_and_loops_are_calibrated_only_on_calls_that_run_them():
+    body = """
+        a = If(c) <then_branch = g() => (p) { [hot] h = MatMul(x, w)  [next] p = MatMul(h, w) },
+                   else_branch = f() => (q) { s = Neg(x)  [cold] q = MatMul(s, w) }>
+        y = Loop(trips, yes, a) <body = b(int64 i, bool go, v) => (more, u) {
+            more = Identity(go)
+            [looped] t = MatMul(v, w)
+            u = Tanh(t)
+        }>"""
+    proto = model("bool c, int64 trips, float[n,32] x, bool yes = {1}", body)
+    rng = np.random.default_rng(0)
+    weight = rng.standard_normal((32, 32), np.float32) / 6
+    proto.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    program = program_of(proto)
+    layers = Layers(program, HOST)
+    assert list(layers.formats) == ["hot", "next", "cold", "looped"]
+    feeds = [
+        sample(proto, n=20 + c) | {"c": np.array(c), "trips": np.array(2)} for c in (True, False)
+    ]
+    build = partial(compile_program, target=HOST)
+    assert calibrate(layers, [Sample("", feeds[0])], build).keys() == {
+        "hot/0", "next/0", "looped/0",
+    }  # fmt: skip
+    calibration = calibrate(layers, [Sample("", feed) for feed in feeds], build)
+    lowered = layers.program(dict.fromkeys(layers.formats, "int8"), calibration)
+    assert {task.precision for task in lowered.tasks()} == {"int8"}
+    for got, expected in zip(run(lowered, feeds), run(program, feeds), strict=True):
+        assert (
+            1e-4 < np.linalg.norm(got["y"] - expected["y"]) / np.linalg.norm(expected["y"]) < 0.06
+        )
 
 
 @cache

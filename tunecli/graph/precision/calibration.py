@@ -1,6 +1,6 @@
 """What the samples show of each layer's input, and the integer scales that follow from that."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias
 
@@ -49,9 +49,14 @@ class Observer:
             name: [] for name in probes
         }
 
-    def add(self, outputs: Mapping[str, Array], feed: Mapping[str, Any]) -> None:
+    def add(
+        self, outputs: Mapping[str, Array], feed: Mapping[str, Any], unread: Container[str] = ()
+    ) -> None:
+        """`unread` are arrays that only idle branches would have used, and may hold anything."""
         arrays = {**feed, **outputs}
         for name, probe in self._probes.items():
+            if probe.array in unread:
+                continue
             x = np.asarray(arrays[probe.array])
             x = (np.moveaxis(x, 1, -1) if probe.planar else x).reshape(-1, probe.channels)
             if len(x):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -15,21 +15,24 @@ from tunecli.graph.precision.formats import narrow_task
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
 from tunecli.graph.precision.storage import keep_narrow
 from tunecli.graph.precision.weights import blockwise_constants, narrow_constants
-from tunecli.graph.program import KernelStep, Program, Slot, Step
+from tunecli.graph.program import Buffer, IfStep, KernelStep, Program, Slot, Step, with_kernels
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.formats import LAYER_FORMATS
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
+from tunecli.ops.task import Task
 from tunecli.schedules.registry import has_template
+from tunecli.sizes import bounds, symbols_in
 from tunecli.targets.target import Target
 
+SWITCHES = "tunecli.switches"
 _UNCALIBRATED: Calibration = MappingProxyType({})
 
 
 class Layers:
-    """A layer is a matmul, convolution, separable block or attention outside any branch or loop.
+    """A layer is a matmul, convolution, separable block or attention, wherever it stands.
 
     It is named after its node. Weights are rounded once, however many programs use them.
     """
@@ -41,13 +44,16 @@ class Layers:
         self._stages: dict[str, list[KernelStep]] = {}
         self._narrowed: dict[tuple[str, int, str, Statistics | None], KernelStep] = {}
         self.steps: dict[str, int] = {}
-        """Each layer's position among the program's steps."""
+        """Each layer's position among the program's kernels."""
         self.formats: dict[str, tuple[str, ...]] = {}
         """Those that the target has kernels for, whether or not they are faster."""
         labels: Counter[str] = Counter()
-        for position, step in enumerate(program.steps):
-            if not isinstance(step, KernelStep):
-                continue
+        self._kernels = program.kernels()
+        outermost = {id(step) for step in program.steps}
+        self._nested = {at for at, step in enumerate(self._kernels) if id(step) not in outermost}
+        # Layers of one label are numbered, the nested ones last, and logs store the numbers.
+        for position in sorted(range(len(self._kernels)), key=self._nested.__contains__):
+            step = self._kernels[position]
             stages, buffers = stages_of(step)
             products = stages[-1:] if step.unjoined else stages
             formats = tuple(
@@ -57,14 +63,28 @@ class Layers:
             )
             if formats:
                 labels[step.label] += 1
-                name = step.label + f"#{labels[step.label]}" * (labels[step.label] > 1)
+                number = labels[step.label]
+                name = f"{step.label}#{number}" if number > 1 else step.label
                 self.steps[name], self.formats[name], self._stages[name] = position, formats, stages
                 self._buffers |= {buffer.name: buffer for buffer in buffers}
+        self.steps = dict(sorted(self.steps.items(), key=lambda pair: pair[1]))
+        self.formats = {name: self.formats[name] for name in self.steps}
+
+    def task(self, name: str) -> Task:
+        """In float32."""
+        return self._kernels[self.steps[name]].task
 
     def program(
-        self, chosen: Mapping[str, str], calibration: Calibration = _UNCALIBRATED
+        self,
+        chosen: Mapping[str, str],
+        calibration: Calibration = _UNCALIBRATED,
+        *,
+        labelled: bool = False,
     ) -> Program:
-        """With these layers in these formats. Without statistics, scales are found at run time."""
+        """With these layers in these formats. Without statistics, scales are found at run time.
+
+        If `labelled`, each layer's steps have its name as their label, so a profile goes by layer.
+        """
         replaced = {
             self.steps[name]: self._layer(name, precision, calibration)
             for name, precision in chosen.items()
@@ -73,30 +93,31 @@ class Layers:
         # What passes between layers that arrived quantised stays as the model has it.
         lowered = (step for steps in replaced.values() for step in steps)
         touched = {name for step in lowered for name in (*step.reads, *step.writes)}
+        for name, position in self.steps.items() if labelled else ():
+            steps = replaced.get(position, (self._kernels[position],))
+            replaced[position] = tuple(replace(step, label=name) for step in steps)
         program = keep_narrow(self._with_steps(replaced), self._constants, touched)
         return self._constants.given_to(program, list(program.steps))
 
-    def origins(self, chosen: Mapping[str, str]) -> list[str | None]:
-        """For each step of `program(chosen)`, its layer if it has one."""
-        names: list[list[str | None]] = [[None] for _ in self._program.steps]
-        for name, position in self.steps.items():
-            whole = chosen.get(name, "float32") == "float32"
-            names[position] = [name] * (1 if whole else len(self._stages[name]))
-        return [name for group in names for name in group]
-
-    def side_by_side(
-        self, calibration: Calibration, formats: tuple[str, ...] = LAYER_FORMATS
-    ) -> tuple[Program, dict[tuple[str, str], tuple[KernelStep, ...]]]:
-        """Steps that can stand in for each layer's, and the float32 program with their buffers."""
-        options = {
-            (name, precision): self._layer(name, precision, calibration)
-            for name, own in self.formats.items()
-            for precision in own
-            if precision in formats
+    def switched(self, precision: str, calibration: Calibration) -> Program:
+        """With one more input, `SWITCHES`: for each layer, whether it is to run in this format."""
+        replaced = {
+            position: (
+                IfStep(
+                    Slot(SWITCHES, place),
+                    self._layer(name, precision, calibration),
+                    (self._kernels[position],),
+                    name,
+                ),
+            )
+            for place, (name, position) in enumerate(self.steps.items())
+            if precision in self.formats[name]
         }
-        steps = [*self._program.steps, *(step for group in options.values() for step in group)]
-        program = replace(self._program, buffers=self._buffers)
-        return self._constants.given_to(program, steps), options
+        program = self._with_steps(replaced)
+        switches = Buffer(SWITCHES, "input", (len(self.steps),), "bool")
+        buffers, inputs = {**program.buffers, SWITCHES: switches}, (*program.inputs, SWITCHES)
+        program = replace(program, buffers=buffers, inputs=inputs)
+        return self._constants.given_to(program, list(program.steps))
 
     def observed(self) -> Program:
         """The float32 program with the layers' inputs among its outputs."""
@@ -123,7 +144,7 @@ class Layers:
             (name, number): names.setdefault((stage.inputs[0], probe), f"{name}/{number}")
             for name, stages in self._stages.items()
             for number, stage in enumerate(stages)
-            if (probe := self._probe(stage))
+            if (probe := self._probe(stage)) and self._can_observe(name, stage)
         }
 
     @cached_property
@@ -143,6 +164,14 @@ class Layers:
         outputs = {own: name for name, own in self._program.outputs.items()}
         return Probe(outputs.get(buffer.name, buffer.name), x.shape[1 if planar else -1], planar)
 
+    def _can_observe(self, name: str, stage: KernelStep) -> bool:
+        """A nested layer's input needs a shape even after its loop, or where its branch is idle."""
+        if self.steps[name] not in self._nested:
+            return True
+        shape, program = self._buffers[stage.inputs[0].buffer].shape or (), self._program
+        given = symbols_in([program.buffers[own].shape for own in program.inputs])
+        return {*symbols_in(shape)} <= {*given} and all(bounds(size)[0] >= 0 for size in shape)
+
     def _takes(self, stage: KernelStep, precision: str) -> bool:
         task = narrow_task(stage.task, precision, self._target, calibrated=True)
         return task is not None and has_template(task, self._target) and self._is_finite(stage)
@@ -151,13 +180,11 @@ class Layers:
         weight = operands_of(stage).get("weight")
         return weight is None or bool(np.isfinite(self._constants.arrays[weight.buffer].sum()))
 
-    def _with_steps(self, replaced: Mapping[int, tuple[KernelStep, ...]]) -> Program:
-        steps: list[Step] = []
-        for position, step in enumerate(self._program.steps):
-            steps += replaced.get(position, (step,))
+    def _with_steps(self, replaced: Mapping[int, Sequence[Step]]) -> Program:
+        steps = with_kernels(self._program.steps, replaced)
         used = {*self._program.buffers, *(name for step in steps for name in step.writes)}
         buffers = {name: buffer for name, buffer in self._buffers.items() if name in used}
-        return replace(self._program, steps=tuple(steps), buffers=buffers)
+        return replace(self._program, steps=steps, buffers=buffers)
 
     def _layer(self, name: str, precision: str, calibration: Calibration) -> tuple[KernelStep, ...]:
         steps = []

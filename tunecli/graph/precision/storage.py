@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from tunecli.graph.precision.steps import Constants, operands_of, with_task
-from tunecli.graph.program import KernelStep, Program, Slot, Step
+from tunecli.graph.program import (
+    FallbackStep,
+    KernelStep,
+    Program,
+    SizeStep,
+    Slot,
+    Step,
+    with_kernels,
+)
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
 from tunecli.ops.task import Array
@@ -16,7 +24,10 @@ from tunecli.ops.task import Array
 
 def keep_narrow(program: Program, constants: Constants, allowed: Container[str]) -> Program:
     """The writer of an allowed buffer then converts for its readers, in place of their doing it."""
-    steps, buffers = list(program.steps), dict(program.buffers)
+    kernels, buffers = program.kernels(), dict(program.buffers)
+    # Only a kernel can use a narrow buffer. Of a branch or a loop, its own steps are in the list.
+    plain = (step for step in program.all_steps() if isinstance(step, FallbackStep | SizeStep))
+    steps: list[Step] = [*kernels, *plain]
     readers, writers = defaultdict(list), defaultdict(list)
     for position, step in enumerate(steps):
         for name in dict.fromkeys(step.reads):
@@ -33,7 +44,8 @@ def keep_narrow(program: Program, constants: Constants, allowed: Container[str])
         buffers[name] = replace(buffers[name], dtype=dtype)
         for position in (writer, *readers[name]):
             steps[position] = _stored_as(steps[position], name, dtype, encoding, constants)
-    return replace(program, steps=tuple(steps), buffers=buffers)
+    replaced = {position: (step,) for position, step in enumerate(steps[: len(kernels)])}
+    return replace(program, steps=with_kernels(program.steps, replaced), buffers=buffers)
 
 
 def _roles(step: KernelStep, buffer: str) -> list[str]:

@@ -16,8 +16,8 @@ from tunecli.compiler.compile import compile_program
 from tunecli.compiler.kernels import KernelCache
 from tunecli.errors import InputError, TunecliError
 from tunecli.graph.precision.calibration import Calibration
-from tunecli.graph.precision.layers import Layers
-from tunecli.graph.program import Buffer, IfStep, KernelStep, Program, Slot
+from tunecli.graph.precision.layers import SWITCHES, Layers
+from tunecli.graph.program import Program
 from tunecli.measure.timing import time_in_turn
 from tunecli.ops.task import Task
 from tunecli.records.precision import Formats, LayerList
@@ -40,7 +40,6 @@ _FIRST_ROUNDS, _ROUNDS = 3, 8
 _LEAST_SAVING = 0.04
 """Of a layer's time. A smaller one is as likely to be noise, and is not worth any error."""
 _MOST_WEIGHT_BYTES = 1 << 30
-_SWITCHES = "tunecli.switches"
 
 _LayerTimes: TypeAlias = dict[str | None, float]
 """None has the steps after the last layer."""
@@ -135,26 +134,12 @@ class Bench:
         if name in self._switched:
             return
         self._close_switched()
-        program, alternatives = self._layers.side_by_side(self._calibration, (name,))
-        steps = list(program.steps)
-        for place, (layer, index) in enumerate(self._layers.steps.items()):
-            if (layer, name) in alternatives:
-                switch = Slot(_SWITCHES, place)
-                steps[index] = IfStep(switch, alternatives[layer, name], (steps[index],), layer)
-        switches = Buffer(_SWITCHES, "input", (len(self._layers.steps),), "bool")
-        self._switched[name] = self._compile(
-            replace(
-                program,
-                buffers={**program.buffers, _SWITCHES: switches},
-                inputs=(*program.inputs, _SWITCHES),
-                steps=tuple(steps),
-            )
-        )
+        self._switched[name] = self._compile(self._layers.switched(name, self._calibration))
 
     def probe(self, name: str, layers: Sequence[str], samples: int) -> list[Any]:
         """The results of the first samples with only these layers in a format."""
         self._prepare_probes(name)
-        switches = {_SWITCHES: np.array([layer in layers for layer in self._layers.steps])}
+        switches = {SWITCHES: np.array([layer in layers for layer in self._layers.steps])}
         return [
             self._result(self._switched[name], replace(sample, feed=sample.feed | switches))
             for sample in self._samples[:samples]
@@ -164,13 +149,7 @@ class Bench:
         return compile_program(program, self._job.target, built=self._built)
 
     def _variant(self, formats: Formats, calibration: Calibration) -> Model:
-        """Each step is labelled with its layer, if it has one, so that a profile goes by layer."""
-        program, origins = self._layers.program(formats, calibration), self._layers.origins(formats)
-        steps = (
-            replace(step, label=origin) if origin else step
-            for step, origin in zip(program.steps, origins, strict=True)
-        )
-        return self._compile(replace(program, steps=tuple(steps)))
+        return self._compile(self._layers.program(formats, calibration, labelled=True))
 
     def _divided_samples(self) -> tuple[list[Sample], list[Sample]]:
         """Those to choose on, and a third to keep aside. A slow model is run on fewer."""
@@ -254,9 +233,7 @@ class Bench:
         """Equal layers are timed as one, so that noise does not give them different formats."""
         equal: dict[Task, list[str]] = defaultdict(list)
         for layer in formats:
-            step = self._program.steps[self._layers.steps[layer]]
-            assert isinstance(step, KernelStep)
-            equal[step.task].append(layer)
+            equal[self._layers.task(layer)].append(layer)
         savings_s: dict[str, float] = {}
         for layers in equal.values():
             # A disturbed round can only be too slow.

@@ -13,11 +13,11 @@ from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError, LogError, UsageError
 from tunecli.graph.precision.calibration import Calibration, Statistics
 from tunecli.graph.precision.layers import Layers
-from tunecli.graph.program import Program
+from tunecli.graph.program import KernelStep, Program
 from tunecli.records.precision import FLOAT32, Formats, PrecisionState
 from tunecli.records.run_state import RunState
 from tunecli.records.target_keys import is_for
-from tunecli.runtime.model import Model
+from tunecli.runtime.model import Model, StepTime
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import Target
 from tunecli.tuning.precision.options import parse_formats, parse_max_error
@@ -30,16 +30,28 @@ _logger = logging.getLogger(__name__)
 def calibrate(
     layers: Layers, samples: Iterable[Sample], build: Callable[[Program], Model]
 ) -> Calibration:
-    observer = layers.observer()
-    with build(layers.observed()) as model:
+    observer, program = layers.observer(), layers.observed()
+    kernels = program.kernels()
+    nested = len(kernels) > sum(isinstance(step, KernelStep) for step in program.steps)
+    with build(program) as model:
         names = [output.name for output in model.get_outputs()]
         for sample in samples:
             try:
                 outputs = model.run(None, sample.feed)
             except InputError as error:
                 raise InputError(f"{sample.name}: {error}") from None
-            observer.add(dict(zip(names, outputs, strict=True)), sample.feed)
+            unread = _unread(program, model.profile(sample.feed)) if nested else set()
+            observer.add(dict(zip(names, outputs, strict=True)), sample.feed, unread)
     return observer.calibration()
+
+
+def _unread(program: Program, profile: Sequence[StepTime]) -> set[str]:
+    """The inputs and outputs that kernels read, if none of those kernels ran."""
+    timed = (step for step in profile if step.task is not None)
+    kernels = list(zip(program.kernels(), timed, strict=True))
+    read = {name for kernel, step in kernels if step.runs for name in kernel.reads}
+    idle = {name for kernel, _ in kernels for name in kernel.reads} - read
+    return idle | {name for name, buffer in program.outputs.items() if buffer in idle}
 
 
 def decode_calibration(stored: Mapping[str, Any]) -> Calibration:
