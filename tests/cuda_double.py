@@ -6,6 +6,8 @@ Work on a stream happens only when it is waited for, and a fault spoils the cont
 import ctypes
 import hashlib
 import itertools
+import json
+import os
 import pickle
 import threading
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ from types import SimpleNamespace
 from tunecli.ir.gpu.nvptx import NvptxKernel
 from tunecli.schedules.cuda import render
 from tunecli.sizes import substitute
+from tunecli.targets.cuda import driver as bound
 from tunecli.targets.cuda.compile import compile_for_emulator, compile_ptx
 from tunecli.targets.cuda.emulator import Emulator, KernelFaultError, Region
 from tunecli.targets.memory import aligned_zeros
@@ -84,6 +87,7 @@ class Function:
     launch: object
     arguments: int
     symbols: tuple
+    spoilt_operand: int | None
     shared_bytes: int = 48 << 10
 
 
@@ -233,7 +237,13 @@ class Driver:
         emulator = Emulator(compile_for_emulator(emulated.text), emulated.emulation)
         arguments = len(task.inputs + task.outputs) + 1
         launches = emulated.emulation.launches
-        make = partial(Function, emulator, arguments=arguments, symbols=launches.symbols)
+        make = partial(
+            Function,
+            emulator,
+            arguments=arguments,
+            symbols=launches.symbols,
+            spoilt_operand=len(task.inputs) if self._is_spoilt(task, rest[0]) else None,
+        )
         return self._new({one.symbol.encode(): make(one) for one in launches.grids})
 
     def cuModuleGetFunction(self, module, name):
@@ -304,6 +314,14 @@ class Driver:
         require(self._object(start) and self._object(end), "NOT_READY")
         return 1e3 * EVENT_RESOLUTION_S * (self._object(end)[0] - self._object(start)[0])
 
+    def _is_spoilt(self, task, config):
+        """The file `spoilt.json` names kernels whose first output is to be wrong."""
+        path = self.sources / "spoilt.json"
+        rule = json.loads(path.read_text()) if path.exists() else None
+        return (
+            rule and task.name.startswith(rule["task"]) and rule["config"].items() <= config.items()
+        )
+
     def _destroy(self, handle):
         self._object(handle)
         del self.objects[handle]
@@ -357,6 +375,8 @@ class Driver:
         except KernelFaultError:
             self._fault = "ILLEGAL_ADDRESS"
             raise RefusalError(self._fault) from None
+        if function.spoilt_operand is not None:
+            ctypes.c_float.from_address(addresses[function.spoilt_operand]).value = 77
 
 
 class Bindings(Enumerations):
@@ -380,3 +400,16 @@ class Bindings(Enumerations):
     def _call(self, name, *arguments):
         result, output = self._driver.call(name, *arguments)
         return (self.CUresult(result),) if output is None else (self.CUresult(result), output)
+
+
+class WorkerDriver(Driver):
+    def cuDevicePrimaryCtxRetain(self, device):
+        (self.sources / f"worker-{os.getpid()}").touch()
+        return super().cuDevicePrimaryCtxRetain(device)
+
+
+def install(folder, card):
+    """Makes the double the driver of this whole process."""
+    driver = WorkerDriver(folder, [card])
+    bound.import_module = lambda name: Bindings(driver)
+    render._emitted = recording_sources(folder)

@@ -61,17 +61,30 @@ def check_kernel(task, config, target, inputs=None, device=None, at=None):
 
 
 @contextmanager
-def doubled_driver(folder, cards=None):
-    """In this process, the driver is its double."""
+def doubled_driver(folder, cards=None, checks=False):
+    """In this process, the driver is its double. `checks` are those of a model's first use."""
     driver = Driver(folder, [Card()] if cards is None else cards)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tunecli.targets.cuda.driver.import_module", lambda name: Bindings(driver))
         patch.setattr("tunecli.schedules.cuda.render._emitted", recording_sources(folder))
+        if not checks:
+            patch.setattr("tunecli.runtime.cuda.checked", lambda artifact, ordinal: artifact)
         open_driver.cache_clear()
         try:
             yield driver
         finally:
             open_driver.cache_clear()
+
+
+@contextmanager
+def doubled_everywhere(folder, monkeypatch, card=Card()):  # noqa: B008
+    """In its workers too, each of which leaves a file `worker-PID` once it opens the GPU."""
+    (folder / "sitecustomize.py").write_text(
+        f"from tests.cuda_double import Card, install\ninstall({str(folder)!r}, {card!r})\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    with doubled_driver(folder, [card], checks=True) as driver:
+        yield driver
 
 
 each_device = pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from tunecli.targets.memory import HUGE_PAGE
 _DEFAULT_LIMIT = "8G"
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 _LOCK_WAIT_S = 120.0
-_OURS = re.compile(r"([0-9a-f]{32})(-[0-9a-f]{32}\.tcm|\.json|\.lock)")
+_OURS = re.compile(r"([0-9a-f]{32})(-[0-9a-f]{32}\.tcm|\.json|\.lock|\.checks)")
 """The folder may be one that holds other files too."""
 
 
@@ -60,6 +60,10 @@ class Cache:
             return msgspec.json.decode((self.folder / f"{key}.json").read_bytes(), type=Build)
         except (OSError, ValueError):
             return None
+
+    def checks_file(self, gpu_key: str) -> Path:
+        """Where the verdicts on kernels for one model of GPU and one driver are appended."""
+        return self.folder / f"{gpu_key}.checks"
 
     def find(self, key: str, content: str) -> Path | None:
         """An entry's file, which now counts as the most recently used."""

@@ -52,6 +52,10 @@ class Kernel:
     """The symbols whose values it is passed, in order."""
     precision: str = "float32"
     """Of its arithmetic."""
+    definition: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    plugin: str = ""
+    """What checking it on a GPU takes: its task, its config, and its plugin's source if any."""
 
 
 @dataclass(frozen=True)

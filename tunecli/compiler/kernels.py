@@ -1,13 +1,15 @@
 """Builds each distinct pair of task and config once."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tunecli.artifact.plan import Kernel
 from tunecli.compiler.parallel_build import ParallelBuild
+from tunecli.ops.codec import encode_task
 from tunecli.ops.task import Task
 from tunecli.schedules.backend import backend_for
+from tunecli.schedules.plugins import plugin_source
 from tunecli.schedules.template import Config
 from tunecli.sizes import plain
 from tunecli.targets.target import Target
@@ -64,4 +66,9 @@ class KernelBuilder:
         kernel = Kernel(
             task.name, flops, symbol, scratch, module.stored_launch, task.symbols, task.precision
         )
+        if self._target.checks_on_first_use:
+            plugin = plugin_source(config["template"])
+            kernel = replace(
+                kernel, definition=encode_task(task), config=dict(config), plugin=plugin
+            )
         return BuiltKernel(kernel, module.text)

@@ -1,6 +1,6 @@
 """Holding a kernel's outputs to the float64 reference."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -29,8 +29,18 @@ class Expectation:
     """What one output must hold. Integers and bools must match exactly, unless `rounded`."""
 
     def __init__(
-        self, name: str, reference: Array, dtype: str, tolerance: float, rounded: bool = False
+        self,
+        name: str,
+        reference: Array,
+        dtype: str,
+        tolerance: float,
+        rounded: bool = False,
+        *,
+        flag: bool = False,
+        near: Callable[[], Iterable[Array]] = tuple,
     ) -> None:
+        """A `flag` starts as zero. `near` gives the references that rounding could lead to."""
+        self._flag, self._near = flag, near
         self._name, self._rounded = name, rounded
         self._floating = numpy_type(dtype).kind == "f" or dtype == "bfloat16"
         self._limit = 0.0
@@ -57,7 +67,7 @@ class Expectation:
             output.poison()
             flat[self._undefined] = 0
         else:
-            flat[:] = self._integer_poison()
+            flat[:] = 0 if self._flag else self._integer_poison()
 
     def require(self, output: GuardedBuffer, whole: bool = True) -> None:
         """Raise WrongAnswerError on a mismatch. Unless `whole`, untouched elements are excused."""
@@ -66,6 +76,8 @@ class Expectation:
             if all(self._close(got, wanted) for got, wanted in self._chunks(flat)):
                 return
             wrong, untouched = self._wrong(flat), self._untouched(flat)
+            for reference in self._near() if wrong.any() else ():
+                wrong &= ~self._wrong(np.ravel(reference).astype(flat.dtype))
         if not whole and not untouched.all():
             wrong &= ~untouched
         if wrong.any():

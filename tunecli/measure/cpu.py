@@ -67,6 +67,9 @@ class CpuDevice:
         before = self._steps_before(task, buffers, residence)
         return _Kernel(self._pool, binary, operands, typical_sizes(task), before)
 
+    def note_pass(self, task: Task, binary: Binary) -> None:
+        """A CPU's kernels are not checked on first use."""
+
     def _steps_before(
         self, task: Task, buffers: Mapping[str, GuardedBuffer], residence: Residence
     ) -> list[KernelCall]:

@@ -11,6 +11,7 @@ from tunecli.measure.emulation import EmulatedDevice
 from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
 from tunecli.ops.task import Task
+from tunecli.runtime.cuda_checks import Verdicts, kernel_digest
 from tunecli.schedules.backend import Binary
 from tunecli.targets.cuda.emulator import UNINITIALISED
 from tunecli.targets.cuda.gpu import Gpu, Graph, LoadedKernel
@@ -39,6 +40,7 @@ class CudaDevice:
         # This keeps the context alive between kernels.
         self._gpu = Gpu(ordinal)
         self._ballast = self._gpu.allocate(2 * self._l2_bytes), 2 * self._l2_bytes
+        self._verdicts = Verdicts(ordinal)
         self._loaded: dict[Binary, LoadedKernel] = {}
         """With the latest in use last."""
 
@@ -54,6 +56,9 @@ class CudaDevice:
         except BaseException:
             gpu.close()
             raise
+
+    def note_pass(self, task: Task, binary: Binary) -> None:
+        self._verdicts.record(kernel_digest(task.name, binary.code, binary.launch))
 
     def _load(self, binary: Binary) -> LoadedKernel:
         """Assembling takes longer than timing, and a task's yardstick is in each of its trials."""

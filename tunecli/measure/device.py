@@ -47,6 +47,9 @@ class Device(Protocol):
         the whole model's. A kernel of an open task runs at `task`'s typical sizes.
         """
 
+    def note_pass(self, task: Task, binary: Binary) -> None:
+        """A kernel has passed all its checks here, which a compiled model need not repeat."""
+
 
 def open_device(target: Target, index: int, emulate: bool) -> Device:
     """The `index`th device of its kind. `emulate` is for a GPU under --no-measure."""

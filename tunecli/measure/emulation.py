@@ -30,6 +30,9 @@ class EmulatedDevice:
     ) -> "_Kernel":
         return _Kernel(binary, task, buffers)
 
+    def note_pass(self, task: Task, binary: Binary) -> None:
+        """It says nothing of a GPU."""
+
 
 class _Kernel:
     def __init__(self, binary: Binary, task: Task, buffers: Mapping[str, GuardedBuffer]) -> None:

@@ -1,8 +1,9 @@
 """A task's buffers and reference, made once and shared by all its candidates."""
 
 import zlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -109,9 +110,22 @@ class OperandStore:
             buffers[name] = GuardedBuffer(output.shape, output.dtype, writable=True)
             rounded = name in task.rounded_outputs
             expectations[name] = Expectation(
-                name, reference[name], output.dtype, tolerance, rounded
+                name,
+                reference[name],
+                output.dtype,
+                tolerance,
+                rounded,
+                flag=name in task.flags,
+                near=partial(_near_references, task, buffers, name),
             )
         return Operands(buffers, expectations)
+
+
+def _near_references(
+    task: Task, buffers: Mapping[str, GuardedBuffer], output: str
+) -> Iterator[Array]:
+    inputs = {name: buffer.array for name, buffer in buffers.items()}
+    return (reference[output] for reference in task.near_references(inputs))
 
 
 def _footprint_bytes(item: Operands | GuardedBuffer) -> int:

@@ -87,9 +87,18 @@ class Runner:
                 # A race may not show in one run, so a kernel that could win has to pass twice.
                 if len(ours) > 2:
                     self._check(candidate)
+        self._device.note_pass(task, kernels[0].binary)
         timings = Timings(self._device.checker, samples)
         self._timings[identities] = timings
         return timings
+
+    def check(self, task: Task, built: Built) -> None:
+        """Check a compiled model's kernel, twice since a race may not show in one run."""
+        self._check_other_sizes(task, built, 0)
+        with self._loaded(task, [built], 0) as (loaded,):
+            self._check(loaded)
+            self._check(loaded)
+        self._device.note_pass(task, built.binary)
 
     def compare(
         self, task: Task, kernels: Sequence[Built], weight_bytes: int, duration_s: float

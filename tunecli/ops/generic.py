@@ -1,6 +1,7 @@
 """The task of every operator that has no template of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -12,6 +13,11 @@ from tunecli.ops.interpreter import run_nest
 from tunecli.ops.nest import Checked, Nest
 from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
 from tunecli.sizes import Size
+
+_SAMPLE_INTEGERS = ((1, 5), (0, 1), (1, 1), (0, 0))
+_ROUNDINGS = 4
+_ROUNDING_ERROR = 2.0**-19
+"""Sixteen steps of a float32, which covers the error of a short sum or of an exponential."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,41 @@ class Generic(Task):
     def tunable(self) -> bool:
         return self.heavy
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return ("fault",) if self.checks_indices else ()
+
+    def sample_inputs(self, rng: "np.random.Generator") -> dict[str, Array]:
+        inputs = super().sample_inputs(rng)
+        whole = [one for one in self.sources if "float" not in one.dtype and not self.heavy]
+        # Integers may be places that an earlier kernel found, and that this one trusts.
+        for least, most in _SAMPLE_INTEGERS if whole else ():
+            for operand in whole:
+                bounds = (0, 1) if operand.dtype == "bool" else (least, most)
+                drawn = rng.integers(*bounds, operand.shape, endpoint=True)
+                inputs[operand.name] = drawn.astype(operand.dtype)
+            with suppress(IndexError):
+                self.reference(inputs)
+                break
+        return inputs
+
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._evaluated(inputs, 0, 0.0)
+
+    def near_references(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+        for seed in () if self.heavy else range(_ROUNDINGS):
+            yield self._evaluated(inputs, seed, _ROUNDING_ERROR)
+            yield self._evaluated(inputs, seed, -_ROUNDING_ERROR)
+
+    def _evaluated(self, inputs: Mapping[str, Array], seed: int, error: float) -> dict[str, Array]:
         y = np.zeros(self.size, np.float64 if self.dtype.startswith("float") else self.dtype)
-        operands = [np.ravel(inputs[operand.name]) for operand in self.sources]
-        faults = [run_nest(nest, operands, y) for nest in self.nests]
+        operands, faults = [np.ravel(inputs[operand.name]) for operand in self.sources], []
+        writes = np.zeros(self.size, np.int32) if error else None
+        for nest in self.nests:
+            errors = np.random.default_rng(seed).uniform(-1, 1, len(nest.nodes)) * error
+            faults.append(run_nest(nest, operands, y, errors if error else None, writes))
+        if writes is not None and len(self.stages) == 1:
+            # Sampled places are no permutation, so some elements get no value and some get several.
+            y[writes != 1] = np.logical_not(y[writes != 1])
         fault = {"fault": np.array([any(faults)], np.int32)} if self.checks_indices else {}
         return {"y": y, **fault}

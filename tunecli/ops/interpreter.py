@@ -58,8 +58,18 @@ def identity(function: Reducer, dtype: str) -> float | int:
     return np.iinfo(dtype).max if function == "min" else np.iinfo(dtype).min
 
 
-def run_nest(nest: Nest, operands: Sequence[Array], output: Array) -> bool:
-    """Stores a nest's values in `output`. Returns whether an index was out of range."""
+def run_nest(
+    nest: Nest,
+    operands: Sequence[Array],
+    output: Array,
+    errors: Array | None = None,
+    writes: Array | None = None,
+) -> bool:
+    """Stores a nest's values in `output`. Returns whether an index was out of range.
+
+    `errors` has a relative error for each node, which is put on those of its floats that a float32
+    cannot hold exactly. `writes` counts the stores to each element.
+    """
     if 0 in nest.extents[: nest.rank]:
         return False
     grid = dict(enumerate(np.indices(nest.extents, np.int64, sparse=True)))
@@ -67,23 +77,42 @@ def run_nest(nest: Nest, operands: Sequence[Array], output: Array) -> bool:
     with np.errstate(all="ignore"):
         for point in np.ndindex(*(nest.extents[axis] for axis in nest.ordered)):
             fixed = dict(zip(nest.ordered, map(np.array, point), strict=True))
-            step = _Step(nest, {**grid, **fixed}, {**dict(enumerate(operands)), OUTPUT: output})
+            step = _Step(
+                nest, {**grid, **fixed}, {**dict(enumerate(operands)), OUTPUT: output}, errors
+            )
             index, value = np.broadcast_arrays(step.values[nest.index], step.values[nest.value])
-            output[index] = value
+            output[_not_negative(index)] = value
+            if writes is not None:
+                np.add.at(writes, index, 1)
             fault |= step.fault
     return fault
+
+
+def _not_negative(index: Array) -> Array:
+    """NumPy would count it from the end, and a kernel would leave its operand."""
+    if index.min(initial=0) < 0:
+        raise IndexError(f"index {index.min()} is out of bounds")
+    return index
 
 
 class _Step:
     """Every node's values, in arrays with one dimension for each axis."""
 
-    def __init__(self, nest: Nest, axes: Mapping[int, Array], operands: Mapping[int, Array]):
+    def __init__(
+        self,
+        nest: Nest,
+        axes: Mapping[int, Array],
+        operands: Mapping[int, Array],
+        errors: Array | None,
+    ):
         self.nest, self.axes, self.operands = nest, axes, operands
         self.fault = False
         self.values: list[Array] = []
         for at, node in enumerate(nest.nodes):
             dtype = "float64" if node.dtype.startswith("float") else node.dtype
             value = np.asarray(self._evaluate(at)).astype(dtype, copy=False)
+            if errors is not None and dtype == "float64":
+                value = np.where(value == value.astype(np.float32), value, value * (1 + errors[at]))
             self.values.append(value.reshape(value.shape or (1,) * len(nest.extents)))
 
     def _evaluate(self, at: int) -> Any:
@@ -98,7 +127,7 @@ class _Step:
                 guard = True if node.guard is None else values[node.guard]
                 source, index = self.operands[node.operand], np.where(guard, values[node.index], 0)
                 # Only a guarded load can be from an empty operand.
-                return source[index] if source.size else np.zeros_like(index)
+                return source[_not_negative(index)] if source.size else np.zeros_like(index)
             case Checked():
                 guard = True if node.guard is None else values[node.guard]
                 inside = (values[node.index] >= 0) & (values[node.index] < node.limit)

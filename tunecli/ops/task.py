@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
@@ -100,6 +100,15 @@ class Task(ABC):
     def rounded_outputs(self) -> tuple[str, ...]:
         """Integer outputs that come from rounding a float, so that a near tie may go either way."""
         return ()
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """Outputs that start as zero, and that a kernel writes only to report something."""
+        return ()
+
+    def near_references(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+        """Other results that are as right. An element that differs in one is not checked."""
+        return iter(())
 
     @property
     def nbytes(self) -> int:

@@ -8,17 +8,17 @@ from functools import partial
 from itertools import groupby
 from typing import Any, cast
 
-import msgspec
 import numpy as np
 from cachetools import LRUCache
 
 from tunecli.artifact.bytecode import condition_text, range_text
-from tunecli.artifact.plan import Artifact, Kernel
+from tunecli.artifact.plan import Artifact
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
-from tunecli.errors import DeviceError, InputError, ModelError
-from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, Launches
+from tunecli.errors import DeviceError, InputError
+from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT
 from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.cuda_calls import WEIGHTS, Layout, SizedCalls
+from tunecli.runtime.cuda_checks import checked, launches_of
 from tunecli.runtime.cuda_memory import GpuMemory
 from tunecli.runtime.termination import check_termination
 from tunecli.sizes import Symbol, substitute, symbols_in
@@ -33,7 +33,8 @@ _KEPT_GRAPHS = 512
 def open_executor(artifact: Artifact) -> "CudaExecutor":
     """Raises DeviceError where no GPU can run the model."""
     assert isinstance(artifact.target, CudaTarget)
-    gpu = Gpu(gpu_that_runs(artifact.target))
+    ordinal = gpu_that_runs(artifact.target)
+    artifact, gpu = checked(artifact, ordinal), Gpu(ordinal)
     try:
         return CudaExecutor(artifact, gpu)
     except BaseException:
@@ -51,7 +52,7 @@ class CudaExecutor:
         self.artifact, self.gpu, self.memory = artifact, gpu, GpuMemory(gpu)
         gpu.close_with(self)
         self._kernels = [
-            gpu.load(code, _launches(kernel))
+            gpu.load(code, launches_of(kernel))
             for kernel, code in zip(artifact.plan.kernels, artifact.code, strict=True)
         ]
         self.memory.reserve({WEIGHTS: artifact.weights.nbytes})
@@ -256,12 +257,3 @@ class _StageRun:
         region, offset = layout.place(address)
         self._memory.reserve(layout.needs)
         return self._memory.starts[region] + offset
-
-
-def _launches(kernel: Kernel) -> Launches:
-    try:
-        return msgspec.convert(kernel.launch, Launches)
-    except msgspec.ValidationError as error:
-        raise ModelError(
-            f"the launch of {kernel.task} is damaged ({error}); compile the model again"
-        ) from error

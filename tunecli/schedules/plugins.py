@@ -23,6 +23,15 @@ class Plugin:
     source: str
 
 
+_owners: dict[str, Plugin] = {}
+"""By the name of a template."""
+
+
+def plugin_source(template: str) -> str:
+    """The text of the file that registered a template, or nothing for a built-in one."""
+    return _owners[template].source if template in _owners else ""
+
+
 def load_plugins(paths: Iterable[str | os.PathLike[str]]) -> None:
     """Make these files' templates, and no other plugin's, known to this process."""
     install_plugins(read_plugins(paths))
@@ -34,13 +43,12 @@ def read_plugins(paths: Iterable[str | os.PathLike[str]]) -> tuple[Plugin, ...]:
 
 def install_plugins(plugins: Iterable[Plugin]) -> None:
     _forget_plugins()
-    owners: dict[str, str] = {}
     try:
         for plugin in plugins:
             for name in _execute(plugin):
-                if owners.setdefault(name, plugin.path) != plugin.path:
+                if _owners.setdefault(name, plugin).path != plugin.path:
                     raise PluginError(
-                        f"both {owners[name]} and {plugin.path} register a template named "
+                        f"both {_owners[name].path} and {plugin.path} register a template named "
                         f"{name!r}; rename one"
                     )
     except PluginError:
@@ -49,6 +57,7 @@ def install_plugins(plugins: Iterable[Plugin]) -> None:
 
 
 def _forget_plugins() -> None:
+    _owners.clear()
     for template in templates()[len(built_in_templates()) :]:
         unregister(template.name)
 

@@ -21,6 +21,8 @@ class CpuTarget:
     has_tensor_cores: ClassVar[bool] = False
     has_emulator: ClassVar[bool] = False
     """Whether kernels that are not timed are checked in an emulator."""
+    checks_on_first_use: ClassVar[bool] = False
+    """Whether a model's kernels must pass their checks on each device before they run there."""
 
     triple: str
     cpu: str
@@ -62,6 +64,7 @@ class CudaTarget:
     computes_float16: ClassVar[bool] = True
     has_tensor_cores: ClassVar[bool] = True
     has_emulator: ClassVar[bool] = True
+    checks_on_first_use: ClassVar[bool] = True
     host_threads: ClassVar[int] = 0
 
     capability: int
