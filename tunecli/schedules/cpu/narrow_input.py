@@ -6,18 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tunecli.ir.types import Type
-from tunecli.ir.values import Index, Pointer, Scalar, Value
+from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow
 from tunecli.ops.quantisation import LEAST_SPREAD, MIXED_SPACING, ROW_NORM, ROW_STEPS, TOPS
 from tunecli.schedules.cpu.blocks import Split, edge_mask, unravel, vector_steps
 from tunecli.schedules.indexing import ceil_div, round_up
+from tunecli.schedules.narrow_epilogue import ROUNDER, to_levels
 from tunecli.sizes import Size
 from tunecli.targets.cpu.dots import GROUPS
 from tunecli.targets.cpu.kernel import CpuKernel
 
-ROUNDER = 1.5 * 2**23
-"""Adding it rounds a small float to the nearest even integer, and leaves that in the low bits."""
 _ELEMENTS_PER_ITEM = 4096
 
 
@@ -63,12 +62,6 @@ def is_converted(task: Narrow) -> bool:
     group = GROUPS[task.precision]
     planar = isinstance(task, Conv) and task.planar_input
     return planar or Type(task.formats.x).itemsize * group != 4 or task.channels[0] % group != 0
-
-
-def to_levels(k: CpuKernel, x: Value, low: Scalar, high: Scalar, zero: Value, dtype: str) -> Value:
-    """`round(clip(x, low, high)) + zero` as an unsigned dtype."""
-    steps = k.bitcast(k.minimum(k.maximum(x, low), high) + ROUNDER, "int32")
-    return k.cast(steps + zero, dtype)
 
 
 def stored_as(pointer: Pointer) -> Pointer:

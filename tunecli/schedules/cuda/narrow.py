@@ -19,14 +19,14 @@ from tunecli.ops.quantisation import TOPS
 from tunecli.ops.task import Array, Task
 from tunecli.schedules.cuda import narrow_input
 from tunecli.schedules.cuda.gemm import Ends, TensorGemm, emit_product
-from tunecli.schedules.cuda.narrow_input import NarrowInput, load_floats, rounded, to_levels
+from tunecli.schedules.cuda.narrow_input import NarrowInput, load_floats, rounded
 from tunecli.schedules.cuda.occupancy import LAUNCH_S
 from tunecli.schedules.cuda.output import Finish
 from tunecli.schedules.cuda.product import Product, ProductTask, product_of
 from tunecli.schedules.cuda.sources import Strided
 from tunecli.schedules.cuda.staging import VECTOR_BYTES
-from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.indexing import round_up
+from tunecli.schedules.narrow_epilogue import NarrowEpilogue
 from tunecli.schedules.template import Config, Features, Packer
 from tunecli.targets.cuda.architectures import architecture
 from tunecli.targets.target import CudaTarget
@@ -99,34 +99,22 @@ class PackByColumns:
 def _finishing(k: GpuKernel, task: Narrow, source: NarrowInput) -> Finish:
     formats, operands = task.formats, k.operands
 
-    def finish(sums: Value, row: Value, channel: Value, offset: Value) -> Value:
-        def of_channels(name: str) -> Value:
-            return k.load(operands[name] + channel, sums.type.lanes)
+    def finish(accumulator: Value, row: Value, channel: Value, offset: Value) -> Value:
+        lanes = accumulator.type.lanes
+
+        def of_channels(first: Pointer) -> Value:
+            return k.load(first + channel, lanes)
 
         def of_row(first: Pointer) -> Value:
             return k.load(first + row if formats.scaling == "rows" else first)
 
-        value = sums
         if source.zero is not None:
-            value -= of_channels("weight_sums") * of_row(source.zero)
-            value = k.cast(value, "float32") * of_channels("scale")
-        if source.scale is not None:
-            value *= of_row(source.scale)
-        if task.epilogue.bias:
-            value += of_channels("bias")
-        if formats.rounded_sum:
-            gain, zero = k.load(operands["sum_gain"]), k.load(operands["sum_zero"])
-            value = k.cast(to_levels(k, value * gain, zero, "uint8") - zero, "float32") / gain
+            accumulator -= of_channels(operands["weight_sums"]) * of_row(source.zero)
         residual = None
         if "residual" in operands:
-            residual = load_floats(k, operands["residual"] + offset, sums.type.lanes)
-            if formats.residual in TOPS:
-                residual -= k.cast(k.load(operands["residual_zero"]), "float32")
-                residual *= of_channels("residual_scale")
-        value = apply_epilogue(k, task.epilogue, value, residual)
-        if formats.y not in TOPS:
-            return rounded(k, value, formats.y)
-        levels = to_levels(k, value * of_channels("y_gain"), k.load(operands["y_zero"]), formats.y)
-        return k.cast(levels, formats.y)
+            residual = load_floats(k, operands["residual"] + offset, lanes)
+        epilogue = NarrowEpilogue(k, task, operands, of_channels)
+        value = epilogue.scaled(accumulator, residual, source.scale and of_row(source.scale))
+        return epilogue.levels(value) if formats.y in TOPS else rounded(k, value, formats.y)
 
     return finish

@@ -14,10 +14,10 @@ from tunecli.schedules.cpu.attention.cache import KeyRows
 from tunecli.schedules.cpu.attention.nest import AttentionNest, Blocking, Keys
 from tunecli.schedules.cpu.attention.softmax import weight
 from tunecli.schedules.cpu.blocks import edge_mask, fill, fold_each, vector_steps
-from tunecli.schedules.cpu.narrow_input import ROUNDER
 from tunecli.schedules.cpu.packing import pack_panel
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.schedules.indexing import ceil_div, round_up
+from tunecli.schedules.narrow_epilogue import ROUNDER
 from tunecli.sizes import Size
 from tunecli.targets.cpu.kernel import CpuKernel
 

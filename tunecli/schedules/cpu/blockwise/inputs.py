@@ -8,7 +8,7 @@ import numpy as np
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.blockwise import LARGEST_INPUT, LEAST_MAGNITUDE, BlockwiseMatmul, RotatedMatmul
-from tunecli.schedules.cpu.narrow_input import ROUNDER
+from tunecli.schedules.narrow_epilogue import ROUNDER
 from tunecli.targets.cpu.kernel import CpuKernel
 
 PIECE = 16

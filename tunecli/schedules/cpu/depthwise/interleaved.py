@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.narrow import NarrowConv
 from tunecli.ops.quantisation import TOPS
@@ -20,8 +19,8 @@ from tunecli.schedules.cpu.cost import Demand
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import TileShape
-from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.indexing import ceil_div
+from tunecli.schedules.narrow_epilogue import NarrowEpilogue
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.cpu.dots import GROUPS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -159,23 +158,18 @@ class _Block:
         self.column_words = ceil_div(conv.kernel[0], dot.group)
         self.zero = k.load(k.operands["y_zero"])
         taken = -k.load(k.operands["x_zero"])
-        self.first_sums = [sums * taken for sums in self._constant("weight_sums")]
-        self.gains, self.scales, self.biases = map(self._constant, ("y_gain", "scale", "bias"))
-        activation = conv.epilogue.activation
-        self.bounds_only = activation in ("none", "relu", "clip")
-        """A positive gain passes through these, and their bounds apply to the rounded result."""
-        ends = {"relu": (0.0,), "clip": conv.epilogue.parameters}.get(activation, ())
-        self.ends = [self._stored([gain * end for gain in self.gains]) for end in ends]
-        if self.bounds_only:
-            self.scales, self.biases = (
-                [one * gain for one, gain in zip(vectors, self.gains, strict=True)]
-                for vectors in (self.scales, self.biases)
-            )
+        weight_sums = self._vectors(k.operands["weight_sums"] + first)
+        self.first_sums = [sums * taken for sums in weight_sums]
+        self.epilogues = [self._epilogue(vector) for vector in range(dot.group)]
+        pending = (epilogue.pending_bounds for epilogue in self.epilogues)
+        self.ends = [self._stored(list(ends)) for ends in zip(*pending, strict=True)]
+        """The activation's bounds, which take fewer instructions once the results are packed."""
 
-    def _constant(self, name: str) -> list[Value]:
-        if name not in self.k.operands:
-            return [self.k.constant(0, Type("float32", self.lanes))] * self.dot.group
-        return self._vectors(self.k.operands[name] + self.first)
+    def _epilogue(self, vector: int) -> NarrowEpilogue:
+        k, offset = self.k, self.first + vector * self.k.target.lanes
+        return NarrowEpilogue(
+            k, self.conv, k.operands, lambda first: k.load(first + offset, self.lanes)
+        )
 
     def _vectors(self, start: Pointer) -> list[Value]:
         k = self.k
@@ -235,17 +229,8 @@ class _Block:
                     output[vector] = self.dot.add(k, output[vector], left[vector], right)
 
     def _finished(self, sums: list[Value]) -> Value:
-        k, values = self.k, []
-        for total, scale, bias, gain in zip(
-            sums, self.scales, self.biases, self.gains, strict=True
-        ):
-            value = k.fma(k.cast(total, "float32"), scale, bias)
-            values.append(
-                value
-                if self.bounds_only
-                else apply_epilogue(k, self.conv.epilogue, value, None) * gain
-            )
-        result = self._stored(values)
+        k, pairs = self.k, zip(self.epilogues, sums, strict=True)
+        result = self._stored([epilogue.scaled(accumulator) for epilogue, accumulator in pairs])
         for limit, end in zip((k.maximum, k.minimum), self.ends, strict=False):
             result = limit(result, end)
         return result
