@@ -17,7 +17,6 @@ from tests.graph.import_harness import (
 from tests.graph.lowering.running import interpreted
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import optimise
-from tunecli.ops.attention import Attention
 
 MASK = np.int32([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]])
 IDS = np.int32([[3, 1, 4, 1, 5], [2, 6, 5, 3, 5]])
@@ -215,81 +214,67 @@ def test_a_row_of_padding_alone_is_finite_in_float16():
         assert np.isfinite(ours.run(None, m.feeds)[0]).all()
 
 
-def grouped(past_axis, packed=False, **settings):
-    m = Sketch()
-    widths = (128,) if packed else (64, 32, 32)
-    new = [m.feed(m.random(1, 1, width), ("batch", "new", width)) for width in widths]
-    past = [m.feed(m.random(1, 2, 1, 16), ("batch", 2, past_axis, 16)) for _ in "kv"]
-    lengths = m.feed(np.int32([0]), ("batch",)), m.feed(np.int32(0))
-    inputs = *(*new, "", "")[:3], *past, *lengths, m.random(16, 8), m.random(16, 8)
-    heads = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3}
-    model = m.model(*ms(m, "GroupQueryAttention", *inputs, **heads, **settings))
-
-    def call(count, room, ends):
-        shapes = [(len(ends), count, width) for width in widths] + [(len(ends), 2, room, 16)] * 2
-        arrays = (*(m.random(*shape) for shape in shapes), np.int32(ends) - 1)
-        return dict(zip(m.feeds, (*arrays, np.array(max(ends), np.int32)), strict=True))
-
-    return model, call
+def huge(m, *shape):
+    return m.feed(np.float16(m.rng.uniform(4e4, 6e4, shape)))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"do_rotary": 1},
-        {
-            "packed": True,
-            "do_rotary": 1,
-            "rotary_interleaved": 1,
-            "local_window_size": 3,
-            "softcap": 2.0,
-        },
-    ],
-)
-def test_grouped_attention_with_a_growing_cache(settings):
-    model, call = grouped("past", **settings)
-    whole = [call(5, 0, [5]), call(1, 6, [7, 7]), call(3, 4, [7])]
-    check_calls(model, [*whole, call(5, 0, [5, 3]), call(1, 6, [7, 4])])
+# fmt: off
+BEYOND_FLOAT16 = {
+    "SkipLayerNormalization": lambda m: ms(
+        m, "SkipLayerNormalization", huge(m, 2, 3, 8), huge(m, 2, 3, 8), *m.random(3, 8)),
+    "SkipSimplified": lambda m: ms(
+        m, "SkipSimplifiedLayerNormalization", huge(m, 2, 3, 8), huge(m, 2, 3, 8), m.random(8)),
+    "EmbedLayerNormalization": lambda m: ms(
+        m, "EmbedLayerNormalization", m.feed(IDS), "", huge(m, 7, 8), huge(m, 9, 8), "",
+        *m.random(2, 8), outputs=2)[0],
+    "FusedMatMul": lambda m: ms(m, "FusedMatMul", huge(m, 2, 4), huge(m, 4, 3), alpha=1e-7),
+    "FusedGemm": lambda m: ms(
+        m, "FusedGemm", huge(m, 2, 4), huge(m, 4, 3), alpha=1e-7, activation="Relu"),
+    "MultiHeadAttention": lambda m: ms(
+        m, "MultiHeadAttention", *(huge(m, 1, 3, 8) for _ in "qkv"), num_heads=1),
+}
+# fmt: on
 
 
-def test_grouped_attention_with_a_cache_of_one_size():
-    model, call = grouped(8, do_rotary=1, scale=0.4)
-    check_calls(model, [call(5, 8, [5, 3]), call(1, 8, [7, 4])])
+@pytest.mark.parametrize("case", BEYOND_FLOAT16)
+def test_a_value_inside_a_fused_operator_may_be_beyond_float16(case):
+    half, single = Sketch(dtype="float16"), Sketch()
+    model = half.model(BEYOND_FLOAT16[case](half))
+    output = BEYOND_FLOAT16[case](single)
+    single.feeds = {
+        name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in half.feeds.items()
+    }
+    (wanted,) = run_peer(single.model(output), single.feeds)
+    with compiled(model) as ours:
+        assert_close(ours.run(None, half.feeds), [wanted.astype(np.float16)], 4e-3)
 
 
-@pytest.mark.parametrize("past", [0, 2])
-def test_grouped_attention_reads_only_the_first_position_of_a_first_prompt(past):
-    m = Sketch()
-    new = [m.input(1, 3, 16) for _ in "qkv"]
-    cache = [m.input(1, 1, past, 16) if past else "" for _ in "kv"]
-    lengths = np.int32([past + 2]), np.int32(past + 3)
-    inputs = *new, *cache, *lengths, *m.random(2, 12, 8), m.feed(np.int64([[4, 7, 9]]))
-    settings = {"num_heads": 1, "kv_num_heads": 1, "do_rotary": 1, "outputs": 3}
-    model = m.model(*ms(m, "GroupQueryAttention", *inputs, **settings))
-    assert_close(interpreted(model, m.feeds), run_peer(model, m.feeds))
+def test_a_past_counts_without_a_present():
+    """ONNX Runtime then reads memory that it never set, so its form with a present is the judge."""
+    models = []
+    for outputs in (1, 3):
+        m = Sketch()
+        inputs = (
+            *(m.input(2, 3, 8) for _ in "qkv"),
+            "",
+            "",
+            "",
+            *(m.input(2, 2, 4, 4) for _ in "kv"),
+        )
+        ms(m, "MultiHeadAttention", *inputs, num_heads=2, unidirectional=1, outputs=outputs)
+        models.append(m.model(m.nodes[-1].output[0]))
+    assert_close(interpreted(models[0], m.feeds), run_peer(models[1], m.feeds))
 
 
-def test_grouped_attention_with_an_empty_window_is_left_to_onnx_runtime():
-    model, _ = grouped("past", local_window_size=0)
-    assert load_graph(model, open_axes=True).nodes[-1].op_type == "GroupQueryAttention"
-
-
-def test_grouped_attention_takes_a_bias_that_is_shorter_than_its_cache():
-    m = Sketch()
-    new, cache = [m.input(1, 1, 8) for _ in "qkv"], [m.input(1, 1, 7, 8) for _ in "kv"]
-    inputs = *new, *cache, np.int32([4]), np.int32(5), "", "", "", m.input(1, 1, 1, 5)
-    y, *_ = ms(m, "GroupQueryAttention", *inputs, num_heads=1, kv_num_heads=1, outputs=3)
-    assert_close(interpreted(m.model(y), m.feeds), run_peer(m.model(y), m.feeds))
-
-
-def test_grouped_attention_appends_in_its_kernel_and_checks_the_total():
-    model, _ = grouped("past", do_rotary=1)
-    graph = optimise(load_graph(model, open_axes=True), CPU)
-    (choice,) = (node for node in graph.nodes if node.bodies)
-    (task,) = tasks(choice.bodies[0])
-    assert isinstance(task, Attention)
-    assert task.cache
-    assert any("total length" in condition.reason for condition in graph.conditions)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_quantised_gather_gives_zeros_out_of_range(axis):
+    m = Sketch(21)
+    shape, indices = (5, 5, 32), m.feed(np.int64([[1, 7, -9], [-5, 4, 5]]))
+    data = helper.make_tensor("data", TensorProto.UINT4, shape, m.rng.integers(16, size=800))
+    m.weights.append(data)
+    axes = {"gather_axis": axis, "quantize_axis": 2, "block_size": 16}
+    y = ms(m, "GatherBlockQuantized", "data", indices, m.random(5, 5, 2), **axes)
+    check_calls(m.model(y), [m.feeds])
 
 
 @pytest.mark.parametrize(

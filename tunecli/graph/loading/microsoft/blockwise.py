@@ -100,10 +100,15 @@ def _gather(
         zeros = _packed_zero_points(w, zero_points, table, bits)
     else:
         zeros = _constant(w, zero_points, table, given.dtype.name).astype(np.int8)
-    tables = (w.emitter.graph.new_constant(data, one) for one in (codes, factors, zeros))
-    picked = [w.emit("Gather", one, indices, axis=gathered) for one in tables]
+    # As in ONNX Runtime, an index that is out of range gives zeros.
+    limits = (w.number(limit, indices) for limit in (-table[gathered], table[gathered] - 1))
+    nearest = w.emit("Clip", indices, *limits)
+    tables = (w.emitter.graph.new_constant(data, array) for array in (codes, factors, zeros))
+    picked = [w.emit("Gather", name, nearest, axis=gathered) for name in tables]
     axis += (len(w.shape(indices)) - 1) * (axis > gathered)
-    return w.emit("DequantizeLinear", *picked, axis=axis, block_size=block_size)
+    y = w.emit("DequantizeLinear", *picked, axis=axis, block_size=block_size)
+    shape = *w.shape(indices), *[1] * (given.ndim - gathered - 1)
+    return w.emit("Where", w.reshape(w.emit("Equal", nearest, indices), *shape), y, w.number(0, y))
 
 
 def _check_sizes(w: Writer, bits: int, block_size: int, **others: int) -> None:

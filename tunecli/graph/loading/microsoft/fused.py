@@ -1,5 +1,6 @@
 """Norms, activations and products with their neighbours fused in. The passes fuse them again."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
@@ -11,6 +12,17 @@ _PARAMETERS = {
     "Selu": ("alpha", "gamma"),
 }
 _WINDOW = {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}
+
+
+def _norm_of_sum(
+    w: Writer, op_type: str, terms: Sequence[str], *parameters: str, epsilon: float
+) -> tuple[str, str]:
+    """The norm and the sum. A sum that overflows float16 still has a norm that does not."""
+    dtype = w.dtype(terms[0])
+    wide = "float32" if dtype == "float16" else dtype
+    total = w.add(*(w.cast(term, wide) for term in terms if term))
+    y = w.emit(op_type, total, *(x and w.cast(x, wide) for x in parameters), epsilon=epsilon)
+    return w.cast(y, dtype), w.cast(total, dtype)
 
 
 @rewrites("LayerNormalization", domain="")
@@ -41,16 +53,16 @@ def _skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> list[str]:
-    total = w.add(x, bias, skip)
-    return [w.emit("LayerNormalization", total, gamma, beta, epsilon=epsilon), "", "", total]
+    y, total = _norm_of_sum(w, "LayerNormalization", (x, bias, skip), gamma, beta, epsilon=epsilon)
+    return [y, "", "", total]
 
 
 @rewrites("SkipSimplifiedLayerNormalization")
 def _skip_rms_norm(
     w: Writer, x: str, skip: str, gamma: str, bias: str = "", *, epsilon: float = 1e-12
 ) -> list[str]:
-    total = w.add(x, bias, skip)
-    return [w.emit("RMSNormalization", total, gamma, epsilon=epsilon), "", "", total]
+    y, total = _norm_of_sum(w, "RMSNormalization", (x, bias, skip), gamma, epsilon=epsilon)
+    return [y, "", "", total]
 
 
 @rewrites("EmbedLayerNormalization")
@@ -71,7 +83,7 @@ def embed(
 ) -> list[str]:
     w.require(words and positions and gamma and (segments or not segment_ids))
     batch, length = w.shape(ids, 2)
-    total = w.add(
+    terms = (
         w.emit("Gather", words, ids),
         w.emit("Gather", positions, position_ids)
         if position_ids
@@ -83,7 +95,8 @@ def embed(
         lengths = w.emit("ReduceSum", kept, w.integers([1]), keepdims=0)
     else:
         lengths = w.emit("Expand", w.emitter.constant(0, "int32"), w.integers([batch]))
-    return [w.emit("LayerNormalization", total, gamma, beta, epsilon=epsilon), lengths, total]
+    y, total = _norm_of_sum(w, "LayerNormalization", terms, gamma, beta, epsilon=epsilon)
+    return [y, lengths, total]
 
 
 @rewrites("Gelu", "BiasGelu")
@@ -113,7 +126,10 @@ def _matmul(w: Writer, a: str, b: str, *, alpha: float = 1.0, **turns: int) -> s
             order[-2:] = order[-2:][::-1]
         return w.transpose(value, *order)
 
-    return w.scaled(w.emit("MatMul", operand(a, "A"), operand(b, "B")), alpha)
+    # A product may be beyond the range of float16 until it is scaled.
+    dtype = "float32" if w.dtype(a) == "float16" and alpha != 1 else w.dtype(a)
+    product = w.emit("MatMul", w.cast(operand(a, "A"), dtype), w.cast(operand(b, "B"), dtype))
+    return w.cast(w.scaled(product, alpha), w.dtype(a))
 
 
 @rewrites("FusedGemm")

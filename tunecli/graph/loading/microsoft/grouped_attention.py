@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
-from tunecli.graph.loading.control.if_loop_scan import join_branches
+import numpy as np
+
 from tunecli.graph.loading.microsoft.attention import hidden, merge_heads, scores_of, split_heads
 from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
 from tunecli.graph.loading.shapes.data_dependent import elements
+from tunecli.graph.nodes import TASK_DTYPES
+
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def _angles(w: Writer, positions: str, tables: Sequence[str], interleaved: int) -> list[str]:
     """The cosines and sines at `[batch, position]`, shaped for `_rotated`."""
     (batch, length), half = w.shape(positions, 2), w.shape(tables[0], 2)[1]
-    rows = [w.reshape(w.emit("Gather", one, positions), batch, 1, length, half) for one in tables]
+    picked = [w.emit("Gather", table, positions) for table in tables]
     if interleaved:
-        return [w.reshape(one, batch, 1, length, half, 1) for one in rows]
-    return [w.emit("Concat", one, one, axis=3) for one in rows]
+        return [w.reshape(rows, batch, 1, length, half, 1) for rows in picked]
+    halves = [w.reshape(rows, batch, 1, length, half) for rows in picked]
+    return [w.emit("Concat", rows, rows, axis=3) for rows in halves]
 
 
 def _rotated(w: Writer, x: str, cos: str, sin: str) -> str:
@@ -62,84 +66,69 @@ def _rotary_embedding(
     return merge_heads(w, y) if len(shape) == 3 else y
 
 
-@dataclass(frozen=True)
-class _Grouped:
-    """One GroupQueryAttention, which has two forms."""
+def _heads(w: Writer, parts: Sequence[str], counts: Sequence[int]) -> list[str]:
+    """The queries, keys and values. The first part holds all three if the others are left out."""
+    if not parts[1]:
+        depth = w.shape(parts[0])[2] // sum(counts)
+        parts = [
+            w.cut(parts[0], 2, sum(counts[:at]) * depth, count * depth)
+            for at, count in enumerate(counts)
+        ]
+    return [split_heads(w, part, count) for part, count in zip(parts, counts, strict=True)]
 
-    w: Writer
-    new: tuple[str, str, str]
-    """The queries, keys and values. The first holds all three if the others are left out."""
-    past: tuple[str, ...]
-    angles: Sequence[str]
-    bias: str
-    heads: int
-    key_heads: int
-    scale: float
-    softcap: float
-    window: int
 
-    def appended(self, earlier: int) -> list[str]:
-        """The outputs where every sequence fills the cache, which is what the passes fuse."""
-        w, length = self.w, self.w.shape(self.new[0])[1]
-        own = w.count(earlier, length)
-        q, *fresh = self._heads()
-        pairs = zip(self.past, fresh, strict=False)
-        k, v = [w.emit("Concat", old, one, axis=2) for old, one in pairs] or fresh
-        return [self._attend(q, k, v, w.reshape(own, length, 1)), k, v]
+def _placed(w: Writer, past: str, new: str, starts: str, room: int) -> str:
+    """A cache of `room` positions: each sequence's past up to its start, its new ones, and zeros.
 
-    def placed(self, starts: str, lasts: str, room: int) -> list[str]:
-        """The outputs where each sequence has its own length. Both bounds are `[batch, 1]`."""
-        w, (batch, length, _) = self.w, self.w.shape(self.new[0])
-        own, places = w.add(starts, w.count(0, length)), w.count(0, room)
-        q, *fresh = self._heads()
-        earlier = w.shape(self.past[0])[2] if self.past else 0
-        offsets = w.emit("Sub", places, starts)
-        is_old = w.emit("Less", offsets, w.integers(0))
-        is_used = w.emit("Less", offsets, w.integers(length))
-        source = w.emit("Where", is_old, places, w.add(offsets, w.integers(earlier)))
-        source = w.reshape(w.emit("Where", is_used, source, w.integers(0)), batch, room, 1)
-        present = []
-        for at, one in enumerate(fresh):
-            joined = w.emit("Concat", self.past[at], one, axis=2) if self.past else one
-            rows = w.emit("GatherND", w.transpose(joined, 0, 2, 1, 3), source, batch_dims=1)
-            rows = w.emit("Where", w.reshape(is_used, batch, room, 1, 1), rows, w.number(0, rows))
-            present.append(w.transpose(rows, 0, 2, 1, 3))
-        # Padding at the end of a prompt sees what its last token does.
-        seen = w.reshape(w.emit("Min", own, lasts), batch, 1, length, 1)
-        return [self._attend(q, present[0], present[1], seen), *present]
+    `passes/cache.py` recognises this spelling.
+    """
+    batch, _, earlier, _ = w.shape(past, 4)
+    padded = w.emit("Pad", past, w.integers([0] * 6 + [room - earlier, 0]))
+    places = w.reshape(w.count(0, room), room, 1)
+    is_past = w.emit("Less", places, w.reshape(starts, batch, 1, 1, 1))
+    kept = w.emit("Where", is_past, padded, w.number(0, past))
+    return w.emit("TensorScatter", kept, new, starts, axis=2) if w.shape(new)[2] != 0 else kept
 
-    def _heads(self) -> list[str]:
-        w, counts = self.w, (self.heads, self.key_heads, self.key_heads)
-        parts = list(self.new)
-        if not parts[1]:
-            depth = w.shape(parts[0])[2] // sum(counts)
-            starts = (sum(counts[:at]) for at in range(3))
-            pairs = zip(starts, counts, strict=True)
-            parts = [w.cut(self.new[0], 2, start * depth, count * depth) for start, count in pairs]
-        q, k, v = (split_heads(w, *pair) for pair in zip(parts, counts, strict=True))
-        if self.angles:
-            q, k = (_rotated(w, one, *self.angles) for one in (q, k))
-        return [q, k, v]
 
-    def _attend(self, q: str, k: str, v: str, own: str) -> str:
-        w, (batch, _, keys, _) = self.w, self.w.shape(k)
+def _repeated(w: Writer, x: str, heads: int) -> str:
+    """Keys or values with a copy for each of the query heads that share them."""
+    batch, key_heads, keys, depth = w.shape(x, 4)
+    copies = w.integers([batch, key_heads, heads // key_heads, keys, depth])
+    x = w.emit("Expand", w.reshape(x, batch, key_heads, 1, keys, depth), copies)
+    return w.reshape(x, batch, heads, keys, depth)
 
-        def repeated(x: str) -> str:
-            depth, count = w.shape(x)[3], self.heads // self.key_heads
-            copies = w.integers([batch, self.key_heads, count, keys, depth])
-            x = w.emit("Expand", w.reshape(x, batch, self.key_heads, 1, keys, depth), copies)
-            return w.reshape(x, batch, self.heads, keys, depth)
 
-        scores = scores_of(w, q, repeated(k), self.scale)
-        if self.softcap:
-            scores = w.scaled(w.emit("Tanh", w.scaled(scores, 1 / self.softcap)), self.softcap)
-        places = w.count(0, keys)
-        visible = w.emit("LessOrEqual", places, own)
-        if self.window > 0:
-            recent = w.emit("Greater", w.add(places, w.integers(self.window)), own)
-            visible = w.emit("And", visible, recent)
-        weights = w.emit("Softmax", hidden(w, w.add(scores, self.bias), visible))
-        return merge_heads(w, w.emit("MatMul", weights, repeated(v)))
+def _visible(w: Writer, own: str, lasts: str, keys: int, causal: int, window: int) -> str:
+    """Whether each query sees each key, given their places `[batch, query]` and `[batch, 1]`."""
+    batch, length = w.shape(own, 2)
+    places, own = w.count(0, keys), w.reshape(own, batch, 1, length, 1)
+    # Padding at the end of a prompt sees no key beyond the last real one.
+    visible = w.emit("LessOrEqual", places, w.reshape(lasts, batch, 1, 1, 1))
+    if causal:
+        visible = w.emit("And", visible, w.emit("LessOrEqual", places, own))
+    if window >= 0:
+        visible = w.emit("And", visible, w.emit("Greater", w.add(places, w.integers(window)), own))
+    return visible
+
+
+def _softmax_beside(w: Writer, scores: str, sinks: str) -> str:
+    """Each head's sink takes its share of the weight, and has no value."""
+    batch, heads, length, keys = w.shape(scores, 4)
+    sinks = w.reshape(w.cast(sinks, w.dtype(scores)), 1, w.shape(sinks, 1)[0], 1, 1)
+    column = w.emit("Expand", sinks, w.integers([batch, heads, length, 1]))
+    return w.cut(w.emit("Softmax", w.emit("Concat", scores, column, axis=3)), 3, 0, keys)
+
+
+def _softmax_or_zeros(w: Writer, scores: str, is_fused: bool) -> str:
+    """A query that sees no key gives zeros."""
+    weights = w.emit("Softmax", scores)
+    if is_fused:
+        # The attention task reads this guard as one for such rows alone, and keeps any other NaN.
+        is_empty = w.emit("IsNaN", weights)
+    else:
+        largest = w.emit("ReduceMax", scores, w.integers([3]))
+        is_empty = w.emit("Equal", largest, w.number(-np.inf, scores))
+    return w.emit("Where", is_empty, w.number(0, weights), weights)
 
 
 def _given_positions(w: Writer, given: str, length: int, total: int) -> str:
@@ -163,6 +152,11 @@ def _group_query_attention(
     sin: str = "",
     position_ids: str = "",
     attention_bias: str = "",
+    sinks: str = "",
+    key_scale: str = "",
+    value_scale: str = "",
+    query_norm: str = "",
+    key_norm: str = "",
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -179,52 +173,64 @@ def _group_query_attention(
     v_quant_type: str = "NONE",
     qk_norm_epsilon: float = 1e-6,
 ) -> list[str]:
-    w.require(causal and smooth_softmax < 1 and not qk_output and not sliding_window_cache)
-    w.require(k_quant_type == v_quant_type == "NONE" and bool(past_key) == bool(past_value))
-    w.require(last_places and total_length and bool(key) == bool(value) and (sin or not do_rotary))
-    w.require(kv_num_heads > 0 and num_heads % kv_num_heads == 0 and local_window_size != 0)
+    w.require(not qk_output and not sliding_window_cache and w.dtype(query) in TASK_DTYPES)
+    w.require(k_quant_type == v_quant_type == "NONE" and not key_scale and not value_scale)
+    w.require(last_places and total_length and (sin or not do_rotary))
+    w.require(bool(key) == bool(value) and bool(past_key) == bool(past_value))
+    w.require(kv_num_heads > 0 and num_heads % kv_num_heads == 0)
+    w.require(bool(query_norm) == bool(key_norm) and (causal or local_window_size < 0))
     batch, length, _ = w.shape(query, 3)
     w.equal(math.prod(w.shape(last_places)), batch, "a length for each sequence")
-    past = (past_key, past_value) if past_key else ()
-    earlier = w.shape(past_key, 4)[2] if past else 0
+    q, k, v = _heads(w, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
+    # A layer that borrows another's cache has no new keys of its own.
+    new, earlier = w.shape(k)[2], w.shape(past_key, 4)[2] if past_key else 0
     total = elements(w.emitter, w.node, w.reshape(total_length))[0]
-    lasts = w.reshape(w.cast(last_places, "int64"), batch, 1)
+    w.at_most(new, length, "as many new keys as queries, or none")
+    w.at_most(total, earlier + new, "a total length of at most the past one and the new one")
+
     # A first prompt is padded at its end. Later, the new tokens are each sequence's last.
-    starts = w.emit("Max", w.emit("Sub", lasts, w.integers(length - 1)), w.integers(0))
-    # These are the same in every layer, so they are kept out of the branches.
-    positions = w.add(starts, w.count(0, length))
-    if position_ids:
-        positions = _given_positions(w, position_ids, length, total)
-    angles = _angles(w, positions, (cos, sin), rotary_interleaved) if do_rotary else []
-    attention = _Grouped(
-        w,
-        (query, key, value),
-        past,
-        angles,
-        attention_bias,
-        num_heads,
-        kv_num_heads,
-        scale,
-        softcap,
-        local_window_size,
+    lasts = w.reshape(w.cast(last_places, "int64"), batch, 1)
+    first_query, first_key = (
+        w.emit("Max", w.emit("Sub", lasts, w.integers(count - 1)), w.integers(0))
+        for count in (length, new)
     )
-    if isinstance(earlier, int) and earlier and total != earlier + length:
-        # The cache is a buffer of one size, of which a part is in use.
-        room = w.emitter.block.assume.maximum(total, earlier)
-        if attention_bias:
-            w.equal(w.shape(attention_bias, 4)[3], total, "a bias for each key in use")
-            pads = w.integers([0] * 7 + [room - w.shape(attention_bias)[3]])
-            attention = replace(attention, bias=w.emit("Pad", attention_bias, pads))
-        return attention.placed(starts, lasts, room)
-    w.equal(total, earlier + length, "a total length that is the past one and the new one")
-    is_full = w.emit(
-        "Equal", w.emit("ReduceMin", lasts, keepdims=0), w.integers(earlier + length - 1)
-    )
-    blocks = [w.emitter.block.inner(), w.emitter.block.inner()]
-    with w.emitter.inside(blocks[0]):
-        appended = attention.appended(earlier)
-    with w.emitter.inside(blocks[1]):
-        placed = attention.placed(starts, lasts, earlier + length)
-    results = join_branches(w.node, w.emitter, is_full, blocks, [appended, placed])
-    w.require(isinstance(results, list))
-    return list(results)
+    own = w.add(first_query, w.count(0, length))
+    if query_norm:
+        q = w.emit("RMSNormalization", q, query_norm, epsilon=qk_norm_epsilon)
+        k = w.emit("RMSNormalization", k, key_norm, epsilon=qk_norm_epsilon)
+    if do_rotary:
+        positions = _given_positions(w, position_ids, length, total) if position_ids else own
+        angles = _angles(w, positions, (cos, sin), rotary_interleaved)
+        q = _rotated(w, q, *angles)
+        if new != 0:
+            k = _rotated(w, k, *(w.cut(x, 2, 0, new) if new != length else x for x in angles))
+    if earlier != 0:
+        # The cache either grows, or is a buffer of one size of which a part is in use.
+        room, starts = w.emitter.block.assume.maximum(total, earlier), w.reshape(first_key, batch)
+        k, v = _placed(w, past_key, k, starts, room), _placed(w, past_value, v, starts, room)
+
+    # ONNX Runtime has two kernels, which differ on padding. In the one that it calls flash, a
+    # window moves on past the last real token, and the lowest float32 in a bias hides a key.
+    has_sinks = sinks or smooth_softmax == 1
+    is_flash = w.dtype(query) == "float32" and not (softcap or has_sinks)
+    keys, seen = w.shape(k)[2], own if is_flash else w.emit("Min", own, lasts)
+    visible = _visible(w, seen, lasts, keys, causal, local_window_size)
+    if attention_bias:
+        w.equal(w.shape(attention_bias, 4)[3], total, "a bias for each key in use")
+        pads = w.integers([0] * 7 + [keys - w.shape(attention_bias)[3]])
+        attention_bias = w.emit("Pad", attention_bias, pads)
+    if attention_bias and is_flash:
+        is_lowest = w.emit("LessOrEqual", attention_bias, w.number(_LOWEST, attention_bias))
+        visible = w.emit("And", visible, w.emit("Not", is_lowest))
+    # Capped scores are stored, and before their cap they may be beyond the range of float16.
+    dtype = "float32" if softcap else w.dtype(query)
+    scores = scores_of(w, w.cast(q, dtype), w.cast(_repeated(w, k, num_heads), dtype), scale)
+    if softcap:
+        scores = w.scaled(w.emit("Tanh", w.scaled(scores, 1 / softcap)), softcap)
+    scores = hidden(w, w.add(scores, attention_bias and w.cast(attention_bias, dtype)), visible)
+    if has_sinks:
+        weights = _softmax_beside(w, scores, sinks or w.number([0], scores))
+    else:
+        weights = _softmax_or_zeros(w, scores, is_fused=not softcap)
+    y = w.emit("MatMul", w.cast(weights, w.dtype(query)), _repeated(w, v, num_heads))
+    return [merge_heads(w, y), k, v]

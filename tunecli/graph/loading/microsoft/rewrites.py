@@ -76,6 +76,11 @@ class Writer:
         if not self.emitter.block.assume.equal(left, right, f"{describe(self.node)} needs {what}"):
             raise misfit(self.node, self.emitter.graph, f"it needs {what}")
 
+    def at_most(self, left: int, right: int, what: str) -> None:
+        reason = f"{describe(self.node)} needs {what}"
+        if not self.emitter.block.assume.at_most(left, right, reason):
+            raise misfit(self.node, self.emitter.graph, f"it needs {what}")
+
     def require(self, condition: object) -> None:
         if not condition:
             raise DeclinedError
