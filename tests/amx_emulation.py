@@ -3,7 +3,7 @@
 from tunecli.targets.cpu.dots import dot_named
 from tunecli.targets.cpu.kernel import CpuKernel
 
-_PRODUCTS = {"tdpbusd": "int8", "tdpbf16ps": "bfloat16"}
+_PRODUCTS = {"tdpbusd": "int8", "tdpbssd": "int8", "tdpbf16ps": "bfloat16"}
 _OTHERS = ("ldtilecfg", "tilerelease", "tilezero", "tileloadd64", "tilestored64")
 
 
@@ -11,7 +11,7 @@ def emulate_amx(monkeypatch):
     def call(k, callee, result, *operands):
         name = str(callee).removeprefix("llvm.x86.")
         if name in _PRODUCTS:
-            return k.emulated_tiles.multiply(_PRODUCTS[name], *operands)
+            return k.emulated_tiles.multiply(_PRODUCTS[name], *operands, signed=name == "tdpbssd")
         if name == "ldtilecfg":
             k.emulated_tiles = _Tiles(k)
         if name in _OTHERS:
@@ -50,12 +50,17 @@ class _Tiles:
             at = (destination.as_dtype("uint8") + row * stride).as_dtype("int32")
             k.store(at, k.load(self._row(tile, row), 16), k.lane_mask(self._columns(tile), 16))
 
-    def multiply(self, precision, sums, left, right):
+    def multiply(self, precision, sums, left, right, signed):
         k, dot = self.k, dot_named(precision, "portable")
         with k.loop(self._rows(sums)) as row, k.loop(self._columns(left)) as step:
             at = self._row(sums, row).as_dtype(dot.sums)
             word = k.broadcast(k.load(self._row(left, row) + step), 16)
-            k.store(at, dot.add(k, k.load(at, 16), word, k.load(self._row(right, step), 16)))
+            words = k.load(self._row(right, step), 16)
+            k.store(at, dot.add(k, k.load(at, 16), word, words))
+            if signed:
+                # A byte whose top bit is set stands for 256 less.
+                excess = dot.add(k, k.vector([0] * 16, "int32"), (word >> 7) & 0x01010101, words)
+                k.store(at, k.load(at, 16) - excess * 256)
 
     def _row(self, tile, row):
         return self.words + (row + 16 * int(tile.text)) * 16

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.amx_emulation import emulate_amx
 from tests.kernel_harness import assert_matches_reference, host_targets, random_config
 from tests.schedules.cpu.test_narrow import EXAMPLES, narrow_tasks
+from tunecli.ops.blockwise import RotatedMatmul
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
@@ -80,3 +81,24 @@ def test_a_stored_config_does_not_apply_where_amx_is_withheld():
     task = narrowed(Matmul(64, 64, 64), FORMATS["int8"])
     config = space_for(task, CHIP).defaults[1]
     assert space_for(task, replace(CHIP, features=VECTORS)).current(config) is None
+
+
+def check_rotated_weights(target, bits, k):
+    rows = Symbol("rows", 0, 4096, 64).size
+    task = RotatedMatmul(rows, k, 32 + bits**2, bits, epilogue=Epilogue(True, "times", "silu"))
+    config = {**random_config(task, target, "blockwise_amx", bits), "tiles": 2}
+    for count in (0, 1, 12, 13, 32, 70):
+        assert_matches_reference(task, config, target, at={"rows": count})
+
+
+@pytest.mark.parametrize(("bits", "k"), [(4, 64), (5, 100), (6, 320), (8, 192)])
+def test_rotated_weights_on_the_real_tiles(bits, k):
+    if "amx-int8" not in host_targets()[0].features:
+        pytest.skip("this CPU has no AMX")
+    check_rotated_weights(host_targets()[0], bits, k)
+
+
+def test_rotated_weights_on_emulated_tiles(emulated):
+    if emulated.lanes != 16:
+        pytest.skip("the kernel's vectors are as wide as a tile")
+    check_rotated_weights(emulated, 5, 130)

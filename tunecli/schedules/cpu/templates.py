@@ -4,6 +4,7 @@ from typing import Any
 
 from tunecli.schedules.cpu import generic
 from tunecli.schedules.cpu.attention.template import DecodingAttention, FusedAttention
+from tunecli.schedules.cpu.blockwise.amx import BlockwiseAmx
 from tunecli.schedules.cpu.blockwise.gather import BlockwiseGather
 from tunecli.schedules.cpu.blockwise.template import Blockwise
 from tunecli.schedules.cpu.depthwise.interleaved import InterleavedDepthwise
@@ -28,6 +29,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     InterleavedDepthwise(),
     FusedSeparable(),
     Blockwise(),
+    BlockwiseAmx(),
     BlockwiseGather(),
     PackedBatchMatmul(),
     FusedAttention(),

@@ -35,6 +35,10 @@ class TileRegisters:
         """Add the product. The words are those of `dots`: in int8 the left ones are unsigned."""
         self._instruction(PRODUCTS[precision][1], *map(self._number, (sums, left, right)))
 
+    def multiply_signed(self, sums: int, left: int, right: int) -> None:
+        """Add the product of two tiles of signed bytes."""
+        self._instruction("tdpbssd", *map(self._number, (sums, left, right)))
+
     def _instruction(self, name: str, *operands: Value | Pointer) -> None:
         self.k.call(f"llvm.x86.{name}", None, *operands)
 

@@ -56,6 +56,11 @@ class BlockwisePlan:
         """Up to this many float rows, unpacking a panel costs more than it saves."""
         self.depths = Split.at_most(task.blocks, ceil_div(config["depth"], task.block))
 
+    @property
+    def exposed(self) -> float:
+        """The share of the wait for weights that prefetching does not hide."""
+        return 0.2 + 0.1 * abs(self._config["prefetch"] - _BEST_PREFETCH) / _BEST_PREFETCH
+
     def row_splits(self, by_codes: bool) -> tuple[Split, Split]:
         """The rows in tiles, and the tiles in row blocks."""
         tiles = Split.at_most(self.task.m, self._code_rows if by_codes else self.shape.rows)
@@ -85,7 +90,6 @@ class BlockwisePlan:
         l2_footprint = block_rows * row_bytes + right + packed
         reread = spilled(l1_footprint, target.l1_bytes) * right * turns + height * row_bytes
         left = task.m * row_bytes * (1 + self.panels * spilled(l2_footprint, target.l2_bytes))
-        distance = abs(config["prefetch"] - _BEST_PREFETCH) / _BEST_PREFETCH
         demand = Demand(
             # An instruction that no test has run must never come out best.
             cycles=(tiles.parts * self.panels * per_tile + setup) * (1 if self.dot.proven else 2),
@@ -94,7 +98,7 @@ class BlockwisePlan:
             l2_bytes=tiles.parts * self.panels * reread + 4 * task.m * task.n * (2 * turns - 1),
             far_bytes=0.2 * left + 0.3 * packed * (items - self.panels),
             cold_bytes=packed * self.panels,
-            exposed=0.2 + 0.1 * distance,
+            exposed=self.exposed,
             copied_bytes=task.m * row_bytes if by_codes else items * right * turns,
             l1_footprint=l1_footprint,
             l2_footprint=l2_footprint,

@@ -55,10 +55,8 @@ class Blockwise(Template[BlockwiseMatmul, CpuTarget]):
         return weight_packers(task, tile_shape(config["tile"]).vectors * target.lanes)
 
     def emit(self, k: CpuKernel, task: BlockwiseMatmul, config: Config, target: CpuTarget) -> None:
-        plan = BlockwisePlan(task, config, target)
-        weights = PackedWeights(k, task, plan.shape.vectors, config["prefetch"])
-        nest = _Nest(k, plan, weights, Output.of(k, task.epilogue, task.n))
-        least, most = bounds(task.m)
+        nest = Nest.of(k, task, config, target)
+        plan, (least, most) = nest.plan, bounds(task.m)
         if task.rounds_input or most <= plan.few_rows:
             nest.by_codes()
         elif least > plan.few_rows:
@@ -72,11 +70,17 @@ class Blockwise(Template[BlockwiseMatmul, CpuTarget]):
 
 
 @dataclass(frozen=True)
-class _Nest:
+class Nest:
     k: CpuKernel
     plan: BlockwisePlan
     weights: PackedWeights
     output: Output
+
+    @classmethod
+    def of(cls, k: CpuKernel, task: BlockwiseMatmul, config: Config, target: CpuTarget) -> "Nest":
+        plan = BlockwisePlan(task, config, target)
+        weights = PackedWeights(k, task, plan.shape.vectors, config["prefetch"])
+        return cls(k, plan, weights, Output.of(k, task.epilogue, task.n))
 
     def by_codes(self) -> None:
         k, plan, task = self.k, self.plan, self.plan.task
