@@ -1,3 +1,4 @@
+import operator
 import os
 import time
 from dataclasses import replace
@@ -15,6 +16,8 @@ from tunecli.targets.cpu.peak import measure_peak_flops
 from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
 
 COUNTS = (0, 1, 2, 7, 1000)
+TEAMS = (1, 2, 3, 7, 128)
+SLOTS = np.zeros(64, np.int64)
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +51,41 @@ def test_each_item_runs_once_and_loops_wait_for_each_other(library, threads):
     assert counted(pool, library, 50)
     time.sleep(0.01)  # The threads fall asleep.
     assert counted(pool, library, 3)
+
+
+@pytest.fixture(scope="module")
+def teams():
+    """Kernels that add one to `count` slots, and mix their team's size into the last slot."""
+    target, texts = replace(host_targets()[0], threads=64), []
+    for count in TEAMS:
+        k = CpuKernel([Operand("y", (129,), "int64")], target)
+        y = k.operands["y"]
+        k.ballot = lambda k=k: (k.compare("==", 0, 0), k.compare("==", 0, 1))
+        with k.parallel(count) as item:
+            k.store(y + item, k.load(y + item) + 1)
+        k.ballot = None
+        voted, vetoed = k.tally()
+        threads = k.over_team(k.cast(voted & ~vetoed, "int64"), operator.add)
+        with k.parallel(1):
+            k.store(y + 128, k.load(y + 128) * 3 % 1009 + threads + k.load(y + (count - 1)))
+        texts.append(k.module_text(f"team{count}"))
+    return LoadedCode([compile_object(target, *texts)], [f"team{count}" for count in TEAMS])
+
+
+@pytest.mark.parametrize("threads", [2, 5, 16, 64])
+def test_teams_shrink_and_grow_between_kernels(teams, threads):
+    order, pool = np.random.default_rng(0).choice(TEAMS, 40), make_pool(threads)
+    y, expected = np.zeros((2, 129), np.int64)
+    table = StepTable(
+        [(teams[f"team{count}"], [y.ctypes.data, SLOTS.ctypes.data]) for count in order]
+    )
+    pool.run(table)
+    pool.time(table)
+    pool.close()
+    for count in [*order, *order]:
+        expected[:count] += 1
+        expected[128] = expected[128] * 3 % 1009 + min(count, threads) + expected[count - 1]
+    np.testing.assert_array_equal(y, expected)
 
 
 def test_threads_are_joined_and_start_again(library):

@@ -45,7 +45,7 @@ def _sweep(k: CpuKernel, start: Pointer, length: Value) -> None:
     """Have every thread read all the bytes, which pushes what it held out of its own caches."""
     with k.loop(0, length, _LINE) as offset:
         _read(k, start + offset)
-    with k.parallel(1):
+    with k.parallel(k.target.threads):
         pass
 
 

@@ -2,11 +2,14 @@
 
 A kernel is `void kernel(void **arguments, Member *member)`. The arguments are the task's inputs,
 its outputs, a scratch buffer and, for a task with open sizes, the int64 values of its symbols.
-Every thread enters the kernel, and `parallel` shares work out.
+The threads of its team enter the kernel, and `parallel` shares work out. The team is no larger than
+the longest parallel loop.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from enum import IntEnum
+from functools import reduce
 
 from tunecli.ir.builder import Builder
 from tunecli.ir.half import to_bfloat16_bits
@@ -17,10 +20,21 @@ from tunecli.ops.task import Operand
 from tunecli.sizes import Size, Symbol
 from tunecli.targets.target import CpuTarget
 
-# The words of a member that kernels read. The rest belongs to the pool.
-MEMBER_CLAIM = 0
-MEMBER_THREAD = 1
 
+class Member(IntEnum):
+    """The words of a thread's record that kernels use. The rest belongs to the pool."""
+
+    CLAIM = 0
+    THREAD = 1
+    JOIN = 2
+    TEAM = 3
+    VOTES = 4
+    """Two counts of `VOTE_BITS` each, which the next barrier adds up over the team."""
+    TALLY = 5
+    """What they came to at the last barrier."""
+
+
+VOTE_BITS = 16
 SCRATCH_ALIGNMENT = 64
 
 
@@ -47,11 +61,15 @@ class CpuKernel(Builder):
         }
         self._scratch = self.load_pointer(arguments + len(operands), "uint8")
         self._member = Pointer(self, "int64", "%member")
-        self._claim = self.load_pointer(self._member + MEMBER_CLAIM, "uint8")
-        self.thread = self.load(self._member + MEMBER_THREAD)
+        self._claim = self.load_pointer(self._member + Member.CLAIM, "uint8")
+        self.thread = self.load(self._member + Member.THREAD)
         """Below `target.threads`."""
         self._body_start = len(self.lines)
-        self._shared = False
+        self.most_threads: Index = target.threads
+        """For its team."""
+        self.ballot: Callable[[], tuple[Value, Value]] | None = None
+        """While it is set, a thread casts its two bools as votes after each parallel item."""
+        self._counts: list[Index] = []
         self._in_parallel = False
 
     def symbol(self, symbol: Symbol) -> Value:
@@ -67,12 +85,36 @@ class CpuKernel(Builder):
         """
         if self._in_parallel:
             raise TypeError("parallel loops do not nest: multiply their counts")
-        self._shared = self._in_parallel = True
+        self._counts.append(count)
+        self._in_parallel = True
         with self.forever() as loop:
             item = self.call(self._claim, INDEX, self._member, self.coerce(count, INDEX))
             loop.leave_if(item < 0)
             yield item
+            if self.ballot:
+                first, second = (self.cast(vote, "int64") for vote in self.ballot())
+                self.store(self._member + Member.VOTES, first + (second << VOTE_BITS))
         self._in_parallel = False
+
+    def tally(self) -> tuple[Value, Value]:
+        """For each of the two votes, whether any thread's last one in the last loop was true."""
+        counts = self.load(self._member + Member.TALLY)
+        return (counts & ((1 << VOTE_BITS) - 1)).ne(0), (counts >> VOTE_BITS).ne(0)
+
+    def over_team(self, own: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Every thread's value combined into one, which takes two barriers."""
+        lanes, threads = own.type.lanes, self.load(self._member + Member.TEAM)
+        slots = self.shared_scratch(lanes * self.target.threads, own.type.dtype)
+        self.store(slots + self.thread * lanes, own)
+        self._barrier()
+        result = self.variable(self.load(slots, lanes))
+        with self.loop(1, threads) as thread:
+            result.set(combine(result.get(), self.load(slots + thread * lanes, lanes)))
+        self._barrier()
+        return result.get()
+
+    def _barrier(self) -> None:
+        self.call(self._claim, INDEX, self._member, self.constant(0))
 
     def shared_scratch(self, size: Size, dtype: str = "float32") -> Pointer:
         """Uninitialised elements that all threads see."""
@@ -105,16 +147,25 @@ class CpuKernel(Builder):
         return to_bfloat16_bits(self, x)
 
     def module_text(self, symbol: str) -> str:
-        if not self._shared:
-            # A kernel that shares no work out is serial: one thread runs it.
-            body = self.lines[self._body_start :]
-            del self.lines[self._body_start :]
-            with self.parallel(1):
-                self.lines += body
+        body = self.lines[self._body_start :]
+        del self.lines[self._body_start :]
+        serial = not self._counts
+        join = self.load_pointer(self._member + Member.JOIN, "uint8")
+        wanted = self.coerce(1 if serial else self._team_size(), INDEX)
+        with (
+            self.when(self.call(join, INDEX, self._member, wanted).ne(0)),
+            self.parallel(1) if serial else nullcontext(),
+        ):
+            self.lines += body
         module = Module()
         header = f"void @{symbol}(ptr %arguments, ptr %member) {function_attributes(self.target)}"
         module.add(symbol, header, self)
         return module.text
+
+    def _team_size(self) -> Index:
+        if any(isinstance(count, Value) for count in self._counts):
+            return self.most_threads
+        return self.minimum(reduce(self.maximum, self._counts), self.most_threads)
 
 
 def _aligned_bytes(size: Size, dtype: str) -> Size:

@@ -8,6 +8,9 @@
 its arguments. The caller is thread 0, and every thread walks the whole table, so the only cost
 between two kernels is one barrier. `times` is null, or has each step's nanoseconds added to it.
 
+A kernel starts by asking for a team, which is the first so many threads. The others skip it and
+its barriers, and wait at the next kernel that wants them. A kernel that asks for none has them all.
+
 A compiled model's kernels are run by later releases, so the words of a member that they read never
 change.
 """
@@ -19,19 +22,27 @@ from tunecli.ir.builder import Builder, Exit
 from tunecli.ir.module import Module
 from tunecli.ir.types import INDEX, INT32
 from tunecli.ir.values import Pointer, Scalar, Value
-from tunecli.targets.cpu.kernel import MEMBER_CLAIM, MEMBER_THREAD
+from tunecli.targets.cpu.float_mode import float_mode
+from tunecli.targets.cpu.kernel import VOTE_BITS, Member
 from tunecli.targets.target import CpuTarget
 
 START, RUN, STOP = "tunecli_pool_start", "tunecli_pool_run", "tunecli_pool_stop"
-_CLAIM, _WORK, _WORKER = "tunecli_pool_claim", "tunecli_pool_work", "tunecli_pool_worker"
+_CLAIM, _JOIN = "tunecli_pool_claim", "tunecli_pool_join"
+_WORK, _WORKER = "tunecli_pool_work", "tunecli_pool_worker"
 
 # Offsets in 8-byte words. What different threads write lies a line apart; a line is 128 bytes
 # because neighbouring 64-byte lines are fetched in pairs.
 _LINE = 16
 _JOB, _STEPS, _COUNT, _REPEATS, _TIMED, _STOPPING, _SLEEPERS = range(7)
-_THREADS, _ARRIVED, _MUTEX, _CONDITION, _MEMBERS = (line * _LINE for line in range(1, 6))
-_POOL, _BARRIERS, _VISITED, _HANDLE = range(MEMBER_THREAD + 1, MEMBER_THREAD + 5)
-_TAKEN, _MEMBER_WORDS = _LINE, 2 * _LINE
+_THREADS, _GROWN, _MUTEX, _CONDITION, _MEMBERS = (line * _LINE for line in range(1, 6))
+_POOL, _TURN, _GROWTHS, _VISITED, _HANDLE = range(len(Member), len(Member) + 5)
+_TAKEN, _ARRIVED, _RELEASED, _MEMBER_WORDS = (line * _LINE for line in range(1, 5))
+"""The last member of a team holds its barrier, so teams of different sizes never share one."""
+
+# A barrier's word counts the arrivals in its lowest bits, then the votes, and then its uses.
+_GENERATION = 1 << 3 * VOTE_BITS
+_MOST_ON_ONE_LINE = 4
+"""So few threads are released sooner through the line that they arrive on."""
 
 _LINUX_MONOTONIC, _MACOS_UPTIME_RAW = 1, 8
 _IDLE_SPIN_NS = 500_000
@@ -57,7 +68,7 @@ class _Code(Builder):
     def __init__(self, target: CpuTarget) -> None:
         super().__init__()
         self._arm = target.architecture == "aarch64"
-        self._target = target
+        self.target = target
 
     def words(self, name: str) -> Pointer:
         return Pointer(self, "int64", name)
@@ -68,13 +79,16 @@ class _Code(Builder):
     def atomic_load(self, word: Pointer) -> Value:
         return self.emit(INDEX, f"load atomic i64, {word.typed} seq_cst, align 8")
 
+    def atomic_store(self, word: Pointer, value: Value) -> None:
+        self.statement(f"store atomic {value.typed}, {word.typed} release, align 8")
+
     def atomic_add(self, word: Pointer, amount: Scalar) -> Value:
         """Returns the value before."""
         added = self.coerce(amount, INDEX)
         return self.emit(INDEX, f"atomicrmw add {word.typed}, {added.typed} seq_cst")
 
     def now(self) -> Value:
-        return nanoseconds(self, self._target)
+        return nanoseconds(self, self.target)
 
     @contextmanager
     def spin(self) -> Iterator[Exit]:
@@ -96,22 +110,6 @@ class _Code(Builder):
         yield
         self.call("pthread_mutex_unlock", INT32, pool + _MUTEX)
 
-    @contextmanager
-    def denormals_flushed(self) -> Iterator[None]:
-        """Denormals cost a hundred cycles each on many chips. The mode is put back afterwards."""
-        if self._arm:
-            mode = self.call("llvm.aarch64.get.fpcr", INDEX)
-            self.call("llvm.aarch64.set.fpcr", None, mode | 1 << 24)
-            yield
-            self.call("llvm.aarch64.set.fpcr", None, mode)
-            return
-        saved = self.local("int32", 2)
-        self.call("llvm.x86.sse.stmxcsr", None, saved)
-        self.store(saved + 1, 0x9FC0)  # Flush to zero, no traps, round to nearest.
-        self.call("llvm.x86.sse.ldmxcsr", None, saved + 1)
-        yield
-        self.call("llvm.x86.sse.ldmxcsr", None, saved)
-
     def announce_job(self, pool: Pointer) -> None:
         self.atomic_add(pool + _JOB, 1)
         with self.when(self.atomic_load(pool + _SLEEPERS) > 0), self.locked(pool):
@@ -125,8 +123,8 @@ def _member(pool: Pointer, thread: Value | int) -> Pointer:
 def _claim(k: _Code, module: Module) -> None:
     """The calling thread's next item of a parallel loop, or -1 once all threads are done."""
     member, count = k.words("%member"), k.integer("%count")
-    pool, thread = k.load_pointer(member + _POOL, "int64"), k.load(member + MEMBER_THREAD)
-    threads, barriers = k.load(pool + _THREADS), k.load(member + _BARRIERS)
+    pool, thread = k.load_pointer(member + _POOL, "int64"), k.load(member + Member.THREAD)
+    threads, turn = k.load(member + Member.TEAM), k.load(member + _TURN)
     item = k.variable(-1)
     with k.forever() as search:
         visited = k.load(member + _VISITED)
@@ -135,7 +133,7 @@ def _claim(k: _Code, module: Module) -> None:
         begin, end = count * owner // threads, count * (owner + 1) // threads
         with k.when(begin < end):
             # One word counts the items taken from the front, by the owner, and from the back.
-            word = _member(pool, owner) + _TAKEN + (barriers & 1)
+            word = _member(pool, owner) + _TAKEN + turn
             taken = k.atomic_add(word, k.select(visited.eq(0), 1, 1 << 32))
             front, back = begin + (taken & 0xFFFFFFFF), end - 1 - (taken >> 32)
             item.set(k.select(front <= back, k.select(visited.eq(0), front, back), -1))
@@ -143,13 +141,57 @@ def _claim(k: _Code, module: Module) -> None:
         k.store(member + _VISITED, visited + 1)
     with k.when(item.get() < 0):
         # Loops use two words in turn, so nobody is looking at the one that is cleared here.
-        k.store(member + _TAKEN + (~barriers & 1), 0)
+        k.store(member + _TAKEN + (turn ^ 1), 0)
         k.store(member + _VISITED, 0)
-        k.store(member + _BARRIERS, barriers + 1)
-        k.atomic_add(pool + _ARRIVED, 1)
-        with k.spin() as wait:
-            wait.leave_if(k.atomic_load(pool + _ARRIVED) >= (barriers + 1) * threads)
+        k.store(member + _TURN, turn ^ 1)
+        _barrier(k, member, _member(pool, threads - 1), threads)
     module.add(_CLAIM, f"internal i64 @{_CLAIM}(ptr %member, i64 %count) nounwind", k, item.get())
+
+
+def _barrier(k: _Code, member: Pointer, holder: Pointer, threads: Value) -> None:
+    """Wait for the team, and learn the sum of its votes.
+
+    Threads spin on another word than the one that they add to, so an arrival does not have to take
+    its line back from all who wait.
+    """
+    arrived = holder + _ARRIVED
+    released = k.select(threads > _MOST_ON_ONE_LINE, holder + _RELEASED, arrived + 1)
+    own = (k.load(member + Member.VOTES) << VOTE_BITS) + 1
+    total = k.atomic_add(arrived, own) + own
+    following = (total & -_GENERATION) + _GENERATION
+    with k.when((total & ((1 << VOTE_BITS) - 1)).eq(threads)):
+        k.atomic_store(arrived, following)
+        k.atomic_store(released, total + _GENERATION)
+    with k.spin() as wait:
+        seen = k.atomic_load(released)
+        wait.leave_if((seen & -_GENERATION).eq(following))
+    k.store(member + Member.TALLY, (seen - following) >> VOTE_BITS)
+    k.store(member + Member.VOTES, 0)
+
+
+def _join(k: _Code, module: Module) -> None:
+    """Form the next kernel's team, of at most `wanted` threads. 1 if this thread is in it."""
+    member, wanted = k.words("%member"), k.integer("%wanted")
+    pool, thread = k.load_pointer(member + _POOL, "int64"), k.load(member + Member.THREAD)
+    before = k.load(member + Member.TEAM)
+    team = k.maximum(k.minimum(wanted, k.load(pool + _THREADS)), 1)
+    k.store(member + Member.TEAM, team)
+    with k.when(team > before):
+        # Those who come back have run ahead. Thread 0 is in every team, and tells them when it has
+        # caught up, and whose turn it is of the two words that count the items taken.
+        growth = k.load(member + _GROWTHS) + 1
+        k.store(member + _GROWTHS, growth)
+        with k.when(thread.eq(0)):
+            with k.loop(before, team) as returning:
+                k.store(_member(pool, returning) + _TAKEN, k.vector([0, 0], "int64"))
+            k.atomic_store(pool + _GROWN, growth * 2 + k.load(member + _TURN))
+        with k.when(thread < team):
+            with k.spin() as wait:
+                grown = k.atomic_load(pool + _GROWN)
+                wait.leave_if(grown >> 1 >= growth)
+            k.store(member + _TURN, grown & 1)
+    header = f"internal i64 @{_JOIN}(ptr %member, i64 %wanted) nounwind"
+    module.add(_JOIN, header, k, k.cast(thread < team, "int64"))
 
 
 def _work(k: _Code, module: Module) -> None:
@@ -160,7 +202,17 @@ def _work(k: _Code, module: Module) -> None:
     timed, last = k.address(times).ne(0), k.variable(0)
     with k.when(timed):
         last.set(k.now())
-    with k.denormals_flushed(), k.loop(k.load(pool + _REPEATS)) as repeat, k.loop(count) as step:
+
+    def wait_for_everyone() -> None:
+        k.call(_JOIN, INDEX, member, k.load(pool + _THREADS))
+        k.call(_CLAIM, INDEX, member, k.constant(0))
+
+    k.store(member + Member.TEAM, k.load(pool + _THREADS))
+    with (
+        float_mode(k, k.target, flush=True),
+        k.loop(k.load(pool + _REPEATS)) as repeat,
+        k.loop(count) as step,
+    ):
         kernel, arguments = (k.load_pointer(steps + (step * 2 + word), "uint8") for word in (0, 1))
         k.call(kernel, None, arguments, member)
         with k.when(timed):
@@ -170,9 +222,9 @@ def _work(k: _Code, module: Module) -> None:
             last.set(now)
         with k.when(k.load(pool + _TIMED).ne(0)):
             # Were the caller descheduled here, the others would do the next step off the clock.
-            k.call(_CLAIM, INDEX, member, k.constant(0))
+            wait_for_everyone()
     # After this barrier no thread is inside a kernel, so the caller may unload it.
-    k.call(_CLAIM, INDEX, member, k.constant(0))
+    wait_for_everyone()
     module.add(_WORK, f"internal void @{_WORK}(ptr %member, ptr %times) nounwind noinline", k)
 
 
@@ -202,8 +254,9 @@ def _start(k: _Code, module: Module) -> None:
     with k.loop(k.integer("%threads")):
         thread = started.get()
         member = _member(pool, thread)
-        k.store_pointer(member + MEMBER_CLAIM, k.words(f"@{_CLAIM}"))
-        k.store(member + MEMBER_THREAD, thread)
+        k.store_pointer(member + Member.CLAIM, k.words(f"@{_CLAIM}"))
+        k.store_pointer(member + Member.JOIN, k.words(f"@{_JOIN}"))
+        k.store(member + Member.THREAD, thread)
         k.store_pointer(member + _POOL, pool)
         error = k.variable(0, INT32)
         with k.when(thread > 0):
@@ -237,6 +290,6 @@ def _stop(k: _Code, module: Module) -> None:
 
 def pool_module(target: CpuTarget) -> str:
     module = Module()
-    for function in (_claim, _work, _worker, _start, _run, _stop):
+    for function in (_claim, _join, _work, _worker, _start, _run, _stop):
         function(_Code(target), module)
     return module.text
