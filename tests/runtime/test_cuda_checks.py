@@ -89,6 +89,17 @@ def test_a_trial_s_check_counts_but_only_for_its_driver(driver, tmp_path):
     assert workers(driver) == started + 1
 
 
+def test_kernels_whose_sizes_and_places_come_from_other_kernels_pass(driver):
+    proto = model(
+        "float[n, 9] x, int64[1] start, int64[1] end, int64[1] count = {2}",
+        "rows = Slice(x, start, end) top, y = TopK(rows, count)",
+    )
+    x = np.random.default_rng(0).random((5, 9), np.float32)
+    session = tunecli.InferenceSession(proto, providers=[CUDA])
+    (y,) = session.run(None, {"x": x, "start": np.array([1]), "end": np.array([4])})
+    assert session.get_providers()[0] == CUDA and (y == (-x[1:4]).argsort()[:, :2]).all()
+
+
 def test_an_earlier_release_s_model_runs_with_a_warning(driver, caplog):
     artifact = tunecli.compile("matmul:m=4,k=8,n=8", target="cuda").artifact
     kernels = tuple(replace(kernel, definition={}) for kernel in artifact.plan.kernels)

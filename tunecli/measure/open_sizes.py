@@ -35,10 +35,7 @@ def at_other_sizes(task: Task) -> tuple[Task, ...]:
         # A range may hold sizes that no call can have, such as an image smaller than a window.
         with suppress(ValueError):
             other = with_typical(task, sizes)
-            shapes = (one.shape for one in other.typical.inputs + other.typical.outputs)
-            # Any index into an empty operand ends the run with an error.
-            doomed = task.flags and not all(operand.size for operand in other.typical.inputs)
-            if all(extent >= 0 for shape in shapes for extent in shape) and not doomed:
+            if other.typical.possible:
                 others[other.typical] = other
     others.pop(task.typical, None)
     return tuple(others.values())

@@ -94,8 +94,9 @@ class Runner:
 
     def check(self, task: Task, built: Built) -> None:
         """Check a compiled model's kernel, twice since a race may not show in one run."""
-        self._check_other_sizes(task, built, 0)
-        with self._loaded(task, [built], 0) as (loaded,):
+        sized = task if task.typical.possible else next(iter(at_other_sizes(task)), task)
+        self._check_other_sizes(sized, built, 0)
+        with self._loaded(sized, [built], 0) as (loaded,):
             self._check(loaded)
             self._check(loaded)
         self._device.note_pass(task, built.binary)

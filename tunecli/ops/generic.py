@@ -1,7 +1,6 @@
 """The task of every operator that has no template of its own."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -10,7 +9,7 @@ import numpy as np
 
 from tunecli.ops.digest import digest
 from tunecli.ops.interpreter import run_nest
-from tunecli.ops.nest import Checked, Nest
+from tunecli.ops.nest import OUTPUT, Checked, Load, Nest
 from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
 from tunecli.sizes import Size
 
@@ -77,6 +76,23 @@ class Generic(Task):
         return self.heavy
 
     @property
+    def possible(self) -> bool:
+        if self.heavy or not super().possible:
+            return super().possible
+        for nest in self.nests:
+            for at, node in enumerate(nest.nodes):
+                if isinstance(node, Load) and node.guard is None and node.operand != OUTPUT:
+                    reads = nest.points(tuple(nest.free[at].union(range(nest.rank))))
+                    if reads and not self.sources[node.operand].size:
+                        return False
+        return any(
+            self._stays_inside(
+                {one.name: np.full(one.shape, fill, one.dtype) for one in self.sources}
+            )
+            for fill in (0, 1)
+        )
+
+    @property
     def flags(self) -> tuple[str, ...]:
         return ("fault",) if self.checks_indices else ()
 
@@ -86,11 +102,10 @@ class Generic(Task):
         # Integers may be places that an earlier kernel found, and that this one trusts.
         for least, most in _SAMPLE_INTEGERS if whole else ():
             for operand in whole:
-                bounds = (0, 1) if operand.dtype == "bool" else (least, most)
+                bounds = (0, 1) if operand.dtype == "bool" and least < most else (least, most)
                 drawn = rng.integers(*bounds, operand.shape, endpoint=True)
                 inputs[operand.name] = drawn.astype(operand.dtype)
-            with suppress(IndexError):
-                self.reference(inputs)
+            if self._stays_inside(inputs):
                 break
         return inputs
 
@@ -101,6 +116,13 @@ class Generic(Task):
         for seed in () if self.heavy else range(_ROUNDINGS):
             yield self._evaluated(inputs, seed, _ROUNDING_ERROR)
             yield self._evaluated(inputs, seed, -_ROUNDING_ERROR)
+
+    def _stays_inside(self, inputs: Mapping[str, Array]) -> bool:
+        try:
+            self.reference(inputs)
+        except IndexError:
+            return False
+        return True
 
     def _evaluated(self, inputs: Mapping[str, Array], seed: int, error: float) -> dict[str, Array]:
         y = np.zeros(self.size, np.float64 if self.dtype.startswith("float") else self.dtype)

@@ -135,6 +135,11 @@ class _Step:
                 return np.where(inside, values[node.index], 0)
             case Apply(function="bitcast", operands=(source,)):
                 return values[source].astype(self.nest.nodes[source].dtype).view(node.dtype)
+            case Apply(function="floor_div", operands=(left, size)) if isinstance(
+                self.nest.nodes[size], Index
+            ):
+                # As in a kernel. An open size is zero only where the result is not used.
+                return values[left] // np.maximum(values[size], 1)
             case Apply():
                 return _FUNCTIONS[node.function](*(values[operand] for operand in node.operands))
             case Reduce():

@@ -102,6 +102,11 @@ class Task(ABC):
         return ()
 
     @property
+    def possible(self) -> bool:
+        """Whether a call can have these fixed sizes. Symbols may depend on one another."""
+        return all(extent >= 0 for one in self.inputs + self.outputs for extent in one.shape)
+
+    @property
     def flags(self) -> tuple[str, ...]:
         """Outputs that start as zero, and that a kernel writes only to report something."""
         return ()
