@@ -11,7 +11,7 @@ from tests.simulation import Toy, true_time_s
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.space import Space
 from tunecli.schedules.template import Features
-from tunecli.search.cost_model import CostModel
+from tunecli.search.cost_model import CostModel, labels
 from tunecli.search.encoding import KNOB_SLOTS, WIDTH, Encoder
 from tunecli.search.history import History, config_key
 from tunecli.search.replay import replay
@@ -48,7 +48,7 @@ def test_guided_strategies_need_fewer_trials_than_random_on_real_kernels():
         sum(mean_trials_to_best(space, tuner) for space in spaces)
         for tuner in ("random", "ga", "xgb")
     )
-    assert guided < 0.7 * random
+    assert guided < 0.5 * random
     assert genetic < random
 
 
@@ -102,7 +102,7 @@ def test_what_one_task_teaches_ranks_another_better_than_the_estimate():
     encoder, model = Encoder(), CostModel(0, pytest.fail)
     _, taught, new = recorded_spaces(TARGET)
     unseen = list(filter(new.time_of, new.configs))
-    times = np.log([new.time_of(config) for config in unseen])
+    times = labels(np.log([new.time_of(config) for config in unseen]))
     before = np.std(model.predict(encoder.rows(new, unseen)) - times)
     for config, row in zip(taught.configs, encoder.rows(taught, taught.configs), strict=True):
         model.add(0, row, taught.time_of(config))

@@ -14,6 +14,7 @@ from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
 from tunecli.ops.separable import Separable
 from tunecli.ops.task import Task
+from tunecli.ops.user_kernel import UserKernel
 
 _CLASSES: tuple[type[Task], ...] = (
     Attention,
@@ -28,6 +29,7 @@ _CLASSES: tuple[type[Task], ...] = (
     RotatedGather,
     RotatedMatmul,
     Separable,
+    UserKernel,
 )
 _KINDS = {task_class.kind: task_class for task_class in _CLASSES}
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.errors import UnsupportedError
-from tunecli.ops.task import Task
+from tunecli.ops.task import Array, Task
 from tunecli.schedules.template import Config, Features, Knobs, KnobValue, Template, can_compute
 from tunecli.targets.target import Target
 
@@ -34,6 +34,26 @@ class Family:
             index, choice = divmod(index, len(choices))
             config[name] = choices[choice]
         return config
+
+    @cached_property
+    def positions(self) -> dict[str, dict[KnobValue, int]]:
+        """Where each choice stands among its knob's. A point is a config as a row of these."""
+        return {
+            name: {choice: at for at, choice in enumerate(choices)}
+            for name, choices in self.knobs.items()
+        }
+
+    def points(self, configs: Sequence[Config]) -> Array:
+        columns = [[at[config[name]] for config in configs] for name, at in self.positions.items()]
+        return np.array(columns, np.int64).reshape(len(columns), len(configs)).T
+
+    def configs(self, points: Array) -> list[Config]:
+        names = ("template", "version", *self.knobs)
+        columns: list[list[Any]] = [[self.template.name], [self.template.version]]
+        columns = [column * len(points) for column in columns]
+        for choices, column in zip(self.knobs.values(), points.T.tolist(), strict=True):
+            columns.append([choices[at] for at in column])
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 class Space:
@@ -82,16 +102,29 @@ class Space:
     def features(self, config: Config) -> Features:
         return self.template(config).features(self.task.typical, config, self.target)
 
+    def sieve(self, family: Family, points: Array) -> Array:
+        """The points less those that a quick test of them all at once rules out."""
+        return points
+
     def sample(self, rng: np.random.Generator) -> Config:
         """A random point. Each template is as likely as another, whatever its size."""
         families = [family for family in self.families.values() if family.size]
         family = families[rng.integers(len(families))]
         return family[int(rng.integers(family.size))]
 
-    def neighbours(self, config: Config) -> Iterator[Config]:
-        """The points that differ from a config in one knob."""
-        for name, choices in self.families[config["template"]].knobs.items():
-            yield from ({**config, name: choice} for choice in choices if choice != config[name])
+    def samples(self, rng: np.random.Generator) -> Iterator[Config]:
+        """Random points without end, for a search. A space may leave out some that it rejects."""
+        while True:
+            yield self.sample(rng)
+
+    def neighbours(self, config: Config) -> list[Config]:
+        """The points that differ from a config in one knob, and pass the sieve."""
+        family = self.families[config["template"]]
+        (point,), sizes = family.points([config]), [*map(len, family.knobs.values())]
+        knobs = np.repeat(np.arange(len(sizes)), sizes)
+        points = np.tile(point, (len(knobs), 1))
+        points[np.arange(len(knobs)), knobs] = [at for size in sizes for at in range(size)]
+        return family.configs(self.sieve(family, points[(points != point).any(axis=1)]))
 
     def current(self, config: Config) -> Config | None:
         """A stored config in today's version, or None where it is stale or does not apply."""

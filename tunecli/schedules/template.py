@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 from tunecli.ops.task import Array, Task
 from tunecli.targets.target import Target
 
-KnobValue: TypeAlias = bool | int | str
+KnobValue: TypeAlias = bool | int | float | str
 Knobs: TypeAlias = Mapping[str, Sequence[KnobValue]]
 Config: TypeAlias = Mapping[str, Any]
 """A value for each knob, plus `template` and `version`."""

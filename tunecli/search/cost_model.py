@@ -14,22 +14,25 @@ from tunecli.search.faults import SURVIVED, FaultHandler, failure_from
 _logger = logging.getLogger(__name__)
 
 _SLOWEST = 1.2
-"""The log time above a task's best at which labels are cut off, and where failures are put."""
+"""The log time above a task's best beyond which only the order counts."""
+_BY_RANK = 0.75
+"""The share of a label that is the trial's rank. Ranks tell the fastest apart as well as the
+slowest, whatever the spread of times, and the rest keeps a tie from looking like a gap."""
 _WINDOW = 2000
 """The newest samples that are kept, which bounds both memory and the time of a fit."""
-_LEAST_NEW = 24
-_REFIT_GROWTH = 0.12
-_ROUNDS = 60
+_LEAST_NEW = 4
+_REFIT_GROWTH = 0.06
+_ROUNDS = 10
 _PARAMETERS = {
     "objective": "reg:squarederror",
     "base_score": 0.0,
-    "eta": 0.15,
+    "eta": 0.3,
+    "num_parallel_tree": 4,
     "max_depth": 5,
-    "min_child_weight": 1.5,
-    "subsample": 0.85,
-    "colsample_bytree": 0.7,
-    "tree_method": "hist",
-    "max_bin": 64,
+    "lambda": 0.5,
+    "subsample": 0.8,
+    "colsample_bylevel": 0.4,
+    "tree_method": "exact",
     # More threads stall under a CPU quota, and go on spinning while a kernel is timed.
     "nthread": 1,
     "verbosity": 0,
@@ -37,10 +40,12 @@ _PARAMETERS = {
 
 
 def labels(log_times: Array) -> Array:
-    """One task's log times above its best. NaN is a failure. How slow a loser is matters little."""
-    timed = log_times[~np.isnan(log_times)]
-    above = log_times - (timed.min() if timed.size else 0.0)
-    return np.minimum(np.nan_to_num(above, nan=_SLOWEST), _SLOWEST)
+    """One task's losses, from zero for its best to `_SLOWEST`. NaN is a failure, and comes last."""
+    times = np.nan_to_num(log_times, nan=math.inf)
+    with np.errstate(invalid="ignore"):
+        above = np.fmin(times - times.min(initial=math.inf), _SLOWEST)
+    ranks = np.searchsorted(np.sort(times), times) / max(len(times), 1)
+    return _BY_RANK * _SLOWEST * ranks + (1 - _BY_RANK) * above
 
 
 def log_time(time_s: float | None) -> float:
@@ -48,7 +53,7 @@ def log_time(time_s: float | None) -> float:
 
 
 class CostModel:
-    """Predicts log time, up to a constant for each task."""
+    """Predicts a config's loss, on the scale of log time, up to a constant for each task."""
 
     def __init__(self, seed: int, on_fault: FaultHandler) -> None:
         self.broken = False
@@ -57,6 +62,8 @@ class CostModel:
         self._samples: deque[tuple[int, Array, float]] = deque(maxlen=_WINDOW)
         self._unfitted = 0
         self._booster: Any = None
+        self._columns: Array = np.arange(0)
+        """Those that vary among the samples, and so are all that the booster sees."""
 
     def add(self, group: int, row: Array, time_s: float | None) -> None:
         """A group is one task in one run, within which times can be compared."""
@@ -77,7 +84,7 @@ class CostModel:
         predicted = analytic(rows).astype(np.float64)
         if self._booster is not None:
             try:
-                predicted += np.nan_to_num(self._booster.inplace_predict(rows))
+                predicted += np.nan_to_num(self._booster.inplace_predict(rows[:, self._columns]))
             except SURVIVED as error:
                 self._give_up(error)
         return predicted
@@ -87,18 +94,18 @@ class CostModel:
 
         group_list, row_list, log_list = zip(*self._samples, strict=True)
         rows, log_times = np.stack(row_list), np.array(log_list)
-        errors, weights = np.zeros(len(rows)), np.zeros(len(rows))
+        errors = np.zeros(len(rows))
         groups = np.array(group_list)
         for group in np.unique(groups):
             own = groups == group
-            above = labels(log_times[own])
-            error = above - analytic(rows[own])
-            # A config that is cut off only shows that the estimate was not too low.
-            error[above == _SLOWEST] = np.maximum(error[above == _SLOWEST], np.median(error))
-            weights[own] = 1 / (1 + 2 * above)
-            errors[own] = error - np.average(error, weights=weights[own])
-        data = xgboost.DMatrix(rows, label=errors, weight=weights, nthread=1)
-        self._booster = xgboost.train({**_PARAMETERS, "seed": self._seed}, data, _ROUNDS)
+            error = labels(log_times[own]) - analytic(rows[own])
+            errors[own] = error - error.mean()
+        varied = ((rows != rows[0]) & ~(np.isnan(rows) & np.isnan(rows[0]))).any(axis=0)
+        if varied.any():
+            data = xgboost.DMatrix(rows[:, varied], label=errors, nthread=1)
+            seed = (self._seed + len(rows)) % 2**31
+            self._booster = xgboost.train({**_PARAMETERS, "seed": seed}, data, _ROUNDS)
+            self._columns = np.flatnonzero(varied)
 
     def _give_up(self, error: BaseException) -> None:
         self.broken, self._booster = True, None

@@ -3,7 +3,9 @@
 import math
 import zlib
 from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
@@ -19,12 +21,15 @@ _DRAWS = 200
 _WALK = 100_000
 """Rejections in a row after which the rest of a space is taken to be rejected too."""
 _REASONS = 20
+_SPREAD_DRAWS = 32
+_BROODS = (2, 16, 128)
+"""Multiples of the offspring wanted that are bred in turn, until enough pass the sieve."""
 _GAIN = 0.99
 """A new best must be below this share of the last one to count as progress."""
 
 
 def config_key(config: Config) -> ConfigKey:
-    return tuple(config[name] for name in sorted(config))
+    return tuple(map(config.__getitem__, sorted(config)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +54,7 @@ class History:
         self._gain_s = math.inf
         self._taken: set[ConfigKey] = set()
         self._cursor = 0
+        self._samples = space.samples(self.rng)
 
     @property
     def task(self) -> Task:
@@ -93,7 +99,7 @@ class History:
     def draw(self) -> Config | None:
         """A random open config, or None where they have become too rare to hit."""
         for _ in range(_DRAWS if self.space.size else 0):
-            if self.is_open(config := self.space.sample(self.rng)):
+            if self.is_open(config := next(self._samples)):
                 return config
         return None
 
@@ -106,6 +112,45 @@ class History:
             misses += not self.is_taken(config)
             self._cursor += 1
         return None
+
+    def spread(self) -> Iterator[Config]:
+        """Open configs that share as few choices as they can with those before them."""
+        earlier = [trial.config for trial in self.observations]
+
+        def likeness(config: Config) -> float:
+            return sum(2.7 ** len(config.items() & other.items()) for other in earlier)
+
+        while drawn := list(islice(iter(self.draw, None), _SPREAD_DRAWS)):
+            earlier.append(min(drawn, key=likeness))
+            yield earlier[-1]
+
+    def neighbours(self, config: Config, most: int) -> list[Config]:
+        """A sample of the points that differ in one knob. Some may be rejected."""
+        found = self.space.neighbours(config)
+        return [found[index] for index in self.rng.permutation(len(found))[:most]]
+
+    def offspring(self, parents: Sequence[Config], count: int) -> Iterator[Config]:
+        """About `count` crosses of the parents, with a few knobs changed. Some may be rejected."""
+        for name, family in self.space.families.items():
+            kin = family.points([parent for parent in parents if parent["template"] == name])
+            if not kin.size:
+                continue
+            sizes = np.array([*map(len, family.knobs.values())])
+            wanted = math.ceil(count * len(kin) / len(parents))
+            for brood in _BROODS:
+                shape = brood * wanted, len(sizes)
+                first, second = kin[np.sort(self.rng.integers(len(kin), size=(2, shape[0])), 0)]
+                points = np.where(self.rng.random(shape) < 0.25, second, first)
+                near = self.rng.random(shape) < 0.5
+                steps = np.where(
+                    near, self.rng.choice([-1, 1], shape), self.rng.integers(sizes, size=shape)
+                )
+                changed = self.rng.random(shape) < 2.5 / max(int((sizes > 1).sum()), 4)
+                points = (points + changed * steps) % sizes
+                points = self.space.sieve(family, points[(points != first).any(axis=1)])
+                if len(points) >= wanted / 2:
+                    break
+            yield from family.configs(points[:wanted])
 
     def mutate(self, config: Config, knobs: int = 1) -> Config:
         """Change some knobs, mostly to the choice next door. The result may be rejected."""

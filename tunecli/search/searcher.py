@@ -20,7 +20,7 @@ STRATEGIES: dict[str, Callable[[int, FaultHandler], Strategy]] = {
 
 def batch_size(history: History) -> int:
     """Small while each result teaches much, and larger later to keep the search's share low."""
-    return min(8, most_in_flight(len(history.observations)))
+    return min(8, max(4, len(history.observations) // 12)) if history.observations else 1
 
 
 def most_in_flight(results: int) -> int:

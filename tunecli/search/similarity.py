@@ -15,6 +15,8 @@ PROFILE_WIDTH = 6
 def task_profile(task: Task) -> tuple[float, ...]:
     """Logarithms of the sizes that decide a schedule, for any kind of task."""
     task = task.typical
+    if not task.outputs:
+        return (0.0,) * PROFILE_WIDTH
     output = task.outputs[0]
     columns = output.shape[-1] if output.shape else 1
     constant = sum(operand.size for operand in task.inputs if operand.constant)
