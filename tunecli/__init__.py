@@ -4,7 +4,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tunecli.api import compile, describe, load, report, resume, tune
+from tunecli import swap
+from tunecli.api import compile, describe, load, patch_onnxruntime, report, resume, tune
 from tunecli.errors import TunecliError
 from tunecli.targets.forks import no_fork
 
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
         preload_dlls,
         set_default_logger_severity,
         set_default_logger_verbosity,
+        set_seed,
     )
     from tunecli.session.providers import get_all_providers, get_available_providers, get_device
     from tunecli.session.session import InferenceSession, ModelMetadata, NodeArg
-    from tunecli.session.values import IOBinding, OrtValue
+    from tunecli.session.values import IOBinding, OrtValue, SessionIOBinding
 
 __all__ = [
     "ExecutionMode",
@@ -38,6 +40,7 @@ __all__ = [
     "NodeArg",
     "OrtValue",
     "RunOptions",
+    "SessionIOBinding",
     "SessionOptions",
     "TunecliError",
     "TuningSummary",
@@ -49,11 +52,13 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "load",
+    "patch_onnxruntime",
     "preload_dlls",
     "report",
     "resume",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
     "tune",
 ]
 
@@ -61,13 +66,15 @@ _LAZY = {
     "Model": "runtime.model",
     "TuningSummary": "records.summary",
     **dict.fromkeys(("InferenceSession", "ModelMetadata", "NodeArg"), "session.session"),
-    **dict.fromkeys(("IOBinding", "OrtValue"), "session.values"),
+    **dict.fromkeys(("IOBinding", "OrtValue", "SessionIOBinding"), "session.values"),
     **dict.fromkeys(
         ("get_all_providers", "get_available_providers", "get_device"), "session.providers"
     ),
 }
 _OPTIONS = "session.options"
 """Has the other names that are imported on demand."""
+_OWN_PATH = globals().pop("__path__")
+"""`__getattr__` answers for it, since a swap adds to it."""
 
 
 def __dir__() -> list[str]:
@@ -87,6 +94,11 @@ def __getattr__(name: str) -> Any:
         return globals()[name]
     if name in ("backend", "capi"):
         return import_module(f"tunecli.{name}")
+    is_swapped = sys.modules.get("onnxruntime") is sys.modules.get(__name__)
+    if name == "__path__":
+        return [*_OWN_PATH, *swap.folders()] if is_swapped else _OWN_PATH
     if name == "__version__":
-        return import_module("importlib.metadata").version("tunecli")
+        return (
+            swap.version() if is_swapped else import_module("importlib.metadata").version(__name__)
+        )
     raise AttributeError(f"module 'tunecli' has no attribute {name!r}")

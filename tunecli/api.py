@@ -246,6 +246,17 @@ def load(path: StrPath, *, threads: int | None = None) -> Model:
         return load_model(path, threads=threads)
 
 
+def patch_onnxruntime(records: Paths | None = None) -> None:
+    """Do what `tunecli exec` does, for this process and the Python processes that it starts.
+
+    Sessions that exist already stay as they are.
+    """
+    from tunecli.programs.patching import patch_from_inside
+    from tunecli.session.logs import checked_logs
+
+    patch_from_inside(checked_logs(records))
+
+
 def list_tasks(
     workload: StrPath,
     *,

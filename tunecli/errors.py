@@ -25,6 +25,10 @@ class InputError(TunecliError):
     """Arrays that a compiled model cannot be run on."""
 
 
+class MissingInputError(InputError, ValueError):
+    """A feed that lacks an input, for which ONNX Runtime raises ValueError."""
+
+
 class TargetError(TunecliError):
     """A target that is malformed, unknown, or not runnable on this machine."""
 

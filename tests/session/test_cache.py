@@ -82,8 +82,8 @@ def test_the_next_session_takes_the_tuned_configs(compiled, monkeypatch):
 @pytest.mark.parametrize("suffix", ["tcm", "json"])
 def test_a_damaged_entry_is_built_again(compiled, suffix):
     answer(save("a.onnx"))
-    (file,) = Cache().folder.glob(f"*.{suffix}")
-    file.write_bytes(file.read_bytes()[:-20] + bytes(range(20)))
+    for file in Cache().folder.glob(f"*.{suffix}"):
+        file.write_bytes(file.read_bytes()[:-20] + bytes(range(20)))
     assert answer("a.onnx") == answer("a.onnx") == 1 and len(compiled) == 2
 
 

@@ -173,7 +173,7 @@ def test_it_has_the_options_of_onnx_runtime_and_refuses_those_that_change_the_an
         lambda: tunecli.RunOptions().add_active_adapter(None),
         lambda: tunecli.OrtValue.ortvalue_from_numpy(X, "cuda"),
     ):
-        with pytest.raises(tunecli.TunecliError, match=r"tunecli (cannot use|takes)"):
+        with pytest.raises(tunecli.TunecliError, match=r"tunecli (cannot use|makes)"):
             refused()
 
 

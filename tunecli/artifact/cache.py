@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import platformdirs
@@ -21,6 +22,8 @@ import xxhash
 from tunecli.errors import TunecliError, UsageError
 from tunecli.files import locked, remove_abandoned_drafts, replacing
 from tunecli.targets.memory import HUGE_PAGE
+
+_Note = TypeVar("_Note")
 
 _DEFAULT_LIMIT = "8G"
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
@@ -35,8 +38,6 @@ class Build:
     """Its path when it was compiled."""
     target: str | None
     """None for a copy."""
-    data_files: tuple[str, ...]
-    """Its external data, from the model's folder."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,18 @@ class Cache:
         self.folder = Path(named).expanduser() if named else platformdirs.user_cache_path("tunecli")
         self.limit_bytes = _parse_limit(os.environ.get("TUNECLI_CACHE_LIMIT") or _DEFAULT_LIMIT)
 
-    def build(self, key: str) -> Build | None:
+    def recall(self, key: str, kind: type[_Note]) -> _Note | None:
         try:
-            return msgspec.json.decode((self.folder / f"{key}.json").read_bytes(), type=Build)
+            return msgspec.json.decode((self.folder / f"{key}.json").read_bytes(), type=kind)
         except (OSError, ValueError):
             return None
+
+    def remember(self, key: str, note: object) -> None:
+        """A note only saves time, so it does not matter if the folder cannot take it."""
+        with suppress(OSError, TunecliError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            with replacing(self.folder / f"{key}.json", durable=False) as file:
+                file.write(msgspec.json.encode(note))
 
     def checks_file(self, gpu_key: str) -> Path:
         """Where the verdicts on kernels for one model of GPU and one driver are appended."""
@@ -79,8 +87,7 @@ class Cache:
         if nbytes > self.limit_bytes:
             raise UsageError("it is larger than TUNECLI_CACHE_LIMIT; raise that")
         try:
-            with replacing(self.folder / f"{key}.json", durable=False) as file:
-                file.write(msgspec.json.encode(build))
+            self.remember(key, build)
             write(self._file(key, content))
         finally:
             self._shrink()
@@ -105,7 +112,7 @@ class Cache:
                 if not self.find(key, content):
                     for outdated in self.folder.glob(f"{key}-*.tcm"):
                         outdated.unlink(missing_ok=True)
-                    build = Build(name.decode(errors="backslashreplace"), None, ())
+                    build = Build(name.decode(errors="backslashreplace"), None)
                     self.store(key, content, build, status.st_size, write)
             return self.find(key, content)
         return None
@@ -126,7 +133,7 @@ class Cache:
         for key, path in self._files():
             if path.suffix == ".tcm":
                 with suppress(OSError):  # Another process may have removed it.
-                    status, build = path.stat(), self.build(key)
+                    status, build = path.stat(), self.recall(key, Build)
                     model, target = (build.model, build.target) if build else (None, None)
                     found.append(Entry(path.name, model, target, status.st_size, status.st_mtime))
         return sorted(found, key=lambda entry: -entry.used)

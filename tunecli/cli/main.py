@@ -17,7 +17,18 @@ from tunecli.reports.text import printable_lines
 from tunecli.suggestions import suggestion
 from tunecli.targets.cpu.system import require_supported
 
-SUBCOMMANDS = ("tune", "resume", "report", "describe", "compile", "run", "library", "cache")
+SUBCOMMANDS = (
+    "record",
+    "tune",
+    "exec",
+    "resume",
+    "report",
+    "describe",
+    "compile",
+    "run",
+    "library",
+    "cache",
+)
 """Each is the `command` of the module of that name, which must be quick to import."""
 
 _BAD_INPUT = 2

@@ -73,6 +73,11 @@ def onnx_runtime() -> Any:
                 sys.modules.update(swapped)
 
 
+def session_class(onnxruntime: Any) -> Any:
+    """ONNX Runtime's own, even where `tunecli exec` or `record` has replaced the public name."""
+    return onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
+
+
 def _take_out_modules() -> dict[str, Any]:
     names = [name for name in list(sys.modules) if name.partition(".")[0] == "onnxruntime"]
     return {name: sys.modules.pop(name) for name in names}
@@ -138,7 +143,7 @@ def onnx_runtime_session(model: ModelProto) -> Any:
     if _has_numpy_types(model.graph):
         serialised = _in_known_opset(model).SerializeToString()
         try:
-            return onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
+            return session_class(onnxruntime)(serialised, options, ["CPUExecutionProvider"])
         except Exception as error:  # Its exceptions share no class.
             reason = str(error).rpartition(" : ")[2].partition("\n")[0][:200].rstrip(". ")
     raise UnsupportedError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from tunecli.artifact.bytecode import condition_text, lone_symbol, range_text
 from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer, Plan
-from tunecli.errors import InputError, UnsupportedError
+from tunecli.errors import InputError, MissingInputError, UnsupportedError
 from tunecli.ops.task import Array, numpy_type
 from tunecli.sizes import Size, Symbol, Symbolic, substitute, symbols_in
 from tunecli.suggestions import suggestion
@@ -175,7 +175,7 @@ def wrong_inputs(given: Iterable[object], expected: tuple[str, ...]) -> InputErr
         if name not in expected:
             return unknown_name("input", name, expected)
     missing = ", ".join(repr(name) for name in expected if name not in names)
-    return InputError(f"no array was given for {missing}; {_listing('input', expected)}")
+    return MissingInputError(f"no array was given for {missing}; {_listing('input', expected)}")
 
 
 def unknown_name(role: str, name: object, expected: Iterable[str]) -> InputError:

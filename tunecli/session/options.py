@@ -104,6 +104,15 @@ def _refuse(what: str, remedy: str) -> NoReturn:
     raise UsageError(f"tunecli cannot use {what}; {remedy}")
 
 
+seeds: list[int] = []
+"""Those that the program has set."""
+
+
+def set_seed(seed: int) -> None:
+    """A model that draws random numbers says, in each later session, that they do not repeat."""
+    seeds[:] = [seed]
+
+
 def _ignore(*arguments: Any, **options: Any) -> None:
     """It concerns ONNX Runtime's logging, telemetry or libraries, which tunecli does not have."""
 

@@ -33,7 +33,7 @@ def chosen_targets(
 ) -> dict[str, Target]:
     """By provider, in the order to try. As in ONNX Runtime, the CPU is always the last resort."""
     listed = [providers] if isinstance(providers, str) else list(providers or ())
-    if options is not None and len(options) != len(listed):
+    if options and len(options) != len(listed):
         raise UsageError("providers and provider_options differ in length; give options for each")
     targets: dict[str, Target] = {}
     for place, provider in enumerate(listed):

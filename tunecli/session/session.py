@@ -2,17 +2,19 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, ClassVar
 
 from tunecli.errors import DeviceError, InputError, UnsupportedError, UsageError
 from tunecli.runtime.inputs import TensorInfo
 from tunecli.runtime.model import Model
 from tunecli.runtime.termination import terminable
-from tunecli.session.options import RunOptions, SessionOptions
+from tunecli.session.logs import LogPaths
+from tunecli.session.options import RunOptions, SessionOptions, seeds
 from tunecli.session.providers import CPU, CUDA, Providers, chosen_targets
 from tunecli.session.source import SessionSource
 from tunecli.session.values import IOBinding, OrtValue, unwrapped
@@ -21,13 +23,22 @@ from tunecli.targets.cpu.system import require_supported
 from tunecli.targets.forks import no_fork
 
 _logger = logging.getLogger(__name__)
+_GETTERS = {
+    "providers": "get_providers",
+    "provider_options": "get_provider_options",
+    "inputs_meta": "get_inputs",
+    "outputs_meta": "get_outputs",
+    "overridable_initializers": "get_overridable_initializers",
+    "model_meta": "get_modelmeta",
+    "session_options": "get_session_options",
+}
 
 
 @dataclass(frozen=True)
 class NodeArg:
     name: str
     type: str
-    shape: list[int | str | None]
+    shape: list[int | str | None] = field(hash=False)
     """An open axis has its name, or None if it has none."""
 
 
@@ -48,15 +59,23 @@ class InferenceSession:
     Any number of threads may call it at once.
     """
 
+    default_records: ClassVar[LogPaths] = ()
+    """Those of `patch_onnxruntime`, where tunecli stands in for the whole package."""
+
     def __init__(
         self,
         path_or_bytes: Any,
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        records: LogPaths | None = None,
         **settings: Any,
     ) -> None:
-        """`settings`, such as `disabled_optimizers`, concern ONNX Runtime's insides."""
+        """`records` are logs. They give configs, and a precision if they name this model.
+
+        `settings`, such as `disabled_optimizers`, concern ONNX Runtime's insides.
+        """
         require_supported()
         if not isinstance(sess_options, SessionOptions | None):
             raise UsageError(
@@ -70,7 +89,14 @@ class InferenceSession:
             _logger.warning("enable_profiling writes nothing; session.model.profile(feed) does")
         if options.optimized_model_filepath:
             _logger.warning("optimized_model_filepath is not written; tunecli has its own cache")
-        source = SessionSource(path_or_bytes)
+        source = path_or_bytes
+        if not isinstance(source, SessionSource):
+            source = SessionSource(source, self.default_records if records is None else records)
+        if seeds and source.draws_random_numbers():
+            _logger.warning(
+                f"set_seed does not reach {source.name}; "
+                "to repeat its random numbers, give its nodes a `seed` attribute"
+            )
         self._model_path = source.path and str(source.path)
         self._source: SessionSource | None = source
         self._compiled = source.compiled
@@ -78,10 +104,21 @@ class InferenceSession:
         if source.path is None and not self._defaults and CUDA not in self.get_providers():
             self._source = None  # Its bytes would hold a second copy of the weights.
 
-    @property
+    @cached_property
     def model(self) -> Model:
-        """The compiled model, for `tasks`, `fallback_ops`, `profile` and `save`."""
+        """The compiled model, for `tasks`, `fallback_ops`, `profile` and `save`.
+
+        A subclass may use the name for something else.
+        """
         return self._models[()]
+
+    def __getattr__(self, name: str) -> Any:
+        """The private names of ONNX Runtime's session that libraries read."""
+        if name == "_sess":
+            return weakref.proxy(self)
+        if getter := _GETTERS.get(name.removeprefix("_")):
+            return getattr(InferenceSession, getter)(self)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def run(
         self,
@@ -93,7 +130,7 @@ class InferenceSession:
             with terminable(lambda: run_options.terminate):
                 return InferenceSession.run(self, output_names, input_feed)
         if not isinstance(input_feed, Mapping):
-            return self.model.run(output_names, input_feed)  # It says what is wrong.
+            return self._models[()].run(output_names, input_feed)  # It says what is wrong.
         return self._run(output_names, unwrapped(input_feed))
 
     def run_with_ort_values(
@@ -114,18 +151,7 @@ class InferenceSession:
     ) -> None:
         """`callback(results, user_data, error)` is called on another thread. No error is ""."""
         names, feed = output_names and list(output_names), dict(input_feed)
-
-        def run_and_call() -> None:
-            try:
-                results, message = self.run(names, feed, run_options), ""
-            except Exception as error:
-                results, message = [], str(error) or repr(error)
-            try:
-                callback(results, user_data, message)
-            except Exception:
-                _logger.exception("the callback of run_async raised")
-
-        _callers(os.getpid()).submit(run_and_call)
+        call_later(lambda: self.run(names, feed, run_options), callback, user_data)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -137,10 +163,10 @@ class InferenceSession:
             iobinding.fill(self._run)
 
     def get_inputs(self) -> list[NodeArg]:
-        return [self._described(one, not self._compiled) for one in self.model.get_inputs()]
+        return [NodeArg(each.name, each.type, each.shape.copy()) for each in self._tensors[0]]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [self._described(one, as_declared=False) for one in self.model.get_outputs()]
+        return [NodeArg(each.name, each.type, each.shape.copy()) for each in self._tensors[1]]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
@@ -150,7 +176,7 @@ class InferenceSession:
         ]
 
     def get_modelmeta(self) -> ModelMetadata:
-        said = self.model.description
+        said = self._models[()].description
         texts = ("producer_name", "graph_name", "graph_description", "domain", "description")
         return ModelMetadata(
             **{name: said.get(name, "") for name in texts},
@@ -162,7 +188,7 @@ class InferenceSession:
         return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return list(dict.fromkeys((self.model.target.provider, CPU)))
+        return list(dict.fromkeys((self._models[()].target.provider, CPU)))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}
@@ -199,9 +225,16 @@ class InferenceSession:
                 except (UnsupportedError, DeviceError) as error:
                     _logger.warning(f"the model runs on the CPU, as the GPU cannot: {error}")
             model = model or source.compile(targets[CPU], self._dims)
+        if "_models" in vars(self) and vars(self).get("model") is self._models[()]:
+            del self.model
         self._models: dict[tuple[str, ...], Model] = {(): model}
         """By the inputs with a default that a call feeds."""
         self._defaults: Mapping[str, Any] = model.description.get("defaults", {})
+        self._tensors = (
+            [self._described(tensor, not self._compiled) for tensor in model.get_inputs()],
+            [self._described(tensor, as_declared=False) for tensor in model.get_outputs()],
+        )
+        """Its inputs and its outputs, for which many programs ask before every call."""
 
     def _run(self, names: Iterable[str] | None, feed: Any, **outputs: Any) -> list[Any]:
         fed = tuple([name for name in self._defaults if name in feed])
@@ -216,20 +249,36 @@ class InferenceSession:
             )
         with no_fork:
             if fed not in self._models:
-                self._models[fed] = self._source.compile(self.model.target, self._dims, fed)
+                self._models[fed] = self._source.compile(self._models[()].target, self._dims, fed)
         return self._models[fed]
 
     def _described(self, tensor: TensorInfo, as_declared: bool) -> NodeArg:
         """Sizes that the compiler has worked out are given too, unless `as_declared`."""
-        described = self.model.description.get("axes", {})
+        described = self._models[()].description.get("axes", {})
         declared = described.get(tensor.name)
         if tensor.shape is None or (as_declared and declared is not None):
             shape = [self._dims.get(axis, axis) for axis in declared or ()]
         else:
             names = {axis for axes in described.values() for axis in axes or ()}
             shape = [one if isinstance(one, int) or one in names else None for one in tensor.shape]
-        kind = self.model.description.get("types", {}).get(tensor.name, tensor.type)
+        kind = self._models[()].description.get("types", {}).get(tensor.name, tensor.type)
         return NodeArg(tensor.name, kind, shape)
+
+
+def call_later(
+    run: Callable[[], list[Any]], callback: Callable[[list[Any], Any, str], object], user_data: Any
+) -> None:
+    def run_and_call() -> None:
+        try:
+            results, message = run(), ""
+        except Exception as error:
+            results, message = [], str(error) or repr(error)
+        try:
+            callback(results, user_data, message)
+        except Exception:
+            _logger.exception("the callback of run_async raised")
+
+    _callers(os.getpid()).submit(run_and_call)
 
 
 @cache

@@ -4,31 +4,55 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from statistics import median_high
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import llvmlite
+import msgspec
 import xxhash
 
 from tunecli.artifact.cache import Build, Cache
 from tunecli.artifact.tcm import is_compiled
 from tunecli.errors import ModelError, TunecliError, UsageError, memory_for
 from tunecli.records.library import Library, default_folder
+from tunecli.records.run_state import RunState
 from tunecli.runtime.model import Model, load
+from tunecli.session.logs import LogPaths, checked_logs, precision_identity, runs_in
 from tunecli.targets.parse import target_text
 from tunecli.targets.target import Target
 
+if TYPE_CHECKING:
+    from tunecli.compiler.compile import Choice
+    from tunecli.ops.task import Task
+
+_Fact = TypeVar("_Fact")
+
 _logger = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parents[1]
+_RANDOM_OPERATORS = (b"RandomNormal", b"RandomUniform", b"Multinomial", b"Bernoulli")
+
+
+@dataclass(frozen=True)
+class _Build(Build):
+    tasks: list[dict[str, Any]]
+    stamp: str
+    """Of the library and the logs, as they were when the tasks were last looked up in them."""
+    content: str
+    """Of the configs that the tasks then got."""
 
 
 class SessionSource:
     """An ONNX model or a compiled one, in a file or in memory."""
 
     @memory_for("read the model")
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, records: LogPaths | None = None) -> None:
+        self.logs = checked_logs(records)
+        self.fallback = True
+        """Whether operators without generated code are accepted."""
         self._model: Path | bytes
         if isinstance(given, str | os.PathLike):
             self._model = Path(os.fsdecode(given)).absolute()
@@ -42,7 +66,20 @@ class SessionSource:
             )
         self.path = self._model if isinstance(self._model, Path) else None
         self.compiled = is_compiled(self._model)
+        self.name = os.fsencode(self.path or "a model in memory").decode(errors="backslashreplace")
         self._digest = "" if self.compiled else _digest(self._model)
+
+    @cached_property
+    def runs(self) -> list[RunState]:
+        """The logs' runs of this very model."""
+        if not self.logs or not self._digest:
+            return []
+        sha256 = _recalled(("sha256", self._whole_digest()), str, self._sha256)
+        return [run for log in self.logs for run in runs_in(log) if run.run.model_sha256 == sha256]
+
+    def draws_random_numbers(self) -> bool:
+        data = self._model if isinstance(self._model, bytes) else self._model.read_bytes()
+        return any(operator in data for operator in _RANDOM_OPERATORS)
 
     def load(self, threads: int | None) -> Model:
         """The model, if it is `compiled`."""
@@ -56,51 +93,92 @@ class SessionSource:
     @memory_for("compile the model")
     def compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...] = ()) -> Model:
         """`fed` names the inputs with a default that the caller gives."""
-        settings = (self._digest, target, sorted(dims.items()), fed, _own_digest())
+        whole_digest, precision = self._whole_digest(), precision_identity(self.runs)
+        settings = (whole_digest, target, sorted(dims.items()), fed, precision, _own_digest())
         store, key = Cache(), _digest(repr(settings).encode())
         if model := self._cached(store, key, target):
             return model
         with store.building(key):
             if model := self._cached(store, key, target):
                 return model
-            name = os.fsencode(self.path or "a model in memory").decode(errors="backslashreplace")
-            build = Build(name, target_text(target), self._data_files())
-            content = self._content(build, target)
-            model = self._compile(target, dims, fed)
+            stamp = self._stamp(target)
+            model, choices = self._compile(target, dims, fed)
             if _digest(self._model) != self._digest:
-                raise ModelError(f"{name} has changed since the session began; start a new one")
-            if self._content(build, target) != content:
+                raise ModelError(
+                    f"{self.name} has changed since the session began; start a new one"
+                )
+            if self._whole_digest() != whole_digest:
                 return model.open()
+            from tunecli.ops.codec import encode_task
+
+            tasks, content = list(map(encode_task, choices)), _content(choices)
+            build = _Build(self.name, target_text(target), tasks, stamp, content)
             try:
                 store.store(key, content, build, model.artifact.weights.size, model.save)
             except TunecliError as error:
                 # It costs only the next start's time.
                 _logger.warning(
-                    f"{name} will be compiled again at the next start, as the cache "
+                    f"{self.name} will be compiled again at the next start, as the cache "
                     f"({store.folder}, or TUNECLI_CACHE) did not take it: {error}"
                 )
         # From the file its weights are mapped, and so shared with other processes.
         return _load_entry(store.find(key, content)) or model.open()
 
     def _cached(self, store: Cache, key: str, target: Target) -> Model | None:
-        build = store.build(key)
-        return _load_entry(store.find(key, self._content(build, target))) if build else None
+        if (build := store.recall(key, _Build)) is None:
+            return None
+        if (stamp := self._stamp(target)) != build.stamp:
+            # Most likely another model was tuned, and this one's configs are the same.
+            from tunecli.ops.codec import decode_task
 
-    def _content(self, build: Build, target: Target) -> str:
-        """Of what may change while the model's own file stays the same."""
-        files = [self.path.parent / name for name in build.data_files] if self.path else []
-        digests = map(_digest, [Library(default_folder()).file_for(target), *files])
-        return _digest(repr(list(digests)).encode())
+            try:
+                tasks = list(map(decode_task, build.tasks))
+            except ValueError:
+                return None
+            build = replace(build, stamp=stamp, content=_content(self._choices(tasks, target)))
+            store.remember(key, build)
+        model = _load_entry(store.find(key, build.content))
+        if model and model.fallback_ops and not self.fallback:
+            return None
+        return model
+
+    def _stamp(self, target: Target) -> str:
+        files = [Library(default_folder()).file_for(target), *self.logs]
+        return _digest(repr(list(map(_digest, files))).encode())
+
+    def _whole_digest(self) -> str:
+        """With the files of its external data, as they are now."""
+        if self.path is None or not self._digest:
+            return self._digest
+        names = _recalled(("data", self._digest), tuple[str, ...], self._data_files)
+        return self._digest + "".join(_digest(self.path.parent / name) for name in names)
 
     def _data_files(self) -> tuple[str, ...]:
         from tunecli.graph.loading.onnx_file import data_locations
 
         return data_locations(self.path) if self.path else ()
 
-    def _compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...]) -> Model:
-        from tunecli.compiler.compile import compile_program
+    def _sha256(self) -> str:
+        if isinstance(self._model, bytes):
+            return hashlib.sha256(self._model).hexdigest()
+        from tunecli.graph.loading.onnx_file import model_hash
+
+        return model_hash(self._model)
+
+    def _choices(self, tasks: Iterable["Task"], target: Target) -> dict["Task", "Choice"]:
         from tunecli.configs.lookup import Knowledge
         from tunecli.schedules.plugins import load_plugins
+
+        load_plugins([])
+        return Knowledge(target, self.logs, Library(default_folder())).choices(tasks)
+
+    def _compile(
+        self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...]
+    ) -> tuple[Model, dict["Task", "Choice"]]:
+        from tunecli.compiler.compile import compile_program
+        from tunecli.graph.loading.inputs.flags import size_range
+        from tunecli.schedules.plugins import load_plugins
+        from tunecli.tuning.precision.choice import Request
         from tunecli.workloads.fallbacks import fallback_warning
         from tunecli.workloads.resolve import declared_inputs, load_program
 
@@ -109,12 +187,37 @@ class SessionSource:
             # One set of options often serves several models, each with some of the names.
             named = {axis for axes, _ in declared_inputs(workload).values() for axis in axes or ()}
             dims = {name: size for name, size in dims.items() if name in named}
+        # A session takes any size, whichever the model was tuned for, but expects those.
+        tuned = {
+            axis: size_range(sizes) for run in self.runs for axis, sizes in run.options.dims.items()
+        }
+        typical = {
+            axis: median_high(sizes.sizes)
+            for axis, sizes in tuned.items()
+            if sizes.sizes and axis not in dims
+        }
         load_plugins([])
-        program = load_program(workload, None, dims, target, open_axes=True, fed=fed)
-        if warning := fallback_warning(program):
+        loader = partial(
+            load_program, workload, None, dims, open_axes=True, typical=typical, fed=fed
+        )
+        program = Request.of(None, None, target.kind, None).applied(loader, self.runs, target)
+        if self.fallback and (warning := fallback_warning(program)):
             _logger.warning(warning)
-        knowledge = Knowledge(target, [], Library(default_folder()))
-        return compile_program(program, target, knowledge.choices(program.tasks()))
+        choices = self._choices(program.tasks(), target)
+        return compile_program(program, target, choices, fallback=self.fallback), choices
+
+
+def _content(choices: Mapping["Task", "Choice"]) -> str:
+    settled = [(choice.source, choice.config, choice.ranges) for choice in choices.values()]
+    return _digest(msgspec.json.encode(settled, order="sorted"))
+
+
+def _recalled(subject: object, kind: type[_Fact], work_out: Callable[[], _Fact]) -> _Fact:
+    """A fact about a file's content, which would take importing ONNX to work out again."""
+    store, key = Cache(), _digest(repr(subject).encode())
+    if (fact := store.recall(key, kind)) is None:
+        store.remember(key, fact := work_out())
+    return fact
 
 
 def _load_entry(path: Path | None) -> Model | None:

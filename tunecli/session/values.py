@@ -1,8 +1,7 @@
 """`OrtValue` and `IOBinding`, over NumPy's arrays."""
 
-import ctypes
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,12 @@ import numpy as np
 from tunecli.errors import InputError, UsageError
 from tunecli.ops.task import Array
 from tunecli.runtime.inputs import TensorInfo, unknown_name
+from tunecli.session.pointers import array_at, element_dtype
+from tunecli.targets.cuda.dlpack import DeviceArray
 
 
 class OrtValue:
-    """A tensor in the host's memory. It shares the array that it was made from."""
+    """It shares the array that it was made from. Only a run's output can be on a GPU."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -29,7 +30,7 @@ class OrtValue:
     def ortvalue_from_numpy_with_onnx_type(
         cls, data: Array, /, onnx_element_type: int
     ) -> "OrtValue":
-        return cls(np.asarray(data, order="C").view(_dtype(onnx_element_type)))
+        return cls(np.asarray(data, order="C").view(element_dtype(onnx_element_type)))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -41,14 +42,22 @@ class OrtValue:
         vendor_id: int = -1,
     ) -> "OrtValue":
         _require_host(device_type)
-        return cls(np.zeros(shape, _dtype(element_type)))
+        return cls(np.zeros(shape, element_dtype(element_type)))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> "OrtValue":
         return cls(np.from_dlpack(data))
 
     def numpy(self) -> Any:
-        return self._array
+        if not isinstance(array := self._array, DeviceArray):
+            return array
+        from tunecli.targets.cuda.gpu import Gpu
+
+        copy = np.empty(array.shape, array.dtype)
+        with closing(Gpu(array.ordinal)) as gpu:
+            gpu.download(copy, array.address)
+            gpu.wait()
+        return copy
 
     def update_inplace(self, data: "Array | OrtValue") -> None:
         new, old = np.asarray(data), self._array
@@ -71,19 +80,20 @@ class OrtValue:
         return helper.np_dtype_to_tensor_dtype(self._array.dtype)
 
     def data_ptr(self) -> int:
-        return self._array.ctypes.data
+        array = self._array
+        return array.address if isinstance(array, DeviceArray) else array.ctypes.data
 
     def tensor_size_in_bytes(self) -> int:
         return self._array.nbytes
 
     def device_name(self) -> str:
-        return "cpu"
+        return "cuda" if isinstance(self._array, DeviceArray) else "cpu"
 
     def has_value(self) -> bool:
         return self._array is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._array, np.ndarray)
+        return isinstance(self._array, np.ndarray | DeviceArray)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._array, list)
@@ -92,7 +102,7 @@ class OrtValue:
         return False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._array, dtype, copy=copy)
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._array.__dlpack__(**options)
@@ -106,8 +116,8 @@ class IOBinding:
 
     def __init__(self, session: Any) -> None:
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
-        self._input_names = [one.name for one in inputs]
-        self._output_names = [one.name for one in session.get_outputs()]
+        self._input_names = dict.fromkeys(tensor.name for tensor in inputs)
+        self._output_names = dict.fromkeys(tensor.name for tensor in session.get_outputs())
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue | None] = {}
         """None where each run makes a new array."""
@@ -117,7 +127,7 @@ class IOBinding:
         self._inputs[_known("input", name, self._input_names)] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self.bind_cpu_input(name, ortvalue.numpy())
+        self.bind_cpu_input(name, ortvalue._array)
 
     def bind_input(
         self,
@@ -128,8 +138,8 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        _require_host(device_type)
-        self.bind_cpu_input(name, _array_at(name, buffer_ptr, shape, element_type))
+        array = _bound_array(name, device_type, device_id, element_type, shape, buffer_ptr)
+        self.bind_cpu_input(name, array)
 
     def bind_output(
         self,
@@ -140,9 +150,10 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        _require_host(device_type)
-        given = buffer_ptr is not None
-        value = OrtValue(_array_at(name, buffer_ptr, shape, element_type)) if given else None
+        """Without a buffer, it is on a GPU only if an input is."""
+        _is_gpu(device_type)
+        place = device_type, device_id, element_type, shape, buffer_ptr
+        value = None if buffer_ptr is None else OrtValue(_bound_array(name, *place))
         self._outputs[_known("output", name, self._output_names)] = value
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
@@ -167,6 +178,9 @@ class IOBinding:
             raise UsageError(f"output {missing[0]!r} has no value yet; call run_with_iobinding")
         return list(filter(None, values.values()))
 
+    def get_outputs_as_ortvaluevector(self) -> list[OrtValue]:
+        return self.get_outputs()
+
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [value.numpy().copy() for value in self.get_outputs()]
 
@@ -177,9 +191,9 @@ class IOBinding:
         given = {name: value for name, value in self._outputs.items() if value}
         # A state that is updated in place must be read whole before any of it is written.
         direct = {
-            name: value.numpy()
+            name: value._array
             for name, value in given.items()
-            if not any(np.may_share_memory(value.numpy(), one) for one in self._inputs.values())
+            if not any(_overlap(value._array, array) for array in self._inputs.values())
         }
         results = run(list(self._outputs), self._inputs, outputs=direct)
         self._results = dict(zip(self._outputs, map(OrtValue, results), strict=True))
@@ -187,8 +201,13 @@ class IOBinding:
             given[name].update_inplace(self._results[name])
 
 
+SessionIOBinding = IOBinding
+
+
 def unwrapped(feed: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: one.numpy() if isinstance(one, OrtValue) else one for name, one in feed.items()}
+    return {
+        name: value._array if isinstance(value, OrtValue) else value for name, value in feed.items()
+    }
 
 
 def _known(role: str, name: str, names: Collection[str]) -> str:
@@ -198,31 +217,30 @@ def _known(role: str, name: str, names: Collection[str]) -> str:
 
 
 def _require_host(device_type: str) -> None:
-    if device_type.lower() != "cpu":
+    if _is_gpu(device_type):
         raise UsageError(
-            f"tunecli takes and gives values in the host's memory, not on {device_type!r}; "
-            'use the device "cpu", from which a model on a GPU copies them'
+            'tunecli makes values only in the host\'s memory; use the device "cpu", or bind '
+            "another library's array on the GPU by its pointer"
         )
 
 
-def _dtype(element_type: Any) -> np.dtype[Any]:
-    """From NumPy's type or ONNX's number."""
-    if isinstance(element_type, int):
-        from onnx import helper
-
-        return helper.tensor_dtype_to_np_dtype(element_type)
-    return np.dtype(element_type)
+def _is_gpu(device_type: str) -> bool:
+    if device_type.lower() not in ("cpu", "cuda"):
+        raise UsageError(f'tunecli takes values on "cpu" or "cuda", not on {device_type!r}')
+    return device_type.lower() == "cuda"
 
 
-def _array_at(name: str, address: Any, shape: Sequence[int] | None, element_type: Any) -> Array:
-    if shape is None or element_type is None or min(shape, default=0) < 0:
-        raise UsageError(f"binding {name!r} to a buffer needs its element_type and its shape")
-    dtype, size = _dtype(element_type), math.prod(shape)
-    if size and not address:
-        raise UsageError(f"{name!r} is bound to a null pointer; give its buffer's address")
-    memory = (ctypes.c_char * (size * dtype.itemsize)).from_address(address)
-    return (
-        np.frombuffer(memoryview(memory), dtype, size).reshape(shape)
-        if size
-        else np.empty(shape, dtype)
-    )
+def _bound_array(
+    name: str, device_type: str, device_id: int, element_type: Any, shape: Any, address: Any
+) -> Any:
+    # Nothing reads it, so the view also serves to check a pointer into a GPU's memory.
+    array = array_at(name, address, shape, element_type)
+    if not _is_gpu(device_type):
+        return array
+    return DeviceArray(address or 0, array.shape, array.dtype, device_id, owner=None)
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    if isinstance(first, DeviceArray) or isinstance(second, DeviceArray):
+        return False  # The model refuses arrays on a GPU that overlap.
+    return np.may_share_memory(first, second)

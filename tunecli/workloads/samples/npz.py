@@ -3,20 +3,22 @@
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tunecli.errors import InputError
 from tunecli.files import replacing
 from tunecli.ops.task import Array, numpy_type
-from tunecli.runtime.inputs import TensorInfo
+
+if TYPE_CHECKING:  # A program that is being recorded has only NumPy.
+    from tunecli.runtime.inputs import TensorInfo
 
 _REMEDY = "write one with numpy.savez(path, **{input_name: array})"
 _MAGICS = (b"PK\x03\x04", b"PK\x05\x06", b"\x93NUM")
 
 
-def read_arrays(path: Path, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
+def read_arrays(path: Path, inputs: Sequence["TensorInfo"]) -> dict[str, Array]:
     """Arrays by name. A model with one input may be given a `.npy` file. Nothing is unpickled."""
     loaded = _load(path)
     if isinstance(loaded, np.ndarray):
@@ -48,9 +50,9 @@ def _load(path: Path) -> Array | dict[str, Array]:
         raise InputError(f"cannot read {path}: {cause}; {_REMEDY}") from error
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Any], *, durable: bool = True) -> None:
     """As `numpy.savez`, for any names. A sequence's tensors are `name.0`, `name.1` and so on."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path, durable=durable) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in arrays.items():
             parts = enumerate(value) if isinstance(value, list) else [(None, value)]
             for position, part in parts:

@@ -1,0 +1,225 @@
+"""Writes one process's calls of one model into a recording, at little cost to the program.
+
+Each call draws a random number, which names its sample, and the folder keeps those with the least
+numbers. That is an even sample of all processes' calls, with no lock between them.
+"""
+
+import atexit
+import hashlib
+import logging
+import math
+import os
+import re
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tunecli.errors import TunecliError
+from tunecli.files import replacing
+from tunecli.programs import recording
+from tunecli.targets.forks import after_fork
+from tunecli.workloads.samples.npz import write_arrays
+
+MOST_SAMPLES, MOST_BYTES, MOST_SHAPES = 128, 512 << 20, 2000
+"""For each model. Calls at further shapes are counted with the latest shapes that were listed."""
+
+_logger = logging.getLogger(__name__)
+_DRAW_DIGITS = 16
+_LARGEST, _SMALLEST = "largest", "smallest"
+_TIME_SHARE, _FREE_S = 0.03, 0.02
+"""Samples wait in memory while writing has taken more than this share of the process's life."""
+_MOST_WAITING_BYTES = 64 << 20
+_ALWAYS_COUNTED = 64
+"""A worker may be killed at any time, so the counts are written after each of the first calls."""
+_COUNTING_SHARE = 0.005
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._begin()
+
+    def add(self, arrays: dict[str, Any], seconds: float) -> None:
+        """A recording that cannot be written stops, and the program goes on."""
+        with self._writing():
+            if not self._failed:
+                self._count(arrays, seconds)
+                self._sample(arrays)
+
+    def finish(self) -> None:
+        with self._writing():
+            if self._calls and not self._failed:
+                self._write_counts()
+                self._write_extremes()
+                self._write_waiting()
+
+    def _begin(self) -> None:
+        self._lock, self._failed = threading.RLock(), False
+        self._counts_file = self._folder / recording.CALLS.format(secrets.token_hex(6))
+        self._calls: dict[tuple[Any, ...], list[float]] = {}
+        """The count and the seconds, by the inputs' names and shapes."""
+        self._count_of_all, self._counts_due = 0, 0.0
+        self._greatest_draw = 1 << 4 * _DRAW_DIGITS
+        self._waiting: dict[int, dict[str, Any]] = {}
+        """Samples that there was no time to write yet, by their draws."""
+        self._extent: tuple[int, int] | None = None
+        self._extremes: dict[str, tuple[int, dict[str, Any]]] = {}
+        """Those that are still to be written."""
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except (OSError, TunecliError, MemoryError) as error:
+                self._failed = True
+                _logger.warning(f"tunecli: {self._folder} records no more calls: {error}")
+
+    def _count(self, arrays: Mapping[str, Any], seconds: float) -> None:
+        shapes = tuple([(name, array.shape) for name, array in arrays.items()])
+        if shapes not in self._calls and len(self._calls) >= MOST_SHAPES:
+            shapes = next(reversed(self._calls))
+        totals = self._calls.setdefault(shapes, [0, 0.0])
+        totals[0] += 1
+        totals[1] += seconds
+        self._count_of_all += 1
+        if self._count_of_all == 1 and (workers := sys.modules.get("multiprocessing.util")):
+            # A worker of `multiprocessing` leaves without running `atexit`'s functions.
+            workers.Finalize(None, self.finish, exitpriority=0)
+        if self._count_of_all <= _ALWAYS_COUNTED or time.monotonic() >= self._counts_due:
+            self._write_counts()
+
+    def _write_counts(self) -> None:
+        started = time.monotonic()
+        calls = [
+            recording.Calls(dict(shapes), int(count), seconds)
+            for shapes, (count, seconds) in self._calls.items()
+        ]
+        recording.write_calls(self._counts_file, calls)
+        self._counts_due = started + (time.monotonic() - started) / _COUNTING_SHARE
+
+    def _sample(self, arrays: dict[str, Any]) -> None:
+        waiting, started = self._waiting, time.monotonic()
+        has_time = self._count_of_all <= 2 or _allowance.is_left()
+        if (nbytes := _bytes_of(arrays)) >= MOST_BYTES // 2:
+            return  # Two must fit, so that one can be kept aside.
+        if has_time or nbytes * (len(waiting) + 1) <= _MOST_WAITING_BYTES:
+            self._follow_extremes(arrays, has_time)
+            if (draw := secrets.randbits(4 * _DRAW_DIGITS)) < self._greatest_draw:
+                waiting[draw] = _copy_of(arrays)
+                if len(waiting) > MOST_SAMPLES:
+                    self._greatest_draw = max(waiting)
+                    del waiting[self._greatest_draw]
+        if has_time and waiting:
+            self._write_waiting()
+        _allowance.spent_s += time.monotonic() - started
+
+    def _write_waiting(self) -> None:
+        while self._waiting:
+            draw, arrays = self._waiting.popitem()
+            self._write(f"{draw:0{_DRAW_DIGITS}x}", arrays)
+        self._drop_greatest_draws()
+
+    def _drop_greatest_draws(self) -> None:
+        total = 0
+        for rank, path in enumerate(sorted(self._folder.glob("?" * _DRAW_DIGITS + ".npz"))):
+            with suppress(FileNotFoundError, ValueError):  # Another process's doing, or the user's.
+                draw, total = int(path.stem, 16), total + path.stat().st_size
+                if rank >= MOST_SAMPLES or total > MOST_BYTES:
+                    self._greatest_draw = min(self._greatest_draw, draw)
+                    path.unlink()
+
+    def _follow_extremes(self, arrays: dict[str, Any], has_time: bool) -> None:
+        """A lowered precision serves only between the sizes that its error was measured at.
+
+        A decoder's calls grow one after another, so an extreme is written once a call is none.
+        """
+        extent = sum([math.prod(array.shape[1:]) for array in arrays.values()])
+        smallest, largest = self._extent or (extent, extent)
+        self._extent = min(smallest, extent), max(largest, extent)
+        if smallest <= extent <= largest and self._count_of_all > 1:
+            if has_time:
+                self._write_extremes()
+        else:
+            copy = _copy_of(arrays)
+            for side, edge in zip((_SMALLEST, _LARGEST), self._extent, strict=True):
+                if extent == edge:
+                    self._extremes[side] = extent, copy
+
+    def _write_extremes(self) -> None:
+        if not self._extremes or self._extent is None or len(set(self._extent)) == 1:
+            return
+        for side, (extent, arrays) in self._extremes.items():
+            self._write(f"{side}-{extent:020}", arrays)
+            for beaten in sorted(self._folder.glob(f"{side}-*.npz"), reverse=side == _LARGEST)[1:]:
+                beaten.unlink(missing_ok=True)
+        self._extremes.clear()
+
+    def _write(self, name: str, arrays: Mapping[str, Any]) -> None:
+        write_arrays(self._folder / f"{name}.npz", arrays, durable=False)
+
+
+class _Allowance:
+    """The time that all models' samples may take together."""
+
+    def __init__(self) -> None:
+        self._began, self.spent_s = time.monotonic() - time.process_time(), 0.0
+
+    def is_left(self) -> bool:
+        return self.spent_s < _FREE_S + _TIME_SHARE * (time.monotonic() - self._began)
+
+
+def recorder_for(root: Path, model: Any, threads: int) -> Recorder | None:
+    """`model` is a path or bytes. None, after a warning, where the recording cannot take it."""
+    try:
+        if isinstance(model, bytes):
+            name, path = "model", recording.MODEL_COPY
+            sha256 = hashlib.sha256(model).hexdigest()
+        else:
+            path = os.path.abspath(model)
+            name, sha256 = Path(path).stem, recording.file_sha256(Path(path))
+        # Two equal files may have different external data beside them.
+        identity = hashlib.sha256(os.fsencode(path + sha256)).hexdigest()[:8]
+        label = re.sub(r"[^\w.]+", "_", name).lstrip(".")[:60] or "model"
+        folder = root / f"{label}-{identity}"
+        if not (folder / recording.MODEL).exists():
+            if isinstance(model, bytes):
+                with replacing(folder / path, durable=False) as file:
+                    file.write(model)
+            file_facts = recording.ModelFile(path, sha256, threads)
+            recording.write_json(folder / recording.MODEL, file_facts)
+    except (OSError, TunecliError) as error:
+        _logger.warning(f"tunecli: a model is not recorded: {error}")
+        return None
+    return _recorders.setdefault(folder, Recorder(folder))
+
+
+def _bytes_of(arrays: Mapping[str, Any]) -> int:
+    return sum([array.nbytes for array in arrays.values()])
+
+
+def _copy_of(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def _finish() -> None:
+    for recorder in list(_recorders.values()):
+        recorder.finish()
+
+
+def _after_fork() -> None:
+    global _allowance
+    _allowance = _Allowance()
+    for recorder in _recorders.values():
+        recorder._begin()
+
+
+_recorders: dict[Path, Recorder] = {}
+_allowance = _Allowance()
+after_fork(_after_fork)
+atexit.register(_finish)

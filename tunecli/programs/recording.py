@@ -1,0 +1,164 @@
+"""A recording: a folder with `index.json`, and a folder of its own for each model.
+
+    NAME-HASH/model.json        where the model is, and its file's SHA-256
+    NAME-HASH/model.onnx        only for a model that came as bytes
+    NAME-HASH/calls-ID.json     one process's calls: their inputs' shapes, their count and time
+    NAME-HASH/*.npz             the samples
+
+Every file is replaced whole and no process waits for another, so a kill leaves a usable recording.
+The recorded program imports this module, and may have none of tunecli's dependencies.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from tunecli.errors import UsageError
+from tunecli.files import replacing
+
+INDEX, MODEL, MODEL_COPY, CALLS = "index.json", "model.json", "model.onnx", "calls-{}.json"
+VERSION = 1
+_REMEDY = "record again with `tunecli record -o DIR -- COMMAND`"
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+_Document = TypeVar("_Document")
+
+
+@dataclass(frozen=True)
+class _Index:
+    tunecli_recording: int
+    """The format's version."""
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    """Absolute, or else within the model's folder."""
+    sha256: str
+    threads: int
+    """The session's `intra_op_num_threads`."""
+
+
+@dataclass(frozen=True)
+class Calls:
+    shapes: Shapes
+    count: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _ProcessCalls:
+    calls: list[Calls]
+
+
+@dataclass(frozen=True)
+class RecordedModel:
+    folder: Path
+    file: ModelFile
+    calls: tuple[Calls, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.file.path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name.rpartition("-")[0] or self.folder.name
+
+    @property
+    def count(self) -> int:
+        return sum(calls.count for calls in self.calls)
+
+    @property
+    def seconds(self) -> float:
+        return sum(calls.seconds for calls in self.calls)
+
+    def samples(self) -> list[Path]:
+        return sorted(self.folder.glob("[!.]*.npz"))
+
+    def require_unchanged(self) -> None:
+        if file_sha256(self.path) != self.file.sha256:
+            raise UsageError(
+                f"the model {self.path} has changed since {self.folder.parent} was recorded; "
+                f"restore it, or {_REMEDY}"
+            )
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_json(path: Path, document: Any) -> None:
+    with replacing(path, durable=False) as file:
+        file.write(json.dumps(document, default=vars).encode())
+
+
+def write_calls(path: Path, calls: list[Calls]) -> None:
+    write_json(path, _ProcessCalls(calls))
+
+
+def is_recording(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and os.path.isfile(os.path.join(path, INDEX))
+
+
+def start_recording(folder: Path, *, overwrite: bool, append: bool) -> None:
+    if is_recording(folder):
+        _require_known_version(folder)
+        if overwrite:
+            for model in _model_folders(folder):
+                shutil.rmtree(model)
+        elif not append and _model_folders(folder):
+            raise UsageError(
+                f"{folder} already holds a recording; add to it with --append, "
+                "or replace it with --overwrite"
+            )
+    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} exists and is no recording; name a new or empty folder with -o")
+    # It will hold the program's data, which is neither for other users nor for a repository.
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")
+    write_json(folder / INDEX, _Index(VERSION))
+
+
+def read_recording(folder: Path) -> list[RecordedModel]:
+    """Its models, those that took the most time first."""
+    _require_known_version(folder)
+    models = [
+        RecordedModel(
+            model.absolute(),
+            _read(model / MODEL, ModelFile),
+            tuple(
+                calls
+                for path in sorted(model.glob(CALLS.format("*")))
+                for calls in _read(path, _ProcessCalls).calls
+            ),
+        )
+        for model in _model_folders(folder)
+    ]
+    return sorted(models, key=lambda model: -model.seconds)
+
+
+def _model_folders(folder: Path) -> list[Path]:
+    return sorted(path.parent for path in folder.glob(f"*/{MODEL}"))
+
+
+def _require_known_version(folder: Path) -> None:
+    if _read(folder / INDEX, _Index).tunecli_recording > VERSION:
+        raise UsageError(f"{folder} was recorded by a newer tunecli; upgrade, or {_REMEDY}")
+
+
+def _read(path: Path, kind: type[_Document]) -> _Document:
+    import msgspec
+
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), kind)
+    except (OSError, ValueError, RecursionError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(
+            f"cannot read {path} as part of a recording ({cause}); {_REMEDY}"
+        ) from None
