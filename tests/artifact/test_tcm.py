@@ -127,7 +127,7 @@ def test_a_loaded_model_saves_the_same_bytes(tmp_path):
         (lambda data: data + b"\n", "damaged: it has"),
         (lambda data: data.replace(b"\r\n", b"\n"), "text mode"),
         (lambda data: data[:-40] + b"x" + data[-39:], "checksum"),
-        (lambda data: data[:8] + b"\3" + data[9:], "format version 3.*upgrade tunecli"),
+        (lambda data: data[:8] + b"\x63" + data[9:], "format version 99.*upgrade tunecli"),
         (lambda data: data[:32] + b"\xff" * 8 + data[40:], "damaged: it has"),
     ],
 )

@@ -188,8 +188,11 @@ class _Writer:
                 self._set_size(step, out.fetch(Op.LOAD, *self._address(source)))
             case Check(condition):
                 self._check(condition, f" in {step.node}")
-            case If(flag, then, otherwise):
-                value = out.fetch(Op.LOAD_BYTE, *self._address(flag))
+            case If(flag, then, otherwise, size):
+                if flag is None:
+                    value = out.fetch(Op.ADD, out.size(size))
+                else:
+                    value = out.fetch(Op.LOAD_BYTE, *self._address(flag))
                 out.branch(value, partial(self._steps, then), partial(self._steps, otherwise))
             case Loop(symbol, trips, flag, body):
                 last = out.fetch(Op.ADD, out.compute(Op.MAX, out.size(trips), 0), -1)

@@ -63,10 +63,11 @@ class Check(_Step, frozen=True, tag="check"):
 
 
 class If(_Step, frozen=True, tag="if"):
-    condition: Address
-    """Of one bool."""
+    condition: Address | None
+    """Of one bool, or None where `then` runs if `value` is positive."""
     then: tuple["Step", ...]
     otherwise: tuple["Step", ...]
+    value: Size = 0
 
 
 class Loop(_Step, frozen=True, tag="loop"):

@@ -34,7 +34,7 @@ from tunecli.targets.codec import decode_target, encode_target
 from tunecli.targets.cpu.system import ask_for_huge_pages, require_supported
 from tunecli.targets.memory import HUGE_PAGE, aligned_zeros
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # As in PNG, these bytes do not survive a transfer that mangles line ends or the eighth bit.
 _MAGIC = b"\x89TCM\r\n\x1a\n"

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 
 from tunecli.artifact.plan import Arena, Block, aligned
-from tunecli.graph.program import IfStep, LoopStep, Step
+from tunecli.graph.program import IfStep, LoopStep, Slot, Step
 from tunecli.sizes import Size, substitute, symbols_in
 
 _REMEMBERED_BLOCKS = 8
@@ -32,7 +32,7 @@ def buffer_uses(steps: Sequence[Step], results: Sequence[str] = ()) -> list[list
     def walk(steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, IfStep):
-                touch([step.condition.buffer])
+                touch([step.condition.buffer] if isinstance(step.condition, Slot) else [])
                 walk(step.inner)
             elif isinstance(step, LoopStep):
                 start = len(uses)

@@ -163,7 +163,9 @@ class Planner:
                 return Check(condition, label=label, op_types=kinds)
             case lowered.IfStep(flag, then, otherwise):
                 branches = self._steps(then, configs), self._steps(otherwise, configs)
-                return If(self._address(flag), *branches, label=label, op_types=kinds)
+                if isinstance(flag, Slot):
+                    return If(self._address(flag), *branches, label=label, op_types=kinds)
+                return If(None, *branches, plain(flag), label=label, op_types=kinds)
             case lowered.LoopStep(counter, trips, flag, body):
                 place, inner = self._address(flag) if flag else None, self._steps(body, configs)
                 return Loop(counter, plain(trips), place, inner, label=label, op_types=kinds)

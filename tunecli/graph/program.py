@@ -125,12 +125,14 @@ class IfStep:
     Where the results' shapes differ, each branch first sets the symbols in them.
     """
 
-    condition: Slot
-    """One bool."""
+    condition: Slot | Size
+    """One bool in memory, or a size that is to be positive."""
     then: tuple["Step", ...]
     otherwise: tuple["Step", ...]
     label: str
     op_types: tuple[str, ...] = ("If",)
+    safeguard: bool = False
+    """Whether `otherwise` only serves calls that the model was not tuned for."""
 
     @property
     def inner(self) -> tuple["Step", ...]:
@@ -138,7 +140,8 @@ class IfStep:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return (self.condition.buffer, *(name for step in self.inner for name in step.reads))
+        own = (self.condition.buffer,) if isinstance(self.condition, Slot) else ()
+        return (*own, *(name for step in self.inner for name in step.reads))
 
     @property
     def writes(self) -> tuple[str, ...]:
@@ -231,4 +234,9 @@ class Program:
 
     def tasks(self) -> dict[Task, int]:
         """The tunable tasks in order of first use, each with its weight: how many steps run it."""
-        return dict(Counter(step.task for step in self.kernels() if step.task.tunable))
+        usual = (
+            replace(step, otherwise=()) if isinstance(step, IfStep) and step.safeguard else step
+            for step in self.steps
+        )
+        kernels = (step for step in flattened(usual) if isinstance(step, KernelStep))
+        return dict(Counter(step.task for step in kernels if step.task.tunable))

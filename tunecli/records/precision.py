@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Annotated, Any, TypeAlias
@@ -20,6 +20,24 @@ _Error: TypeAlias = Annotated[float, Meta(ge=0, le=1e30)]
 _Times: TypeAlias = tuple[Annotated[float, Meta(gt=1e-15, lt=1e9)], ...]
 
 
+class MeasuredAxis(Struct, frozen=True):
+    """The range of sizes over which the error was measured."""
+
+    name: str
+    input: str
+    axis: int
+    least: int
+    most: int
+
+
+def sizes_text(sizes: Iterable[MeasuredAxis]) -> str:
+    """`height=128, length=4..160`."""
+    return ", ".join(
+        f"{axis.name}={axis.least}" + (f"..{axis.most}" if axis.least < axis.most else "")
+        for axis in sizes
+    )
+
+
 class LayerList(Struct, frozen=True, kw_only=True, tag="layers"):
     formats: dict[str, tuple[str, ...]]
     """Each layer in running order, with the formats that it may be given."""
@@ -29,6 +47,8 @@ class LayerList(Struct, frozen=True, kw_only=True, tag="layers"):
     held_out: int
     """How many samples the choice is made on, and how many more it is checked on."""
     samples_digest: str
+    sizes: tuple[MeasuredAxis, ...] | None = None
+    """A call beyond any of these runs the model's own precision. None in a log of version 2."""
     run_s: float = 0.0
     elapsed_s: float = 0.0
 
@@ -51,8 +71,14 @@ class Variant(Struct, frozen=True, kw_only=True, tag="variant"):
     error: _Error | None = None
     """On the samples that the choice is made on. None where it failed or is not finite."""
     uncertainty: _Error = 0.0
-    """The standard error of `error`."""
+    """How far above `error` the 95% confidence limit lies, over all the samples. In a log of
+    version 2, one standard error."""
     held_out_error: _Error | None = None
+    worst_error: _Error | None = None
+    worst_sample: str | None = None
+    samples: int | None = None
+    samples_needed: int | None = None
+    """Where the error looks small enough, how many samples would show that it is."""
     times_s: _Times = ()
     float32_times_s: _Times = ()
     """Samples at equal positions were timed next to each other."""
@@ -111,6 +137,7 @@ class LayerSummary:
 class VariantSummary:
     error: float
     """On the samples that were kept aside."""
+    limit: float | None
     latency_s: float
     speedup: float
     layers: Mapping[str, int]
@@ -130,6 +157,13 @@ class PrecisionSummary:
     reason: str | None
     """Why the model stays in float32."""
     float32_s: float | None
+    limit: float
+    """The error on inputs like the samples is at most this, with 95% confidence."""
+    worst_error: float | None
+    worst_sample: str | None
+    samples: int | None
+    """How many the error was measured on."""
+    sizes: tuple[MeasuredAxis, ...]
     by_layer: tuple[LayerSummary, ...] = field(repr=False)
     variants: tuple[VariantSummary, ...] = field(repr=False)
 
@@ -162,24 +196,24 @@ class PrecisionState:
         for timed in event.variants:
             times = {"times_s": timed.times_s, "float32_times_s": event.float32_times_s}
             self.variants = [
-                replace(one, **times) if one.formats == timed.formats else one
-                for one in self.variants
+                replace(variant, **times) if variant.formats == timed.formats else variant
+                for variant in self.variants
             ]
             for layer, saving_s in timed.savings_s.items():
                 self.savings_s[layer, timed.formats.get(layer, FLOAT32)] = saving_s
         self.has_final_times |= event.final
 
     def variant(self, formats: Formats) -> Variant | None:
-        return next((one for one in self.variants if one.formats == formats), None)
+        return next((variant for variant in self.variants if variant.formats == formats), None)
 
     def fastest_within(self, max_error: float) -> Formats:
         """Float32, unless a variant is within the error and faster by more than the noise."""
         good = (
-            one
-            for one in self.variants
-            if one.bound <= max_error and beats(one.times_s, one.float32_times_s)
+            variant
+            for variant in self.variants
+            if variant.bound <= max_error and beats(variant.times_s, variant.float32_times_s)
         )
-        best = max(good, key=lambda one: one.speedup or 0.0, default=None)
+        best = max(good, key=lambda variant: variant.speedup or 0.0, default=None)
         return best.formats if best else {}
 
     def chosen(self, max_error: float) -> Formats:
@@ -189,17 +223,17 @@ class PrecisionState:
     def layer_errors(self) -> dict[tuple[str, str], float]:
         """By layer and format. Squared errors add up, so a group's is shared out in that way."""
         return {
-            (layer, one.format): (
-                math.inf if one.error is None else one.error / math.sqrt(len(one.layers))
+            (layer, probe.format): (
+                math.inf if probe.error is None else probe.error / math.sqrt(len(probe.layers))
             )
-            for one in self.sensitivities
-            for layer in one.layers
+            for probe in self.sensitivities
+            for layer in probe.layers
         }
 
     def summary(self, max_error: float) -> PrecisionSummary:
         formats, errors = self.chosen(max_error), self.layer_errors()
         layers = self._every_layer(formats)
-        times_s = [time_s for one in self.variants for time_s in one.float32_times_s]
+        times_s = [time_s for variant in self.variants for time_s in variant.float32_times_s]
         float32_s = median(times_s) if times_s else None
         chosen = self.variant(formats)
         return PrecisionSummary(
@@ -210,6 +244,11 @@ class PrecisionState:
             finished=self.choice is not None,
             reason=None if formats else self._why_float32(max_error),
             float32_s=float32_s,
+            limit=chosen.bound if chosen and chosen.bound < math.inf else 0.0,
+            worst_error=chosen.worst_error if chosen else None,
+            worst_sample=chosen.worst_sample if chosen else None,
+            samples=chosen.samples if chosen else None,
+            sizes=(self.layers and self.layers.sizes) or (),
             by_layer=tuple(
                 LayerSummary(*pair, errors.get(pair), self.savings_s.get(pair))
                 for pair in layers.items()
@@ -217,14 +256,15 @@ class PrecisionState:
             variants=tuple(
                 # Each was timed beside float32, through which the machine's drift cancels.
                 VariantSummary(
-                    one.held_out_error,
-                    float32_s / one.speedup,
-                    one.speedup,
-                    _counted(self._every_layer(one.formats)),
-                    one is chosen,
+                    variant.held_out_error,
+                    variant.bound if variant.bound < math.inf else None,
+                    float32_s / variant.speedup,
+                    variant.speedup,
+                    _counted(self._every_layer(variant.formats)),
+                    variant is chosen,
                 )
-                for one in self.variants
-                if one.held_out_error is not None and one.speedup and float32_s
+                for variant in self.variants
+                if variant.held_out_error is not None and variant.speedup and float32_s
             ),
         )
 
@@ -236,7 +276,15 @@ class PrecisionState:
             return "the run ended before it had chosen"
         if not self.variants:
             return "no layer has a faster format on this target"
-        if any(one.bound <= max_error for one in self.variants):
+        faster = (variant for variant in self.variants if (variant.speedup or 0.0) > 1)
+        if needs := [
+            (variant.samples_needed, variant.samples)
+            for variant in faster
+            if variant.samples_needed
+        ]:
+            needed, given = min(needs)
+            return f"{given} samples cannot show so small an error, and about {needed} would"
+        if any(variant.bound <= max_error for variant in self.variants):
             return "no choice within the error is faster"
         return "no choice is within the error"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tunecli.records.summary import ModelSummary, TaskSummary, TuningSummary, plausible_time, ratio
 from tunecli.reports.baseline import Change, Comparison
-from tunecli.reports.precision import precision_text
+from tunecli.reports.precision import precision_lines
 from tunecli.reports.units import (
     ABSENT,
     counted,
@@ -117,7 +117,7 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
     elif model:
         yield "Whole model", _model_text(model)
     if summary.precision:
-        yield "Precision", precision_text(summary.precision)
+        yield from precision_lines(summary.precision)
     if summary.run.untuned_ops:
         yield "Not tuned", _tally(summary.run.untuned_ops)
 

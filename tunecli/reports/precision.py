@@ -3,22 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from tunecli.records.precision import PrecisionSummary, Variant
-from tunecli.reports.units import ABSENT, format_error, format_ratio, format_time
+from tunecli.records.precision import PrecisionSummary, Variant, sizes_text
+from tunecli.reports.units import ABSENT, counted, format_error, format_ratio, format_time
 
 LAYER_HEADERS = ("format", "error alone", "saving")
-VARIANT_HEADERS = ("error", "latency", "speed-up", "")
+VARIANT_HEADERS = ("error", "at most", "latency", "speed-up", "")
 
 
-def precision_text(precision: PrecisionSummary) -> str:
+def precision_lines(precision: PrecisionSummary) -> Iterator[tuple[str, str]]:
+    """Labelled sentences on the choice, its error, and where that was measured."""
     allowed = format_error(precision.max_error)
     if precision.reason:
-        return f"float32, as {precision.reason} (--max-error {allowed})"
-    return (
-        f"{formats_text(precision.layers)}: {format_ratio(precision.speedup)} float32, with an "
-        f"error of {format_error(precision.error)} on samples kept aside ({allowed} allowed)"
-        + ("" if precision.finished else "; the best so far")
-    )
+        yield "Precision", f"float32, as {precision.reason} (--max-error {allowed})"
+        return
+    chosen = f"{formats_text(precision.layers)}: {format_ratio(precision.speedup)} float32"
+    yield "Precision", chosen if precision.finished else f"{chosen}; the best so far"
+    error = f"{format_error(precision.error)} on samples kept aside"
+    if precision.samples:
+        error += f", and at most {format_error(precision.limit)} with 95% confidence"
+    yield "Error", f"{error} ({allowed} allowed)"
+    if precision.samples:
+        worst = f"{format_error(precision.worst_error)} on {precision.worst_sample}"
+        yield "Worst sample", f"{worst}, of {counted(precision.samples, 'sample')}"
+    if precision.sizes:
+        yield "Measured at", f"{sizes_text(precision.sizes)}; other sizes run in float32"
 
 
 def variant_text(variant: Variant) -> str:
@@ -27,6 +35,8 @@ def variant_text(variant: Variant) -> str:
         return f"{lowered}: failed"
     error = variant.held_out_error
     measured = "no finite error" if error is None else f"error {format_error(error)}"
+    if variant.samples_needed:
+        measured += f", which would take about {variant.samples_needed:,} samples to show"
     return f"{lowered}: {format_ratio(variant.speedup)} float32, {measured}"
 
 
@@ -45,6 +55,7 @@ def layer_cells(precision: PrecisionSummary) -> Iterator[tuple[str, tuple[str, .
 
 def variant_cells(precision: PrecisionSummary) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each choice that was measured, by rising error, with its figures under `VARIANT_HEADERS`."""
-    for one in sorted(precision.variants, key=lambda one: one.error):
-        figures = format_error(one.error), format_time(one.latency_s), format_ratio(one.speedup)
-        yield formats_text(one.layers), (*figures, "chosen" * one.chosen)
+    for variant in sorted(precision.variants, key=lambda variant: variant.error):
+        errors = format_error(variant.error), format_error(variant.limit)
+        times = format_time(variant.latency_s), format_ratio(variant.speedup)
+        yield formats_text(variant.layers), (*errors, *times, "chosen" if variant.chosen else "")

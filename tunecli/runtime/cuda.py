@@ -230,8 +230,9 @@ class _StageRun:
                         f"{condition_text(condition)} in {step.node}, but {found}; "
                         "check the model's inputs"
                     )
-            case If(flag, then, otherwise):
-                self._walk(then if self._read(flag, "bool") else otherwise)
+            case If(flag, then, otherwise, size):
+                taken = substitute(size, sizes) > 0 if flag is None else self._read(flag, "bool")
+                self._walk(then if taken else otherwise)
             case Loop(counter, trips, flag, body):
                 count, sizes[counter.name] = substitute(trips, sizes), 0
                 while sizes[counter.name] < count and (flag is None or self._read(flag, "bool")):

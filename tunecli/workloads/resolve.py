@@ -13,6 +13,7 @@ from tunecli.graph.loading.inputs.flags import Dims, parse_input_shapes
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.loading.onnx_file import ModelSource, open_model
 from tunecli.graph.pipeline import prepare
+from tunecli.graph.precision.scores import expose_scores
 from tunecli.graph.program import Program
 from tunecli.suggestions import suggestion
 from tunecli.targets.target import Target
@@ -34,8 +35,9 @@ def load_program(
     open_axes: bool = False,
     typical: Mapping[str, int] = MappingProxyType({}),
     fed: Collection[str] = (),
+    scores: bool = False,
 ) -> Program:
-    """The keywords are those of `load_graph`."""
+    """`scores` adds outputs with those behind labels. The other keywords are `load_graph`'s."""
     shapes = None if input_shapes is None else parse_input_shapes(input_shapes)
     source = _source(workload)
     if isinstance(source, Spec):
@@ -48,6 +50,8 @@ def load_program(
         graph = source.graph(shapes, dims)
     else:
         graph = load_graph(source, shapes, dims, open_axes=open_axes, typical=typical, fed=fed)
+    if scores:
+        expose_scores(graph)
     program = prepare(graph, target)
     refuse_unrunnable(program)
     return program

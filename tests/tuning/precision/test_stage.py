@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +10,12 @@ import pytest
 
 import tunecli
 from tests.made_up_logs import tunecli as command
-from tests.simulation import SimulatedMachine, layers_model, lines_of
+from tests.simulation import layers_model, lines_of
+from tests.tuning.precision.made_up_times import simulate
 from tunecli.targets.parse import parse_target
 from tunecli.targets.products import wants_short_weights
-from tunecli.tuning.precision import bench
 
 WIDTHS = (32, 64, 64, 16)
-SAVINGS_S = {"int8": 0.2, "int16": 0.1}
 # Enough for some layers in int8, which has a bit less on x86 without VNNI.
 MAX_ERROR = 0.018 if wants_short_weights(parse_target("llvm")) else 0.009
 OPTIONS = {"precision": "int8,int16", "trials": 0, "threads": 1, "max_error": MAX_ERROR}
@@ -27,34 +25,6 @@ SAMPLE_LOG = Path(__file__).parents[2] / "records" / "samples" / "log-v2.jsonl"
 def feeds(count, seed=0):
     rng = np.random.default_rng(seed)
     return [{"x0": rng.standard_normal((4 + at % 3, 32), np.float32)} for at in range(count)]
-
-
-def simulate(monkeypatch):
-    machine, call = SimulatedMachine(monkeypatch), SimulatedMachine.call
-    real_measure, compare = bench.Bench.measure, bench.Bench.compare
-
-    def in_process(function, arguments, deadline, keep=False):
-        if not function.endswith(":serve"):
-            return call(machine, function, arguments, deadline)
-        machine.now += 1
-        return bench.serve(*arguments) if machine.now < deadline else None
-
-    def made_up(timing):
-        savings_s = {layer: SAVINGS_S[name] for layer, name in timing.formats.items()}
-        times_s = (1 - sum(savings_s.values()),) * 7
-        by_layer = {layer: savings_s[layer] for layer in timing.savings_s}
-        return bench.Timing(timing.formats, times_s, (1.0,) * 7, by_layer)
-
-    def measure(*arguments):
-        measured = real_measure(*arguments)
-        return replace(measured, timing=made_up(measured.timing))
-
-    monkeypatch.setattr(bench, "_bench", None)
-    monkeypatch.setattr(bench, "_BURST_S", 0)
-    monkeypatch.setattr(bench.Bench, "measure", measure)
-    monkeypatch.setattr(bench.Bench, "compare", lambda *given: [*map(made_up, compare(*given))])
-    machine.call = in_process
-    return machine
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+from itertools import chain
+
 import numpy as np
 import onnx
 import pytest
@@ -30,13 +32,14 @@ def test_copies_count_once_and_many_samples_are_thinned_evenly():
     assert len(read_samples([sample()] * 5, INPUTS).kept) == 1
 
     def refilled(feed):
-        for value in range(1000):
+        for value in range(5000):
             feed["x"][:] = value
             yield feed
 
-    read = read_samples(refilled(sample()), INPUTS)
-    assert len(read.shapes) == 1000
-    assert [one.feed["x"][0, 0] for one in read.kept] == list(range(0, 1000, 8))
+    read = read_samples(chain(refilled(sample()), [sample(), sample(9)]), INPUTS)
+    assert len(read.shapes) == 5002
+    assert [kept.feed["x"][0, 0] for kept in read.kept[:2500]] == list(range(0, 5000, 2))
+    assert read.kept[-1].shapes["x"] == (9, 3)
 
 
 @pytest.mark.parametrize(

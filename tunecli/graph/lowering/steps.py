@@ -71,7 +71,8 @@ def moved(steps: Iterable[Step], homes: Mapping[str, Slot]) -> tuple[Step, ...]:
                 return replace(step, source=slot(source))
             case IfStep(condition, then, otherwise):
                 then, otherwise = moved(then, homes), moved(otherwise, homes)
-                return replace(step, condition=slot(condition), then=then, otherwise=otherwise)
+                flag = slot(condition) if isinstance(condition, Slot) else condition
+                return replace(step, condition=flag, then=then, otherwise=otherwise)
             case LoopStep(_, _, condition, body):
                 return replace(
                     step, condition=condition and slot(condition), body=moved(body, homes)

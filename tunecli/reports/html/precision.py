@@ -9,7 +9,6 @@ from tunecli.reports.precision import (
     LAYER_HEADERS,
     VARIANT_HEADERS,
     layer_cells,
-    precision_text,
     variant_cells,
 )
 from tunecli.reports.units import format_error, format_time
@@ -28,7 +27,7 @@ def precision_section(precision: PrecisionSummary) -> Markup:
     )
     return section(
         "Precision",
-        precision_text(precision),
+        "Each choice of formats that was measured on the whole model.",
         _choices(precision),
         layers
         and (

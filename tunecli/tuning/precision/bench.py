@@ -2,10 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,7 +18,7 @@ from tunecli.compiler.kernels import KernelCache
 from tunecli.errors import InputError, TunecliError
 from tunecli.graph.precision.calibration import Calibration
 from tunecli.graph.precision.layers import SWITCHES, Layers
-from tunecli.graph.program import Program
+from tunecli.graph.program import KernelStep, Program
 from tunecli.measure.timing import time_in_turn
 from tunecli.ops.task import Task
 from tunecli.records.precision import Formats, LayerList
@@ -25,8 +26,10 @@ from tunecli.runtime.model import Model
 from tunecli.targets.products import paying_formats
 from tunecli.targets.target import Target
 from tunecli.tuning.precision.choice import calibrate, decode_calibration
-from tunecli.tuning.precision.error import output_gaps
-from tunecli.tuning.workload import ProgramLoader
+from tunecli.tuning.precision.division import divided
+from tunecli.tuning.precision.error import Outputs, output_gaps, own_outputs
+from tunecli.tuning.precision.measured_sizes import DeclaredAxes
+from tunecli.tuning.precision.reach import unreached_outputs
 from tunecli.workloads.samples.example_inputs import example_inputs
 from tunecli.workloads.samples.sources import Sample
 
@@ -48,7 +51,8 @@ _Timed = TypeVar("_Timed")
 
 @dataclass(frozen=True)
 class Job:
-    loader: ProgramLoader
+    loader: Callable[..., Program]
+    """`load_program`, lacking its target."""
     target: Target
     samples: tuple[Sample, ...]
     """Empty for a workload with seeded weights, which gets seeded inputs."""
@@ -76,20 +80,25 @@ class Measured:
     results: list[Any]
     held_out_results: list[Any]
     timing: Timing
+    names: list[str]
+    """Of the samples in both lists, and then of those that are there to spare."""
 
 
 class Bench:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._built: KernelCache = {}
-        self._program = job.loader(job.target)
+        self._program = job.loader(job.target, scores=True)
         self._layers = Layers(self._program, job.target)
-        self._float32 = self._variant({}, {})
+        self._labelled = self._layers.program({}, labelled=True)
+        self._float32 = self._compile(self._labelled)
         self._switched: dict[str, Model] = {}
-        self._samples, self._held_out = self._divided_samples()
+        self._axes = DeclaredAxes(self._program)
+        self._samples, self._held_out, self._spare = self._divided_samples()
         self._references = {
             sample.name: _run(self._float32, sample) for sample in self._samples + self._held_out
         }
+        self._ran = {sample.name: self._layers_run(sample) for sample in self._samples}
         self._timed = _typical(self._samples)
         self._listed = job.earlier or self._list_layers()
         self._calibration = decode_calibration(self._listed.calibration)
@@ -100,11 +109,17 @@ class Bench:
     def measure(self, formats: Formats) -> Measured:
         with self._variant(formats, self._calibration) as model:
             results, held_out = (
-                [self._result(model, sample) for sample in samples]
+                self._results(model, samples, formats)
                 for samples in (self._samples, self._held_out)
             )
             old, new = self._in_turn(self._time, [model], _FIRST_ROUNDS)
-        return Measured(results, held_out, Timing(formats, new, old, {}))
+        names = [sample.name for sample in (*self._samples, *self._held_out, *self._spare)]
+        return Measured(results, held_out, Timing(formats, new, old, {}), names)
+
+    def measure_spare(self, formats: Formats, start: int, end: int) -> list[Any]:
+        """The results of more samples, which are not run unless the error is a rare event."""
+        with self._variant(formats, self._calibration) as model:
+            return self._results(model, self._spare[start:end], formats)
 
     def compare(self, variants: Sequence[Formats], by_layer: bool, seconds: float) -> list[Timing]:
         """Time them in turn for at least that long: the first ones, as far as memory allows."""
@@ -137,13 +152,18 @@ class Bench:
         self._switched[name] = self._compile(self._layers.switched(name, self._calibration))
 
     def probe(self, name: str, layers: Sequence[str], samples: int) -> list[Any]:
-        """The results of the first samples with only these layers in a format."""
+        """The results of a few samples that run these layers, with only them in a format."""
         self._prepare_probes(name)
         switches = {SWITCHES: np.array([layer in layers for layer in self._layers.steps])}
-        return [
-            self._result(self._switched[name], replace(sample, feed=sample.feed | switches))
-            for sample in self._samples[:samples]
+        running = (
+            sample
+            for sample in self._samples[::-1]
+            if not self._ran[sample.name].isdisjoint(layers)
+        )
+        probes = [
+            replace(sample, feed=sample.feed | switches) for sample in islice(running, samples)
         ]
+        return self._results(self._switched[name], probes, layers)
 
     def _compile(self, program: Program) -> Model:
         return compile_program(program, self._job.target, built=self._built)
@@ -151,26 +171,33 @@ class Bench:
     def _variant(self, formats: Formats, calibration: Calibration) -> Model:
         return self._compile(self._layers.program(formats, calibration, labelled=True))
 
-    def _divided_samples(self) -> tuple[list[Sample], list[Sample]]:
-        """Those to choose on, and a third to keep aside. A slow model is run on fewer."""
+    def _divided_samples(self) -> tuple[list[Sample], list[Sample], list[Sample]]:
+        """Those to choose on, those to check on, and the rest. A slow model is run on fewer."""
         rng, plan = np.random.default_rng(self._job.seed), self._float32.artifact.plan
         samples = self._job.samples or [
             Sample(f"seeded sample {index}", dict(example_inputs(plan, rng)))
             for index in range(_SEEDED_SAMPLES)
         ]
-        shuffled = [samples[index] for index in rng.permutation(len(samples))]
-        aside = max(1, len(shuffled) // 3)
-        chosen_on, held_out = shuffled[aside:], shuffled[:aside]
+        chosen_on, held_out = divided(samples, rng)
         if earlier := self._job.earlier:
-            return chosen_on[: earlier.samples], held_out[: earlier.held_out]
-        affordable = int(_ERROR_S / self._time(self._float32, _typical(chosen_on)))
-        count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
-        return chosen_on[:count], held_out[: count // 2]
+            count, aside = earlier.samples, earlier.held_out
+        else:
+            affordable = int(_ERROR_S / self._time(self._float32, _typical(chosen_on)))
+            count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
+            aside = count // 2
+        return chosen_on[:count], held_out[:aside], held_out[aside:] + chosen_on[count:]
+
+    def _layers_run(self, sample: Sample) -> set[str]:
+        if all(isinstance(step, KernelStep) for step in self._program.steps):
+            return set(self._layers.steps)
+        return {step.label for step in self._float32.profile(sample.feed) if step.runs}
 
     def _list_layers(self) -> LayerList:
         allowed = self._job.allowed or paying_formats(self._job.target)
+        # Nothing is known of the error of a layer in a branch that no sample takes.
+        ran = set[str]().union(*self._ran.values())
         formats = {
-            layer: tuple(name for name in names if name in allowed)
+            layer: tuple(name for name in names if name in allowed and layer in ran)
             for layer, names in self._layers.formats.items()
         }
         calibration = (
@@ -182,11 +209,22 @@ class Bench:
             samples=len(self._samples),
             held_out=len(self._held_out),
             samples_digest=self._job.samples_digest,
+            sizes=self._axes.measured([sample.shapes for sample in self._samples + self._held_out]),
         )
 
-    def _result(self, model: Model, sample: Sample) -> Any:
-        pair = _run(model, sample), self._references[sample.name]
-        return pair if self._job.whole_outputs else output_gaps(*pair)
+    def _results(
+        self, model: Model, samples: Sequence[Sample], lowered: Container[str]
+    ) -> list[Any]:
+        unreached = unreached_outputs(self._labelled, lowered)
+
+        def result(sample: Sample) -> Any:
+            outputs = _run(model, sample)
+            references = self._references.get(sample.name) or _run(self._float32, sample)
+            if self._job.whole_outputs:
+                return [list(own_outputs(named).values()) for named in (outputs, references)]
+            return output_gaps(outputs, references, self._axes.rows(sample.shapes), unreached)
+
+        return list(map(result, samples))
 
     def _in_turn(
         self,
@@ -265,9 +303,9 @@ def _totals(rounds: Sequence[_LayerTimes]) -> tuple[float, ...]:
     return tuple(sum(times_s.values()) for times_s in rounds)
 
 
-def _run(model: Model, sample: Sample) -> list[Any]:
+def _run(model: Model, sample: Sample) -> Outputs:
     try:
-        return model.run(None, sample.feed)
+        return dict(zip(model.artifact.plan.outputs, model.run(None, sample.feed), strict=True))
     except InputError as error:
         raise InputError(f"{sample.name}: {error}") from None
 

@@ -20,6 +20,7 @@ from tunecli.records.target_keys import is_for
 from tunecli.runtime.model import Model, StepTime
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import Target
+from tunecli.tuning.precision.measured_sizes import DeclaredAxes, kept_to_sizes
 from tunecli.tuning.precision.options import parse_formats, parse_max_error
 from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.samples.sources import Sample, Samples
@@ -65,17 +66,24 @@ def decode_calibration(stored: Mapping[str, Any]) -> Calibration:
 
 
 def chosen_loader(loader: ProgramLoader, state: PrecisionState, formats: Formats) -> ProgramLoader:
-    if not formats:
-        return loader
+    """For tuning, which runs only the samples' sizes."""
+    return partial(_load_with, loader, formats, _calibration(state)) if formats else loader
+
+
+def _calibration(state: PrecisionState) -> Calibration:
     if state.layers is None:
         raise LogError("the log has lost its `layers` line, which its precision needs; tune again")
-    return partial(_load_with, loader, formats, decode_calibration(state.layers.calibration))
+    return decode_calibration(state.layers.calibration)
 
 
 def _load_with(
     loader: ProgramLoader, formats: Formats, calibration: Calibration, target: Target
 ) -> Program:
-    layers = Layers(loader(target), target)
+    return _lowered(loader(target), formats, calibration, target)
+
+
+def _lowered(own: Program, formats: Formats, calibration: Calibration, target: Target) -> Program:
+    layers = Layers(own, target)
     usable = {
         layer: name for layer, name in formats.items() if name in layers.formats.get(layer, ())
     }
@@ -108,7 +116,10 @@ class Request:
         return cls(parse_max_error(max_error), only, samples.kept if samples else ())
 
     def applied(self, loader: ProgramLoader, runs: Sequence[RunState], target: Target) -> Program:
-        """`runs` are this model's. The last that chose a precision counts, this target's first."""
+        """`runs` are this model's. The last that chose a precision counts, this target's first.
+
+        A call beyond the sizes at which its error was measured runs the model's own precision.
+        """
         choosing = [run for run in runs if run.options.max_error is not None]
         choosing += [run for run in choosing if is_for(run.run, target)]
         run = choosing[-1] if choosing else None
@@ -131,7 +142,13 @@ class Request:
                 f"the log has no faster choice within an error of {100 * self.max_error:g}%, "
                 "so the model stays in float32"
             )
-        return chosen_loader(loader, state, formats)(target)
+        own = loader(target)
+        if not formats:
+            return own
+        calibration, sizes = _calibration(state), state.layers.sizes if state.layers else None
+        if sizes is None:
+            sizes = DeclaredAxes(own).tuned(run.options)
+        return kept_to_sizes(own, sizes, partial(_lowered, own, formats, calibration, target))
 
     def _uniform(
         self, name: str, loader: ProgramLoader, run: RunState | None, target: Target

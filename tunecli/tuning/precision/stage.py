@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -29,7 +30,8 @@ from tunecli.tuning.loop import significant
 from tunecli.tuning.precision import bench
 from tunecli.tuning.precision.choice import chosen_loader
 from tunecli.tuning.precision.chooser import Chooser
-from tunecli.tuning.precision.error import Gap, metric_gaps, model_error, uncertainty
+from tunecli.tuning.precision.confidence import ErrorEstimate
+from tunecli.tuning.precision.error import Gap, metric_gaps
 from tunecli.tuning.precision.options import Given
 from tunecli.tuning.recorder import Clock, Recorder
 from tunecli.tuning.workload import ProgramLoader
@@ -136,17 +138,35 @@ class _Stage:
         started = time.monotonic()
         variant = Variant(formats=formats)
         if measured := self._attempt("measure", formats):
-            gaps = self._gaps(measured.results)
-            variant = Variant(
-                formats=formats,
-                error=_stored(model_error(gaps)),
-                uncertainty=_stored(uncertainty(gaps)) or 0.0,
-                held_out_error=_stored(model_error(self._gaps(measured.held_out_results))),
-                times_s=_stored_times(measured.timing.times_s),
-                float32_times_s=_stored_times(measured.timing.float32_times_s),
-            )
+            variant = self._judged(formats, measured)
         self._recorder.record(structs.replace(variant, run_s=_since(started)))
         return variant
+
+    def _judged(self, formats: Formats, measured: bench.Measured) -> Variant:
+        chosen_on, held_out = self._gaps(measured.results), self._gaps(measured.held_out_results)
+        first_spare = len(chosen_on) + len(held_out)
+        while True:
+            estimate, count = ErrorEstimate(chosen_on + held_out), len(chosen_on) + len(held_out)
+            needed = estimate.samples_needed(self._max_error)
+            if needed is None or not count < needed <= len(measured.names):
+                break
+            start, end = count - first_spare, max(needed, 2 * count) - first_spare
+            if not (more := self._attempt("measure_spare", formats, start, end)):
+                break
+            held_out += self._gaps(more)
+        error, worst = ErrorEstimate(chosen_on).observed, int(estimate.by_sample.argmax())
+        return Variant(
+            formats=formats,
+            error=_stored(error) if estimate.limit < _LARGEST_ERROR else None,
+            uncertainty=_stored(max(estimate.limit - error, 0.0)) or 0.0,
+            held_out_error=_stored(ErrorEstimate(held_out).observed),
+            worst_error=_stored(float(estimate.by_sample[worst])),
+            worst_sample=os.path.basename(measured.names[worst]),
+            samples=count,
+            samples_needed=needed,
+            times_s=_stored_times(measured.timing.times_s),
+            float32_times_s=_stored_times(measured.timing.float32_times_s),
+        )
 
     def compare(self, variants: Sequence[Formats], by_layer: bool, seconds: float = 0.0) -> None:
         started = time.monotonic()
@@ -171,7 +191,7 @@ class _Stage:
     def probe(self, name: str, layers: Sequence[str], samples: int) -> bool:
         started = time.monotonic()
         if results := self._attempt("probe", name, layers, samples):
-            error = _stored(model_error(self._gaps(results)))
+            error = _stored(ErrorEstimate(self._gaps(results)).expected)
             probe = Sensitivity(
                 layers=tuple(layers), format=name, error=error, run_s=_since(started)
             )

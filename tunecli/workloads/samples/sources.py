@@ -1,7 +1,7 @@
 """Real inputs for a model: reading them, and refusing those that it could not be run on."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,7 +22,9 @@ Inputs: TypeAlias = Mapping[str, tuple[tuple[int | str, ...] | None, str]]
 """Each input's axes and dtype, as the model declares them."""
 
 MOST_SAMPLES = 100_000
-_MOST_KEPT = 128
+_KEPT = 128, 4096
+_KEPT_BYTES = 384 << 20
+"""Between those two counts, as many samples are kept as fit. An error in labels needs hundreds."""
 _REMEDY = "give a folder of .npz files, each written by numpy.savez(path, **{input_name: array})"
 
 
@@ -32,11 +34,15 @@ class Sample:
     """For messages."""
     feed: dict[str, Array]
 
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: array.shape for name, array in self.feed.items()}
+
 
 @dataclass(frozen=True)
 class Samples:
     kept: tuple[Sample, ...]
-    """No two are equal. Of many, they are a part that is spread evenly over all."""
+    """No two are equal. Of many, they are a part that is spread evenly, and the `extremes`."""
     shapes: tuple[dict[str, Shape], ...]
     """Of every sample."""
     digest: str
@@ -48,7 +54,8 @@ def read_samples(source: SampleSource, inputs: Inputs) -> Samples:
     kept: list[Sample] = []
     shapes: list[dict[str, Shape]] = []
     digests: dict[bytes, None] = {}
-    stride = 1
+    ends: list[Sample] = []
+    stride, kept_bytes = 1, 0
     for name, arrays in _named(source, inputs):
         if len(shapes) == MOST_SAMPLES:
             raise UsageError(f"there are over {MOST_SAMPLES:,} samples; a hundred are plenty")
@@ -56,17 +63,38 @@ def read_samples(source: SampleSource, inputs: Inputs) -> Samples:
             feed = _checked(arrays, inputs)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
-        shapes.append({input_name: array.shape for input_name, array in feed.items()})
+        sample = Sample(name, feed)
+        shapes.append(sample.shapes)
         # A copy of a sample that the choice was made on would prove nothing when kept aside.
         if (digest := _digest(feed)) not in digests:
             if len(digests) % stride == 0:
-                kept.append(Sample(name, feed))
+                kept.append(sample)
+                kept_bytes += _nbytes(sample)
             digests[digest] = None
-        if len(kept) > _MOST_KEPT:
+            ends = extremes([*ends, sample])
+        if len(kept) > _KEPT[kept_bytes <= _KEPT_BYTES]:
             kept, stride = kept[::2], 2 * stride
+            kept_bytes = sum(map(_nbytes, kept))
     if not kept:
         raise UsageError(f"there are no samples; {_REMEDY}")
+    kept = list({id(sample): sample for sample in (*kept, *ends)}.values())
     return Samples(tuple(kept), tuple(shapes), xxhash.xxh3_64_hexdigest(b"".join(digests)))
+
+
+def extremes(samples: Sequence[Sample]) -> list[Sample]:
+    """For each axis that varies, the first samples at its least and at its largest size."""
+    rows = ([size for array in sample.feed.values() for size in array.shape] for sample in samples)
+    places = {
+        sizes.index(end)
+        for sizes in zip(*rows, strict=False)
+        if min(sizes) < max(sizes)
+        for end in (min(sizes), max(sizes))
+    }
+    return [samples[place] for place in sorted(places or {0})]
+
+
+def _nbytes(sample: Sample) -> int:
+    return sum(array.nbytes for array in sample.feed.values())
 
 
 def _named(source: SampleSource, inputs: Inputs) -> Iterator[tuple[str, Any]]:
