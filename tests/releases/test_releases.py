@@ -38,6 +38,12 @@ def assert_right(model, lowered):
         assert 1e-4 < error < 0.05 if lowered else error < 1e-5
 
 
+def assert_covered(model, source):
+    """A calibrated task has since gained a guard, which ends its name."""
+    covered = {task.name.split("_rescaled")[0] for task in model.tasks if task.source == source}
+    assert covered == {task.name.split("_rescaled")[0] for task in tunecli.load("model.tcm").tasks}
+
+
 def test_the_compiled_model_runs(lowered):
     assert_right(tunecli.load("model.tcm"), lowered)
 
@@ -52,8 +58,7 @@ def test_the_log_reports_and_resumes(lowered, monkeypatch):
 
 def test_the_log_covers_its_tasks(lowered):
     model = tunecli.compile("model.onnx", records="run.jsonl", library=False, **TARGET)
-    stored = {task.name for task in tunecli.load("model.tcm").tasks}
-    assert {task.name for task in model.tasks if task.source == "tuned"} == stored
+    assert_covered(model, "tuned")
     assert_right(model, lowered)
 
 
@@ -62,6 +67,5 @@ def test_the_library_covers_its_tasks(lowered):
     kinds = [json.loads(line)["type"] for line in lines]
     Path("choice.jsonl").write_text("".join(lines[: kinds.index("trial")]))
     model = tunecli.compile("model.onnx", records="choice.jsonl", library="library", **TARGET)
-    stored = {task.name for task in tunecli.load("model.tcm").tasks}
-    assert {task.name for task in model.tasks if task.source == "library"} == stored
+    assert_covered(model, "library")
     assert_right(model, lowered)

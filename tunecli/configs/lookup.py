@@ -15,6 +15,7 @@ from tunecli.configs.file_hash import file_hash
 from tunecli.configs.sized_tasks import current_config, ranges_of
 from tunecli.measure.open_sizes import typical_sizes, with_typical
 from tunecli.ops.codec import decode_task
+from tunecli.ops.narrow import unguarded
 from tunecli.ops.task import Task
 from tunecli.records.effort import Effort
 from tunecli.records.library import Library
@@ -70,13 +71,13 @@ class Knowledge:
     def _choice(self, space: Space) -> Choice:
         if space.task.symbols and (choice := self._choice_by_range(space)):
             return choice
-        if found := _best(self._recorded.get(space.task.name, ()), space.current):
+        if found := _best(_entries(self._recorded, space.task), space.current):
             return Choice(found[1], "tuned")
-        if found := _best(self._stored.get(space.task.name, ()), space.current):
+        if found := _best(_entries(self._stored, space.task), space.current):
             return Choice(found[1], "library")
         # Samples leave a batch axis open, and a model may then be compiled for their batch alone.
         for source, timed in self._by_sizes.items():
-            entries = (entry for tasks in timed.values() for entry in tasks.get(space.task, ()))
+            entries = (entry for tasks in timed.values() for entry in _timed_as(tasks, space.task))
             if found := _best(entries, space.current):
                 return Choice(found[1], source)
         return Choice(None, "default", self._why_not(space))
@@ -91,7 +92,7 @@ class Knowledge:
                     continue
                 sized = with_typical(task, dict(sizes))
                 current = partial(current_config, task, sized, target=target)
-                if found := _best(entries.get(sized.typical, ()), current):
+                if found := _best(_timed_as(entries, sized.typical), current):
                     configs[sized] = found[1]
             if configs and space.defaults:
                 chosen = ranges_of(task, configs, space.defaults[0], target)
@@ -116,7 +117,7 @@ class Knowledge:
 
     def seeds(self, space: Space) -> list[Config]:
         """The task's own earlier winners, or for a new one those of its nearest neighbours."""
-        held = (one.get(space.task.name, ()) for one in (self._stored, self._recorded))
+        held = (_entries(source, space.task) for source in (self._stored, self._recorded))
         own = [found[1] for entries in held if (found := _best(entries, space.current))]
         return own or transfers(space, self._tuned, _NEIGHBOURS)
 
@@ -148,6 +149,14 @@ def _by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     for entry in entries:
         grouped[entry.task].append(entry)
     return dict(grouped)
+
+
+def _entries(held: dict[str, list[Entry]], task: Task) -> list[Entry]:
+    return held.get(task.name) or held.get(unguarded(task).name, [])
+
+
+def _timed_as(timed: dict[Task, list[Entry]], task: Task) -> list[Entry]:
+    return timed.get(task) or timed.get(unguarded(task), [])
 
 
 def _by_sizes(held: dict[str, list[Entry]]) -> _BySizes:

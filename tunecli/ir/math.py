@@ -222,7 +222,9 @@ def remainder(k: Builder, x: Value, divisor: Value) -> Value:
 
 
 def any_lane(k: Builder, mask: Value) -> Value:
-    return k.fold_lanes(mask, lambda low, high: low | high)
+    if mask.type.lanes == 1:
+        return mask
+    return k.call(f"llvm.vector.reduce.or.{mask.type.suffix}", mask.type.scalar, mask)
 
 
 def _turns(k: Builder, x: Value) -> Value:

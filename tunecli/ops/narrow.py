@@ -21,6 +21,7 @@ from tunecli.ops.quantisation import (
     steps_from_zero,
     to_float_format,
 )
+from tunecli.ops.rescaling import RANGE_SIZE, steps_of, stored_with_range
 from tunecli.ops.task import Array, Operand, Task, numpy_type
 
 MOST_DEPTH = 1 << 16
@@ -46,6 +47,8 @@ class Formats:
     """Its int8 weights lie within SHORT_WEIGHT of zero, which x86 without VNNI does faster."""
     mixed: Literal[1, 2, 4, 8, 16] = 1
     """A row is rounded after `mixed` with this count. Its length is a multiple of 16 times that."""
+    rescaled: tuple[Literal["residual", "x", "y"], ...] = ()
+    """The integer activations with calibrated scales, which a call's data may overrule."""
 
     def __post_init__(self) -> None:
         require_elementwise(self.precision)
@@ -69,6 +72,7 @@ class Formats:
             "short" * self.short_weights,
             "rounded" * self.rounded_sum,
             *(f"{role}_{dtype}" for role, dtype in stored.items() if dtype != "float32"),
+            *(("rescaled", *self.rescaled) if self.rescaled else ()),
         ]
         return "_".join(filter(None, parts))
 
@@ -84,6 +88,9 @@ class Narrow(Task):
     sum_gain, sum_zero               of a rounded sum
     residual_scale, residual_zero    of an integer residual
     y_gain, y_zero                   of an integer output
+
+    An activation that is `rescaled` comes with its range (`ops/rescaling.py`), which holds its zero
+    point: the inputs `x_range` and `residual_range`, and the output `y_range`.
 
     `scale` includes a fixed scale of `x`. Whoever makes the weights keeps the sums within int32.
     """
@@ -108,6 +115,14 @@ class Narrow(Task):
         return self.formats.precision
 
     @property
+    def ranges_read(self) -> tuple[str, ...]:
+        """The inputs that come with a range. A float32 `x` gets its own inside the kernel."""
+        formats = self.formats
+        return tuple(
+            role for role in formats.rescaled if role != "y" and getattr(formats, role) in TOPS
+        )
+
+    @property
     def rounded_outputs(self) -> tuple[str, ...]:
         return ("y",) * (self.formats.y in TOPS)
 
@@ -125,11 +140,11 @@ class Narrow(Task):
             ("weight_sums", outputs, formats.integer),
             ("x_mean", inputs, scaling == "rows"),
             ("x_gain", inputs, scaling in ("fixed", "rows") and formats.x == "float32"),
-            ("x_zero", 1, scaling == "fixed"),
+            ("x_zero", 1, scaling == "fixed" and "x" not in self.ranges_read),
             ("sum_gain", 1, formats.rounded_sum),
             ("sum_zero", 1, formats.rounded_sum),
             ("residual_scale", outputs, formats.residual in TOPS),
-            ("residual_zero", 1, formats.residual in TOPS),
+            ("residual_zero", 1, formats.residual in TOPS and "residual" not in self.ranges_read),
             ("y_gain", outputs, formats.y in TOPS),
             ("y_zero", 1, formats.y in TOPS),
         )
@@ -142,17 +157,30 @@ class Narrow(Task):
                 for name, size, wanted in constants
                 if wanted
             ),
+            *map(_range_of, self.ranges_read),
         )
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        return (replace(self.wide.outputs[0], dtype=self.formats.y),)
+        y = replace(self.wide.outputs[0], dtype=self.formats.y)
+        return (y, _range_of("y")) if "y" in self.formats.rescaled else (y,)
 
     def weight_sums(self, weight: Array) -> Array:
         axes = tuple(range(1, weight.ndim)) if isinstance(self, Conv) else (0,)
         return weight.sum(axes, np.int32)
 
     def sample_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
+        """Calibrated scales suit them, so that a kernel is timed as it usually runs."""
+        samples = self._random_inputs(rng)
+        if "y" in self.formats.rescaled:
+            steps = self._unrounded(samples) * samples["y_gain"]
+            low, high, top = steps.min(initial=0), steps.max(initial=0), TOPS[self.formats.y]
+            fit = 0.8 * top / ((high - low) or 1)
+            samples["y_gain"] *= np.float32(fit)
+            samples["y_zero"][:] = -low * fit * 1.2
+        return samples
+
+    def _random_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
         formats, samples = self.formats, self.wide.sample_inputs(rng)
         depth = samples["weight"].size // self.channels[1]
         tops = {"x": TOPS[formats.levels], "sum": 255}
@@ -161,6 +189,10 @@ class Narrow(Task):
             role, _, kind = operand.name.partition("_")
             if operand.dtype in TOPS:
                 values: Array = rng.integers(tops[role] + 1, size=operand.shape)
+            elif kind == "range":
+                values = np.array([1, tops[role] // 2, 0])
+            elif kind == "zero" and role in formats.rescaled:
+                values = np.array([tops[role] // 2])
             elif kind == "zero":
                 values = rng.integers(tops[role] // 4, tops[role] * 3 // 4, operand.shape)
             elif kind in ("gain", "scale"):
@@ -185,6 +217,16 @@ class Narrow(Task):
         }
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        y, dtype = self._unrounded(inputs), self.formats.y
+        if dtype not in TOPS:
+            return {"y": y}
+        steps, zero = y * inputs["y_gain"], inputs["y_zero"]
+        if "y" not in self.formats.rescaled:
+            return {"y": (steps_from_zero(steps, zero, dtype) + zero).astype(dtype)}
+        levels, y_range = stored_with_range(steps, zero, dtype, may_clip=True)
+        return {"y": levels.astype(dtype), "y_range": y_range}
+
+    def _unrounded(self, inputs: Mapping[str, Array]) -> Array:
         formats, values = self.formats, dict(inputs)
         product = replace(self.wide, epilogue=Epilogue())
         total = product.reference({"x": self._rounded(inputs), "weight": inputs["weight"]})["y"]
@@ -193,13 +235,13 @@ class Narrow(Task):
             gain = inputs["sum_gain"]
             total = steps_from_zero(total * gain, inputs["sum_zero"], "uint8") / gain
         if "residual" in inputs:
-            centred = inputs["residual"].astype(np.float64) - inputs.get("residual_zero", 0)
-            values["residual"] = centred * inputs.get("residual_scale", 1)
-        y = replace(self.epilogue, bias=False).reference(total, values)
-        if formats.y in TOPS:
-            zero = inputs["y_zero"]
-            y = (steps_from_zero(y * inputs["y_gain"], zero, formats.y) + zero).astype(formats.y)
-        return {"y": y}
+            values["residual"] = self._centred(inputs, "residual") * inputs.get("residual_scale", 1)
+        return replace(self.epilogue, bias=False).reference(total, values)
+
+    def _centred(self, inputs: Mapping[str, Array], role: str) -> Array:
+        if role in self.ranges_read:
+            return steps_of(inputs[role], inputs[f"{role}_range"], getattr(self.formats, role))
+        return inputs[role].astype(np.float64) - inputs.get(f"{role}_zero", 0)
 
     def _rounded(self, inputs: Mapping[str, Array]) -> Array:
         """The left operand of the product, so that zero is what padding holds."""
@@ -207,7 +249,7 @@ class Narrow(Task):
         if not formats.integer:
             return to_float_format(x, formats.precision)
         if formats.x in TOPS:
-            return x.astype(np.float64) - inputs["x_zero"]
+            return self._centred(inputs, "x")
         if formats.scaling == "tensor":
             return by_tensor(x, formats.levels)
         if formats.scaling == "rows":
@@ -215,7 +257,10 @@ class Narrow(Task):
             return by_rows(mixed(smoothed, formats.mixed), formats.precision)
         planar = isinstance(self, Conv) and self.planar_input
         gain = inputs["x_gain"].reshape(-1, *(1,) * (x.ndim - 2) * planar)
-        return steps_from_zero(x * gain, inputs["x_zero"], formats.levels)
+        if "x" not in formats.rescaled:
+            return steps_from_zero(x * gain, inputs["x_zero"], formats.levels)
+        stored = stored_with_range(x * gain, inputs["x_zero"], formats.levels, may_clip=False)
+        return steps_of(*stored, formats.levels)
 
 
 @dataclass(frozen=True)
@@ -237,6 +282,20 @@ def narrowed(task: Conv | Matmul, formats: Formats) -> NarrowConv | NarrowMatmul
     own = {field.name: getattr(task, field.name) for field in fields(task)}
     own["formats"] = formats
     return kind(**own)
+
+
+def unguarded(task: Task) -> Task:
+    """The task with none of its scales ever overruled, as logs of format 2 have it.
+
+    It has the same configs, and they rank alike.
+    """
+    if isinstance(task, NarrowConv | NarrowMatmul) and task.formats.rescaled:
+        return replace(task, formats=replace(task.formats, rescaled=()))
+    return task
+
+
+def _range_of(role: str) -> Operand:
+    return Operand(f"{role}_range", (RANGE_SIZE,), "float32")
 
 
 def _mostly_small(x: Array, rng: np.random.Generator) -> Array:

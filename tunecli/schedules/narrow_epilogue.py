@@ -1,12 +1,15 @@
 """From a narrow task's accumulators to what it stores, for any back end."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
 
 from tunecli.ir.builder import Builder
 from tunecli.ir.types import FLOAT32, INT32
 from tunecli.ir.values import Pointer, Scalar, Value
 from tunecli.ops.narrow import Narrow
 from tunecli.ops.quantisation import TOPS
+from tunecli.ops.rescaling import RANGE_SIZE
 from tunecli.schedules.epilogue import apply_epilogue
 
 ROUNDER = 1.5 * 2**23
@@ -19,11 +22,32 @@ def to_levels(k: Builder, x: Value, low: Scalar, high: Scalar, zero: Value, dtyp
     return k.cast(steps + zero, dtype)
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """How an integer activation is stored in this call. See `ops/rescaling.py`."""
+
+    zero: Value
+    factor: Value
+    """The calibrated steps in one level."""
+    marked: Value
+    """Whether the top level stands for NaN."""
+    inverse: Value
+    """Of `factor`."""
+
+    @classmethod
+    def from_range(cls, k: Builder, words: Pointer) -> "Encoding":
+        factor, zero, marked = (k.load(words + word) for word in range(RANGE_SIZE))
+        return cls(k.cast(zero, "int32"), factor, marked > 0, 1 / factor)
+
+    def as_range(self, k: Builder) -> list[Value]:
+        return [k.cast(value, "float32") for value in (self.factor, self.zero, self.marked)]
+
+
 class NarrowEpilogue:
     """The constants of one vector of channels, multiplied out so that each row costs little.
 
     `of_channels` loads that vector from an operand, and `x_scale` is a scale of the whole input
-    that was found at run time.
+    that was found at run time. `encodings` has those of a residual and an output that are rescaled.
     """
 
     def __init__(
@@ -33,6 +57,7 @@ class NarrowEpilogue:
         operands: Mapping[str, Pointer],
         of_channels: Callable[[Pointer], Value],
         x_scale: Value | None = None,
+        encodings: Mapping[str, Encoding] = MappingProxyType({}),
     ) -> None:
         self.k, self.formats, self.epilogue = k, task.formats, task.epilogue
         formats, epilogue = task.formats, task.epilogue
@@ -42,10 +67,14 @@ class NarrowEpilogue:
             return of_channels(given) if given else k.constant(otherwise, FLOAT32)
 
         def zero_point(role: str) -> Value:
+            if role in encodings:
+                return encodings[role].zero
             given = operands.get(f"{role}_zero")
             return k.load(given) if given else k.constant(0, INT32)
 
         self.gain, self.zero = vector("y_gain", 1.0), zero_point("y")
+        if "y" in encodings:
+            self.gain *= encodings["y"].inverse
         self.early = (
             formats.y in TOPS
             and epilogue.activation in ("none", "relu", "clip")
@@ -61,6 +90,8 @@ class NarrowEpilogue:
             self._sum_low = -k.cast(zero_point("sum"), "float32")
             scale, bias = 1 / gain, k.constant(0, FLOAT32)
         self._residual_scale = vector("residual_scale", 1.0)
+        if "residual" in encodings:
+            self._residual_scale *= encodings["residual"].factor
         self._residual_zero = k.cast(zero_point("residual"), "float32")
         if epilogue.residual == "before" and formats.residual in TOPS:
             bias -= self._residual_scale * self._residual_zero
@@ -76,6 +107,18 @@ class NarrowEpilogue:
         """The activation's lower bound and then its upper one, where `scaled` leaves them out."""
         ends = {"relu": (0.0,), "clip": self.epilogue.parameters}.get(self.epilogue.activation, ())
         return [self.gain * end for end in ends] if self.early else []
+
+    @property
+    def may_be_negative(self) -> bool:
+        activation, parameters = self.epilogue.activation, self.epilogue.parameters
+        floored = activation == "relu" or (activation == "clip" and min(parameters) >= 0)
+        return not (self.early and floored)
+
+    def bounded(self, scaled: Value) -> Value:
+        """A result of `scaled` within the activation's bounds. A NaN is kept."""
+        for limit, end in zip((self.k.maximum, self.k.minimum), self.pending_bounds, strict=False):
+            scaled = limit(scaled, end)
+        return scaled
 
     def _merged_bounds(self) -> tuple[Scalar, Scalar]:
         k = self.k

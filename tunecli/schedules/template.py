@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
+from tunecli.ops.narrow import unguarded
 from tunecli.ops.task import Array, Task
 from tunecli.targets.target import Target
 
@@ -65,6 +66,8 @@ class Template(ABC, Generic[TaskType, TargetType]):
     """The tests run its instructions. Any other is tried, but is never a task's default."""
     precisions: ClassVar[tuple[str, ...]] = ("float32",)
     """Of the tasks that `supports` is asked about. A float16 task counts as float32."""
+    rescales: ClassVar[bool] = False
+    """It takes tasks whose calibrated scales a call's data may overrule."""
     open_sizes: ClassVar[bool] = False
     """It takes tasks with symbols, and its kernels are right at every size in their ranges.
 
@@ -103,6 +106,7 @@ def can_compute(template: Template[Any, Any], task: Task, target: Target) -> boo
     return (
         template.target_kind == target.kind
         and (template.open_sizes or not task.symbols)
+        and (template.rescales or unguarded(task) is task)
         and task.precision in template.precisions
         and template.supports(task, target)
     )

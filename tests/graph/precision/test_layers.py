@@ -70,6 +70,30 @@ def test_activations_stay_narrow_between_convolutions(precision, stored, most):
     assert 0 < case.error(program) < most
 
 
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.06), ("int16", 0.003)])
+def test_calibrated_convolutions_follow_inputs_unlike_the_samples(precision, most):
+    case = convolutions()
+    ((name, x),) = case.unseen.items()
+    holed = np.where(np.arange(x.size).reshape(x.shape) == 1234, np.nan, x)
+    feeds = [{name: unlike} for unlike in (4 * x, x, 1e6 * x, x / 50, x - 9, holed, x)]
+    outputs = run(case.everywhere(precision), feeds)
+    for got, wanted in zip(outputs, run(case.program, feeds), strict=True):
+        got, wanted = got[case.output], wanted[case.output]
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(wanted))
+        assert np.nansum(np.square(got - wanted)) < most**2 * np.nansum(np.square(wanted))
+    np.testing.assert_array_equal(outputs[1][case.output], outputs[-1][case.output])
+
+
+def test_an_infinity_reaches_a_calibrated_convolutions_output_as_a_nan_does():
+    case = convolutions()
+    ((name, x),) = case.unseen.items()
+    hole = np.arange(x.size).reshape(x.shape) == 1234
+    feeds = [{name: np.where(hole, lost, x)} for lost in (np.nan, np.inf, -np.inf)]
+    first, *others = (output[case.output] for output in run(case.everywhere("int8"), feeds))
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
 def test_without_samples_a_convolution_finds_its_scale_as_it_runs():
     case = convolutions()
     assert 0 < case.error(case.everywhere("int8", calibrated=False)) < 0.03

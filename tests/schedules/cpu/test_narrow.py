@@ -94,12 +94,13 @@ def test_a_matmul_of_any_size(precision):
         assert_matches_reference(task, default(task), HOST, at={"m": rows})
 
 
+@pytest.mark.parametrize("lost", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("precision", ["int8", "int16"])
-def test_a_row_keeps_its_nan_and_its_size_to_itself(precision):
+def test_a_row_keeps_its_nan_and_its_size_to_itself(precision, lost):
     task = narrowed(Matmul(4, 40, 5), Formats(precision, "rows"))
     inputs = task.sample_inputs(np.random.default_rng(0))
     inputs["x_mean"][:] = 0
-    inputs["x"][0, 17] = np.nan
+    inputs["x"][0, 17] = lost
     inputs["x"][1:] = np.outer([0, 1e-8, 1e8], inputs["x"][3])
     y = run_kernel(task, default(task), HOST, inputs)["y"]
     assert np.isnan(y[0]).all() and not y[1].any()

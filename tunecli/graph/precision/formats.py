@@ -24,7 +24,8 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
     """A float32 task in another format, with float32 on either side. None if it has no such form.
 
     A matmul's rows each find their own scale, which holds on any input. A convolution's window
-    spans many pixels, so they share a scale, and a fixed one lets the layer before apply it.
+    spans many pixels, so they share a scale, and a fixed one lets the layer before apply it. That
+    needs kernels that can overrule it. Without those, each call finds its own.
     """
     if task.precision != "float32" or task.dtype != "float32":
         return None
@@ -51,6 +52,8 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
             mixing = replace(formats, mixed=count)
             formats = mixing if has_template(narrowed(biased, mixing), target) else formats
     else:
-        formats = replace(formats, scaling="fixed" if calibrated else "tensor")
         formats = replace(formats, levels="uint16" if precision == "int16" else "uint8")
+        guarded = replace(formats, rescaled=("x",))
+        fixed = calibrated and has_template(narrowed(biased, guarded), target)
+        formats = guarded if fixed else replace(formats, scaling="tensor")
     return narrowed(biased, formats)

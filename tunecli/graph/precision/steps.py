@@ -35,7 +35,9 @@ def operands_of(step: KernelStep) -> dict[str, Slot]:
 
 def with_task(step: KernelStep, task: Task, added: Mapping[str, Slot]) -> KernelStep:
     slots = {**operands_of(step), **added}
-    return replace(step, task=task, inputs=tuple(slots[operand.name] for operand in task.inputs))
+    inputs = tuple(slots[operand.name] for operand in task.inputs)
+    outputs = tuple(slots[operand.name] for operand in task.outputs)
+    return replace(step, task=task, inputs=inputs, outputs=outputs)
 
 
 def stages_of(step: KernelStep) -> tuple[list[KernelStep], list[Buffer]]:

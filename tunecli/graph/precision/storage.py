@@ -9,6 +9,7 @@ import numpy as np
 
 from tunecli.graph.precision.steps import Constants, operands_of, with_task
 from tunecli.graph.program import (
+    Buffer,
     FallbackStep,
     KernelStep,
     Program,
@@ -20,6 +21,11 @@ from tunecli.graph.program import (
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
 from tunecli.ops.task import Array
+
+_RANGES = "calibrated.ranges"
+"""One buffer holds them all, since small ones between the activations would fragment the arena."""
+_RANGE_PITCH = 16
+"""A cache line."""
 
 
 def keep_narrow(program: Program, constants: Constants, allowed: Container[str]) -> Program:
@@ -34,6 +40,7 @@ def keep_narrow(program: Program, constants: Constants, allowed: Container[str])
             readers[name].append(position)
         for name in step.writes:
             writers[name].append(position)
+    ranges = 0
     for name, (writer, *others) in writers.items():
         users = [steps[position] for position in (writer, *readers[name])]
         if others or name not in allowed or buffers[name].kind != "temporary":
@@ -42,8 +49,15 @@ def keep_narrow(program: Program, constants: Constants, allowed: Container[str])
             continue
         dtype, encoding = found
         buffers[name] = replace(buffers[name], dtype=dtype)
+        slots = {}
+        if encoding:
+            arrays = {**encoding, "scale": np.reciprocal(encoding["gain"])}
+            slots = {part: constants.add(f"{name}.{part}", array) for part, array in arrays.items()}
+            slots["range"] = Slot(_RANGES, ranges * _RANGE_PITCH)
+            ranges += 1
+            buffers[_RANGES] = Buffer(_RANGES, "temporary", (ranges * _RANGE_PITCH,), "float32")
         for position in (writer, *readers[name]):
-            steps[position] = _stored_as(steps[position], name, dtype, encoding, constants)
+            steps[position] = _stored_as(steps[position], name, dtype, slots)
     replaced = {position: (step,) for position, step in enumerate(steps[: len(kernels)])}
     return replace(program, steps=with_kernels(program.steps, replaced), buffers=buffers)
 
@@ -79,7 +93,7 @@ def _encoding(
         coarse &= formats.precision in ("int8", "bfloat16")
         if slots["x"].buffer != buffer:
             continue
-        if formats.precision == "tf32" or (formats.integer and formats.scaling != "fixed"):
+        if formats.precision == "tf32" or (formats.integer and "x" not in formats.rescaled):
             return None
         names = ("gain", "zero") if formats.integer else ()
         encoding = {name: constants.arrays[slots[f"x_{name}"].buffer] for name in names}
@@ -92,16 +106,13 @@ def _encoding(
     return None if conflicting else (dtype, encoding)
 
 
-def _stored_as(
-    step: Step, buffer: str, dtype: str, encoding: Mapping[str, Array], constants: Constants
-) -> KernelStep:
+def _stored_as(step: Step, buffer: str, dtype: str, encoding: Mapping[str, Slot]) -> KernelStep:
+    """An integer dtype has an `encoding`: its gain, scale, zero point and range."""
     assert isinstance(step, KernelStep) and isinstance(step.task, NarrowConv | NarrowMatmul)
-    roles = _roles(step, buffer)
+    roles, formats = _roles(step, buffer), step.task.formats
     changes: dict[str, Any] = dict.fromkeys(roles, dtype)
-    task = replace(step.task, formats=replace(step.task.formats, **changes))
-    added: dict[str, Slot] = {}
     if encoding:
-        arrays = {**encoding, "scale": np.reciprocal(encoding["gain"])}
-        slots = {name: constants.add(f"{buffer}.{name}", array) for name, array in arrays.items()}
-        added = {f"{role}_{name}": slots[name] for role in roles for name in slots}
+        changes["rescaled"] = tuple(sorted({*formats.rescaled, *roles}))
+    task = replace(step.task, formats=replace(formats, **changes))
+    added = {f"{role}_{part}": slot for role in roles for part, slot in encoding.items()}
     return with_task(step, task, added)

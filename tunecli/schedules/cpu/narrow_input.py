@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
@@ -11,8 +11,9 @@ from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow
 from tunecli.ops.quantisation import LEAST_SPREAD, MIXED_SPACING, ROW_NORM, ROW_STEPS, TOPS
 from tunecli.schedules.cpu.blocks import Split, edge_mask, unravel, vector_steps
+from tunecli.schedules.cpu.rescaling import Extremes, attempts
 from tunecli.schedules.indexing import ceil_div, round_up
-from tunecli.schedules.narrow_epilogue import ROUNDER, to_levels
+from tunecli.schedules.narrow_epilogue import ROUNDER, Encoding, to_levels
 from tunecli.sizes import Size
 from tunecli.targets.cpu.dots import GROUPS
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -27,18 +28,30 @@ class NarrowInput:
     """The int32 zero point, or each row's."""
     scale: Value | Pointer | None = None
     """The scale that was found at run time, or each row's."""
+    marked: Value | None = None
+    """Of an input that is rescaled, whether its top level stands for NaN."""
+
+
+def stored_input(k: CpuKernel) -> NarrowInput:
+    """`x` as it lies in memory."""
+    words = k.operands["x"].as_dtype("float32")
+    if "x_range" in k.operands:
+        encoding = Encoding.from_range(k, k.operands["x_range"])
+        return NarrowInput(words, encoding.zero, encoding.factor, encoding.marked)
+    return NarrowInput(words, k.load(k.operands["x_zero"]) if "x_zero" in k.operands else None)
 
 
 def narrow_input(k: CpuKernel, task: Narrow) -> NarrowInput:
     """Converts `x` in a parallel loop of its own, unless it can be read where it lies."""
-    formats = task.formats
-    zero = k.load(k.operands["x_zero"]) if "x_zero" in k.operands else None
+    formats, source = task.formats, stored_input(k)
     if not is_converted(task):
-        return NarrowInput(k.operands["x"].as_dtype("float32"), zero)
-    conversion = _Conversion(k, task)
+        return source
+    conversion, zero, scale = _Conversion(k, task), source.zero, source.scale
+    assert not isinstance(zero, Pointer) and not isinstance(scale, Pointer)
     if formats.integer and formats.scaling == "rows":
         return conversion.by_rows()
-    scale = k.constant(1, Type("float32"))
+    if zero is not None and formats.x == "float32" and "x" in formats.rescaled:
+        return conversion.calibrated(zero)
     if formats.integer and formats.scaling == "tensor":
         scale, zero = conversion.tensor_range()
 
@@ -47,15 +60,12 @@ def narrow_input(k: CpuKernel, task: Narrow) -> NarrowInput:
             return x
         if zero is None:
             return k.to_bfloat16(x)
-        scaled = x / scale if gain is None else x * gain
+        scaled = x * gain if gain is not None else x / (1.0 if scale is None else scale)
         low = -k.cast(zero, "float32")
         return to_levels(k, scaled, low, low + TOPS[formats.levels], zero, formats.levels)
 
-    if isinstance(task, Conv) and task.planar_input:
-        conversion.from_planes(task, rounded)
-    else:
-        conversion.from_rows(rounded)
-    return NarrowInput(conversion.result.as_dtype("float32"), zero, scale)
+    conversion.fill(rounded)
+    return replace(source, words=conversion.result.as_dtype("float32"), zero=zero, scale=scale)
 
 
 def is_converted(task: Narrow) -> bool:
@@ -90,7 +100,32 @@ class _Conversion:
         narrow = self.k.cast(value, self.result.dtype)
         self.k.store(self.result + (row * self.pitch + column), narrow, mask)
 
-    def from_rows(self, rounded: Callable[[Value, Value | None], Value]) -> None:
+    def fill(self, rounded: Callable[[Value, Value | None], Value]) -> None:
+        """`rounded` is given a vector of `x`, with its gains if there are any."""
+        if isinstance(self.task, Conv) and self.task.planar_input:
+            self._from_planes(self.task, rounded)
+        else:
+            self._from_rows(rounded)
+
+    def calibrated(self, zero: Value) -> NarrowInput:
+        k, dtype = self.k, self.task.formats.levels
+        extremes = Extremes(k, dtype, in_registers=True)
+        with attempts(k, extremes, zero) as encoding:
+            low = -k.cast(encoding.zero, "float32")
+
+            def rounded(x: Value, gain: Value | None) -> Value:
+                assert gain is not None
+                steps, lost = extremes.without_lost(x * gain)
+                extremes.note(steps, steps)
+                scaled = steps * encoding.inverse
+                levels = to_levels(k, scaled, low, low + TOPS[dtype], encoding.zero, dtype)
+                return k.select(lost, TOPS[dtype], levels)
+
+            self.fill(rounded)
+        words = self.result.as_dtype("float32")
+        return NarrowInput(words, encoding.zero, encoding.factor, encoding.marked)
+
+    def _from_rows(self, rounded: Callable[[Value, Value | None], Value]) -> None:
         k, gains = self.k, self.k.operands.get("x_gain")
         with self._each_row() as row:
             for column, mask in vector_steps(k, self.channels):
@@ -98,7 +133,7 @@ class _Conversion:
                 gain = k.load(gains + column, self.lanes, mask) if gains else None
                 self._store(row, column, rounded(x, gain), mask)
 
-    def from_planes(self, conv: Conv, rounded: Callable[[Value, Value | None], Value]) -> None:
+    def _from_planes(self, conv: Conv, rounded: Callable[[Value, Value | None], Value]) -> None:
         """Pixels lie across the lanes, and their few channels are shifted into words."""
         k, gains, lanes = self.k, self.k.operands.get("x_gain"), self.lanes
         pixels, words = math.prod(conv.sizes), self.pitch // self.group

@@ -1,6 +1,10 @@
 """A narrow task's output: sums are scaled, finished in float32, and stored narrow or wide."""
 
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tunecli.ir.half import from_bfloat16_bits
 from tunecli.ir.types import Type
@@ -10,11 +14,45 @@ from tunecli.ops.quantisation import TOPS
 from tunecli.schedules.cpu.blocks import edge_mask
 from tunecli.schedules.cpu.narrow_input import NarrowInput, stored_as
 from tunecli.schedules.cpu.output import activation_cost
+from tunecli.schedules.cpu.rescaling import Extremes, Stored, attempts, pass_on_nans, store_range
 from tunecli.schedules.cpu.tile import Tile
-from tunecli.schedules.narrow_epilogue import NarrowEpilogue
+from tunecli.schedules.indexing import round_up
+from tunecli.schedules.narrow_epilogue import Encoding, NarrowEpilogue
+from tunecli.targets.cpu.dots import GROUPS
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _LINE_BYTES = 64
+
+
+@contextmanager
+def narrow_output(k: CpuKernel, task: Narrow, source: NarrowInput) -> Iterator["NarrowOutput"]:
+    """Around the parallel loop that writes `y`, which runs again if `y` has to be rescaled."""
+    formats, encodings = task.formats, {}
+    marks = {} if source.marked is None else {"x": source.marked}
+    if "residual" in task.ranges_read:
+        encodings["residual"] = Encoding.from_range(k, k.operands["residual_range"])
+        marks["residual"] = encodings["residual"].marked
+    marked = reduce(operator.or_, marks.values(), k.constant(False, Type("bool")))
+    if "y" in formats.rescaled:
+        extremes = Extremes(k, formats.y, in_registers=False)
+        y = Stored(k.operands["y"], task.outputs[0].size)
+        with k.when(marked):
+            extremes.note_lost()
+        with attempts(k, extremes, k.load(k.operands["y_zero"]), y) as encoding:
+            store_range(k, k.operands["y_range"], encoding)
+            yield NarrowOutput(k, task, source, {**encodings, "y": encoding}, extremes)
+    else:
+        yield NarrowOutput(k, task, source, encodings)
+    # A model's own QuantizeLinear has no level for NaN.
+    if marks and (formats.y not in TOPS or "y" in formats.rescaled):
+        x, pitch = k.operands["x"], task.channels[0]
+        if formats.x == "float32":
+            x, pitch = (
+                source.words.as_dtype(formats.levels),
+                round_up(pitch, GROUPS[task.precision]),
+            )
+        with k.when(marked):
+            pass_on_nans(k, task, x, pitch, marks)
 
 
 @dataclass(frozen=True)
@@ -24,6 +62,9 @@ class NarrowOutput:
     k: CpuKernel
     task: Narrow
     source: NarrowInput
+    encodings: Mapping[str, Encoding]
+    """Of the residual and of `y`, where they are rescaled."""
+    extremes: Extremes | None = None
     row: Index = 0
     column: Index = 0
 
@@ -34,6 +75,28 @@ class NarrowOutput:
         """The corner's column in a row of `y` or of the residual."""
         offset = (self.row + row) * self.task.channels[1] + self.column
         return stored_as(self.k.operands[name]) + offset
+
+    def vector(self, offset: Index, lanes: int, mask: Value | None = None) -> "ChannelVector":
+        """The vector of channels whose constants lie this far past the corner's."""
+        k, scale = self.k, self.source.scale
+        epilogue = NarrowEpilogue(
+            k,
+            self.task,
+            k.operands,
+            lambda first: k.load(first + (self.column + offset), lanes, mask),
+            scale if isinstance(scale, Value) else None,
+            self.encodings,
+        )
+        return ChannelVector(k, epilogue, lanes)
+
+    def note(self, vectors: Sequence["ChannelVector"]) -> None:
+        """Tell the guard, if there is one, of all that these have scaled."""
+        if self.extremes:
+            k, (lows, highs) = self.k, zip(*(vector.ends() for vector in vectors), strict=True)
+            signed = vectors[0].epilogue.may_be_negative
+            self.extremes.note(
+                reduce(k.minimum, lows) if signed else None, reduce(k.maximum, highs)
+            )
 
     def prefetch(self, rows: int, columns: int) -> None:
         for name in ("y", "residual"):
@@ -59,10 +122,13 @@ class NarrowOutput:
     def finish(self, tile: Tile, columns: int, last: Value | bool = True) -> None:
         k, lanes = self.k, tile.lanes
         if activation_cost(self.task.epilogue) == 1:
+            written = []
             for vector in range(tile.vectors):
                 channels = _Channels(self.at(0, vector * lanes), columns - vector * lanes)
                 for row, sums in enumerate(tile.sums):
                     channels.write(row, sums[vector].get())
+                written.append(channels.vector)
+            self.note(written)
             return
         held = k.local(tile.dot.sums, tile.rows * tile.vectors * lanes)
         tile.store(held, tile.vectors * lanes)
@@ -76,29 +142,46 @@ class NarrowOutput:
         with k.loop(rows) as row:
             for start, channels in zip(starts, vectors, strict=True):
                 channels.write(row, k.load(sums + (row * pitch + start), lanes))
+        self.note([channels.vector for channels in vectors])
+
+
+class ChannelVector:
+    """A vector's epilogue, which keeps its least and greatest results.
+
+    An activation's bounds are applied to those two only at the end, and not to every result.
+    """
+
+    def __init__(self, k: CpuKernel, epilogue: NarrowEpilogue, lanes: int) -> None:
+        self.k, self.epilogue = k, epilogue
+        self._low, self._high = (k.variable(0, Type("float32", lanes)) for _ in range(2))
+
+    def seen(self, scaled: Value) -> Value:
+        self._low.set(self.k.minimum(self._low.get(), scaled))
+        self._high.set(self.k.maximum(self._high.get(), scaled))
+        return scaled
+
+    def ends(self) -> tuple[Value, Value]:
+        return self.epilogue.bounded(self._low.get()), self.epilogue.bounded(self._high.get())
 
 
 class _Channels:
     """One vector of an output's channels, of which `count` exist."""
 
     def __init__(self, output: NarrowOutput, count: int) -> None:
-        k, scale = output.k, output.source.scale
-        self.k, self.output, self.mask = k, output, edge_mask(k, count)
-        self.epilogue = NarrowEpilogue(
-            k,
-            output.task,
-            k.operands,
-            lambda first: k.load(first + output.column, k.target.lanes, self.mask),
-            scale if isinstance(scale, Value) else None,
-        )
+        self.k, self.output, self.mask = output.k, output, edge_mask(output.k, count)
+        self.vector = output.vector(0, output.k.target.lanes, self.mask)
 
     def write(self, row: Index, accumulator: Value) -> None:
         k, output = self.k, self.output
         scales, dtype = output.source.scale, output.task.formats.y
         row_scale = k.load(scales + (output.row + row)) if isinstance(scales, Pointer) else None
-        value = self.epilogue.scaled(accumulator, self._residual(row), row_scale)
-        if dtype in TOPS:
-            value = self.epilogue.levels(value)
+        epilogue = self.vector.epilogue
+        value = epilogue.scaled(accumulator, self._residual(row), row_scale)
+        if output.extremes and _may_meet_nan(output.task):
+            value, lost = output.extremes.without_lost(epilogue.bounded(value))
+            value = k.select(lost, TOPS[dtype], epilogue.levels(self.vector.seen(value)))
+        elif dtype in TOPS:
+            value = epilogue.levels(self.vector.seen(value) if output.extremes else value)
         elif dtype == "bfloat16":
             value = k.to_bfloat16(value)
         k.store(output.element("y", row), value, self.mask)
@@ -111,3 +194,10 @@ class _Channels:
         if self.output.task.formats.residual == "bfloat16":
             return from_bfloat16_bits(k, stored)
         return k.cast(stored, "float32")
+
+
+def _may_meet_nan(task: Narrow) -> bool:
+    """Whether a float reaches the epilogue, and not just integers with their calibrated scales."""
+    formats = task.formats
+    float_residual = task.epilogue.residual != "none" and formats.residual not in TOPS
+    return float_residual or not formats.integer or formats.scaling != "fixed"

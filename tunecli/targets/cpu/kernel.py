@@ -96,6 +96,16 @@ class CpuKernel(Builder):
                 self.store(self._member + Member.VOTES, first + (second << VOTE_BITS))
         self._in_parallel = False
 
+    @contextmanager
+    def evenly(self, count: Index) -> Iterator[Value]:
+        """A parallel loop of items too small to claim, which does not make the team any larger."""
+        threads = self.load(self._member + Member.TEAM)
+        with self.loop(
+            self.thread * count // threads, (self.thread + 1) * count // threads
+        ) as item:
+            yield item
+        self._barrier()
+
     def tally(self) -> tuple[Value, Value]:
         """For each of the two votes, whether any thread's last one in the last loop was true."""
         counts = self.load(self._member + Member.TALLY)

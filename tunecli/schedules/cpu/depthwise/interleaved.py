@@ -10,17 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunecli.ir.values import Index, Pointer, Value
+from tunecli.ir.values import Pointer, Value
 from tunecli.ops.narrow import NarrowConv
 from tunecli.ops.quantisation import TOPS
 from tunecli.ops.task import Array, Task
 from tunecli.schedules.cpu.blocks import Split, doublings, unravel, within
 from tunecli.schedules.cpu.cost import Demand
+from tunecli.schedules.cpu.narrow_input import stored_input
+from tunecli.schedules.cpu.narrow_output import NarrowOutput, narrow_output
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import TileShape
 from tunecli.schedules.indexing import ceil_div
-from tunecli.schedules.narrow_epilogue import NarrowEpilogue
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.cpu.dots import GROUPS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -64,6 +65,7 @@ class InterleavedDepthwise(Template[NarrowConv, CpuTarget]):
     name = "interleaved_depthwise"
     precisions = ("int16", "int8")
     open_sizes = True
+    rescales = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return (
@@ -93,14 +95,20 @@ class InterleavedDepthwise(Template[NarrowConv, CpuTarget]):
         lines, blocks = _splits(task, config, target)
         dot = _dot(task, target)
         width, padding = target.lanes * dot.group, k.local(task.formats.x, target.lanes * dot.group)
-        k.store(padding, k.broadcast(k.cast(k.load(k.operands["x_zero"]), padding.dtype), width))
-        with k.parallel(lines.parts * blocks.parts) as item:
+        source = stored_input(k)
+        assert isinstance(source.zero, Value)
+        k.store(padding, k.broadcast(k.cast(source.zero, padding.dtype), width))
+        with (
+            narrow_output(k, task, source) as output,
+            k.parallel(lines.parts * blocks.parts) as item,
+        ):
             line_part, block_part = unravel(item, (lines.parts, blocks.parts))
             with blocks.loop(k, block_part) as number:
                 for channels in panel_cases(k, number, task.out_channels, width):
-                    block = _Block(k, task, dot, number * width, channels, padding)
+                    block = _Block(output.at(0, number * width), task, dot, channels, padding)
                     with lines.loop(k, line_part) as line:
                         block.write_line(line)
+                    output.note(block.vectors)
 
     def features(self, task: NarrowConv, config: Config, target: CpuTarget) -> Features:
         (lines, blocks), dot, (rows, columns) = (
@@ -144,32 +152,26 @@ class _Block:
 
     def __init__(
         self,
-        k: CpuKernel,
+        output: NarrowOutput,
         conv: NarrowConv,
         dot: Dot,
-        first: Index,
         channels: int,
         padding: Pointer,
     ) -> None:
+        k, first, x_zero = output.k, output.column, output.source.zero
+        assert isinstance(x_zero, Value)
         self.k, self.conv, self.dot, self.first, self.padding = k, conv, dot, first, padding
         self.lanes = doublings(ceil_div(channels, dot.group), PART_WORDS)[-1]
         self.width = self.lanes * dot.group
         self.mask = k.lane_mask(channels, self.width) if channels < self.width else None
         self.column_words = ceil_div(conv.kernel[0], dot.group)
-        self.zero = k.load(k.operands["y_zero"])
-        taken = -k.load(k.operands["x_zero"])
         weight_sums = self._vectors(k.operands["weight_sums"] + first)
-        self.first_sums = [sums * taken for sums in weight_sums]
-        self.epilogues = [self._epilogue(vector) for vector in range(dot.group)]
-        pending = (epilogue.pending_bounds for epilogue in self.epilogues)
+        self.first_sums = [sums * -x_zero for sums in weight_sums]
+        self.vectors = [output.vector(at * k.target.lanes, self.lanes) for at in range(dot.group)]
+        self.zero = self.vectors[0].epilogue.zero
+        pending = (vector.epilogue.pending_bounds for vector in self.vectors)
         self.ends = [self._stored(list(ends)) for ends in zip(*pending, strict=True)]
         """The activation's bounds, which take fewer instructions once the results are packed."""
-
-    def _epilogue(self, vector: int) -> NarrowEpilogue:
-        k, offset = self.k, self.first + vector * self.k.target.lanes
-        return NarrowEpilogue(
-            k, self.conv, k.operands, lambda first: k.load(first + offset, self.lanes)
-        )
 
     def _vectors(self, start: Pointer) -> list[Value]:
         k = self.k
@@ -229,8 +231,10 @@ class _Block:
                     output[vector] = self.dot.add(k, output[vector], left[vector], right)
 
     def _finished(self, sums: list[Value]) -> Value:
-        k, pairs = self.k, zip(self.epilogues, sums, strict=True)
-        result = self._stored([epilogue.scaled(accumulator) for epilogue, accumulator in pairs])
+        k, pairs = self.k, zip(self.vectors, sums, strict=True)
+        result = self._stored(
+            [vector.seen(vector.epilogue.scaled(total)) for vector, total in pairs]
+        )
         for limit, end in zip((k.maximum, k.minimum), self.ends, strict=False):
             result = limit(result, end)
         return result

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +15,8 @@ from tunecli.ops.task import Array, Task, numpy_type
 from tunecli.schedules.cpu.blocks import Split, doublings, unravel, within
 from tunecli.schedules.cpu.cost import Demand, spilled
 from tunecli.schedules.cpu.depthwise.line import TAPS_HELD, Inputs, LineWriter, tap_words
-from tunecli.schedules.cpu.narrow_input import NarrowInput, narrow_input, stored_as
-from tunecli.schedules.cpu.narrow_output import NarrowOutput
+from tunecli.schedules.cpu.narrow_input import NarrowInput, narrow_input, stored_as, stored_input
+from tunecli.schedules.cpu.narrow_output import narrow_output
 from tunecli.schedules.cpu.output import Output, TileOutput, activation_cost
 from tunecli.schedules.cpu.panels import to_panels
 from tunecli.schedules.cpu.tile import TileShape
@@ -79,6 +80,7 @@ class Depthwise(Template[Conv, CpuTarget]):
     name = "depthwise"
     precisions = ("float32", "bfloat16", "int16", "int8")
     open_sizes = True
+    rescales = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return isinstance(task, Conv) and task.dtype == "float32" and fits_in_a_vector(task, target)
@@ -98,12 +100,15 @@ class Depthwise(Template[Conv, CpuTarget]):
     def emit(self, k: CpuKernel, task: Conv, config: Config, target: CpuTarget) -> None:
         channels = task.out_channels
         line_blocks, channel_blocks = _blocks(task, config, target)
-        x, inputs = k.operands["x"], Inputs(channels)
-        output: TileOutput = Output.of(k, task.epilogue, channels)
+        ends: AbstractContextManager[TileOutput]
         if isinstance(task, NarrowConv):
-            x, inputs, output = _narrow_ends(k, task, _dot(config, target))
+            x, inputs, source = _narrow_source(k, task, _dot(config, target))
+            ends = narrow_output(k, task, source)
+        else:
+            x, inputs = k.operands["x"], Inputs(channels)
+            ends = nullcontext(Output.of(k, task.epilogue, channels))
         writer = LineWriter(k, task, config["pixels"], inputs)
-        with k.parallel(line_blocks.parts * channel_blocks.parts) as item:
+        with ends as output, k.parallel(line_blocks.parts * channel_blocks.parts) as item:
             if config["order"] == "lines":
                 line_block, channel_block = unravel(item, (line_blocks.parts, channel_blocks.parts))
             else:
@@ -163,17 +168,17 @@ def _dot(config: Config, target: CpuTarget) -> Dot:
     return dots_for(config.get("words", "float32"), target)[0]
 
 
-def _narrow_ends(
+def _narrow_source(
     k: CpuKernel, conv: NarrowConv, instruction: Dot
-) -> tuple[Pointer, Inputs, NarrowOutput]:
+) -> tuple[Pointer, Inputs, NarrowInput]:
     x, pitch = stored_as(k.operands["x"]), conv.in_channels
     if x.dtype == "float32":
         source, group = narrow_input(k, conv), GROUPS[conv.precision]
         x, pitch = source.words.as_dtype(f"uint{32 // group}"), round_up(pitch, group)
     else:
-        source = NarrowInput(x, k.load(k.operands["x_zero"]) if conv.formats.integer else None)
+        source = stored_input(k)
     assert not isinstance(source.zero, Pointer), "a convolution has no scale for each row"
-    return x, Inputs(pitch, x.dtype, instruction, source.zero), NarrowOutput(k, conv, source)
+    return x, Inputs(pitch, x.dtype, instruction, source.zero), source
 
 
 def _find_lines(k: CpuKernel, x: Pointer, writer: LineWriter, line: Value) -> None:

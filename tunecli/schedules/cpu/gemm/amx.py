@@ -14,7 +14,7 @@ from tunecli.schedules.cpu.blocks import Remembered, Split, copy, doublings, fil
 from tunecli.schedules.cpu.cost import Demand, spilled
 from tunecli.schedules.cpu.gemm.narrow import WordWeights, in_words
 from tunecli.schedules.cpu.narrow_input import is_converted, narrow_input
-from tunecli.schedules.cpu.narrow_output import NarrowOutput
+from tunecli.schedules.cpu.narrow_output import NarrowOutput, narrow_output
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.panels import panel_cases, to_panels
 from tunecli.schedules.cpu.tile import Tile, TileShape
@@ -42,6 +42,7 @@ class Amx(Template[Narrow, CpuTarget]):
     name = "amx"
     precisions = tuple(PRODUCTS)
     open_sizes = True
+    rescales = True
     proven = False
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
@@ -73,8 +74,12 @@ class Amx(Template[Narrow, CpuTarget]):
         padding = Padding(word, counts=k.constant(True, Type("bool")))
         reader = WindowReader(k, plan.windows, source.words, padding)
         left, remembered = k.thread_scratch(rows.largest * _BLOCK * plan.pitch), Remembered(k)
-        with tile_registers(k) as tiles, k.parallel(rows.parts * columns.parts) as item:
-            nest = _Nest(k, plan, tiles, NarrowOutput(k, task, source))
+        with (
+            tile_registers(k) as tiles,
+            narrow_output(k, task, source) as output,
+            k.parallel(rows.parts * columns.parts) as item,
+        ):
+            nest = _Nest(k, plan, tiles, output)
             row_block, column_block = unravel(item, (rows.parts, columns.parts))
             top = rows.begin(k, row_block) * _BLOCK
             height = k.minimum(plan.windows.pixels - top, rows.size(k, row_block) * _BLOCK)

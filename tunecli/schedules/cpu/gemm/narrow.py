@@ -19,7 +19,7 @@ from tunecli.schedules.cpu.depthwise.template import fits_in_a_vector
 from tunecli.schedules.cpu.gemm.direct import Direct, emit_product, product_knobs
 from tunecli.schedules.cpu.gemm.plan import Blocking, demand_of
 from tunecli.schedules.cpu.narrow_input import is_converted, narrow_input
-from tunecli.schedules.cpu.narrow_output import NarrowOutput
+from tunecli.schedules.cpu.narrow_output import narrow_output
 from tunecli.schedules.cpu.windows import Padding, WindowReader
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
@@ -38,6 +38,7 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
     name = "narrow"
     precisions = ("bfloat16", "int16", "int8")
     open_sizes = True
+    rescales = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         if isinstance(task, Conv) and task.groups > 1:
@@ -64,7 +65,8 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
         dot, source = dot_named(task.precision, config["dot"]), narrow_input(k, task)
         padding = _padding(k, source.zero, dot) if isinstance(source.zero, Value) else None
         reader = WindowReader(k, blocking.windows, source.words, padding)
-        emit_product(k, blocking, reader, NarrowOutput(k, task, source), config["prefetch"], dot)
+        with narrow_output(k, task, source) as output:
+            emit_product(k, blocking, reader, output, config["prefetch"], dot)
 
     def features(self, task: Narrow, config: Config, target: CpuTarget) -> Features:
         blocking = Blocking(in_words(task), _whole_depth(task, config), target)
