@@ -54,13 +54,14 @@ def test_rotated_weights_match_the_reference_at_any_number_of_rows(target, bits)
     task = RotatedMatmul(ROWS, 128 + 7 * (bits - 4), 37, bits, epilogue=Epilogue(bias=True))
     config = random_config(task, target, "blockwise", bits)
     assert decode_task(encode_task(task)) == task
-    for rows in (0, 1, 5, 29):
+    for rows in (0, 1, 5, 9, 10, 29, 101):
         assert_matches_reference(task, config, target, at={"rows": rows})
-    inputs = task.at({"rows": 2}).sample_inputs(np.random.default_rng(0))
-    # One channel of a block becomes 64 equal values, so every product is the largest.
-    inputs["x"][:], inputs["x"][:, ::64] = inputs["x_mean"], [[9], [-9]]
-    inputs["weight"][:] = 2**bits - 1
-    assert_matches_reference(task, config, target, inputs, at={"rows": 2})
+    for rows in (2, 14):
+        inputs = task.at({"rows": rows}).sample_inputs(np.random.default_rng(0))
+        # One channel of a block becomes 64 equal values, so every product is the largest.
+        inputs["x"][:], inputs["x"][:, ::64] = inputs["x_mean"], [[9], [-9]] * (rows // 2)
+        inputs["weight"][:], inputs["weight"][:, ::2] = 2**bits - 1, 0
+        assert_matches_reference(task, config, target, inputs, at={"rows": rows})
 
 
 @on_every_width

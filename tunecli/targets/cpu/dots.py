@@ -73,7 +73,7 @@ def _vnni(
     return k.call(name, sums.type, sums, k.bitcast(left, dtype), k.bitcast(right, dtype))
 
 
-def _pairs(k: Builder, left: Value, right: Value) -> Value:
+def word_pairs(k: Builder, left: Value, right: Value) -> Value:
     left, right = k.bitcast(left, "int16"), k.bitcast(right, "int16")
     lanes = left.type.lanes // 2
     name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[lanes]
@@ -90,7 +90,7 @@ def byte_pairs(k: Builder, left: Value, right: Value) -> Value:
 
 def joined_pairs(k: Builder, halves: Value) -> Value:
     """On x86, the int32 sum of each two neighbouring int16."""
-    return _pairs(k, halves, k.constant(1, halves.type))
+    return word_pairs(k, halves, k.constant(1, halves.type))
 
 
 def _short_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
@@ -99,7 +99,9 @@ def _short_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
 
 def _widened_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
     left, right = k.bitcast(left, "uint16"), k.bitcast(right, "int16")
-    return sums + _pairs(k, left & 255, (right << 8) >> 8) + _pairs(k, left >> 8, right >> 8)
+    return (
+        sums + word_pairs(k, left & 255, (right << 8) >> 8) + word_pairs(k, left >> 8, right >> 8)
+    )
 
 
 def _sdot(k: Builder, sums: Value, left: Value, right: Value) -> Value:
@@ -140,7 +142,9 @@ DOTS = (
     Dot("portable", "int8", {}, 0.5, partial(_portable_integers, 8), spare=6),
     Dot("vnni", "int16", {16: "avx512vnni"}, 2, _VPDPWSSD),
     Dot("avx_vnni", "int16", {8: "avxvnni"}, 2, _VPDPWSSD, proven=False),
-    Dot("pmaddwd", "int16", _X86, 1.5, lambda k, sums, *words: sums + _pairs(k, *words), spare=1),
+    Dot(
+        "pmaddwd", "int16", _X86, 1.5, lambda k, sums, *words: sums + word_pairs(k, *words), spare=1
+    ),
     Dot("portable", "int16", {}, 0.5, partial(_portable_integers, 16), spare=5),
     Dot(
         "dpbf16ps",

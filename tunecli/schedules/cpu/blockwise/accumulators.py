@@ -71,8 +71,8 @@ class PreparedRows:
             for step, codes in enumerate(self._codes(words)):
                 if dot.short_weights and step % steps_in_int16 == 0:
                     self._widen(halves)
-                for row, totals in zip(rows, sums.sums, strict=True):
-                    value = k.load(row + (first // dot.group + (_VALUES + step)))
+                for line, totals in zip(rows, sums.sums, strict=True):
+                    value = k.load(line + (first // dot.group + (_VALUES + step)))
                     value = k.broadcast(value, sums.lanes)
                     # The codes, which are unsigned, go left.
                     for total, code in zip(totals, codes, strict=True):

@@ -169,8 +169,8 @@ class _Item:
         """All of the item's rows by one strip of 16 columns."""
         k, task = self.nest.k, self.nest.plan.task
         right = self.right + half * (task.blocks * _TILE_WORDS)
-        for step in range(_LAG):
-            self._start(step, step, right + step % task.blocks * _TILE_WORDS)
+        for early in range(_LAG):
+            self._start(early, early, right + early % task.blocks * _TILE_WORDS)
         with k.loop(0, height, SIDE) as row:
             tile, output = Tile(k, SIDE, 1), self.nest.output.at(row + top, strip * SIDE)
             for columns in panel_cases(k, strip, task.n, SIDE):

@@ -1,6 +1,6 @@
 """What a config of the blockwise template makes of a task: its blocks and their cost."""
 
-from tunecli.ops.blockwise import BlockwiseMatmul, RotatedMatmul
+from tunecli.ops.blockwise import LARGEST_INPUT, BlockwiseMatmul, RotatedMatmul
 from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.cpu.blockwise.accumulators import prepared_words
 from tunecli.schedules.cpu.blockwise.weights import ROTATED_VECTORS
@@ -15,6 +15,8 @@ from tunecli.targets.target import CpuTarget
 _MOST_FLOAT_ROWS = 4
 _MOST_ROUNDED_ROWS = 6
 _MOST_VECTORS = 4
+_PAIRED_ROWS = (4, 5)
+_FEW_PAIRED_ROWS = 9
 _BEST_PREFETCH = 4096
 _UNPACKING = {4: 1.5, 5: 2.9, 6: 2.75, 8: 0}
 """By bits, the instructions that turn packed words into one vector of bytes."""
@@ -25,11 +27,18 @@ def dots_of(task: BlockwiseMatmul, target: CpuTarget) -> tuple[Dot, ...]:
     return dots_for("int8", target, short_weights=task.bits < 8) if task.rounds_input else (FMA,)
 
 
+def takes_pairs(task: BlockwiseMatmul, dot: Dot) -> bool:
+    """Whether a call of many rows runs as `pairs.py` has it."""
+    return isinstance(task, RotatedMatmul) and dot.name in ("pmaddubsw", "pmaddwd")
+
+
 def tiles_of(task: BlockwiseMatmul, target: CpuTarget) -> tuple[str, ...]:
     """The same for any number of rows, so that one packing serves them all."""
     widest = min(ceil_div(task.n, target.lanes), _MOST_VECTORS)
     if not task.rounds_input:
         return tile_choices(target, 1 << 12, widest * target.lanes)
+    if takes_pairs(task, dots_of(task, target)[0]):
+        return tuple(f"{rows}x{ROTATED_VECTORS}" for rows in _PAIRED_ROWS)
     choices = []
     rotated = isinstance(task, RotatedMatmul)
     for vectors in (ROTATED_VECTORS,) if rotated else range(min(widest, 2), widest + 1):
@@ -54,12 +63,33 @@ class BlockwisePlan:
             self._code_rows = min(_rows_in_registers(self.shape.vectors, target), _MOST_FLOAT_ROWS)
         self.few_rows = max(self._code_rows**2, 3)
         """Up to this many float rows, unpacking a panel costs more than it saves."""
+        self.paired = takes_pairs(task, self.dot)
+        if self.paired:
+            self._code_rows = min(_rows_in_registers(self.shape.vectors, target), self.shape.rows)
+            self.few_rows = _FEW_PAIRED_ROWS
         self.depths = Split.at_most(task.blocks, ceil_div(config["depth"], task.block))
 
     @property
     def exposed(self) -> float:
         """The share of the wait for weights that prefetching does not hide."""
         return 0.2 + 0.1 * abs(self._config["prefetch"] - _BEST_PREFETCH) / _BEST_PREFETCH
+
+    @property
+    def pair_steps(self) -> int:
+        """The words of one block, in bytes or in int16."""
+        return self.task.block // (4 if self.dot.short_weights else 2)
+
+    @property
+    def span(self) -> int:
+        """The steps whose sum is sure to fit its lanes."""
+        if not self.dot.short_weights:
+            return self.pair_steps
+        return 32767 // (2 * self.task.middle * LARGEST_INPUT)
+
+    @property
+    def whole_tiles(self) -> Split:
+        """Tiles of the full height, in row blocks."""
+        return Split.at_most(ceil_div(self.task.m, self.shape.rows), self._config["tiles"])
 
     def row_splits(self, by_codes: bool) -> tuple[Split, Split]:
         """The rows in tiles, and the tiles in row blocks."""
@@ -68,6 +98,8 @@ class BlockwisePlan:
 
     def features(self) -> Features:
         task, config, target = self.task, self._config, self._target
+        if self.paired and task.m > self.few_rows:
+            return self._paired_features()
         vectors, width = self.shape.vectors, self.shape.vectors * target.lanes
         by_codes = task.rounds_input or task.m <= self.few_rows
         tiles, row_blocks = self.row_splits(by_codes)
@@ -105,6 +137,37 @@ class BlockwisePlan:
             inner_steps=task.block if by_codes else depth / turns,
         )
         return demand.features(task.flops, target, self.shape, 1, config["prefetch"])
+
+    def _paired_features(self) -> Features:
+        task, target, row_blocks = self.task, self._target, self.whole_tiles
+        height, vectors, steps = self.shape.rows, self.shape.vectors, self.pair_steps
+        items, width = row_blocks.parts * self.panels, vectors * target.lanes
+        products = row_blocks.total * self.panels * task.blocks
+        per_cell = (2 * steps + 2 * steps // self.span + 3) / 3.2
+        # Threads that share a block of rows each round it.
+        rounded = task.m * task.blocks * (1 + -row_blocks.parts % target.threads / row_blocks.parts)
+        unpacking = items * task.blocks * steps * vectors * (1.2 + _UNPACKING[task.bits] / 3)
+        finishing = task.m * self.panels * vectors * (2 + activation_cost(task.epilogue) / 2)
+        packed = width * task.blocks * (task.block * task.bits // 8 + 2)
+        line_bytes = 4 * steps * task.blocks
+        l1_footprint = line_bytes * (width + height)
+        l2_footprint = line_bytes * (width + row_blocks.largest * height) + packed
+        reread = height + width * spilled(l1_footprint, target.l1_bytes)
+        left = task.m * line_bytes * self.panels * spilled(l2_footprint, target.l2_bytes)
+        demand = Demand(
+            cycles=products * height * vectors * per_cell + 120 * rounded + unpacking + finishing,
+            multiplies=products * height * width * task.block,
+            items=items,
+            l2_bytes=products * 4 * steps * reread + 4 * task.m * task.n,
+            far_bytes=0.2 * left + 0.3 * packed * (items - self.panels),
+            cold_bytes=packed * self.panels,
+            exposed=self.exposed,
+            copied_bytes=4 * steps * (rounded + items * task.blocks * width),
+            l1_footprint=l1_footprint,
+            l2_footprint=l2_footprint,
+            inner_steps=steps,
+        )
+        return demand.features(task.flops, target, self.shape, 1, self._config["prefetch"])
 
     def _block_cycles(self, height: float) -> float:
         """One tile's time for one block, with two vector instructions in each cycle."""

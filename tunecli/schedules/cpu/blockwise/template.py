@@ -10,6 +10,7 @@ from tunecli.ops.formats import BLOCK_FORMATS
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import Remembered, Split, doublings, unravel
 from tunecli.schedules.cpu.blockwise.accumulators import PreparedRows
+from tunecli.schedules.cpu.blockwise.pairs import by_pairs
 from tunecli.schedules.cpu.blockwise.plan import BlockwisePlan, dots_of, tiles_of
 from tunecli.schedules.cpu.blockwise.weights import PackedWeights, weight_packers
 from tunecli.schedules.cpu.output import Output
@@ -26,6 +27,7 @@ class Blockwise(Template[BlockwiseMatmul, CpuTarget]):
 
     Rows that are rounded to int8, and float rows when a call has only a few, multiply the codes as
     they are loaded. For more float rows, `depth` rows of the panel are first unpacked to float32.
+    On x86 without VNNI, many rows by rotated weights have a panel unpacked to integers.
     """
 
     name = "blockwise"
@@ -57,13 +59,14 @@ class Blockwise(Template[BlockwiseMatmul, CpuTarget]):
     def emit(self, k: CpuKernel, task: BlockwiseMatmul, config: Config, target: CpuTarget) -> None:
         nest = Nest.of(k, task, config, target)
         plan, (least, most) = nest.plan, bounds(task.m)
-        if task.rounds_input or most <= plan.few_rows:
+        many = nest.by_pairs if plan.paired else nest.by_floats
+        if (task.rounds_input and not plan.paired) or most <= plan.few_rows:
             nest.by_codes()
         elif least > plan.few_rows:
-            nest.by_floats()
+            many()
         else:
             for few in k.cases(k.select(k.compare("<=", task.m, plan.few_rows), 1, 0), (1, 0)):
-                (nest.by_codes if few else nest.by_floats)()
+                (nest.by_codes if few else many)()
 
     def features(self, task: BlockwiseMatmul, config: Config, target: CpuTarget) -> Features:
         return BlockwisePlan(task, config, target).features()
@@ -99,6 +102,9 @@ class Nest:
                 for height in k.cases(tiles.size(k, number), tiles.sizes):
                     for tile in self._tile(row, height, panel, True, True):
                         prepared.multiply(tile, row - top, self.weights, panel)
+
+    def by_pairs(self) -> None:
+        by_pairs(self.k, self.plan, self.weights, self.output)
 
     def by_floats(self) -> None:
         k, plan, task, width = self.k, self.plan, self.plan.task, self.weights.width
