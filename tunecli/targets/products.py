@@ -5,15 +5,19 @@ from tunecli.targets.cpu.dots import Dot, dots_for
 from tunecli.targets.target import CpuTarget, Target
 
 
-def paying_formats(target: Target) -> tuple[str, ...]:
-    """Those that the target can multiply faster than float32, or that have less to read."""
-    return tuple(
-        name
-        for name in formats_on(target.device_type)
-        if target.has_tensor_cores
-        or FORMATS[name].kind == "blocks"
-        or any(dot.rate > 1 for dot in _dots(name, target, short_weights=True))
-    )
+def paying_formats(target: Target, streams_weights: bool = False) -> tuple[str, ...]:
+    """Those that the target can multiply faster than float32, or that have less to read.
+
+    Blocks of over 4 bits pay only in a model that `streams_weights`, using each for a few rows.
+    """
+
+    def pays(name: str) -> bool:
+        if FORMATS[name].kind == "blocks":
+            return streams_weights or FORMATS[name].bits == 4
+        dots = _dots(name, target, short_weights=True)
+        return target.has_tensor_cores or any(dot.rate > 1 for dot in dots)
+
+    return tuple(filter(pays, formats_on(target.device_type)))
 
 
 def wants_short_weights(target: Target) -> bool:

@@ -1,11 +1,12 @@
 """What the samples show of each layer's input, and the integer scales that follow from that."""
 
 from collections.abc import Container, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tunecli.graph.precision.covariance import Covariance, Moments
 from tunecli.ops.quantisation import TOPS
 from tunecli.ops.task import Array
 
@@ -23,9 +24,28 @@ class Statistics:
     high: bytes
     mean: bytes
     deviation: bytes
+    directions: bytes = b""
+    """The few in which a matmul's input varies most: see `Covariance.directions`."""
 
     def arrays(self) -> list[Array]:
-        return [np.frombuffer(one, "<f4") for one in astuple(self)]
+        stored = self.low, self.high, self.mean, self.deviation
+        return [np.frombuffer(channels, "<f4") for channels in stored]
+
+    def covariance(self) -> Covariance | None:
+        """As far as it is known."""
+        if not self.directions:
+            return None
+        return Covariance.from_directions(self.directions, self.arrays()[3])
+
+
+@dataclass(frozen=True)
+class FullStatistics(Statistics):
+    """With the whole covariance, which is too large for a log."""
+
+    whole: Covariance | None = field(default=None, compare=False, repr=False)
+
+    def covariance(self) -> Covariance | None:
+        return self.whole
 
 
 Calibration: TypeAlias = Mapping[str, Statistics]
@@ -38,13 +58,18 @@ class Probe:
     array: str
     channels: int
     planar: bool
+    multiplied: bool
+    """Whether a matmul reads it, whose rounding can use its covariance."""
 
 
 class Observer:
     """Gathers statistics over the samples."""
 
-    def __init__(self, probes: Mapping[str, Probe]) -> None:
+    def __init__(self, probes: Mapping[str, Probe], covariances: bool = False) -> None:
         self._probes = probes
+        self._moments = {
+            name: Moments() for name, probe in probes.items() if covariances and probe.multiplied
+        }
         self._seen: dict[str, list[tuple[Array, Array, Array, Array, int]]] = {
             name: [] for name in probes
         }
@@ -61,6 +86,8 @@ class Observer:
             x = (np.moveaxis(x, 1, -1) if probe.planar else x).reshape(-1, probe.channels)
             if len(x):
                 self._seen[name].append((x.min(0), x.max(0), x.mean(0), x.var(0), len(x)))
+                if name in self._moments:
+                    self._moments[name].add(x)
 
     def calibration(self) -> dict[str, Statistics]:
         """A tensor that was ever NaN or infinite is left out."""
@@ -71,8 +98,13 @@ class Observer:
                 mean = np.average(means, 0, counts)
                 deviation = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
                 arrays = lows.min(0), highs.max(0), mean, deviation
-                if np.isfinite(arrays).all():
-                    found[name] = Statistics(*(one.astype("<f4").tobytes() for one in arrays))
+                if not np.isfinite(arrays).all():
+                    continue
+                low, high, middle, spread = (array.astype("<f4").tobytes() for array in arrays)
+                found[name] = Statistics(low, high, middle, spread)
+                if name in self._moments:
+                    whole = self._moments.pop(name).covariance()
+                    found[name] = FullStatistics(low, high, middle, spread, whole=whole)
         return found
 
 
@@ -107,7 +139,7 @@ def smoothing(statistics: Statistics | None, weight: Array) -> tuple[Array, Arra
     if statistics is None:
         return np.zeros(len(weight), np.float32), np.ones(len(weight), np.float32)
     *_, mean, deviation = statistics.arrays()
-    norms = np.sqrt(np.einsum("kn,kn->k", weight, weight))
+    norms = np.sqrt(np.einsum("kn,kn->k", weight, weight, dtype=np.float32))
     gain = np.sqrt(_shares(norms) / _shares(deviation))
     return mean.astype(np.float32), gain.astype(np.float32)
 

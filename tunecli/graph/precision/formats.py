@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunecli.ops.attention import Attention
-from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.blockwise import RotatedMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.formats import FORMATS
 from tunecli.ops.matmul import Matmul
@@ -13,7 +13,7 @@ from tunecli.ops.narrow import MOST_DEPTH, Formats, narrowed
 from tunecli.ops.quantisation import MIXED_SPACING
 from tunecli.ops.task import Task
 from tunecli.schedules.registry import has_template
-from tunecli.targets.products import rounding_pays, wants_short_weights
+from tunecli.targets.products import wants_short_weights
 from tunecli.targets.target import Target
 
 _MOST_MIXED = 16
@@ -32,8 +32,9 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
     if FORMATS[precision].kind == "blocks":
         if not isinstance(task, Matmul):
             return None
-        rounds_input = rounding_pays(4, target)
-        return BlockwiseMatmul(task.m, task.k, task.n, 4, 32, "uint8", rounds_input, task.epilogue)
+        bits: Any = FORMATS[precision].bits
+        epilogue = replace(task.epilogue, bias=True)
+        return RotatedMatmul(task.m, task.k, task.n, bits, epilogue=epilogue)
     if isinstance(task, Attention):
         return replace(task, rounding=precision)
     if not isinstance(task, Conv | Matmul):

@@ -14,21 +14,24 @@ from tunecli.graph.precision.calibration import Calibration, Observer, Probe, St
 from tunecli.graph.precision.formats import narrow_task
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
 from tunecli.graph.precision.storage import keep_narrow
-from tunecli.graph.precision.weights import blockwise_constants, narrow_constants
+from tunecli.graph.precision.tables import Lookup, is_tied, tables_of
+from tunecli.graph.precision.weights import narrow_constants, rotated_constants
 from tunecli.graph.program import Buffer, IfStep, KernelStep, Program, Slot, Step, with_kernels
-from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.blockwise import Bits, RotatedMatmul
 from tunecli.ops.conv import Conv
-from tunecli.ops.formats import LAYER_FORMATS
+from tunecli.ops.formats import BLOCK_FORMATS, FORMATS, LAYER_FORMATS
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
-from tunecli.ops.task import Task
+from tunecli.ops.task import Array, Task
 from tunecli.schedules.registry import has_template
 from tunecli.sizes import bounds, symbols_in
 from tunecli.targets.target import Target
 
 SWITCHES = "tunecli.switches"
 _UNCALIBRATED: Calibration = MappingProxyType({})
+_LARGE_TABLE = 0.05
+"""Of the model's weights. A smaller table, such as that of the positions, stays as it is."""
 
 
 class Layers:
@@ -43,6 +46,8 @@ class Layers:
         self._buffers = dict(program.buffers)
         self._stages: dict[str, list[KernelStep]] = {}
         self._narrowed: dict[tuple[str, int, str, Statistics | None], KernelStep] = {}
+        self._finite: dict[str, bool] = {}
+        self._own_tables: dict[tuple[str, int], dict[str, Slot]] = {}
         self.steps: dict[str, int] = {}
         """Each layer's position among the program's kernels."""
         self.formats: dict[str, tuple[str, ...]] = {}
@@ -90,6 +95,7 @@ class Layers:
             for name, precision in chosen.items()
             if precision != "float32"
         }
+        replaced |= self._lookups(chosen, calibration)
         # What passes between layers that arrived quantised stays as the model has it.
         lowered = (step for steps in replaced.values() for step in steps)
         touched = {name for step in lowered for name in (*step.reads, *step.writes)}
@@ -101,18 +107,14 @@ class Layers:
 
     def switched(self, precision: str, calibration: Calibration) -> Program:
         """With one more input, `SWITCHES`: for each layer, whether it is to run in this format."""
-        replaced = {
-            position: (
-                IfStep(
-                    Slot(SWITCHES, place),
-                    self._layer(name, precision, calibration),
-                    (self._kernels[position],),
-                    name,
-                ),
-            )
-            for place, (name, position) in enumerate(self.steps.items())
-            if precision in self.formats[name]
-        }
+        replaced = {}
+        for place, (name, own) in enumerate(self.steps.items()):
+            if precision in self.formats[name]:
+                changed = {own: self._layer(name, precision, calibration)}
+                changed |= self._lookups({name: precision}, calibration)
+                for position, steps in changed.items():
+                    switch = IfStep(Slot(SWITCHES, place), steps, (self._kernels[position],), name)
+                    replaced[position] = (switch,)
         program = self._with_steps(replaced)
         switches = Buffer(SWITCHES, "input", (len(self.steps),), "bool")
         buffers, inputs = {**program.buffers, SWITCHES: switches}, (*program.inputs, SWITCHES)
@@ -132,9 +134,70 @@ class Layers:
             program, buffers=buffers, outputs={**program.outputs, **{name: name for name in added}}
         )
 
-    def observer(self) -> Observer:
+    def observer(self, covariances: bool = False) -> Observer:
         """To be given each sample's outputs of `observed`."""
-        return Observer(self._probes)
+        return Observer(self._probes, covariances)
+
+    @cached_property
+    def _tables(self) -> dict[str, dict[int, Lookup]]:
+        return tables_of(self._program)
+
+    @cached_property
+    def _matmuls(self) -> dict[str, Array]:
+        """Each such layer's weight."""
+        return {
+            name: self._weight(stage)
+            for name, (stage, *_) in self._stages.items()
+            if isinstance(stage.task, Matmul)
+        }
+
+    @cached_property
+    def _tied(self) -> dict[str, str]:
+        """For each table that an output layer multiplies by, that layer."""
+        return {
+            table: name
+            for table in self._tables
+            for name, weight in self._matmuls.items()
+            if is_tied(self._constants.arrays[table], weight)
+        }
+
+    def _lookups(
+        self, chosen: Mapping[str, str], calibration: Calibration
+    ) -> dict[int, tuple[KernelStep, ...]]:
+        """A tied table is read from its layer's blocks. Any other is as wide as the widest matmul.
+
+        Narrowing a table saves no time, so it follows only where block formats save memory.
+        """
+        formats = [FORMATS[chosen.get(name, "float32")] for name in self._matmuls]
+        widest = max((row.bits for row in formats), default=32)
+        in_blocks = any(row.kind == "blocks" for row in formats)
+        total = sum(array.nbytes for array in self._program.constants.values())
+        replaced: dict[int, tuple[KernelStep, ...]] = {}
+        for name, lookups in self._tables.items():
+            table, tied = self._constants.arrays[name], self._tied.get(name, "")
+            bits: Any = widest
+            if chosen.get(tied) in BLOCK_FORMATS:
+                constants = operands_of(self._layer(tied, chosen[tied], calibration)[0])
+                bits = FORMATS[chosen[tied]].bits
+            elif widest <= 8 and (tied or in_blocks) and table.nbytes >= _LARGE_TABLE * total:
+                constants = self._own_table(name, bits)
+            else:
+                continue
+            for position, lookup in lookups.items():
+                steps, rows = lookup.steps(table.shape, bits, constants)
+                if constants and has_template(steps[0].task, self._target):
+                    replaced[position], self._buffers[rows.name] = steps, rows
+        return replaced
+
+    def _own_table(self, name: str, bits: Bits) -> dict[str, Slot]:
+        """Empty for a table that is not finite."""
+        if (name, bits) not in self._own_tables:
+            table, arrays = self._constants.arrays[name], {}
+            if self._is_finite(name):
+                task = RotatedMatmul(1, table.shape[1], len(table), bits)
+                arrays = rotated_constants(task, table.T, None, None)
+            self._own_tables[name, bits] = self._added(f"{name}.{bits}", arrays)
+        return self._own_tables[name, bits]
 
     @cached_property
     def _tensors(self) -> dict[tuple[str, int], str]:
@@ -162,7 +225,8 @@ class Layers:
         if math.prod(buffer.shape or ()) != x.size or (planar and buffer.shape != x.shape):
             return None
         outputs = {own: name for name, own in self._program.outputs.items()}
-        return Probe(outputs.get(buffer.name, buffer.name), x.shape[1 if planar else -1], planar)
+        array, channels = outputs.get(buffer.name, buffer.name), x.shape[1 if planar else -1]
+        return Probe(array, channels, planar, isinstance(task, Matmul))
 
     def _can_observe(self, name: str, stage: KernelStep) -> bool:
         """A nested layer's input needs a shape even after its loop, or where its branch is idle."""
@@ -174,11 +238,20 @@ class Layers:
 
     def _takes(self, stage: KernelStep, precision: str) -> bool:
         task = narrow_task(stage.task, precision, self._target, calibrated=True)
-        return task is not None and has_template(task, self._target) and self._is_finite(stage)
-
-    def _is_finite(self, stage: KernelStep) -> bool:
+        if task is None or not has_template(task, self._target):
+            return False
         weight = operands_of(stage).get("weight")
-        return weight is None or bool(np.isfinite(self._constants.arrays[weight.buffer].sum()))
+        return weight is None or self._is_finite(weight.buffer)
+
+    def _is_finite(self, constant: str) -> bool:
+        if constant not in self._finite:
+            total = self._constants.arrays[constant].sum(dtype=np.float32)
+            self._finite[constant] = bool(np.isfinite(total))
+        return self._finite[constant]
+
+    def _weight(self, stage: KernelStep) -> Array:
+        array = self._constants.arrays[operands_of(stage)["weight"].buffer]
+        return array.reshape(stage.task.inputs[1].shape)
 
     def _with_steps(self, replaced: Mapping[int, Sequence[Step]]) -> Program:
         steps = with_kernels(self._program.steps, replaced)
@@ -202,14 +275,17 @@ class Layers:
         task = narrow_task(stage.task, precision, self._target, calibrated=seen is not None)
         assert task is not None
         arrays: dict[str, Any] = {}
-        if isinstance(task, NarrowConv | NarrowMatmul | BlockwiseMatmul):
-            slots, given = operands_of(stage), self._constants.arrays
-            weight = given[slots["weight"].buffer].reshape(task.inputs[1].shape)
-            bias = given[slots["bias"].buffer] if "bias" in slots else None
-            if isinstance(task, BlockwiseMatmul):
-                arrays = blockwise_constants(task, weight)
+        if isinstance(task, NarrowConv | NarrowMatmul | RotatedMatmul):
+            slots, weight = operands_of(stage), self._weight(stage)
+            bias = self._constants.arrays[slots["bias"].buffer] if "bias" in slots else None
+            if isinstance(task, RotatedMatmul):
+                tied = any(self._stages[name][0] is stage for name in self._tied.values())
+                arrays = rotated_constants(task, weight, bias, seen, looked_up=tied)
             else:
                 arrays = narrow_constants(task, weight, bias, seen)
-        prefix = f"{precision}.{len(self._narrowed)}"
-        added = {name: self._constants.add(f"{prefix}.{name}", one) for name, one in arrays.items()}
-        return with_task(stage, task, added)
+        return with_task(stage, task, self._added(f"{precision}.{len(self._narrowed)}", arrays))
+
+    def _added(self, prefix: str, arrays: Mapping[str, Array]) -> dict[str, Slot]:
+        return {
+            name: self._constants.add(f"{prefix}.{name}", array) for name, array in arrays.items()
+        }

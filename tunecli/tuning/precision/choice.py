@@ -14,6 +14,7 @@ from tunecli.errors import InputError, LogError, UsageError
 from tunecli.graph.precision.calibration import Calibration, Statistics
 from tunecli.graph.precision.layers import Layers
 from tunecli.graph.program import KernelStep, Program
+from tunecli.ops.formats import FORMATS
 from tunecli.records.precision import FLOAT32, Formats, PrecisionState
 from tunecli.records.run_state import RunState
 from tunecli.records.target_keys import is_for
@@ -29,9 +30,12 @@ _logger = logging.getLogger(__name__)
 
 
 def calibrate(
-    layers: Layers, samples: Iterable[Sample], build: Callable[[Program], Model]
+    layers: Layers,
+    samples: Iterable[Sample],
+    build: Callable[[Program], Model],
+    covariances: bool = False,
 ) -> Calibration:
-    observer, program = layers.observer(), layers.observed()
+    observer, program = layers.observer(covariances), layers.observed()
     kernels = program.kernels()
     nested = len(kernels) > sum(isinstance(step, KernelStep) for step in program.steps)
     with build(program) as model:
@@ -161,7 +165,8 @@ class Request:
             # The ranges are those of float32, so this machine can find them for any other.
             host = parse_target("llvm")
             own = layers if host == target else Layers(loader(host), host)
-            calibration = calibrate(own, self.samples, partial(compile_program, target=host))
+            build = partial(compile_program, target=host)
+            calibration = calibrate(own, self.samples, build, FORMATS[name].bits <= 8)
         else:
             listed = run and run.precision.layers
             calibration = decode_calibration(listed.calibration if listed else {})
