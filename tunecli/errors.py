@@ -25,6 +25,10 @@ class InputError(TunecliError):
     """Arrays that a compiled model cannot be run on."""
 
 
+class SizeError(InputError):
+    """Sizes that a compiled model does not take, though another build of its ONNX file might."""
+
+
 class MissingInputError(InputError, ValueError):
     """A feed that lacks an input, for which ONNX Runtime raises ValueError."""
 

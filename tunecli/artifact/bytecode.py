@@ -75,11 +75,15 @@ def range_text(symbol: Symbol) -> str:
 
 
 def condition_text(condition: Condition) -> str:
+    if condition.is_choice:
+        return condition.reason
     relation = "equal" if condition.relation == "==" else "be at most"
     return f"{condition.left} must {relation} {condition.right} ({condition.reason})"
 
 
 def index_text(call: Call) -> str:
+    if call.op_types in (("Div",), ("Mod",)):
+        return f"an integer is divided by zero in {call.node}; check the inputs that it divides by"
     return (
         f"an index is out of range in {call.node}; "
         "check the inputs that hold indices, such as token ids"

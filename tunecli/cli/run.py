@@ -116,7 +116,7 @@ def command(
             feed = example_inputs(plan, np.random.default_rng(0), _chosen_sizes(model, dims))
         else:
             feed = read_arrays(inputs, model.get_inputs())
-        results = dict(zip(plan.outputs, model.run(None, feed), strict=True))
+        results = dict(zip(plan.outputs, model.run(list(plan.outputs), feed), strict=True))
         if outputs is not None:
             write_arrays(outputs, results)
         if compare is None:

@@ -25,7 +25,9 @@ def sized_tasks(task: Task, bands: Sequence[Band]) -> dict[Task, float]:
     """Each with its share of the calls. A fixed task is its own only one."""
     shares: dict[Task, float] = defaultdict(float)
     for band in bands:
-        shares[with_typical(task, band.sizes)] += band.share
+        sized = with_typical(task, band.sizes)
+        # Nothing can be timed at sizes that leave it no work.
+        shares[sized if sized.typical.flops > 0 else task] += band.share
     return {sized: round(share, 6) for sized, share in shares.items()}
 
 

@@ -4,7 +4,7 @@ import math
 
 from tunecli.errors import ModelError
 from tunecli.ops.task import Shape, Task
-from tunecli.sizes import typical
+from tunecli.sizes import MOST_SIZE, substitute, symbols_in, typical
 from tunecli.targets.cpu.cores import memory_bytes
 
 MAX_NODES = 1_000_000
@@ -33,8 +33,10 @@ def check_shape(shape: Shape, what: str) -> None:
 
 
 def check_memory(needed: int, what: str) -> None:
-    """An open size is judged at its typical value. A call checks its own."""
-    if (needed := typical(needed)) > (present := memory_bytes()):
+    """An open size is judged at its typical value if it has a range. A call checks its own."""
+    guessed = (symbol for symbol in symbols_in(needed) if symbol.most == MOST_SIZE)
+    needed = typical(substitute(needed, {symbol.name: symbol.least for symbol in guessed}))
+    if needed > (present := memory_bytes()):
         raise ModelError(
             f"{what} is too large for memory: it needs about {needed / 2**30:,.1f} GiB, and this "
             f"machine has {present / 2**30:,.1f} GiB. Use smaller shapes or a smaller batch."
@@ -42,4 +44,4 @@ def check_memory(needed: int, what: str) -> None:
 
 
 def check_task_fits(task: Task) -> None:
-    check_memory(_COPIES_TO_CHECK * task.nbytes, f"The task {task.name}")
+    check_memory(_COPIES_TO_CHECK * task.nbytes, f"The task {task.typical.name}")

@@ -45,6 +45,9 @@ class Node:
     - `Attention`: `q`, `k`, `v` and the output are `[batch, head, position, depth]`. The mask has
       four axes and broadcasts to `[batch, head, query, key]`. Any of them may be a constant.
 
+    `Stretch`, in `FUSED_DOMAIN`, is an `Expand` that keeps the rank. Each open axis that it changes
+    is, in any one call, either 1 or the output's size already.
+
     Three nodes steer a run. Their bodies are graphs of their own, which share only the symbols.
     An `If` or `Loop` without bodies is ONNX's own, for the fallback.
 
@@ -103,6 +106,10 @@ class Node:
     def is_size_read(self) -> bool:
         return self.domain == FUSED_DOMAIN and self.op_type == "ReadSize"
 
+    @property
+    def is_stretch(self) -> bool:
+        return self.domain == FUSED_DOMAIN and self.op_type == "Stretch"
+
     def input(self, position: int) -> str:
         """The input at a position, or an empty name if it was left out."""
         return self.inputs[position] if position < len(self.inputs) else ""
@@ -129,6 +136,8 @@ class Description:
     custom_metadata: Mapping[str, str] = field(default_factory=dict)
     types: Mapping[str, str] = field(default_factory=dict)
     """Of the outputs that are no tensors, in ONNX's spelling: `seq(map(int64,tensor(float)))`."""
+    outputs: tuple[str, ...] = ()
+    """Their names in the file's order, where one may be listed twice."""
 
 
 @dataclass

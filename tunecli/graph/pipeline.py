@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from tunecli.graph.emptiness import with_work
 from tunecli.graph.exactness import exact_values
 from tunecli.graph.limits import check_memory, check_task_fits
 from tunecli.graph.lowering import lower
@@ -22,6 +23,7 @@ from tunecli.graph.passes.precision import widen_tasks
 from tunecli.graph.passes.products import unify_products
 from tunecli.graph.passes.siblings import merge_sibling_matmuls
 from tunecli.graph.passes.simplify import simplify
+from tunecli.graph.passes.stretches import raise_stretches
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
 from tunecli.graph.precision.integer_tasks import fuse_quantisation, make_integer_tasks
@@ -39,6 +41,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         rewrite_transposed_convolutions,
         simplify,
         merge_duplicates,
+        raise_stretches,
         # Patterns come before epilogues, which would take their first operators away.
         recognise_activations,
         recognise_norms,
@@ -70,7 +73,7 @@ def _run_passes(graph: Graph, target: Target) -> None:
     exact = exact_values(graph)
     for node in graph.nodes:
         if node.task:
-            check_task_fits(node.task.typical)
+            check_task_fits(node.task)
         for body in node.bodies:
             if not exact.isdisjoint(node.outputs):
                 body.exact_outputs = frozenset(body.outputs)
@@ -83,4 +86,4 @@ def prepare(graph: Graph, target: Target) -> Program:
     program = join_concatenations(join_separable_convolutions(program, target), target)
     for step in program.kernels():
         check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
-    return program
+    return with_work(program)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tunecli.sizes import Size
+from tunecli.sizes import Size, terms_of
 
 
 @dataclass(frozen=True)
@@ -13,3 +13,9 @@ class Condition:
     right: Size
     reason: str
     """What needs it, for the message of a run in which it is false."""
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether it says that a size is one of two others, as `(n - 1) * (n - m) == 0` does."""
+        squares = (len(set(factors)) < len(factors) for _, factors in terms_of(self.left))
+        return self.relation == "==" and self.right == 0 and any(squares)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tunecli.artifact.bytecode import condition_text, lone_symbol, range_text
 from tunecli.artifact.plan import OPAQUE, Fallback, HostBuffer, Plan
-from tunecli.errors import InputError, MissingInputError, UnsupportedError
+from tunecli.errors import InputError, MissingInputError, SizeError, UnsupportedError
 from tunecli.ops.task import Array, numpy_type
 from tunecli.sizes import Size, Symbol, Symbolic, substitute, symbols_in
 from tunecli.suggestions import suggestion
@@ -81,14 +81,14 @@ def bind_inputs(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
             isinstance(size, int) and size != given
             for size, given in zip(wanted, shape, strict=True)
         ):
-            raise InputError(
+            raise (SizeError if len(shape) == len(wanted) else InputError)(
                 f"input {name!r} has shape {list(shape)} but the model was compiled for "
                 f"{list(wanted)}; reshape it, or compile again with {_flag_for(plan, name, shape)}"
             )
         for axis, (size, given) in enumerate(zip(wanted, shape, strict=True)):
             if (symbol := lone_symbol(size)) and symbol.name not in sizes:
                 if not symbol.least <= given <= symbol.most:
-                    raise InputError(
+                    raise (SizeError if given < symbol.least else InputError)(
                         f"axis {axis} of input {name!r} ({symbol}) is {given} but the model takes "
                         f"{range_text(symbol)}; pass such a size, or compile again with --dim"
                     )
@@ -97,14 +97,14 @@ def bind_inputs(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
                 others.append((name, axis, size, given))
     for name, axis, size, given in others:
         if given != (expected := substitute(size, sizes)):
-            raise InputError(
+            raise SizeError(
                 f"axis {axis} of input {name!r} ({size}) is {given} but must be {expected}, since "
                 f"{_origins(plan, symbols_in(size), sizes)}; pass inputs that agree"
             )
     for condition in plan.conditions:
         left, right = substitute((condition.left, condition.right), sizes)
         if left > right or (left < right and condition.relation == "=="):
-            raise InputError(
+            raise SizeError(
                 f"{condition_text(condition)}, but {_origins(plan, symbols_in(condition), sizes)}; "
                 "pass other sizes"
             )

@@ -67,6 +67,12 @@ class Model:
         self._plan = artifact.plan
         self._variants = variants or Variants((artifact.target,), lambda: [artifact])
         self._positions = {name: at for at, name in enumerate(self._plan.outputs)}
+        self._listed: Sequence[str] = self.description.get("outputs") or list(self._positions)
+        if set(self._listed) != self._positions.keys():
+            self._listed = list(self._positions)
+        repeats = len(self._listed) > len(self._positions)
+        self._all = self._positions_of(self._listed) if repeats else None
+        """What a run gives when no output is named, if the model lists one twice."""
         self._open_executor = open_executor
         self._opened: _Opened | None = None
         self._opening = threading.Lock()
@@ -117,7 +123,7 @@ class Model:
         return [self._info(name, name) for name in self._plan.inputs]
 
     def get_outputs(self) -> list[TensorInfo]:
-        return [self._info(name, buffer) for name, buffer in self._plan.outputs.items()]
+        return [self._info(name, self._plan.outputs[name]) for name in self._listed]
 
     def run(
         self,
@@ -146,6 +152,7 @@ class Model:
             if results is None:
                 pairs = zip(self._plan.outputs, self._run_stages(arrays, None), strict=True)
                 results = [filled_output(name, outputs or {}, result) for name, result in pairs]
+        positions = positions or self._all
         return [results[at] for at in positions] if positions else results
 
     def profile(self, input_feed: Mapping[str, Any]) -> list[StepTime]:

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, ClassVar
 
-from tunecli.errors import DeviceError, InputError, UnsupportedError, UsageError
+from tunecli.errors import DeviceError, InputError, SizeError, UnsupportedError, UsageError
 from tunecli.runtime.inputs import TensorInfo
 from tunecli.runtime.model import Model
 from tunecli.runtime.termination import terminable
 from tunecli.session.logs import LogPaths
 from tunecli.session.options import RunOptions, SessionOptions, seeds
 from tunecli.session.providers import CPU, CUDA, Providers, chosen_targets
+from tunecli.session.rebuilds import Rebuilds
 from tunecli.session.source import SessionSource
 from tunecli.session.values import IOBinding, OrtValue, unwrapped
 from tunecli.targets.cpu.cores import usable_cores
@@ -23,6 +24,8 @@ from tunecli.targets.cpu.system import require_supported
 from tunecli.targets.forks import no_fork
 
 _logger = logging.getLogger(__name__)
+_MOST_SPARE_BYTES = 64 << 20
+"""Of a model in memory that is kept in case a call needs another build."""
 _GETTERS = {
     "providers": "get_providers",
     "provider_options": "get_provider_options",
@@ -101,7 +104,8 @@ class InferenceSession:
         self._source: SessionSource | None = source
         self._compiled = source.compiled
         self._open(source, providers, provider_options)
-        if source.path is None and not self._defaults and CUDA not in self.get_providers():
+        is_needed = self._defaults or CUDA in self.get_providers()
+        if source.bytes_held > (0 if source.compiled else _MOST_SPARE_BYTES) and not is_needed:
             self._source = None  # Its bytes would hold a second copy of the weights.
 
     @cached_property
@@ -229,6 +233,7 @@ class InferenceSession:
             del self.model
         self._models: dict[tuple[str, ...], Model] = {(): model}
         """By the inputs with a default that a call feeds."""
+        self._rebuilds: dict[tuple[str, ...], Rebuilds] = {}
         self._defaults: Mapping[str, Any] = model.description.get("defaults", {})
         self._tensors = (
             [self._described(tensor, not self._compiled) for tensor in model.get_inputs()],
@@ -238,7 +243,16 @@ class InferenceSession:
 
     def _run(self, names: Iterable[str] | None, feed: Any, **outputs: Any) -> list[Any]:
         fed = tuple([name for name in self._defaults if name in feed])
-        return (self._models.get(fed) or self._with_fed(fed)).run(names, feed, **outputs)
+        model = self._models.get(fed) or self._with_fed(fed)
+        try:
+            return model.run(names, feed, **outputs)
+        except SizeError as refusal:
+            if self._compiled or self._source is None:
+                raise
+            if fed not in self._rebuilds:
+                self._rebuilds[fed] = Rebuilds(self._source, model, self._dims, fed)
+            model = self._rebuilds[fed].model_for(feed, refusal)
+        return model.run(names, feed, **outputs)
 
     def _with_fed(self, fed: tuple[str, ...]) -> Model:
         """A default is compiled in as a constant, so feeding it takes a build of its own."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from statistics import median_high
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import llvmlite
 import msgspec
@@ -27,8 +27,11 @@ from tunecli.targets.target import Target
 
 if TYPE_CHECKING:
     from tunecli.compiler.compile import Choice
+    from tunecli.graph.nodes import Graph
     from tunecli.ops.task import Task
 
+Axes: TypeAlias = tuple[tuple[str, tuple[int | str | None, ...]], ...]
+"""Inputs by name, each with its axes: fixed, named or unknown."""
 _Fact = TypeVar("_Fact")
 
 _logger = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ class SessionSource:
                 f"a session takes a path, bytes or a ModelProto, not a {type(given).__name__}"
             )
         self.path = self._model if isinstance(self._model, Path) else None
+        self.bytes_held = len(self._model) if isinstance(self._model, bytes) else 0
         self.compiled = is_compiled(self._model)
         self.name = os.fsencode(self.path or "a model in memory").decode(errors="backslashreplace")
         self._digest = "" if self.compiled else _digest(self._model)
@@ -91,10 +95,12 @@ class SessionSource:
             return load(file.name, threads, owned=True)
 
     @memory_for("compile the model")
-    def compile(self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...] = ()) -> Model:
-        """`fed` names the inputs with a default that the caller gives."""
+    def compile(
+        self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...] = (), axes: Axes = ()
+    ) -> Model:
+        """`fed` names the inputs with a default that a call gives. `axes` replace the file's."""
         whole_digest, precision = self._whole_digest(), precision_identity(self.runs)
-        settings = (whole_digest, target, sorted(dims.items()), fed, precision, _own_digest())
+        settings = (whole_digest, target, sorted(dims.items()), fed, axes, precision, _own_digest())
         store, key = Cache(), _digest(repr(settings).encode())
         if model := self._cached(store, key, target):
             return model
@@ -102,7 +108,7 @@ class SessionSource:
             if model := self._cached(store, key, target):
                 return model
             stamp = self._stamp(target)
-            model, choices = self._compile(target, dims, fed)
+            model, choices = self._compile(target, dims, fed, axes)
             if _digest(self._model) != self._digest:
                 raise ModelError(
                     f"{self.name} has changed since the session began; start a new one"
@@ -123,6 +129,19 @@ class SessionSource:
                 )
         # From the file its weights are mapped, and so shared with other processes.
         return _load_entry(store.find(key, content)) or model.open()
+
+    def takes(self, fed: tuple[str, ...], shapes: Axes) -> bool:
+        """Whether the ONNX model is valid at these fixed shapes."""
+        try:
+            self._redeclared(fed, shapes)
+        except TunecliError:
+            return False
+        return True
+
+    def _redeclared(self, fed: tuple[str, ...], axes: Axes) -> "Graph":
+        from tunecli.graph.loading.load import load_graph
+
+        return load_graph(self._model, open_axes=True, fed=fed, redeclared=dict(axes))
 
     def _cached(self, store: Cache, key: str, target: Target) -> Model | None:
         if (build := store.recall(key, _Build)) is None:
@@ -173,10 +192,11 @@ class SessionSource:
         return Knowledge(target, self.logs, Library(default_folder())).choices(tasks)
 
     def _compile(
-        self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...]
+        self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...], axes: Axes
     ) -> tuple[Model, dict["Task", "Choice"]]:
         from tunecli.compiler.compile import compile_program
         from tunecli.graph.loading.inputs.flags import size_range
+        from tunecli.graph.pipeline import prepare
         from tunecli.schedules.plugins import load_plugins
         from tunecli.tuning.precision.choice import Request
         from tunecli.workloads.fallbacks import fallback_warning
@@ -200,7 +220,11 @@ class SessionSource:
         loader = partial(
             load_program, workload, None, dims, open_axes=True, typical=typical, fed=fed
         )
-        program = Request.of(None, None, target.kind, None).applied(loader, self.runs, target)
+        if axes:
+            # A precision was chosen for the layers of the usual build, and holds only for those.
+            program = prepare(self._redeclared(fed, axes), target)
+        else:
+            program = Request.of(None, None, target.kind, None).applied(loader, self.runs, target)
         if self.fallback and (warning := fallback_warning(program)):
             _logger.warning(warning)
         choices = self._choices(program.tasks(), target)

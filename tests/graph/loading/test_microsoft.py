@@ -207,6 +207,16 @@ def test_attention_is_fused_again():
     assert [task.kind for task in tasks(graph)] == ["matmul", "attention"]
 
 
+def test_a_mask_of_open_length_holds_ends_or_both_ends_and_starts():
+    m = Sketch()
+    mask = m.feed(np.int32([5, 3]), ("limits",))
+    model = m.model(attention(m, mask))
+    with compiled(model) as ours:
+        for limits in ([5, 3], [5, 3, 1, 0]):
+            feeds = m.feeds | {mask: np.int32(limits)}
+            assert_close(ours.run(None, feeds), run_peer(model, feeds))
+
+
 def test_a_row_of_padding_alone_is_finite_in_float16():
     m = Sketch(dtype="float16")
     model = m.model(attention(m, m.feed(MASK * np.int32([[0], [1]])), mask_filter_value=LOWEST))

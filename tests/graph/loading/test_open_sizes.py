@@ -9,7 +9,7 @@ from onnx import TensorProto
 from tests.graph.import_harness import Sketch, check_calls, compiled, run_peer, work
 from tunecli.errors import InputError, UsageError
 from tunecli.graph.loading.load import load_graph
-from tunecli.sizes import MOST_SIZE, substitute, symbols_in
+from tunecli.sizes import MOST_SIZE, substitute, symbols_in, typical
 
 END = 2**63 - 1
 
@@ -76,10 +76,12 @@ def test_a_shape_follows_from_the_symbols(case):
 
 def test_axes_that_must_be_equal_become_one_and_a_fixed_one_is_taken_over():
     m, x, y = sketch((None, "?"), (-1, "n"))
-    graph = load_graph(m.model(m.MatMul(m.Add(x, y), m.random(6, 2))), open_axes=True)
-    assert graph.shape(x) == graph.shape(y) == (symbols_in(graph.shape(x))[0].size, 6)
+    graph = load_graph(m.model(m.MatMul(m.Concat(x, y, axis=0), m.random(6, 2))), open_axes=True)
+    assert graph.shape(x)[1] == graph.shape(y)[1] == 6
     assert not graph.conditions
-    assert work(graph) == {"Add": 1, "MatMul": 1}
+    assert work(graph) == {"Concat": 1, "MatMul": 1}
+    graph = load_graph(m.model(m.Concat(x, y, axis=1)), open_axes=True)
+    assert graph.shape(x)[0] == graph.shape(y)[0]
 
 
 def test_placeholders_and_a_repeated_name_do_not_tie_axes_together():
@@ -90,9 +92,12 @@ def test_placeholders_and_a_repeated_name_do_not_tie_axes_together():
 
 @pytest.mark.parametrize("name", ["past + new", "past + 1", "total", None])
 def test_a_mask_covers_the_past_and_the_new_however_it_is_named(name):
-    m, past, new, mask = sketch(("past",), ("new",), (name,))
-    graph = load_graph(m.model(m.Add(m.Concat(past, new, axis=0), mask)), open_axes=True)
-    assert graph.shape(mask) == (graph.size(past) + graph.size(new),)
+    m, past, new, mask = sketch((1, "past"), (1, "new"), (1, name))
+    graph = load_graph(m.model(m.Add(m.Concat(past, new, axis=1), mask)), open_axes=True)
+    total = graph.size(past) + graph.size(new)
+    assert typical(graph.size(mask)) == typical(total)
+    # A mask with a name of its own may also be one element that is broadcast.
+    assert (graph.size(mask) == total) == (name in ("past + new", "past + 1"))
 
 
 def positions():

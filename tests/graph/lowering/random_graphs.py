@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from tests.graph.lowering.running import model
-from tunecli.sizes import Symbol, Symbolic, typical
+from tunecli.sizes import Symbol, Symbolic, substitute, typical
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 20, 33)
 LARGEST = 60_000
@@ -277,6 +277,54 @@ class OpenGraph(RandomGraph):
             scales = self.constant([1, 1, scale, scale], "float")
             sizes = [*shape[:2], *(size * int(2 * scale) // 2 for size in shape[2:])]
             self.add(f'Resize<mode="{mode}">({x}, "", {scales})', sizes)
+
+
+class BroadcastGraph(OpenGraph):
+    """Further inputs have open axes of their own, each of which a call makes 1 or as long."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.partners = {}
+        """The size that each of those axes is broadcast with."""
+
+    def broadcast_input(self, shape, kind="float"):
+        axes = []
+        for size in shape[self.axis(shape) :]:
+            axes.append(self.choose((1, f"p{len(self.partners)}", f"p{len(self.partners)}")))
+            if axes[-1] != 1:
+                self.partners[axes[-1]] = size
+        return RandomGraph.input(self, axes, kind)
+
+    def binary(self, x, shape):
+        other = self.broadcast_input(shape)
+        if self.rng.random() < 0.3:
+            self.lines.append(f"{other}n = Tanh({other})")
+            other += "n"
+        operands = listed(self.rng.permutation([x, other]))
+        self.add(f"{self.choose(('Add', 'Sub', 'Mul', 'Max'))}({operands})", shape)
+
+    def mask(self, x, shape):
+        condition, other = self.broadcast_input(shape, "bool"), self.broadcast_input(shape)
+        self.add(f"Where({condition}, {x}, {other})", shape)
+
+    def expand(self, x, shape):
+        name = f"s{len(self.lines)}"
+        pair = self.rng.permutation([x, self.broadcast_input(shape)])
+        self.lines.append(f"{name} = Shape({pair[0]})")
+        self.add(f"Expand({pair[1]}, {name})", shape)
+
+    def operators(self):
+        return [*super().operators(), *[self.binary, self.mask, self.expand] * 2]
+
+    def sizes(self, a, b, rng):
+        """Where the first input is 1 along an axis, the others may have any length there."""
+        given = {"a": a, "b": b}
+        lengths = {name: substitute(size, given) for name, size in self.partners.items()}
+        wide = int(rng.choice((0, 1, 3, 7)))
+        return given | {
+            name: int(rng.choice((1, wide if length == 1 else length)))
+            for name, length in lengths.items()
+        }
 
 
 def resized(shape, axis, size):

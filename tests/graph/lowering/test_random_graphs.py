@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as peer_errors
 
+import tunecli
 from tests.graph.import_harness import run_peer
-from tests.graph.lowering.random_graphs import ExactGraph, OpenGraph, RandomGraph
+from tests.graph.lowering.random_graphs import BroadcastGraph, ExactGraph, OpenGraph, RandomGraph
 from tests.graph.lowering.running import assert_same, compiled, generated, interpreted, sample
 from tests.kernel_harness import host_targets
 from tunecli.errors import InputError
@@ -58,3 +59,21 @@ def test_open_sizes_match_onnx_runtime(seed):
             except PEER_REFUSALS:
                 continue
             assert_same(runnable.run(None, feed), expected, f"a={a}, b={b}")
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES // 2))
+def test_open_axes_broadcast_as_in_onnx_runtime(seed):
+    graph, rng = BroadcastGraph(seed), np.random.default_rng(seed)
+    proto, options = graph.model(), tunecli.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = tunecli.InferenceSession(proto, options)
+    for a, b in ((5, 3), (2, 17), (13, 7), (1, 3), (7, 1), (1, 1), (0, 3), (5, 0)):
+        sizes = graph.sizes(a, b, rng)
+        feed = sample(proto, **sizes)
+        try:
+            expected = run_peer(proto, feed)
+        except PEER_REFUSALS:
+            with suppress(InputError):
+                session.model.run(None, feed)
+            continue
+        assert_same(session.run(None, feed), expected, str(sizes))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tunecli.graph.loading.shapes.assumptions import Assumptions
+from tunecli.graph.loading.shapes.broadcasting import Broadcasts
 from tunecli.graph.nodes import Graph, Node
 from tunecli.sizes import Symbol
 
@@ -36,6 +37,7 @@ class Emitter(Protocol):
 
     graph: Graph
     block: Block
+    broadcasts: Broadcasts
 
     def constant(self, value: Any, dtype: str = "int64") -> str:
         """A number or an array of them. Open sizes among them make it a table of sizes."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
+from zlib import crc32
 
 import numpy as np
 
@@ -18,9 +19,15 @@ from tunecli.graph.loading.emitter import Block
 from tunecli.graph.loading.expand.dft import expand_spectrum
 from tunecli.graph.loading.expand.old_opsets import upgrade
 from tunecli.graph.loading.expand.rnn import expand_recurrence
-from tunecli.graph.loading.shapes.arithmetic import fold_sizes
-from tunecli.graph.loading.shapes.data_dependent import TYPICAL_AMONG_SEVERAL, TYPICAL_LENGTH
+from tunecli.graph.loading.shapes.arithmetic import LARGEST_EXACT_FLOAT, fold_sizes
+from tunecli.graph.loading.shapes.broadcasting import Broadcasts
+from tunecli.graph.loading.shapes.data_dependent import (
+    TYPICAL_AMONG_SEVERAL,
+    TYPICAL_LENGTH,
+    simply_shaped,
+)
 from tunecli.graph.loading.shapes.rules import apply_rule
+from tunecli.graph.loading.shapes.solve import Solution
 from tunecli.graph.nodes import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.semantics import protos
 from tunecli.graph.semantics.equality import constant_signature, node_signature
@@ -39,15 +46,16 @@ _MOST_TERMS = 32
 
 
 class Importer:
-    """The `Emitter`. `ranges` are those that an earlier import found for symbols that are read."""
+    """The `Emitter`. It starts from what an `earlier` import of the model found of its sizes."""
 
-    def __init__(self, inline: Inline, ranges: Mapping[str, Symbol]) -> None:
-        self.block = Block()
+    def __init__(self, inline: Inline, earlier: Solution) -> None:
+        self.block, self.broadcasts = Block(), Broadcasts(earlier.widest)
         self.graph = Graph(self.block.nodes, conditions=self.block.assume.conditions)
-        self._inline, self._ranges = inline, ranges
+        self._inline, self._ranges = inline, earlier.read
         self.sequences = Sequences(self)
         self._producers: dict[str, Node] = {}
         self._symbols: Counter[str] = Counter()
+        self._draws: Counter[tuple[str, str]] = Counter()
 
     def add_input(self, name: str, kind: TensorType) -> None:
         self.graph.inputs += (name,)
@@ -114,16 +122,26 @@ class Importer:
         signature = node_signature(node)
         if signature in self.block.seen:
             return self.block.seen[signature]
-        node = self._typed(node, ranks or {})
+        node = self._typed(self._reseeded(node), ranks or {})
         results = self._expanded(node) or self._folded(node)
         if results is None:
             self.block.nodes.append(node)
             self._producers.update(dict.fromkeys(filter(None, node.outputs), node))
             self.sequences.record(node)
-            results = node.outputs
+            results = [name and simply_shaped(self, node, name) for name in node.outputs]
         if signature is not None:
             self.block.seen[signature] = tuple(results)
         return results
+
+    def _reseeded(self, node: Node) -> Node:
+        """Each copy of a seeded node, as in the trips of an unrolled loop, draws other numbers."""
+        if "seed" not in node.attributes:
+            return node
+        seed, earlier = node.attributes["seed"], self._draws[node.name, node.op_type]
+        self._draws[node.name, node.op_type] += 1
+        if earlier:
+            seed = type(seed)((crc32(repr(seed).encode()) + earlier) % LARGEST_EXACT_FLOAT)
+        return replace(node, attributes={**node.attributes, "seed": seed})
 
     def _shortcut(self, node: Node) -> str | None:
         """The output of a node that needs no look at its input's data."""

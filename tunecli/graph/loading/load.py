@@ -11,6 +11,7 @@ from onnx import ModelProto
 from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.limits import check_shape
 from tunecli.graph.loading import functions
+from tunecli.graph.loading.inputs.axes import Declared
 from tunecli.graph.loading.inputs.binding import bind_shapes, chosen_ranges
 from tunecli.graph.loading.inputs.branches import input_axes
 from tunecli.graph.loading.inputs.declared import describe_model, input_dtype, model_inputs
@@ -39,11 +40,12 @@ def load_graph(
     open_axes: bool = False,
     typical: Mapping[str, int] = MappingProxyType({}),
     fed: Collection[str] = (),
+    redeclared: Mapping[str, Declared] = MappingProxyType({}),
 ) -> Graph:
     """Import a model. `constants` gives values to inputs, which then are inputs no more.
 
     `fed` names inputs that have a default and are to be inputs all the same. `open_axes` and
-    `typical` are as for `bind_shapes`.
+    `typical` are as for `bind_shapes`. `redeclared` gives inputs other axes than the file has.
     """
     model, path = open_model(source)
     functions.check_size(model.graph.node, functions.by_key(model.functions))
@@ -51,25 +53,26 @@ def load_graph(
         raise ModelError("The model has no outputs. Export it again.")
     opsets, constants, tensors = _checked_opsets(model), constants or {}, TensorReader(path)
     inputs = model_inputs(model, constants, fed)
-    axes = input_axes(model.graph, inputs)
+    axes = input_axes(model.graph, inputs, redeclared)
     chosen = chosen_ranges(axes.declared, dims or {})
 
-    def imported(sizes: Solution) -> Graph:
-        reader = Reader(tensors, model.functions, sizes.read, axes.ties)
+    def imported(sizes: Solution) -> tuple[Graph, Solution]:
+        reader = Reader(tensors, model.functions, sizes, axes.ties)
         for value in inputs:
             shape = sizes.inputs[value.name]
             check_shape(shape, f"The input {value.name!r}")
             reader.importer.add_input(value.name, TensorType(shape, input_dtype(value)))
         values = {value.name: value.name for value in inputs}
         values |= {name: reader.importer.add_constant(name, one) for name, one in constants.items()}
-        return _read(reader, model, Scope(values, opsets), fed)
+        graph = _read(reader, model, Scope(values, opsets), fed)
+        return graph, solve_ranges(graph, reader.importer.broadcasts, sizes, chosen)
 
     sizes = Solution(
         bind_shapes(axes.declared, input_shapes or {}, dims or {}, open_axes, typical, axes.renamed)
     )
     for _ in range(_MOST_IMPORTS):
-        graph = imported(sizes)
-        if sizes == (sizes := solve_ranges(graph, sizes, chosen)):
+        graph, solved = imported(sizes)
+        if sizes == (sizes := solved):
             break
     _warn_of_open_ranks(graph)
     graph.description = describe_model(model)

@@ -11,13 +11,14 @@ from tunecli.errors import ModelError, UnsupportedError
 from tunecli.graph.loading import functions
 from tunecli.graph.loading.control.appending import Join, joined_values
 from tunecli.graph.loading.control.captures import self_contained
-from tunecli.graph.loading.control.if_loop_scan import Subgraphs, import_control_flow
+from tunecli.graph.loading.control.if_loop_scan import Subgraphs, carried_ranks, import_control_flow
 from tunecli.graph.loading.expand.old_opsets import upgrade
 from tunecli.graph.loading.importer import UNKNOWN, Importer
 from tunecli.graph.loading.inputs.branches import InputAxis
 from tunecli.graph.loading.microsoft import is_rewritten, rewrite
 from tunecli.graph.loading.ordering import captured_names, free_names, running_order
 from tunecli.graph.loading.shapes.data_dependent import respelt
+from tunecli.graph.loading.shapes.solve import Solution
 from tunecli.graph.lowering import DIRECT_OPERATORS
 from tunecli.graph.nodes import OPAQUE, Node
 from tunecli.graph.semantics import protos
@@ -26,7 +27,6 @@ from tunecli.graph.semantics.shape_inference import type_proto
 from tunecli.graph.semantics.tensors import TensorReader
 from tunecli.ops.task import Array
 from tunecli.runtime.fallback_engines import INSTALL, onnx_runtime_operators
-from tunecli.sizes import Symbol
 
 _MOST_UNROLLED_NODES = 10_000
 _CONSTANT_DTYPES = {"float": "float32", "int": "int64", "string": OPAQUE}
@@ -55,10 +55,10 @@ class Reader:
         self,
         tensors: TensorReader,
         local_functions: Iterable[FunctionProto],
-        ranges: Mapping[str, Symbol],
+        earlier: Solution,
         ties: Mapping[InputAxis, InputAxis],
     ) -> None:
-        self.importer = Importer(self._inline, ranges)
+        self.importer = Importer(self._inline, earlier)
         self.refusals: list[protos.Refusal] = []
         self._tensors, self._ties = tensors, ties
         self._functions = functions.by_key(local_functions)
@@ -137,9 +137,6 @@ class Reader:
         if self.refusals:
             return self._refused_values(proto)
         alone = self_contained(proto, scope.opsets, self._functions.values(), self._tensors)
-        # ONNX infers no shape for a carried value. Its sizes may change, but hardly its rank.
-        carried = (self.importer.graph.types[name].shape for name in node.inputs[2:])
-        ranks = {at: len(shape) for at, shape in enumerate(carried) if shape is not None}
         return self.importer.add(
             replace(
                 self._decode(alone, scope, node.inputs, node.name),
@@ -147,7 +144,7 @@ class Reader:
                 origins=tuple(dict.fromkeys((*node.op_types, *results))),
                 opsets=scope.opsets,
             ),
-            ranks if node.is_a("Loop") else {},
+            carried_ranks(node, self.importer, subgraphs) if node.is_a("Loop") else {},
         )
 
     def _tied(self, branching: Node, value: str) -> str:

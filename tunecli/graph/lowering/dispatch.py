@@ -9,11 +9,12 @@ from tunecli.graph.exactness import exact_values
 from tunecli.graph.lowering.expression import constant, rounded_to_half, walk
 from tunecli.graph.lowering.fused import lower_fused
 from tunecli.graph.lowering.naming import VIEWS
+from tunecli.graph.lowering.operators.views import stretch
 from tunecli.graph.lowering.program_builder import ProgramBuilder
 from tunecli.graph.lowering.rules import DTYPES, RULES, Call
 from tunecli.graph.lowering.sharing import shared_values
 from tunecli.graph.lowering.tensor import Tensor, natural_order, row_major, strided
-from tunecli.graph.nodes import FUSED_DOMAIN, Graph, Node
+from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.program import Buffer, FallbackStep, Program
 from tunecli.graph.semantics.evaluate import standalone_model
 from tunecli.graph.semantics.protos import DeclinedError
@@ -106,7 +107,10 @@ class _Lowering:
         if node.task is not None:
             self.tensors.update(zip(node.outputs, lower_fused(call), strict=True))
             return
-        if (node.domain, node.op_type) == (FUSED_DOMAIN, "ReadSize"):
+        if node.is_stretch:
+            self.tensors[node.output] = self._adopt(node.output, stretch(call), node, call.nodes)
+            return
+        if node.is_size_read:
             (source,) = [call.lazy(0)] if call.known(0) is None else call.static(0) or []
             self.builder.set_size(node.binds[0], source)
             return

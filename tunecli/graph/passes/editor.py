@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tunecli.graph.emptiness import can_have_elements
 from tunecli.graph.exactness import exact_values
 from tunecli.graph.nodes import FUSED_DOMAIN, Graph, Node, TensorType
 from tunecli.graph.semantics.folding import fold, permutation
@@ -230,7 +231,7 @@ class Editor:
             return False
         if not graph.is_static(node):
             return False
-        return all(0 not in graph.shape(name) for name in (*node.reads[:1], node.output))
+        return all(can_have_elements(graph.shape(name)) for name in (*node.reads[:1], node.output))
 
     def _place(self, node: Node) -> None:
         self.graph.nodes.append(node)

@@ -1,6 +1,6 @@
 """One node as a model of its own, for the fallback."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +55,7 @@ def _described(kind: str, axes: list[Any]) -> Inferred:
     return Inferred(tuple(size if isinstance(size, int) else None for size in axes), dtype)
 
 
-def _model(node: Node, graph: Graph, inputs: Iterable[str]) -> ModelProto:
+def _model(node: Node, graph: Graph, inputs: Sequence[str]) -> ModelProto:
     # Names of its own cannot collide with those inside a subgraph.
     names = {name: f"tunecli~{at}" for at, name in enumerate((*node.reads, *node.outputs))}
     names[""] = ""
@@ -71,15 +71,19 @@ def _model(node: Node, graph: Graph, inputs: Iterable[str]) -> ModelProto:
     aliases = [
         helper.make_node("Identity", [names[value]], [inner])
         for inner, value in node.captures.items()
+        if value in inputs
     ]
-    embedded = [name for name in dict.fromkeys(node.reads) if name not in inputs]
+    # ONNX Runtime infers a subgraph's shapes only from constants that it reads by their own names.
+    embedded = {names[name]: name for name in node.inputs if name} | dict(node.captures)
     body = GraphProto(
         name=node.op_type,
         node=[*aliases, encode_node(renamed)],
         input=[helper.make_value_info(names[one], type_proto(graph.types[one])) for one in inputs],
         output=[ValueInfoProto(name=names[name]) for name in node.outputs if name],
         initializer=[
-            numpy_helper.from_array(graph.constants[name], names[name]) for name in embedded
+            numpy_helper.from_array(graph.constants[value], name)
+            for name, value in embedded.items()
+            if value not in inputs
         ],
     )
     for output, name in zip(body.output, filter(None, node.outputs), strict=True):

@@ -151,6 +151,8 @@ def _elementwise(node: Node, graph: Graph) -> list[Array] | None:
     operands = [stored(graph.constants[name]) for name in node.inputs]
     if not is_affordable(node, graph, np.broadcast(*operands).size):
         return None
+    if node.is_a("Div") and operands[1].dtype.kind != "f" and not operands[1].all():
+        return None  # It is for the run to report, if it gets there.
     result = np.asarray(_ELEMENTWISE[node.op_type](*operands))
     result = result.astype(graph.types[node.output].dtype, copy=False)
     return [np.broadcast_to(result, graph.shape(node.output))]

@@ -127,3 +127,32 @@ def test_a_piece_of_a_split_is_found_when_the_model_runs():
     proto = model("float[8,3] x, int64[N] sizes, int64 i", body, "y, n")
     calls = [([5, 3], 1), ([1, 2, 5], -2), ([8], 0)]
     check_calls(proto, [{"x": X, "sizes": np.array(sizes), "i": np.array(i)} for sizes, i in calls])
+
+
+PLACEHOLDER = """y, rows = Loop (n, "", start) <body = b (int64 i, bool c, float[] a)
+    => (c, float[] r, float s) { r = Add(a, x) s = Cast <to = 1> (i) }> z = Neg(y)"""
+
+
+def test_a_placeholder_of_another_rank_is_replaced_in_a_first_trip():
+    proto = model("float[N,3] x, float start = {1}", f"n = Size(x) {PLACEHOLDER}", "z, rows")
+    check_calls(proto, [{"x": X[:rows]} for rows in (1, 5)])
+
+
+def test_a_rank_that_depends_on_the_number_of_trips_is_left_to_the_fallback():
+    proto = model("float[8,3] x, int64 n, float start = {1}", PLACEHOLDER, "z")
+    check_calls(proto, [{"x": X, "n": np.array(n)} for n in (0, 2)], fallback=True)
+
+
+def test_a_scan_that_falls_back_still_sees_the_constants_around_it():
+    body = """y = Scan (x) <num_scan_inputs = 1, body = b (float[3] item) => (float[] r)
+        { places = NonZero(item) r0 = Squeeze(places, first) r = Cast <to = 1> (r0) }>"""
+    proto = model("float[N,3] x, int64[1] first = {0}", body)
+    check_calls(proto, [{"x": X}], fallback=True)
+
+
+def test_seeded_noise_differs_from_trip_to_trip():
+    body = """y = Loop (n, "") <body = b (int64 i, bool c) => (c, r)
+        { r = RandomUniformLike <seed = 1.0> (x) }>"""
+    with compiled(model("float[8,3] x, int64 n = {4}", body)) as ours:
+        (noise,) = ours.run(None, {"x": X})
+    assert len(np.unique(noise)) == noise.size

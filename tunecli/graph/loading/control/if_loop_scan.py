@@ -11,6 +11,7 @@ from tunecli.graph.loading.control.bodies import closed, is_tensor, obstacles
 from tunecli.graph.loading.control.sequences import Sequences
 from tunecli.graph.loading.control.unroll import Obstacles, Trip, repeat
 from tunecli.graph.loading.emitter import Block, Emitter, reshape
+from tunecli.graph.loading.inputs.axes import declared_axes
 from tunecli.graph.loading.shapes.data_dependent import (
     TYPICAL_LENGTH,
     read_size,
@@ -198,6 +199,26 @@ def _loop(node: Node, emitter: Emitter, subgraphs: Subgraphs) -> list[str] | Obs
         outputs[at] = emitter.graph.new_value(node.outputs[at], emitter.graph.types[carried[at]])
         sequences.joined[outputs[at]] = made.carried[at]
     return outputs
+
+
+def carried_ranks(node: Node, emitter: Emitter, subgraphs: Subgraphs) -> dict[int, int]:
+    """Of a Loop that falls back, the ranks that its trips keep. ONNX infers none of them."""
+    graph, body, carried = emitter.graph, node.attributes["body"], node.inputs[2:]
+    try:
+        with emitter.inside(emitter.block.inner()):
+            number = emitter.constant(emitter.new_symbol(node.name, 0, MOST_SIZE, 1).size)
+            results = subgraphs.read(body, [number, emitter.constant(True, "bool"), *carried])[1:]
+    except ModelError:
+        return {}
+    ranks = {}
+    for at, (first, last) in enumerate(zip(carried, results, strict=False)):
+        before, after = graph.types[first].shape, graph.types[last].shape
+        declared = declared_axes(body.output[1 + at]) if after is None else after
+        if before is not None and declared is not None:
+            if len(before) != len(declared):
+                return {}  # Later trips may pass the change on to any of the others.
+            ranks[at] = len(before)
+    return ranks
 
 
 def _scan(node: Node, emitter: Emitter, subgraphs: Subgraphs) -> list[str] | Obstacles:

@@ -4,17 +4,20 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from tunecli.graph.loading.control.bodies import closed, is_tensor, obstacles
 from tunecli.graph.loading.emitter import Emitter, cut, reshape, stack
 from tunecli.graph.loading.shapes.data_dependent import TYPICAL_LENGTH, respelt, set_symbol
 from tunecli.graph.nodes import Graph, Node, TensorType
 from tunecli.graph.semantics.folding import is_repeatable
-from tunecli.graph.semantics.protos import NEWEST_OPSET
+from tunecli.graph.semantics.protos import NEWEST_OPSET, describe
 from tunecli.sizes import MOST_SIZE, Symbol, bounds, symbols_in, typical
 
 # A loop that may end early has room made for this many rows. Beyond it, the trips are counted.
 _MOST_SPARE_ROWS = 1024
 _TYPICAL_CARRIED = 32
+_MOST_PEELED = 3
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def repeat(
             emitter.block.absorb(block)
             return made
     with emitter.inside(emitter.block.inner()) as block:
-        looped = _looped(emitter, like, trips, start, step)
+        looped = _looped(emitter, like, trips, start, step, peels=_MOST_PEELED)
     if not isinstance(looped, Trip):
         return looped
     emitter.block.absorb(block)
@@ -97,6 +100,7 @@ def _looped(
     start: Trip,
     step: TripEmitter,
     varying: Axes = frozenset(),
+    peels: int = 0,
 ) -> Trip | Obstacles:
     """The `varying` axes of the carried values are those found so far to change their size."""
     graph = emitter.graph
@@ -123,9 +127,9 @@ def _looped(
         going = reshape(emitter, like, trip.going or emitter.constant(True, "bool"))
     changed = _changed_axes(graph, given, trip.carried)
     if changed is None:
-        return ()
+        return _peeled(emitter, like, trips, start, step, peels) if peels else ()
     if not changed <= varying:
-        return _looped(emitter, like, trips, start, step, varying | changed)
+        return _looped(emitter, like, trips, start, step, varying | changed, peels)
     own = {counter, *symbols.values(), *(symbol for node in block.nodes for symbol in node.binds)}
     if not all(
         is_tensor(graph, row) and own.isdisjoint(symbols_in(graph.shape(row))) for row in trip.rows
@@ -158,6 +162,41 @@ def _looped(
         emitter.block.assume.note(counter.size, trips)
         stacked = [cut(emitter, like, value, 0, 0, counter.size) for value in stacked]
     return Trip(results[: len(given)], stacked)
+
+
+def _peeled(
+    emitter: Emitter, like: Node, trips: int, start: Trip, step: TripEmitter, peels: int
+) -> Trip | Obstacles:
+    """The first trip and then a loop, for a carried value that starts as a mere placeholder."""
+    if not _assume_a_trip(emitter, like, trips, start.going):
+        return ()
+    first = step(0, start.carried)
+    rest = _looped(
+        emitter,
+        like,
+        trips - 1,
+        Trip(first.carried, [], first.going),
+        lambda number, carried: step(number + 1, carried),
+        peels=peels - 1,
+    )
+    if not isinstance(rest, Trip):
+        return rest
+    pairs = zip(first.rows, rest.rows, strict=True)
+    rows = [(stack(emitter, like, [row], 0), later) for row, later in pairs]
+    return Trip(rest.carried, [emitter.emit(like, "Concat", *pair, axis=0) for pair in rows])
+
+
+def _assume_a_trip(emitter: Emitter, like: Node, trips: int, going: str) -> bool:
+    """False where the data decide. A result's rank is then known only when the model has run."""
+    graph = emitter.graph
+    if (known := graph.known(going) if going else np.array(1)) is None:
+        return False
+    needed = (trips, known.item())
+    given = symbols_in([graph.shape(name) for name in graph.inputs])
+    reason = f"{describe(like)} gives another rank if it makes no trip"
+    return set(symbols_in(needed)) <= set(given) and all(
+        emitter.block.assume.at_most(1, size, reason) for size in needed
+    )
 
 
 def _changed_axes(graph: Graph, given: Sequence[str], results: Sequence[str]) -> Axes | None:

@@ -4,8 +4,9 @@ A call that takes the other branch passes any array for such an input, whatever 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TypeAlias
 
 from onnx import GraphProto, ValueInfoProto
@@ -35,8 +36,12 @@ class InputAxes:
     """The axes that a branch takes to equal an axis of an input that every call reads."""
 
 
-def input_axes(graph: GraphProto, inputs: Iterable[ValueInfoProto]) -> InputAxes:
-    found = InputAxes({value.name: declared_axes(value) for value in inputs})
+def input_axes(
+    graph: GraphProto,
+    inputs: Iterable[ValueInfoProto],
+    redeclared: Mapping[str, Declared] = MappingProxyType({}),
+) -> InputAxes:
+    found = InputAxes({**{value.name: declared_axes(value) for value in inputs}, **redeclared})
     readers = _reading_branches(graph)
     owners: dict[str, InputAxis] = {}
     for name in sorted(found.declared, key=lambda name: bool(readers[name])):

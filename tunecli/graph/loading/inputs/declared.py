@@ -57,6 +57,7 @@ def describe_model(model: ModelProto) -> Description:
         model.model_version if model.HasField("model_version") else _NO_VERSION,
         {_text(entry.key): _text(entry.value) for entry in model.metadata_props},
         {value.name: _spelt(value.type) for value in graph.output if _is_container(value.type)},
+        tuple(value.name for value in graph.output),
     )
 
 

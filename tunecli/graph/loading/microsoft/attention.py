@@ -42,11 +42,14 @@ def _padding(w: Writer, mask: str, batch: int, keys: int) -> str:
         flags = w.emit("Greater", mask, w.number(0, mask))
         return w.reshape(flags, shape[0], *[1] * (4 - len(shape)), *shape[1:])
     w.require(shape[0] in (batch, 2 * batch) or not isinstance(shape[0], int))
-    has_starts = shape[0] == 2 * batch != 0
-    w.equal(shape[0], batch * (1 + has_starts), "a length for each sequence")
+    what = "an end for each sequence, and perhaps a start"
+    w.at_most(batch, shape[0], what)
+    w.equal((shape[0] - batch) * (shape[0] - 2 * batch), 0, what)
     places, limits = w.count(0, keys), w.cast(mask, "int64")
     kept = w.emit("Less", places, w.reshape(w.cut(limits, 0, 0, batch), batch, 1, 1, 1))
-    if has_starts:
+    if shape[0] != batch:
+        # An open length may leave the starts out, and they are then 0.
+        limits = w.emit("Pad", limits, w.integers([0, batch]))
         starts = w.reshape(w.cut(limits, 0, batch, batch), batch, 1, 1, 1)
         kept = w.emit("And", kept, w.emit("GreaterOrEqual", places, starts))
     return kept

@@ -7,8 +7,8 @@ from tunecli.ops.task import Shape
 # fmt: off
 _BROADCASTING = (
     "Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater",
-    "GreaterOrEqual", "LayerNormalization", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod",
-    "Mul", "Or", "Pow", "PRelu", "RMSNormalization", "Sub", "Sum", "Where", "Xor",
+    "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub",
+    "Sum", "Where", "Xor",
 )
 # fmt: on
 
@@ -16,6 +16,11 @@ _BROADCASTING = (
 @shapes(*_BROADCASTING)
 def _broadcast(site: Site) -> None:
     site.broadcast(range(len(site.node.inputs)))
+
+
+@shapes("LayerNormalization", "PRelu", "RMSNormalization")
+def _parameters(site: Site) -> None:
+    site.broadcast(range(len(site.node.inputs)), onto=site.shape())
 
 
 @shapes("MatMul", "MatMulInteger", "QLinearMatMul")
@@ -29,9 +34,7 @@ def _matmul(site: Site) -> None:
 def _gemm(site: Site) -> None:
     rows, columns = int(bool(site.attributes["transA"])), int(not site.attributes["transB"])
     site.unify((0, 1 - rows), (1, 1 - columns))
-    for axis, place in ((-1, (1, columns)), (-2, (0, rows))):
-        if site.has(2) and len(site.shape(2)) >= -axis and site.shape(2)[axis] != 1:
-            site.unify(place, (2, axis))
+    site.broadcast([2], onto=(site.shape(0)[rows], site.shape(1)[columns]))
 
 
 @shapes("Einsum")
@@ -47,9 +50,10 @@ def _einsum(site: Site) -> list[Shape]:
     places: dict[str, list[Place]] = {}
     for position, labels in enumerate(operands):
         for axis, label in enumerate(labels):
-            wide = [(position, axis)] * (site.shape(position)[axis] != 1)
-            places.setdefault(label, []).extend(wide)
-    sizes = {label: site.unify(*wide) if wide else 1 for label, wide in places.items()}
+            site.unify((position, labels.index(label)), (position, axis))
+            places.setdefault(label, []).append((position, axis))
+    sizes = {label: site.common(site.sizes_at(own)) for label, own in places.items()}
+    site.stretch({place: sizes[label] for label, own in places.items() for place in own})
     keeps_unnamed = "->" not in equation or "..." in equation.partition("->")[2]
     kept = (label for label in result if label in sizes and (keeps_unnamed or label.isalpha()))
     return [tuple(sizes[label] for label in kept)]

@@ -23,9 +23,9 @@ _DEEPEST_FRACTION = 12
 
 def _divide(assume: Assumptions, a: int, b: int) -> int:
     """ONNX rounds towards zero."""
-    if not assume.holds(0, b):
+    if not assume.holds(0, b) or not assume.at_most(1, b, "an integer is divided by it"):
         raise UndecidedError
-    return b and assume.maximum(a, 0) // b - assume.maximum(-a, 0) // b
+    return assume.maximum(a, 0) // b - assume.maximum(-a, 0) // b
 
 
 def _modulo(assume: Assumptions, a: int, b: int) -> int:

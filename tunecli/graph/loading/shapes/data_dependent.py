@@ -1,20 +1,24 @@
 """Sizes that depend on the data: a run reads each into a new symbol, and goes on from there."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from onnx import TensorProto
 
 from tunecli.graph.loading.emitter import Emitter, reshape
 from tunecli.graph.loading.shapes.arithmetic import is_size_arithmetic
+from tunecli.graph.lowering.rules import DTYPES
 from tunecli.graph.nodes import FUSED_DOMAIN, Node, TensorType
 from tunecli.graph.semantics.protos import NEWEST_OPSET
 from tunecli.ops.task import Shape
-from tunecli.sizes import MOST_SIZE, Symbol, bounds, symbols_in, typical
+from tunecli.sizes import MOST_SIZE, Operation, Symbol, bounds, symbols_in, terms_of, typical
 
 TYPICAL_LENGTH = 256
 """Of an axis that depends on the data, for want of anything better."""
 TYPICAL_AMONG_SEVERAL = 4
 _DEEPEST = 32
+_MOST_OPERATIONS = 10
+"""In one size. The time to find its bounds doubles with each."""
 
 
 def elements(emitter: Emitter, like: Node, value: str, clipped: bool = False) -> list[int]:
@@ -50,6 +54,30 @@ def settled(emitter: Emitter, like: Node, size: int) -> int:
     symbols = symbols_in(size)
     if all(symbol.least >= 0 for symbol in symbols) or size == symbols[0].size:
         return size
+    return _as_symbol(emitter, like, size)
+
+
+def simply_shaped(emitter: Emitter, like: Node, value: str) -> str:
+    """A value with a symbol for each axis whose formula has grown long, as by repeated slicing."""
+    shape = emitter.graph.types[value].shape or ()
+    if all(_operations(size) <= _MOST_OPERATIONS for size in shape):
+        return value
+    sizes = (
+        _as_symbol(emitter, like, size) if _operations(size) > _MOST_OPERATIONS else size
+        for size in shape
+    )
+    return respelt(emitter, like, value, tuple(sizes))
+
+
+@lru_cache(maxsize=4096)
+def _operations(size: int) -> int:
+    """How many different ones there are at each level."""
+    factors = {factor for _, factors in terms_of(size) for factor in factors}
+    operations = (factor for factor in factors if isinstance(factor, Operation))
+    return sum(1 + _operations(each.left) + _operations(each.right) for each in operations)
+
+
+def _as_symbol(emitter: Emitter, like: Node, size: int) -> int:
     if (key := ("settled", size)) not in emitter.block.seen:
         most = min(max(bounds(size)[1], 1), MOST_SIZE)
         symbol = emitter.new_symbol(f"{like.name}:axis", 0, most, min(max(typical(size), 1), most))
@@ -69,6 +97,22 @@ def respelt(emitter: Emitter, like: Node, value: str, shape: Shape) -> str:
         output = graph.new_value(value, TensorType(shape, graph.types[value].dtype))
         inputs = (value, *map(emitter.constant, operands))
         node = Node("Slice", inputs, (output,), {}, like.name, NEWEST_OPSET, origins=like.op_types)
+        emitter.block.nodes.append(node)
+        emitter.block.seen[key] = output
+    return emitter.block.seen[key]
+
+
+def stretched(emitter: Emitter, like: Node, value: str, shape: Shape) -> str:
+    """A value under a shape whose open axes are its own, or are broadcast from its 1."""
+    graph = emitter.graph
+    if graph.shape(value) == shape:
+        return value
+    if (key := ("stretched", value, shape)) not in emitter.block.seen:
+        dtype, inputs = graph.types[value].dtype, (value, emitter.constant(shape))
+        output = graph.new_value(value, TensorType(shape, dtype))
+        node = Node("Expand", inputs, (output,), {}, like.name, NEWEST_OPSET, origins=like.op_types)
+        if dtype in DTYPES:
+            node = replace(node, op_type="Stretch", opset=1, domain=FUSED_DOMAIN)
         emitter.block.nodes.append(node)
         emitter.block.seen[key] = output
     return emitter.block.seen[key]

@@ -1,13 +1,15 @@
 """The table of shape rules, and what a rule is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeAlias
 
 from tunecli.errors import ModelError
 from tunecli.graph.loading.emitter import Emitter
 from tunecli.graph.loading.shapes.arithmetic import holds_sizes
-from tunecli.graph.loading.shapes.data_dependent import elements, respelt, settled
+from tunecli.graph.loading.shapes.broadcasting import broadcast_condition, may_be_one
+from tunecli.graph.loading.shapes.data_dependent import elements, respelt, settled, stretched
 from tunecli.graph.nodes import Node
 from tunecli.graph.semantics.protos import describe
 from tunecli.graph.semantics.shape_inference import misfit
@@ -90,7 +92,7 @@ class Site:
 
     def unify(self, *places: Place, size: int | None = None) -> int:
         """Assume that these axes are equal, and give the inputs one spelling of their size."""
-        own = [self.shape(position)[axis] for position, axis in places]
+        own = self.sizes_at(places)
         if size is None:
             size = min(own, key=_complexity) if len(set(own)) > 1 else own[0]
         for (position, axis), found in zip(places, own, strict=True):
@@ -102,23 +104,63 @@ class Site:
                 self.give(position, respelt(self.emitter, self.node, value, tuple(shape)))
         return size
 
-    def broadcast(self, positions: Sequence[int], skipped: int = 0) -> Shape:
-        """What the inputs broadcast to, but for their last axes.
-
-        An open axis is taken to equal the others, unless it is never more than one.
-        """
+    def broadcast(self, positions: Sequence[int], skipped: int = 0, onto: Shape = ()) -> Shape:
+        """What the inputs broadcast to, but for their last axes. That must be `onto`, if given."""
         given = [position for position in positions if self.has(position)]
-        shape = []
-        for axis in range(-max(len(self.shape(position)) for position in given), -skipped):
-            places = [(one, axis) for one in given if len(self.shape(one)) >= -axis]
-            if len({self.shape(one)[axis] for one, _ in places} - {1}) > 1:
-                for place in places:
-                    own = self.shape(place[0])[axis]
-                    if not isinstance(own, int) and self.assume.holds(own, 1):
-                        self.unify(place, size=1)
-            wide = [(one, axis) for one, _ in places if self.shape(one)[axis] != 1]
-            shape.append(self.unify(*wide) if wide else 1)
-        return tuple(shape)
+        rank = len(onto) or max(len(self.shape(position)) for position in given)
+        axes = [
+            [(position, axis) for position in given if len(self.shape(position)) >= -axis]
+            for axis in range(-rank, -skipped)
+        ]
+        sizes = onto or [self.common(self.sizes_at(places)) for places in axes]
+        self.stretch({place: size for at, size in zip(axes, sizes, strict=True) for place in at})
+        return tuple(sizes)
+
+    def sizes_at(self, places: Iterable[Place]) -> list[int]:
+        return [self.shape(position)[axis] for position, axis in places]
+
+    def common(self, sizes: Sequence[int]) -> int:
+        """The size that these broadcast to, if `fits` holds for each."""
+        wide, broadcasts = set(sizes) - {1}, self.emitter.broadcasts
+        if len(wide) < 2:
+            return next(iter(wide), 1)
+        atoms = dict.fromkeys(chain.from_iterable(broadcasts.atoms(n) for n in sizes if n != 1))
+        distinct: list[int] = []
+        for atom in sorted(atoms, key=_complexity):
+            twins = (other for other in distinct if broadcasts.are_equal(self.assume, other, atom))
+            if (twin := next(twins, None)) is None:
+                distinct.append(atom)
+            else:
+                self.equal(atom, twin, "equal axes")
+        return broadcasts.result(sorted(broadcasts.deciding(self.assume, distinct), key=str))
+
+    def fits(self, size: int, result: int) -> bool:
+        """Assume that a size broadcasts to another. False if it is then just the same."""
+        if size in (1, result):
+            return False
+        is_firm = result == 1 or not may_be_one(self.assume, size)
+        if is_firm or self.emitter.broadcasts.are_equal(self.assume, size, result):
+            self.equal(size, result, "equal axes")
+            return False
+        if (key := ("fits", size, result)) not in self.emitter.block.seen:
+            broadcasts = self.emitter.broadcasts
+            sizes = dict.fromkeys(map(str, (*broadcasts.atoms(size), *broadcasts.atoms(result))))
+            reason = f"{describe(self.node)} needs {' and '.join(sizes)} to be equal or 1"
+            self.assume.add(broadcast_condition(size, result, reason))
+            self.emitter.block.seen[key] = True
+            broadcasts.stretched.append((size, result))
+        return True
+
+    def stretch(self, sizes: Mapping[Place, int]) -> None:
+        """Give the inputs these sizes, but along an axis that is 1 in every call."""
+        for position in dict.fromkeys(position for position, _ in sizes):
+            equal, whole = list(self.shape(position)), list(self.shape(position))
+            for (owner, axis), size in sizes.items():
+                if owner == position and equal[axis] != 1:
+                    equal[axis] = equal[axis] if self.fits(equal[axis], size) else size
+                    whole[axis] = size
+            value = respelt(self.emitter, self.node, self.node.inputs[position], tuple(equal))
+            self.give(position, stretched(self.emitter, self.node, value, tuple(whole)))
 
     def misfit(self, problem: str) -> ModelError:
         return misfit(self.node, self.graph, problem)

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 
 from tunecli.errors import UsageError
 from tunecli.graph.loading.inputs.flags import SizeRange
+from tunecli.graph.loading.shapes.broadcasting import Broadcasts
 from tunecli.graph.nodes import Graph
 from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Shape
-from tunecli.sizes import Symbol, at_most, bounds, substitute, symbols_in
+from tunecli.sizes import Symbol, at_most, bounds, substitute, symbols_in, typical
 
 _log = logging.getLogger(__name__)
 
@@ -26,9 +27,13 @@ class Solution:
     inputs: Mapping[str, Shape]
     read: Mapping[str, Symbol] = field(default_factory=dict)
     """The symbols that a run reads from its data, by name, with the ranges that they must have."""
+    widest: frozenset[tuple[str, str]] = frozenset()
+    """As in `Broadcasts`."""
 
 
-def solve_ranges(graph: Graph, before: Solution, chosen: Mapping[str, SizeRange]) -> Solution:
+def solve_ranges(
+    graph: Graph, broadcasts: Broadcasts, before: Solution, chosen: Mapping[str, SizeRange]
+) -> Solution:
     """The symbols whose ranges were `chosen` by the user are kept ahead of others."""
     shapes = dict(before.inputs)
     for condition in _solved_as_they_come(graph.conditions, shapes):
@@ -47,7 +52,27 @@ def solve_ranges(graph: Graph, before: Solution, chosen: Mapping[str, SizeRange]
                 usual = _feasible(symbol, condition).typical
                 change = {symbol.name: Symbol(symbol.name, symbol.least, symbol.most, usual).size}
                 shapes = {name: substitute(shape, change) for name, shape in shapes.items()}
-    return Solution(shapes, {**before.read, **_read_ranges(graph)})
+    shapes = _broadcasting_at_typical_sizes(shapes, broadcasts)
+    widest = broadcasts.learnt([*graph.conditions, *_inner_conditions(graph)])
+    return Solution(shapes, {**before.read, **_read_ranges(graph)}, widest)
+
+
+def _broadcasting_at_typical_sizes(
+    shapes: dict[str, Shape], broadcasts: Broadcasts
+) -> dict[str, Shape]:
+    """The typical sizes must be those of a possible call, since inputs are made up at them."""
+    own = {symbol.name: symbol for symbol in symbols_in(tuple(shapes.values()))}
+    for size, result in broadcasts.stretched:
+        for other in broadcasts.atoms(result):
+            sizes = {name: symbol.typical for name, symbol in own.items()}
+            usual, wanted = typical(substitute((size, other), sizes))
+            name = str(size)
+            if name in own and usual not in (1, wanted) and wanted > 1:
+                symbol = own[name]
+                if symbol.least <= wanted <= symbol.most:
+                    own[name] = Symbol(name, symbol.least, symbol.most, wanted)
+    changes = {name: symbol.size for name, symbol in own.items()}
+    return {name: substitute(shape, changes) for name, shape in shapes.items()}
 
 
 def _report(name: str, size: int, given: SizeRange | None, reason: str) -> None:

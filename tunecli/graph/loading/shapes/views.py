@@ -14,24 +14,58 @@ def _is_read(size: int) -> bool:
 
 @shapes("Reshape")
 def _reshape(site: Site) -> list[Shape]:
-    source, assume, asked = site.shape(), site.assume, site.sizes(1)
-    total = math.prod(source)
+    assume, asked = site.assume, site.sizes(1)
     if not site.attributes["allowzero"]:
-        # An open axis that happens to be 0 leaves the tensor empty, whichever way it is read.
-        for at, size in enumerate(asked):
-            if size == 0 or (_is_read(size) and at < len(source)):
-                asked[at] = size + assume.equals(size, 0) * source[at]
+        asked = _with_copied_axes(site, asked)
     unsure = [at for at, size in enumerate(asked) if size == -1 or not assume.holds(0, size)]
     shape = list(asked)
     for at in unsure:
-        quotient = total // (math.prod(asked[:at] + asked[at + 1 :]) or 1)
+        quotient = _quotient(site, math.prod(asked[:at] + asked[at + 1 :]) or 1)
         size = asked[at] + assume.equals(asked[at], -1) * (quotient + 1)
         if len(unsure) == 1:
             site.equal(size, quotient, "as many elements in its output as in its input")
         shape[at] = quotient if len(unsure) == 1 else size
     shape = [site.settled(size) for size in shape]
+    total = math.prod(site.shape())
     site.equal(math.prod(shape), total, "as many elements in its output as in its input")
     return [tuple(shape)]
+
+
+def _with_copied_axes(site: Site, asked: list[int]) -> list[int]:
+    """A size of 0 stands for the input's own axis.
+
+    An open size that is 0 in some call means the same. Saying so in each formula would keep layers
+    from fusing, so a call in which that changes the result is refused, unless its data decide.
+    """
+    source, assume = site.shape(), site.assume
+    given = set(symbols_in([site.graph.shape(name) for name in site.graph.inputs]))
+    sizes = [source[at] if size == 0 else size for at, size in enumerate(asked)]
+    for at, (size, own) in enumerate(zip(sizes, source, strict=False)):
+        if isinstance(size, int) or size == own:
+            continue
+        # Where the other sizes cannot make the tensor empty, a copied axis would not fit it.
+        others = 0 if -1 in sizes else math.prod(sizes[:at] + sizes[at + 1 :])
+        if not _is_read(size) and given.issuperset(symbols_in(size)):
+            if not _is_read(others):
+                site.at_most(assume.minimum(own, 1), size + others, "a size other than 0")
+        elif _is_read(size) or not assume.holds(1, size + others):
+            sizes[at] = size + assume.equals(size, 0) * own
+    return sizes
+
+
+def _quotient(site: Site, divisor: int) -> int:
+    """The size that -1 stands for.
+
+    The other sizes may come from a tensor that was then broadcast with another. The two are taken
+    to have been equal, or else every later layer would have an open width.
+    """
+    for axis, size in enumerate(site.shape()):
+        total = math.prod(site.shape())
+        for member in site.emitter.broadcasts.members.get(size, ()):
+            if total % divisor != 0 and total // size * member % divisor == 0:
+                site.unify((0, axis), size=member)
+                break
+    return math.prod(site.shape()) // divisor
 
 
 @shapes("Flatten")
@@ -59,30 +93,12 @@ def _expand(site: Site) -> list[Shape]:
     asked = site.sizes(1)
     shape = [*[1] * (len(site.shape()) - len(asked)), *asked]
     for axis in range(-len(site.shape()), 0):
-        shape[axis] = _expanded(site, axis, shape[axis])
+        size = site.settled(site.common([site.shape()[axis], shape[axis]]))
+        if site.shape()[axis] != 1:
+            site.fits(shape[axis], size)
+        shape[axis] = size
+    site.broadcast([0], onto=tuple(shape))
     return [tuple(site.settled(size) for size in shape)]
-
-
-def _expanded(site: Site, axis: int, size: int) -> int:
-    own, fits = site.shape()[axis], "a shape that its input broadcasts to"
-    if own in (1, size) or size == 1:
-        return size if own == 1 else own
-    if not isinstance(own, int) and site.assume.holds(own, 1):
-        site.unify((0, axis), size=1)
-        return size
-    if _is_read(size):
-        site.equal((size - 1) * (size - own), 0, fits)
-        return own
-    if isinstance(own, int):
-        site.equal(size, own, fits)
-        return own
-    if -axis == len(site.shape()) <= 2:
-        # One row for the whole batch or a row for each item, as a diffusion model's time step is.
-        site.equal((own - 1) * (own - size), 0, fits)
-        start, end, step, last = map(site.emitter.constant, (0, size, 1, own - 1))
-        rows = site.emit("Min", site.emit("Range", start, end, step), last)
-        site.give(0, site.emit("Gather", site.node.inputs[0], rows))
-    return site.unify((0, axis), size=size)
 
 
 @shapes("ConstantOfShape")

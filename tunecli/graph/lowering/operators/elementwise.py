@@ -16,7 +16,7 @@ from tunecli.graph.lowering.expression import (
     select,
     walk,
 )
-from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes
+from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
 from tunecli.graph.lowering.rules import RULES, Call, Rule, keywords, lowers
 from tunecli.graph.lowering.tensor import Tensor
 from tunecli.ops.nest import Function
@@ -69,7 +69,7 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
 
 # fmt: off
 _PRIMITIVES: dict[str, Function] = {
-    "Div": "div", "Neg": "neg", "Abs": "abs",
+    "Neg": "neg", "Abs": "abs",
     "Sqrt": "sqrt", "Exp": "exp", "Expm1": "expm1", "Log1p": "log1p",
     "Tanh": "tanh", "Sigmoid": "sigmoid", "Sin": "sin", "Cos": "cos", "Atan": "atan",
     "Floor": "floor", "Ceil": "ceil", "Round": "round",
@@ -160,8 +160,33 @@ def shift(call: Call, *, direction: str) -> Tensor:
     return pointwise(call, functools.partial(apply, function))
 
 
-@formula("Mod")
-def modulo(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
+@lowers("Div", elementwise=True)
+def divide(call: Call) -> Tensor:
+    return _division(call, functools.partial(apply, "div"))
+
+
+@lowers("Mod", elementwise=True)
+def modulo(call: Call, *, fmod: int = 0) -> Tensor:
+    return _division(call, functools.partial(_remainder, fmod=fmod))
+
+
+def _division(call: Call, function: Callable[[Expr, Expr], Expr]) -> Tensor:
+    """An integer divisor of 0 is a fault. A kernel of its own looks for one, and so names it."""
+    known = call.graph.constants.get(call.node.inputs[1])
+    if call.output_dtype.startswith("float") or (known is not None and known.all()):
+        return pointwise(call, function)
+    divisor = call.stored(1)
+
+    def zero_or_fault(_: Indices) -> Expr:
+        axes, element = divisor.probe()
+        found = reduce("max", cast(element.equals(0), "int32"), variables(axes))
+        return as_value(Index.of(cast(found, "int64")).checked(1))
+
+    zero = call.builder.store(Tensor((), "int64", zero_or_fault, nodes=(call.node,)))
+    return pointwise(call, lambda a, b: function(a + cast(zero(()), a.dtype), b))
+
+
+def _remainder(a: Expr, b: Expr, fmod: int) -> Expr:
     rest = apply("rem", a, b)
     if fmod:
         return rest

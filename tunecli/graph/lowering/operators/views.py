@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from operator import mul
 
-from tunecli.graph.lowering.expression import Expr
+from tunecli.graph.lowering.expression import Expr, within
 from tunecli.graph.lowering.factors import exact_quotient, rough
 from tunecli.graph.lowering.indices import Index, Indices
 from tunecli.graph.lowering.rules import Call, lowers
-from tunecli.graph.lowering.tensor import Tensor
+from tunecli.graph.lowering.tensor import Tensor, natural_order
 from tunecli.ops.task import Shape
-from tunecli.sizes import symbols_in
+from tunecli.sizes import maximum, minimum, symbols_in
 
 
 def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
@@ -47,6 +47,29 @@ def transpose(call: Call, *, perm: Sequence[int] | None = None) -> Tensor:
 @lowers("Expand")
 def expand(call: Call) -> Tensor:
     return call.result(call.stored(0).broadcast)
+
+
+def stretch(call: Call) -> Tensor:
+    """Each axis that changes is read with a stride of 0 in the calls in which it is 1."""
+    x, shape = call.input(0), call.output_shape
+    steps = [
+        1 if own == size else minimum(maximum(own - 1, 0), 1)
+        for own, size in zip(x.shape, shape, strict=True)
+    ]
+    wide = (axis for axis in reversed(natural_order(x)) if x.shape[axis] != 1)
+    inner = next(wide)
+    if 0 in steps or steps[inner] != 1:
+        x = call.reusable(x)
+
+    def element(at: Indices) -> Expr:
+        places = [index * step for index, step in zip(at, steps, strict=True)]
+        if isinstance(steps[inner], int):
+            return x(places)
+        # An open stride would make each vector a gather. This is one load, and one broadcast.
+        whole, first = (x(replaced(places, inner, index)) for index in (at[inner], Index()))
+        return within(Index(1).below(x.shape[inner]), whole, first)
+
+    return call.result(element)
 
 
 @lowers("Tile")
