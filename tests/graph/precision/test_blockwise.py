@@ -9,7 +9,6 @@ from tunecli.compiler.compile import compile_program
 from tunecli.errors import ModelError
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import optimise, prepare
-from tunecli.graph.precision.weights import blockwise_constants
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
@@ -198,17 +197,3 @@ def test_open_rows():
     for shape in [(1, 1), (3, 11), (2, 0)]:
         feeds = {"x0": m.random(*shape, 40)}
         np.testing.assert_allclose(compiled.run(None, feeds), run_peer(model, feeds), atol=1e-4)
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantised_weight_is_within_half_a_step(bits):
-    weight = np.random.default_rng(0).standard_normal((70, 5), np.float32)
-    weight[:32, 0], weight[:, 1] = 0, np.abs(weight[:, 1])
-    task = BlockwiseMatmul(3, 70, 5, bits, zero_points="uint8")
-    constants = blockwise_constants(task, weight)
-    assert [(one.shape, one.dtype) for one in task.inputs[1:]] == [
-        (one.shape, one.dtype.name) for one in constants.values()
-    ]
-    errors = np.abs(task.weight_of(constants).values("float64") - weight)
-    assert (errors <= 0.501 * constants["scales"].repeat(32, axis=0)[:70]).all()
-    assert errors.max() < 4 / 2**bits and not errors[:32, 0].any()

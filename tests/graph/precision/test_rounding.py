@@ -58,6 +58,15 @@ def test_each_bit_halves_the_error():
     assert np.all(np.array(errors) < [0.1, 0.05, 0.025, 0.01])
 
 
+def test_columns_of_any_size_keep_their_relative_error():
+    m, sizes = Sketch(), np.float32([0, 1e-20, 1, 1e20])
+    program = program_of(m.model(m.MatMul(m.input(50, 70), m.random(70, 4) * sizes)))
+    layers = Layers(program, HOST)
+    narrow = layers.program(dict.fromkeys(layers.formats, "int8_blocks"))
+    got, expected = (next(iter(run(one, [m.feeds])[0].values())) for one in (narrow, program))
+    assert np.all(np.abs(got - expected) <= 0.4 * sizes)
+
+
 def with_table(tied, ids):
     m = Sketch()
     table, x = m.random(300, 128), m.feed(ids)
