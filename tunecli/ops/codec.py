@@ -9,6 +9,7 @@ from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import BlockwiseMatmul, RotatedGather, RotatedMatmul
 from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Conv
+from tunecli.ops.fused_matmul import FUSED_CLASSES
 from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
@@ -22,6 +23,7 @@ _CLASSES: tuple[type[Task], ...] = (
     BlockwiseMatmul,
     ConcatMatmul,
     Conv,
+    *FUSED_CLASSES.values(),
     Generic,
     Matmul,
     NarrowConv,

@@ -57,10 +57,10 @@ FORMATS = {
         NumberFormat("float16", "float", 16, ("float16",), 2.0**-10, _CUDA, _FLOAT16),
         NumberFormat("int16", "integer", 16, ("int16", "uint16"), 2.0**-10, _CPU, _INT16),
         NumberFormat("tf32", "float", 32, ("float32",), 2.0**-10, _CUDA),
-        NumberFormat("int4", "blocks", 4, ("uint8",), 2.0**-3, _CPU),
-        NumberFormat("int5", "blocks", 5, ("uint8",), 2.0**-4, _CPU),
-        NumberFormat("int6", "blocks", 6, ("uint8",), 2.0**-5, _CPU),
-        NumberFormat("int8_blocks", "blocks", 8, ("uint8",), 2.0**-6, _CPU),
+        NumberFormat("int4", "blocks", 4, ("uint8",), 2.0**-3, _BOTH),
+        NumberFormat("int5", "blocks", 5, ("uint8",), 2.0**-4, _BOTH),
+        NumberFormat("int6", "blocks", 6, ("uint8",), 2.0**-5, _BOTH),
+        NumberFormat("int8_blocks", "blocks", 8, ("uint8",), 2.0**-6, _BOTH),
         NumberFormat("bfloat16", "float", 16, ("bfloat16",), 2.0**-8, _BOTH, _BFLOAT16),
     )
 }

@@ -27,7 +27,8 @@ def wants_short_weights(target: Target) -> bool:
 
 def rounding_pays(bits: int, target: Target) -> bool:
     """Whether int8 activations multiply weights in blocks faster than float32 ones do."""
-    return any(dot.rate > 1 for dot in _dots("int8", target, short_weights=bits == 4)[:1])
+    dots = _dots("int8", target, short_weights=bits == 4)
+    return target.has_tensor_cores or any(dot.rate > 1 for dot in dots[:1])
 
 
 def _dots(precision: str, target: Target, short_weights: bool) -> tuple[Dot, ...]:

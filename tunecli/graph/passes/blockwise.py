@@ -33,6 +33,27 @@ def make_blockwise_tasks(graph: Graph, target: Target) -> None:
         return _from_dequantised(editor, node, target)
 
     rewrite(graph, rule)
+    if target.computes_float16:
+        rewrite(graph, _in_float16)
+
+
+def _in_float16(editor: Editor, node: Node) -> str | None:
+    """A product between casts takes them in, so that what follows it can be its epilogue."""
+    if not node.is_a("Cast") or editor.dtype(node.output) != "float16":
+        return None
+    product = editor.source(node.inputs[0])
+    if not product or type(product.task) is not BlockwiseMatmul or editor.uses(product.output) != 1:
+        return None
+    x, weight, scales, *zero_points = product.inputs
+    widening, wide = editor.producer(x, "Cast"), editor.graph.constants[scales]
+    if widening is None or editor.dtype(widening.inputs[0]) != "float16":
+        return None
+    with np.errstate(over="ignore"):
+        if not np.array_equal(wide.astype(np.float16), wide):
+            return None
+    inputs = widening.inputs[0], weight, editor.constant(wide, "float16"), *zero_points
+    task, shape = replace(product.task, dtype="float16"), editor.shape(node.output)
+    return editor.emit_task(task, inputs, shape, product.name, product.op_types)
 
 
 def _in_float(editor: Editor, node: Node, task: BlockwiseMatmul) -> str:

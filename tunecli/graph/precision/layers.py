@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tunecli.graph.lowering.fused_matmuls import join_matmuls, split_matmuls
 from tunecli.graph.precision.calibration import Calibration, Observer, Probe, Statistics
 from tunecli.graph.precision.formats import narrow_task
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
@@ -41,6 +42,7 @@ class Layers:
     """
 
     def __init__(self, program: Program, target: Target) -> None:
+        program = split_matmuls(program)
         self._program, self._target = program, target
         self._constants = Constants(program.constants)
         self._buffers = dict(program.buffers)
@@ -103,7 +105,8 @@ class Layers:
             steps = replaced.get(position, (self._kernels[position],))
             replaced[position] = tuple(replace(step, label=name) for step in steps)
         program = keep_narrow(self._with_steps(replaced), self._constants, touched)
-        return self._constants.given_to(program, list(program.steps))
+        program = self._constants.given_to(program, list(program.steps))
+        return program if labelled else join_matmuls(program, self._target)
 
     def switched(self, precision: str, calibration: Calibration) -> Program:
         """With one more input, `SWITCHES`: for each layer, whether it is to run in this format."""

@@ -111,8 +111,7 @@ class EmulatedKernel(GpuKernel):
         self.statement(f"%frame = call ptr @llvm.coro.begin(token %identity, {frame.typed})")
         self._suspend(Stop.END)
         arguments = self._state.pointer(Field.ARGUMENTS)
-        names = [*(pointer.text for pointer in self.operands.values()), "%scratch"]
-        for position, name in enumerate(names):
+        for position, name in enumerate([*self._parameters, "%scratch"]):
             self.statement(f"{name} = load ptr addrspace({GLOBAL}), {(arguments + position).typed}")
         return self._state[Field.THREAD], self._state[Field.BLOCK], self._state[Field.PART]
 

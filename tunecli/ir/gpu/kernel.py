@@ -1,7 +1,7 @@
 """What a CUDA template writes with: launches, shared memory, barriers, shuffles and fragments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ class Buffer:
     dtype: str
     size: Size
     writable: bool
+    constant: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,15 @@ class GpuKernel(Builder, ABC):
         self.capability, self.symbols = capability, tuple(symbols)
         self.module = Module()
         self.buffers = tuple(buffers)
-        self.operands = {
+        self._operands = {
             buffer.name: Pointer(self, buffer.dtype, f"%operand{position}", GLOBAL)
             for position, buffer in enumerate(buffers)
         }
+        self._parameters = [pointer.text for pointer in self._operands.values()]
+        self._constants = {self._operands[own.name].text for own in buffers if own.constant}
+        self._awaiting = False
+        """The launch before may still be running, so only constants may be touched."""
+        self._wanted: Size = 1
         self._symbol = symbol
         self._grids: list[Launch] = []
         self._scratch_bytes: Size = 0
@@ -76,6 +82,32 @@ class GpuKernel(Builder, ABC):
         """The type of a position. It is unsigned, so one comparison checks both ends of a range."""
         for buffer in buffers:
             self.will_index(buffer.size)
+
+    @property
+    def operands(self) -> Mapping[str, Pointer]:
+        """By name. Until a launch has awaited its inputs, it has only the constants."""
+        if not self._awaiting:
+            return self._operands
+        return {name: own for name, own in self._operands.items() if own.text in self._constants}
+
+    def named(self, names: Mapping[str, str]) -> dict[str, Pointer]:
+        """Operands under other names, which are the keys. Those that are absent are left out."""
+        operands = self.operands
+        return {new: operands[name] for new, name in names.items() if name in operands}
+
+    @contextmanager
+    def with_operands(self, operands: Mapping[str, Pointer]) -> Iterator[None]:
+        """For emitting another task's launches as a part of this kernel."""
+        outer, self._operands = self._operands, dict(operands)
+        yield
+        self._operands = outer
+
+    @contextmanager
+    def only_if(self, wanted: Size) -> Iterator[None]:
+        """The body's launches are made by the calls in which a size is 1, and not 0."""
+        outer, self._wanted = self._wanted, self._wanted * wanted
+        yield
+        self._wanted = outer
 
     @property
     def launches(self) -> Launches:
@@ -113,10 +145,12 @@ class GpuKernel(Builder, ABC):
         resident: int = 1,
         follows: bool = False,
         prepares: bool = False,
+        constants_first: bool = False,
     ) -> Iterator[Position]:
         """Run the body on each thread of a grid of `blocks` by `parts`.
 
         The compiler keeps to the registers that let `resident` blocks share a multiprocessor.
+        With `constants_first`, the body starts to load weights and then calls `await_inputs`.
         """
         if threads < WARP or threads % WARP:
             raise ValueError(f"a block is made of whole warps, and {threads} threads are not")
@@ -124,15 +158,23 @@ class GpuKernel(Builder, ABC):
             earlier.clear()
         self._shared_bytes = 0
         position = Position(*(self.cast(place, self.index.dtype) for place in self._begin()))
-        for name, start in self._areas.items():
-            scratch, offset = Pointer(self, "uint8", "%scratch", GLOBAL), self.coerce(start, INDEX)
-            self.statement(f"{name} = getelementptr i8, {scratch.typed}, {offset.typed}")
+        self._awaiting = True
+        if not constants_first:
+            self.await_inputs()
         yield position
+        blocks *= self._wanted
         symbol = f"{self._symbol}_{len(self._grids)}"
         self._grids.append(
             Launch(symbol, blocks, parts, threads, self._shared_bytes, follows, prepares)
         )
         self._end(self._grids[-1], resident)
+
+    def await_inputs(self) -> None:
+        """From here on, a launch may use its other operands and its scratch."""
+        self._awaiting = False
+        for name, start in self._areas.items():
+            scratch, offset = Pointer(self, "uint8", "%scratch", GLOBAL), self.coerce(start, INDEX)
+            self.statement(f"{name} = getelementptr i8, {scratch.typed}, {offset.typed}")
 
     def shared(self, size: int, dtype: str = "float32") -> Pointer:
         """Uninitialised elements that the threads of a block have in common."""

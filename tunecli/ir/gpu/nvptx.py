@@ -79,8 +79,8 @@ class NvptxKernel(GpuKernel):
         parameters = [
             f"{pointer} {aligned * (buffer.size not in (0, 1))}"
             + "readonly " * (not buffer.writable)
-            + self.operands[buffer.name].text
-            for buffer in self.buffers
+            + name
+            for buffer, name in zip(self.buffers, self._parameters, strict=True)
         ]
         sizes = (self.symbol(symbol).typed for symbol in self.symbols)
         listed = ", ".join([*parameters, f"{pointer} {aligned}%scratch", *sizes])

@@ -1,6 +1,7 @@
 """The tiled matrix product behind matmuls, batched matmuls and implicit-GEMM convolutions."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,8 +10,10 @@ from tunecli.ir.gpu.launch import WARP
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
+from tunecli.ops.matmul import Matmul
 from tunecli.ops.task import Task
 from tunecli.schedules.cuda.gemm_plan import MOST_PARTIAL_SUMS, SUMS_PER_THREAD, GemmPlan
+from tunecli.schedules.cuda.matvec.nest import beyond_few_rows
 from tunecli.schedules.cuda.occupancy import sizes_up_to
 from tunecli.schedules.cuda.output import Finish, Piece
 from tunecli.schedules.cuda.product import Product, ProductTask, product_of
@@ -105,6 +108,12 @@ class Gemm(Template[ProductTask, CudaTarget]):
         return self.product(task).packers
 
     def emit(self, k: GpuKernel, task: ProductTask, config: Config, target: CudaTarget) -> None:
+        with beyond_few_rows(k, task, target) if isinstance(task, Matmul) else nullcontext():
+            self.emit_tiles(k, task, config, target)
+
+    def emit_tiles(
+        self, k: GpuKernel, task: ProductTask, config: Config, target: CudaTarget
+    ) -> None:
         plan = self.plan(task, config, target)
         emit_product(k, plan, k.scratch(plan.partial_sums), Ends())
 

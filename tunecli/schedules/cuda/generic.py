@@ -1,7 +1,7 @@
 """Generic tasks on a GPU: a thread for each few elements, or a team for each row of a reduction."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -216,6 +216,27 @@ class GenericTemplate(Template[Generic, CudaTarget]):
                     with k.when(block < plan.blocks if plans[1:] else True):
                         _emit_nest(k, task, plan, replace(at, block=block), {})
                     block -= plan.blocks
+
+
+def row_by_block(
+    k: GpuKernel,
+    task: Generic,
+    operands: Mapping[str, Pointer],
+    thread: Value,
+    threads: int,
+    row: Value,
+) -> Callable[[Value], Value]:
+    """A whole block reduces one row of a norm. The result gives the float32 at any column."""
+    (nest,) = task.nests
+    *rows, along = range(nest.rank)
+    scope = TeamScope(k, task, nest, operands)
+    scope.plan = NestPlan(nest, threads, tuple(rows), (along,), threads, 1, 1, 1)
+    scope.thread = scope.member = thread
+    scope.together, scope.partials = True, {}
+    scope = scope.bind(dict(zip(rows, unravel(row, nest.extents[:along]), strict=True)))
+    scope.hoist(nest.value)
+    scope.together = False
+    return lambda column: k.cast(scope.bind({along: column}).stored_value(), "float32")
 
 
 def _splits(task: Generic, target: CudaTarget) -> tuple[int, ...]:

@@ -3,11 +3,9 @@
 The product is the tensor cores' own. Only its two ends differ from a float16 model's.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import cast
-
-import numpy as np
 
 from tunecli.ir.gpu.kernel import GpuKernel
 from tunecli.ir.gpu.mma import mma_for
@@ -16,14 +14,16 @@ from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
 from tunecli.ops.quantisation import TOPS
-from tunecli.ops.task import Array, Task
+from tunecli.ops.task import Task
 from tunecli.schedules.cuda import narrow_input
 from tunecli.schedules.cuda.gemm import Ends, TensorGemm, emit_product
+from tunecli.schedules.cuda.matvec.parts import streams
+from tunecli.schedules.cuda.matvec.weights import STEP
 from tunecli.schedules.cuda.narrow_input import NarrowInput, load_floats, rounded
 from tunecli.schedules.cuda.occupancy import LAUNCH_S
 from tunecli.schedules.cuda.output import Finish
 from tunecli.schedules.cuda.product import Product, ProductTask, product_of
-from tunecli.schedules.cuda.sources import Strided
+from tunecli.schedules.cuda.sources import PackByColumns, Strided
 from tunecli.schedules.cuda.staging import VECTOR_BYTES
 from tunecli.schedules.indexing import round_up
 from tunecli.schedules.narrow_epilogue import NarrowEpilogue
@@ -55,7 +55,9 @@ class NarrowGemm(TensorGemm):
         converting_s = launches * LAUNCH_S + moved / architecture(target).memory_bytes_per_s
         return replace(features, estimate_s=features.estimate_s + converting_s)
 
-    def emit(self, k: GpuKernel, task: ProductTask, config: Config, target: CudaTarget) -> None:
+    def emit_tiles(
+        self, k: GpuKernel, task: ProductTask, config: Config, target: CudaTarget
+    ) -> None:
         plan = self.plan(task, config, target)
         partial = k.scratch(plan.partial_sums, plan.product.sum_dtype)
         source = narrow_input.emit(k, cast(Narrow, task))
@@ -70,30 +72,15 @@ def _product(task: Narrow) -> Product:
         product = product_of(replace(wide, k=channels))
     else:
         product = product_of(replace(wide, in_channels=groups * channels, planar_input=False))
-    columns, depth = product.output.columns, round_up(product.a.depth, VECTOR_BYTES)
+    columns = product.output.columns
+    depth = round_up(product.a.depth, STEP if streams(task) else VECTOR_BYTES)
     weight = Strided("weight", columns, depth, depth, 1, (groups,), (columns * depth,), True)
-    packers: dict[str, Packer] = {"weight": PackByColumns(isinstance(wide, Conv), channels, depth)}
+    pack = PackByColumns(depth, channels if isinstance(wide, Conv) else None)
+    packers: dict[str, Packer] = {"weight": pack}
     if any(operand.name == "x_zero" for operand in task.inputs):
         packers["x_zero"] = narrow_input.with_padding
     dtypes = narrow_input.dtype(task), task.formats.weight
     return replace(product, b=weight, packers=packers, dtypes=dtypes)
-
-
-@dataclass(frozen=True)
-class PackByColumns:
-    """To `[columns, depth]`, padded with zeros. A depth is the taps, and then the channels."""
-
-    convolution: bool
-    channels: int
-    depth: int
-
-    def __call__(self, weight: Array) -> Array:
-        taps = np.moveaxis(weight, 1, -1) if self.convolution else weight.T
-        packed = np.zeros((len(taps), self.depth), weight.dtype)
-        taps = taps.reshape(len(taps), -1, taps.shape[-1])
-        places = np.arange(taps.shape[1])[:, None] * self.channels + np.arange(taps.shape[2])
-        packed[:, places] = taps
-        return packed
 
 
 def _finishing(k: GpuKernel, task: Narrow, source: NarrowInput) -> Finish:
@@ -114,7 +101,8 @@ def _finishing(k: GpuKernel, task: Narrow, source: NarrowInput) -> Finish:
         if "residual" in operands:
             residual = load_floats(k, operands["residual"] + offset, lanes)
         epilogue = NarrowEpilogue(k, task, operands, of_channels)
-        value = epilogue.scaled(accumulator, residual, source.scale and of_row(source.scale))
+        row_scale = of_row(source.scale) if source.scale else None
+        value = epilogue.scaled(accumulator, residual, row_scale)
         return epilogue.levels(value) if formats.y in TOPS else rounded(k, value, formats.y)
 
     return finish

@@ -83,9 +83,16 @@ def emit(k: GpuKernel, task: Narrow) -> NarrowInput:
 
 
 def load_floats(k: GpuKernel, first: Pointer, lanes: int) -> Value:
-    if first.dtype == "bfloat16":
-        return from_bfloat16_bits(k, k.load(first.as_dtype("uint16"), lanes))
-    return k.cast(k.load(first, lanes), "float32")
+    return as_floats(k, k.load(as_stored(first), lanes), first.dtype)
+
+
+def as_stored(pointer: Pointer) -> Pointer:
+    """A bfloat16 is loaded and stored as its bits."""
+    return pointer.as_dtype("uint16") if pointer.dtype == "bfloat16" else pointer
+
+
+def as_floats(k: GpuKernel, stored: Value, dtype: str) -> Value:
+    return from_bfloat16_bits(k, stored) if dtype == "bfloat16" else k.cast(stored, "float32")
 
 
 def rounded(k: GpuKernel, x: Value, dtype: str) -> Value:

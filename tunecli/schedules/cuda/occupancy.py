@@ -6,6 +6,7 @@ from functools import cached_property
 from tunecli.ir.gpu.launch import WARP
 from tunecli.ops.task import Task
 from tunecli.schedules.template import Features
+from tunecli.sizes import typical
 from tunecli.targets.cuda.architectures import REGISTERS_PER_THREAD, architecture
 from tunecli.targets.target import CudaTarget
 
@@ -72,9 +73,19 @@ class Occupancy:
             return f"needs {self.threads} threads in a block"
         return None
 
-    def features(self, task: Task, busy: float, latency: float, extra_s: float = 0.0) -> Features:
-        """From the cycles for which a block keeps its busiest unit at work, and takes alone."""
-        limits = architecture(self.target)
+    def features(
+        self,
+        task: Task,
+        busy: float,
+        latency: float,
+        extra_s: float = 0.0,
+        nbytes: int | None = None,
+    ) -> Features:
+        """From the cycles for which a block keeps its busiest unit at work, and takes alone.
+
+        `nbytes` is what it reads and writes, where packing makes that less than the task's own.
+        """
+        limits, nbytes = architecture(self.target), nbytes or task.nbytes
         waves = -(-self.queued // self.resident)
         seconds = (
             overlapped(self.queued * (busy + _BLOCK_CYCLES), waves * latency) / limits.cycles_per_s
@@ -83,7 +94,7 @@ class Occupancy:
         if self.tight or self.registers * _REGISTER_MARGIN > available * 1.1:
             # Whether it spills only a trial can tell, and a default must not.
             seconds *= _SPILL_SLOWDOWN if self.registers > available else 1.5
-        memory_s = task.nbytes / limits.memory_bytes_per_s
+        memory_s = nbytes / limits.memory_bytes_per_s
         return Features(
             estimate_s=LAUNCH_S + overlapped(seconds, memory_s) + extra_s,
             balance=self.blocks / (waves * self.resident * self.target.multiprocessors),
@@ -93,8 +104,8 @@ class Occupancy:
             * self.resident
             / self.target.registers_per_block,
             l1_footprint=self.shared_bytes / self.target.shared_bytes,
-            l2_footprint=task.nbytes / self.target.l2_bytes,
-            far_traffic=task.nbytes / max(1, task.flops),
+            l2_footprint=nbytes / self.target.l2_bytes,
+            far_traffic=nbytes / max(1, typical(task.flops)),
         )
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.task import Array
+from tunecli.schedules.cuda.matvec.parts import streams
+from tunecli.schedules.cuda.matvec.weights import padded_depth, weight_packers
 from tunecli.schedules.cuda.output import Output
 from tunecli.schedules.cuda.sources import OperandSource, Strided, Windows
 from tunecli.schedules.template import Packer
@@ -78,14 +80,13 @@ def product_of(task: ProductTask) -> Product:
             dtypes,
         )
     if isinstance(task, Matmul):
-        return Product(
-            1,
-            Strided("x", task.m, task.k, task.k, 1, (), (), depth_contiguous=True),
-            _packed_weight(1, task.k, task.n),
-            Output(task.m, task.n, task.n, task.epilogue),
-            {"weight": PackWeight(None)} if task.n % _WEIGHT_RUN else {},
-            dtypes,
-        )
+        x = Strided("x", task.m, task.k, task.k, 1, (), (), depth_contiguous=True)
+        weight = _packed_weight(1, task.k, task.n)
+        packers: dict[str, Packer] = {"weight": PackWeight(None)} if task.n % _WEIGHT_RUN else {}
+        if streams(task):
+            depth, packers = padded_depth(task), weight_packers(task)
+            weight = Strided("weight", task.n, depth, depth, 1, (), (), depth_contiguous=True)
+        return Product(1, x, weight, Output(task.m, task.n, task.n, task.epilogue), packers, dtypes)
     windows, columns = Windows(task), task.out_channels // task.groups
     return Product(
         task.groups,

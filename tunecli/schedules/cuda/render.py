@@ -50,7 +50,7 @@ def _emitted(
     builder: type[Kernel], task: Task, config: Config, target: CudaTarget, symbol: str
 ) -> Kernel:
     buffers = [
-        Buffer(operand.name, operand.dtype, operand.size, writable)
+        Buffer(operand.name, operand.dtype, operand.size, writable, operand.constant)
         for operands, writable in ((task.inputs, False), (task.outputs, True))
         for operand in operands
     ]

@@ -10,11 +10,13 @@ from functools import reduce
 from operator import and_
 from typing import Protocol
 
+import numpy as np
+
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT
 from tunecli.ir.values import Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.strided import dense_strides
-from tunecli.ops.task import Shape
+from tunecli.ops.task import Array, Shape
 from tunecli.schedules.indexing import dot
 from tunecli.sizes import Size, terms_of
 
@@ -123,6 +125,25 @@ class Windows:
         offset = start + (channel * channel_stride + dot(within, strides))
         places = zip(corner, within, task.axes, strict=True)
         return offset, every(*(at + step < axis.size for at, step, axis in places if axis.padded))
+
+
+@dataclass(frozen=True)
+class PackByColumns:
+    """To `[columns, depth]`, padded with zeros. A depth is the taps, and then the channels."""
+
+    depth: int
+    channels: int | None = None
+    """Of a convolution's tap, once they are padded. None for a matmul."""
+
+    def __call__(self, weight: Array) -> Array:
+        if self.channels is None:
+            return np.ascontiguousarray(np.pad(weight.T, ((0, 0), (0, self.depth - len(weight)))))
+        taps = np.moveaxis(weight, 1, -1)
+        packed = np.zeros((len(taps), self.depth), weight.dtype)
+        taps = taps.reshape(len(taps), -1, taps.shape[-1])
+        places = np.arange(taps.shape[1])[:, None] * self.channels + np.arange(taps.shape[2])
+        packed[:, places] = taps
+        return packed
 
 
 def aligned_run(*sizes: Size) -> int:

@@ -1,0 +1,1 @@
+"""Matmuls whose weights stream from memory straight into registers, as a decoder needs."""
