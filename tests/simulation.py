@@ -128,6 +128,7 @@ class SimulatedMachine:
         """Scales a trial's samples, and not those of a second timing."""
         self.status = lambda task, config, again: "ok"
         self.model = lambda finalists: ModelTiming(default_times_s=(2.0,), tuned_times_s=(1.0,))
+        self.peer = None
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         for module in ("start", "resume"):
             monkeypatch.setattr(f"tunecli.tuning.{module}.open_measurer", self._open)
@@ -167,6 +168,9 @@ class SimulatedMachine:
     def call(self, function, arguments, deadline, keep=False):
         if function.endswith("measure_peak_flops"):
             return 1e11
+        if function.endswith("time_peer"):
+            self.now += 1
+            return self.peer
         _, _, finalists, seconds, *_ = arguments
         self.now += seconds + 1
         return self.model(finalists)

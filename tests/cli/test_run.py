@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +100,6 @@ def test_bad_input_exits_2(options, message):
 
 
 def test_comparing_without_onnxruntime_says_how_to_get_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr("tunecli.comparison.onnx_runtime.onnx_runtime", lambda: None)
     result = run("model.tcm --compare model.onnx")
     assert result.exit_code == 2 and "pip install onnxruntime" in result.stderr

@@ -220,7 +220,10 @@ def test_the_winner_inside_the_model_is_the_one_that_is_kept(tune, model, machin
 
     machine.model = time_model
     assert {task.name: task.config for task in tune(model, trials=90).tasks} == chosen
-    assert {task.name: task.config for task in tune(model, trials=90).tasks} == chosen
+    machine.model = lambda finalists: ModelTiming(default_times_s=(2.0,), tuned_times_s=(1.0,))
+    from_library = tune(model, trials=90)
+    assert {task.name: task.config for task in from_library.tasks} == chosen
+    assert not from_library.trials and from_library.model.speedup == 2
 
 
 def test_a_crash_in_the_whole_model_stage_loses_nothing(tune, model, machine, caplog):

@@ -19,7 +19,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tunecli
-from tests.simulation import tried
+from tests.simulation import lines_of, tried
 
 ROOT = Path(__file__).parents[2]
 FAULTY = ROOT / "examples" / "plugins" / "faulty.py"
@@ -77,6 +77,8 @@ def test_a_model_is_tuned_timed_whole_and_compiled_from_its_log(model):
     assert summary.counts.ok == 9
     assert summary.model.tuned_s > 0 < summary.model.default_s
     assert summary.run.peak_flops > 0
+    (timing,) = lines_of(summary.log, "model")
+    assert len(timing["peer"]["times_s"]) == len(timing["peer"]["tuned_times_s"]) >= 3
     tunecli.compile(model, records=[summary.log], threads=1, strict=True).save("model.tcm")
     x = {"x0": np.random.default_rng(0).random((16, 64), dtype="float32")}
     with tunecli.load("model.tcm") as loaded:

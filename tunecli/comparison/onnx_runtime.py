@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from tunecli.comparison.latency import Latency, interleave
 from tunecli.comparison.outputs import Agreement, agreement
 from tunecli.errors import ModelError, UsageError
+from tunecli.runtime.fallback_engines import onnx_runtime, session_class
 from tunecli.runtime.model import Model
 
 _FATAL_ONLY = 4
@@ -44,29 +46,22 @@ def compare_with_onnxruntime(
     atol: float = 0.0,
 ) -> Comparison:
     """ONNX Runtime gets the same threads, or the GPU if the model and its build both have one."""
-    try:
-        import onnxruntime
-    except ImportError as error:
+    if (onnxruntime := onnx_runtime()) is None:
         raise UsageError(
             "--compare needs ONNX Runtime, which is not installed; run `pip install onnxruntime`"
-        ) from error
+        )
     if not path.is_file():
         raise ModelError(f"there is no file {path}; --compare takes the model's ONNX file")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY  # Its errors arrive as exceptions too.
-    options.intra_op_num_threads = model.threads or 0
-    options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.absolute().parent))
-    wanted = dict.fromkeys((model.target.provider, "CPUExecutionProvider"))
-    available = onnxruntime.get_available_providers()
-    providers = [name for name in wanted if name in available]
+    options, providers = _settings(onnxruntime, model, path)
+    open_session = partial(session_class(onnxruntime), sess_options=options, providers=providers)
     names = [output.name for output in model.get_outputs()]
     ours = model.run(names, inputs)
 
     def run_changed(changed: bytes | str, feed: Mapping[str, Any]) -> Any:
-        return onnxruntime.InferenceSession(changed, options, providers=providers).run(names, feed)
+        return open_session(changed).run(names, feed)
 
     try:
-        session = onnxruntime.InferenceSession(str(path), options, providers=providers)
+        session = open_session(str(path))
         theirs = session.run(names, dict(inputs))
         rounded = []
         if not all(agreement(*pair, rtol, atol).matches for pair in zip(ours, theirs, strict=True)):
@@ -93,6 +88,28 @@ def compare_with_onnxruntime(
         provider=session.get_providers()[0],
         version=onnxruntime.__version__,
     )
+
+
+def rival_session(model: Model, source: Path | bytes) -> Any:
+    """ONNX Runtime's session on the model's device and threads, or None if there can be none."""
+    if (onnxruntime := onnx_runtime()) is None:
+        return None
+    path = source if isinstance(source, Path) else Path()
+    options, providers = _settings(onnxruntime, model, path)
+    if model.target.provider not in providers:
+        return None
+    given = str(source) if isinstance(source, Path) else source
+    return session_class(onnxruntime)(given, options, providers=providers)
+
+
+def _settings(onnxruntime: Any, model: Model, path: Path) -> tuple[Any, list[str]]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY  # Its errors arrive as exceptions too.
+    options.intra_op_num_threads = model.threads or 0
+    options.add_session_config_entry(_WEIGHTS_FOLDER, str(path.absolute().parent))
+    wanted = dict.fromkeys((model.target.provider, "CPUExecutionProvider"))
+    available = onnxruntime.get_available_providers()
+    return options, [name for name in wanted if name in available]
 
 
 def _rounded(

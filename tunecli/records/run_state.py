@@ -42,6 +42,8 @@ class RunState:
         self.complete = False
         self.model_due = True
         """Whether anything was tried since the whole model's last timing."""
+        self.speedup_over_onnx_runtime: float | None = None
+        """Of the tuned model, when the two were last timed in turn."""
         self.reused: dict[str, Reused] = {}
         self.precision = PrecisionState()
         self.has_tasks = run.options.max_error is None
@@ -63,6 +65,8 @@ class RunState:
             self.options = event.options
         elif isinstance(event, Trial | ModelTiming):
             self.model_due = isinstance(event, Trial)
+            if isinstance(event, ModelTiming) and event.peer:
+                self.speedup_over_onnx_runtime = event.peer.speedup
         elif isinstance(event, TaskList):
             self.run, self.has_tasks = event.applied_to(self.run), True
             self.budget_start_s = event.elapsed_s

@@ -269,6 +269,20 @@ class SizeTiming(Struct, frozen=True, kw_only=True):
     tuned_s: float
 
 
+class Peer(Struct, frozen=True, kw_only=True):
+    """ONNX Runtime on the model as given, in turn with the tuned model: whole calls from Python."""
+
+    version: str
+    times_s: tuple[float, ...]
+    tuned_times_s: tuple[float, ...]
+
+    @property
+    def speedup(self) -> float | None:
+        """Above 1 where the tuned model is the faster."""
+        timed = self.times_s and self.tuned_times_s and median(self.tuned_times_s) > 0
+        return median(self.times_s) / median(self.tuned_times_s) if timed else None
+
+
 class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     """The whole model, default against tuned, interleaved."""
 
@@ -282,6 +296,8 @@ class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     tasks: dict[str, TaskInModel] = field(default_factory=dict)
     by_size: tuple[SizeTiming, ...] = ()
     """With open sizes, every other time of the model is a mean over these calls."""
+    peer: Peer | None = None
+    """None where ONNX Runtime is not installed, refused the model, or ran out of time."""
     skipped: str | None = None
     """Why there are no times."""
     error: Failure | None = None

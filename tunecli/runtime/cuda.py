@@ -1,9 +1,11 @@
 """Runs a compiled model on a GPU: kernels as CUDA graphs, and the steps between on the host."""
 
+import copy
 import os
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -12,7 +14,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from tunecli.artifact.bytecode import condition_text, range_text
-from tunecli.artifact.plan import Artifact
+from tunecli.artifact.plan import Artifact, NativeStage
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
 from tunecli.errors import DeviceError, InputError
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT
@@ -59,6 +61,15 @@ class CudaExecutor:
         gpu.upload(self.memory.starts[WEIGHTS], artifact.weights)
         gpu.wait()
         self._turn, self._process, self._closed = threading.Lock(), os.getpid(), False
+        self._forget_calls()
+
+    def restaged(self, stages: tuple[NativeStage, ...]) -> "CudaExecutor":
+        other = copy.copy(self)
+        other.artifact = replace(self.artifact, plan=replace(self.artifact.plan, stages=stages))
+        other._forget_calls()
+        return other
+
+    def _forget_calls(self) -> None:
         self._symbols: dict[int, list[str]] = {}
         self._sized = LRUCache[Hashable, SizedCalls](_KEPT_GRAPHS)
         self._graphs: dict[Hashable, Graph | None] = {}

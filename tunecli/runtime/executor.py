@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from tunecli.artifact.plan import NativeStage
 from tunecli.ops.task import Array, Shape
 
 
@@ -35,6 +36,9 @@ class Executor(Protocol):
 
     def context(self) -> AbstractContextManager[Context]:
         """Any thread may ask, and waits until one is free."""
+
+    def restaged(self, stages: tuple[NativeStage, ...]) -> "Executor":
+        """An executor of other calls, which shares this one's code and memory while it is open."""
 
     def close(self) -> None:
         """Waits for the runs in progress."""

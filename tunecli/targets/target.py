@@ -41,6 +41,10 @@ class CpuTarget:
         return self.threads
 
     @property
+    def last_cache_bytes(self) -> int:
+        return self.l3_bytes
+
+    @property
     def architecture(self) -> str:
         """`x86_64` or `aarch64`."""
         return self.triple.partition("-")[0].replace("arm64", "aarch64")
@@ -77,6 +81,10 @@ class CudaTarget:
     threads_per_block: int = 1024
     registers_per_block: int = 65536
     l2_bytes: int = 4 << 20
+
+    @property
+    def last_cache_bytes(self) -> int:
+        return self.l2_bytes
 
 
 Target: TypeAlias = CpuTarget | CudaTarget

@@ -60,8 +60,9 @@ class Budget:
         enough_s = (
             _MODEL_SAMPLES * self._stage.sample_s(self._recorder.run_state) if self._stage else 0.0
         )
-        spare_s = _LONGEST_FOR_MODEL * run_s - _MODEL_MARGIN * least_s
-        return _MODEL_MARGIN * least_s + max(timing_s, min(enough_s, spare_s))
+        peer_s = self._stage.peer_s(self._recorder.run_state) if self._stage else 0.0
+        fixed_s = _MODEL_MARGIN * least_s + peer_s
+        return fixed_s + max(timing_s, min(enough_s, _LONGEST_FOR_MODEL * run_s - fixed_s))
 
     def _end(self) -> float:
         return self._recorder.clock.deadline(self._total_s - min(_CLOSING_S, self._share_of_s / 5))

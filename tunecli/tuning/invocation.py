@@ -121,9 +121,10 @@ class Invocation:
 
     def _time_model(self, stage: ModelStage, budget: Budget) -> None:
         run_state = self.recorder.run_state
-        if any(state.choice is None for state in run_state.task_states.tasks.values()):
+        states, options = run_state.task_states.tasks.values(), run_state.options
+        if any(state.choice is None and (state.trials or state.ending) for state in states):
             timing = ModelTiming(skipped="a task has no config that works")
-        elif not run_state.trials:
+        elif options.trials == 0 and options.max_error is None:
             timing = ModelTiming(skipped="this run tried nothing; `tunecli run` times the model")
         else:
             timing = stage.measure(

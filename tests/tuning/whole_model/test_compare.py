@@ -5,20 +5,24 @@ import numpy as np
 import pytest
 
 from tests import models
+from tests.cuda_harness import any_gpu  # noqa: F401
 from tests.kernel_harness import random_config
 from tests.simulation import layers_model
 from tunecli.compiler.planner import default_config
 from tunecli.configs.sized_tasks import sized_tasks
 from tunecli.configs.traffic import traffic_bands
 from tunecli.runtime.cpu import CpuExecutor
-from tunecli.schedules.registry import register, unregister
+from tunecli.schedules.registry import register, space_for, unregister
 from tunecli.schedules.template import Template
 from tunecli.targets.cpu.host import host_target
-from tunecli.tuning.whole_model import timer as model_timer
-from tunecli.tuning.whole_model.compare import time_finalists
+from tunecli.tuning.whole_model import compare, variants
 from tunecli.workloads.resolve import load_program
 
 TARGET = host_target(1)
+
+
+def time_finalists(*arguments, **options):
+    return compare.time_finalists(*arguments, **options).timing
 
 
 def other_configs(task, count):
@@ -49,7 +53,7 @@ def script_times(monkeypatch, times_of):
         return executor
 
     monkeypatch.setattr(CpuExecutor, "restaged", scripted)
-    monkeypatch.setattr(model_timer, "_MOST_ROUNDS", 6)
+    monkeypatch.setattr(variants, "_MOST_ROUNDS", 6)
 
 
 def test_kernels_that_win_at_their_neighbours_cost_lose_to_the_defaults(monkeypatch):
@@ -103,13 +107,13 @@ def test_a_config_that_loses_at_the_other_sizes_of_its_band_is_dropped(monkeypat
     default = default_config(task, TARGET)
     other = {**default, "prefetch": "none" if default["prefetch"] != "none" else "both"}
 
-    def time_call(timer, model, inputs):
+    def time_call(model, inputs):
         (call,) = model.artifact.plan.stages[0].calls
         tuned, rows = bool(call.smaller), len(inputs["x0"])
         return np.array([rows * (1.0 if not tuned else 0.8 if rows > 24 else 1.01)])
 
-    monkeypatch.setattr(model_timer.ModelTimer, "_time", time_call)
-    monkeypatch.setattr(model_timer, "_MOST_ROUNDS", 6)
+    monkeypatch.setattr(variants, "step_times", time_call)
+    monkeypatch.setattr(variants, "_MOST_ROUNDS", 6)
     result = time_finalists(program, TARGET, {small: [other], large: [other]}, 600, bands=bands)
     assert result.winners == {small.name: default}
     assert result.by_size[-1].tuned_s == pytest.approx(0.8 * result.by_size[-1].default_s)
@@ -141,3 +145,12 @@ def test_even_with_no_time_a_wrong_model_gives_way_to_the_defaults():
         unregister("zeros")
     assert result.winners == {second.name: default_config(second, TARGET)}
     assert "differs from the untuned one's by 1.0e+00" in result.error.message
+
+
+def test_a_gpus_variants_take_turns_on_one_executor_with_no_yardstick(any_gpu):  # noqa: F811
+    program = load_program(str(layers_model("m.onnx", (16, 16), rows=4)), None, {}, any_gpu)
+    (task,) = program.tasks()
+    other, *_ = space_for(task, any_gpu).neighbours(default_config(task, any_gpu))
+    result = time_finalists(program, any_gpu, {task: [other]}, seconds=0)
+    assert len(result.default_times_s) == len(result.tuned_times_s) == 3
+    assert not result.error and not result.blocks and task.name in result.tasks

@@ -1,26 +1,23 @@
 """Builds and measures a model's variants. This runs in a worker, which keeps it between calls."""
 
-import time
-from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from statistics import fmean
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 
+from tunecli.comparison.latency import Feed, Turn, step_times, time_turns, wall_time
 from tunecli.compiler.compile import compile_program
 from tunecli.compiler.kernels import KernelCache
 from tunecli.errors import InputError, TunecliError
 from tunecli.graph.precision.calibration import Calibration
 from tunecli.graph.precision.layers import SWITCHES, Layers
 from tunecli.graph.program import KernelStep, Program
-from tunecli.measure.timing import time_in_turn
-from tunecli.ops.task import Task
+from tunecli.ops.task import Array
 from tunecli.records.precision import Formats, LayerList
 from tunecli.runtime.model import Model
 from tunecli.targets.products import paying_formats
@@ -30,6 +27,7 @@ from tunecli.tuning.precision.division import divided
 from tunecli.tuning.precision.error import Outputs, output_gaps, own_outputs
 from tunecli.tuning.precision.measured_sizes import DeclaredAxes
 from tunecli.tuning.precision.reach import unreached_outputs
+from tunecli.tuning.precision.savings import layer_times, savings
 from tunecli.workloads.samples.example_inputs import example_inputs
 from tunecli.workloads.samples.sources import Sample
 
@@ -39,14 +37,8 @@ _ERROR_S = 1.2
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
 _TIMED_SAMPLES = 4
 _BURST_S = 0.07
-_FIRST_ROUNDS, _ROUNDS = 3, 8
-_LEAST_SAVING = 0.04
-"""Of a layer's time. A smaller one is as likely to be noise, and is not worth any error."""
+_FIRST_ROUNDS, _ROUNDS, _MOST_ROUNDS = 3, 8, 60
 _MOST_WEIGHT_BYTES = 1 << 30
-
-_LayerTimes: TypeAlias = dict[str | None, float]
-"""None has the steps after the last layer."""
-_Timed = TypeVar("_Timed")
 
 
 @dataclass(frozen=True)
@@ -112,7 +104,7 @@ class Bench:
                 self._results(model, samples, formats)
                 for samples in (self._samples, self._held_out)
             )
-            old, new = self._in_turn(self._time, [model], _FIRST_ROUNDS)
+            old, new = map(_totals, self._in_turn(_call_time, [model], _FIRST_ROUNDS))
         names = [sample.name for sample in (*self._samples, *self._held_out, *self._spare)]
         return Measured(results, held_out, Timing(formats, new, old, {}), names)
 
@@ -130,15 +122,15 @@ class Bench:
                 held = sum(model.artifact.weights.size for model in models)
                 if len(models) < 2 or held < _MOST_WEIGHT_BYTES:
                     models.append(stack.enter_context(self._variant(formats, self._calibration)))
-            sampler: Any = self._layer_times if by_layer else self._time
-            old, *news = self._in_turn(sampler, models, _ROUNDS, seconds)
-        pairs = zip(variants, news, strict=False)
-        if not by_layer:
-            return [Timing(formats, new, old, {}) for formats, new in pairs]
-        return [
-            Timing(formats, _totals(new), _totals(old), self._savings(formats, old, new))
-            for formats, new in pairs
-        ]
+            stopwatch: Any = step_times if by_layer else _call_time
+            old, *news = self._in_turn(stopwatch, models, _ROUNDS, seconds)
+            old_s = self._layer_times(self._float32, old) if by_layer else {}
+            timings = []
+            for formats, model, new in zip(variants, models, news, strict=False):
+                tasks = {layer: self._layers.task(layer) for layer in formats}
+                saved_s = savings(tasks, old_s, self._layer_times(model, new)) if by_layer else {}
+                timings.append(Timing(formats, _totals(new), _totals(old), saved_s))
+        return timings
 
     def _close_switched(self) -> None:
         while self._switched:
@@ -182,7 +174,12 @@ class Bench:
         if earlier := self._job.earlier:
             count, aside = earlier.samples, earlier.held_out
         else:
-            affordable = int(_ERROR_S / self._time(self._float32, _typical(chosen_on)))
+            typical = _typical(chosen_on)
+            # The first call opens the model, and is where a sample may be refused.
+            passes_s = [
+                sum(wall_time(_run, self._float32, sample) for sample in typical) for _ in range(2)
+            ]
+            affordable = int(_ERROR_S * len(typical) / min(passes_s))
             count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
             aside = count // 2
         return chosen_on[:count], held_out[:aside], held_out[aside:] + chosen_on[count:]
@@ -228,79 +225,34 @@ class Bench:
 
     def _in_turn(
         self,
-        sampler: Callable[[Model, Sequence[Sample]], _Timed],
+        stopwatch: Callable[[Model, Feed], Any],
         models: Sequence[Model],
         rounds: int,
         seconds: float = 0.0,
-    ) -> list[tuple[_Timed, ...]]:
-        """Samples of float32, and then of each model."""
-        samplers = [partial(sampler, one, self._timed) for one in (self._float32, *models)]
-        return time_in_turn(samplers, seconds, least_rounds=rounds)
+    ) -> list[Array]:
+        """The mean over the timed samples, by round: of float32, and then of each model."""
 
-    @staticmethod
-    def _time(model: Model, samples: Sequence[Sample]) -> float:
-        def once() -> float:
-            started = time.perf_counter()
-            for sample in samples:
-                _run(model, sample)
-            return (time.perf_counter() - started) / len(samples)
+        def mean(model: Model) -> Any:
+            return sum(stopwatch(model, sample.feed) for sample in self._timed) / len(self._timed)
 
-        return min(_burst(once))
+        # A call that outlasts the burst gains little from warm caches.
+        turns = [
+            Turn(partial(mean, model), _BURST_S, _BURST_S) for model in (self._float32, *models)
+        ]
+        return [latency.by_round for latency in time_turns(turns, seconds, rounds, _MOST_ROUNDS)]
 
-    def _layer_times(self, model: Model, samples: Sequence[Sample]) -> _LayerTimes:
-        """A layer's time takes in the steps since the last layer, which may convert for it."""
-
-        def once() -> _LayerTimes:
-            times_s: _LayerTimes = dict.fromkeys([None, *self._layers.steps], 0.0)
-            for sample in samples:
-                waiting_s = 0.0
-                for step in model.profile(sample.feed):
-                    waiting_s += step.time_s / len(samples)
-                    if step.label in times_s:
-                        times_s[step.label] += waiting_s
-                        waiting_s = 0.0
-                times_s[None] += waiting_s
-            return times_s
-
-        passes = _burst(once)
-        return {layer: min(times_s[layer] for times_s in passes) for layer in passes[0]}
-
-    def _savings(
-        self, formats: Formats, old: Sequence[_LayerTimes], new: Sequence[_LayerTimes]
-    ) -> dict[str, float]:
-        """Equal layers are timed as one, so that noise does not give them different formats."""
-        equal: dict[Task, list[str]] = defaultdict(list)
-        for layer in formats:
-            equal[self._layers.task(layer)].append(layer)
-        savings_s: dict[str, float] = {}
-        for layers in equal.values():
-            # A disturbed round can only be too slow.
-            before_s, after_s = (
-                min(fmean(times_s[one] for one in layers) for times_s in rounds)
-                for rounds in (old, new)
-            )
-            saving_s = before_s - after_s
-            clear = abs(saving_s) > _LEAST_SAVING * before_s
-            savings_s |= dict.fromkeys(layers, saving_s if clear else 0.0)
-        return savings_s
+    def _layer_times(self, model: Model, steps_s: Array) -> dict[str, float]:
+        labels = [step.label for step in model.profile(self._timed[0].feed)]
+        return layer_times(labels, np.median(steps_s, axis=0).tolist(), list(self._layers.steps))
 
 
-def _burst(once: Callable[[], _Timed]) -> list[_Timed]:
-    """Timings in a row, of which the least counts.
-
-    After another model's turn it takes some calls for the weights to be back in the caches, and
-    for the system to have moved the woken threads to cores of their own. A call that outlasts the
-    burst gains little from either.
-    """
-    end = time.perf_counter() + _BURST_S
-    timed = [once()]
-    while time.perf_counter() < end:
-        timed.append(once())
-    return timed
+def _call_time(model: Model, feed: Feed) -> float:
+    return wall_time(model.run, None, feed)
 
 
-def _totals(rounds: Sequence[_LayerTimes]) -> tuple[float, ...]:
-    return tuple(sum(times_s.values()) for times_s in rounds)
+def _totals(times_s: Array) -> tuple[float, ...]:
+    """Of each round."""
+    return tuple(times_s.reshape(len(times_s), -1).sum(axis=1).tolist())
 
 
 def _run(model: Model, sample: Sample) -> Outputs:

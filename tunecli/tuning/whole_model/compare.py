@@ -7,7 +7,7 @@ holds each task's nth finalist, so one run of the model times one finalist of ev
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
@@ -24,9 +24,9 @@ from tunecli.ops.task import Array, Task, is_floating
 from tunecli.records.noise import pick_winner
 from tunecli.records.types import Block, Failure, ModelTiming, SizeTiming, StoredConfig, TaskInModel
 from tunecli.schedules.template import Config
-from tunecli.targets.target import CpuTarget
+from tunecli.targets.target import Target
 from tunecli.tuning.loop import significant
-from tunecli.tuning.whole_model.timer import Configs, ModelTimer, SizedModel
+from tunecli.tuning.whole_model.variants import Configs, ModelVariants, SizedModel
 
 _BUILDING_SHARE = 0.55
 _FINALISTS_SHARE = 0.5
@@ -40,16 +40,23 @@ _TIME_SLICE_S = 1e-3
 """A kernel that ran for less than this was not interrupted by another process."""
 
 
+@dataclass(frozen=True)
+class Verdict:
+    timing: ModelTiming
+    variants: ModelVariants
+    chosen: Configs
+
+
 def time_finalists(
     program: Program,
-    target: CpuTarget,
+    target: Target,
     finalists: Mapping[Task, Sequence[Config]],
     seconds: float,
     seed: int = 0,
     bands: Sequence[Band] = FIXED,
     feeds: Sequence[Mapping[str, Array]] = (),
     most_s: float = 0.0,
-) -> ModelTiming:
+) -> Verdict:
     """A fixed task's first finalist stays unless it is beaten by more than the noise.
 
     However few the seconds, the default and the tuned model are built and run a few times. They
@@ -64,26 +71,32 @@ def time_finalists(
         planner.stages(model.staged(model.defaults))
         building_end = start + _BUILDING_SHARE * seconds
         built = _build_finalists(model, planner, finalists, incumbents, building_end)
-        timer = ModelTimer(model, planner, seed, feeds)
-    with closing(timer):
-        now = time.perf_counter()
-        winners = _pick_in_model(timer, built, now + (start + seconds - now) * _FINALISTS_SHARE)
-        # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
-        config_sets: list[Configs] = [model.defaults]
-        for configs in (winners, incumbents) if bands == FIXED else (winners,):
-            config_sets += [configs] * (configs not in config_sets)
-        if failure := _disagreement(program, timer, config_sets):
-            return ModelTiming(error=failure, winners=_changes(finalists, model.defaults))
-        now, earlier_wait_s = time.perf_counter(), waited_s()
-        # On a busy machine building overruns, and a verdict from three rounds is worthless.
-        deadline = max(start + seconds, min(now + _VERDICT_S, start + most_s))
-        times_s, yardstick_s = timer.measure(config_sets, deadline)
-        waiting = (waited_s() - earlier_wait_s) / (time.perf_counter() - now)
-    tuned = _pick_model(timer, times_s)
+        variants = ModelVariants(model, planner, seed, feeds)
+    now = time.perf_counter()
+    winners = _pick_in_model(variants, built, now + (start + seconds - now) * _FINALISTS_SHARE)
+    # A kernel may win by leaving its neighbour worse off, which only the whole model shows.
+    config_sets: list[Configs] = [model.defaults]
+    for configs in (winners, incumbents) if bands == FIXED else (winners,):
+        if configs not in config_sets:
+            config_sets.append(configs)
+    if failure := _disagreement(program, variants, config_sets):
+        timing = ModelTiming(error=failure, winners=_changes(finalists, model.defaults))
+        return Verdict(timing, variants, model.defaults)
+    now, earlier_wait_s = time.perf_counter(), waited_s()
+    # On a busy machine building overruns, and a verdict from three rounds is worthless.
+    deadline = max(start + seconds, min(now + _VERDICT_S, start + most_s))
+    if len(config_sets) == 1:
+        # With no rival there is nothing to decide.
+        deadline = min(deadline, now + _VERDICT_S)
+    times_s, yardstick_s = variants.measure(config_sets, deadline)
+    waiting = max(waited_s() - earlier_wait_s, 0.0) / (time.perf_counter() - now)
+    tuned = _pick_model(variants, times_s)
     chosen = config_sets[tuned]
-    changed = {task: chosen[task] != model.defaults[task] for task in filter(timer.runs, finalists)}
-    timing = _timing(timer, times_s, yardstick_s, waiting, tuned, changed)
-    return replace(timing, winners=_changes(finalists, chosen))
+    changed = {
+        task: chosen[task] != model.defaults[task] for task in filter(variants.runs, finalists)
+    }
+    timing = _timing(variants, times_s, yardstick_s, waiting, tuned, changed)
+    return Verdict(replace(timing, winners=_changes(finalists, chosen)), variants, chosen)
 
 
 def _current(
@@ -98,46 +111,46 @@ def _current(
     return dict(kept)
 
 
-def _pick_model(timer: ModelTimer, times_s: Array) -> int:
+def _pick_model(variants: ModelVariants, times_s: Array) -> int:
     """By the mean latency, or else by the geometric mean, in which a small call's gain counts."""
-    totals_s, shares = times_s.sum(axis=2), [share for _, share in timer.calls]
-    geometric_s = np.exp(np.log(timer.call_times(times_s)) @ shares)
+    totals_s, shares = times_s.sum(axis=2), [share for _, share in variants.calls]
+    geometric_s = np.exp(np.log(variants.call_times(times_s)) @ shares)
     tuned = pick_winner(totals_s.tolist()) or pick_winner(geometric_s.tolist())
     return tuned if np.median(totals_s[tuned]) < np.median(totals_s[0]) else 0
 
 
 def _timing(
-    timer: ModelTimer,
+    variants: ModelVariants,
     times_s: Array,
-    yardstick_s: Array,
+    yardstick_s: Array | None,
     waiting: float,
     tuned: int,
     changed: Mapping[Task, bool],
 ) -> ModelTiming:
-    totals_s, calls_s = times_s.sum(axis=2), np.median(timer.call_times(times_s), axis=1)
-    count = np.clip(len(yardstick_s) // _ROUNDS_A_BLOCK, 1, _MOST_BLOCKS)
-    blocks = np.array_split(range(len(yardstick_s)), count)
+    totals_s, calls_s = times_s.sum(axis=2), np.median(variants.call_times(times_s), axis=1)
+    count = np.clip(totals_s.shape[1] // _ROUNDS_A_BLOCK, 1, _MOST_BLOCKS)
+    blocks = np.array_split(range(totals_s.shape[1]), count)
 
-    def block(rounds: Array) -> Block:
+    def block(rounds: Array, beside_s: Array) -> Block:
         tuned_s = _undisturbed_s(times_s[tuned, rounds])
-        long_s = tuned_s[tuned_s > _TIME_SLICE_S * timer.shares].sum()
+        long_s = tuned_s[tuned_s > _TIME_SLICE_S * variants.shares].sum()
         return Block(
             default_s=significant(_undisturbed_s(times_s[0, rounds]).sum()),
             tuned_s=significant(tuned_s.sum()),
-            yardstick_s=significant(_undisturbed_s(yardstick_s[rounds]).sum()),
+            yardstick_s=significant(_undisturbed_s(beside_s[rounds]).sum()),
             # One thread that waits half the time stalls every other at the barriers.
             doubtful=round(float(min(1.0, 2 * waiting) * long_s / tuned_s.sum()), 3),
         )
 
     def in_model(task: Task, which: int) -> tuple[float, ...]:
-        task_s = timer.task_times(times_s[which], task)
+        task_s = variants.task_times(times_s[which], task)
         return _stored(np.median(task_s[rounds]) for rounds in blocks)
 
     return ModelTiming(
         default_times_s=_stored(totals_s[0]),
         tuned_times_s=_stored(totals_s[tuned]),
         rejected_times_s=() if tuned else _stored(min(totals_s[1:], key=np.median, default=())),
-        blocks=tuple(map(block, blocks)),
+        blocks=() if yardstick_s is None else tuple(block(part, yardstick_s) for part in blocks),
         tasks={
             task.name: TaskInModel(
                 # Two timings of one kernel would differ only by noise.
@@ -153,14 +166,14 @@ def _timing(
                 default_s=significant(calls_s[0, call]),
                 tuned_s=significant(calls_s[tuned, call]),
             )
-            for call, (sizes, share) in enumerate(timer.calls)
+            for call, (sizes, share) in enumerate(variants.calls)
             if sizes
         ),
     )
 
 
 def _pick_in_model(
-    timer: ModelTimer, built: Mapping[Task, Sequence[Config]], deadline: float
+    variants: ModelVariants, built: Mapping[Task, Sequence[Config]], deadline: float
 ) -> Configs:
     config_sets = [
         {task: configs[rank if rank < len(configs) else 0] for task, configs in built.items()}
@@ -168,22 +181,22 @@ def _pick_in_model(
     ]
     if len(config_sets) == 1:
         return config_sets[0]
-    times_s, _ = timer.measure(config_sets, deadline)
+    times_s, _ = variants.measure(config_sets, deadline)
     return {
-        task: configs[pick_winner(timer.task_times(times_s[: len(configs)], task).tolist())]
-        if timer.runs(task)
+        task: configs[pick_winner(variants.task_times(times_s[: len(configs)], task).tolist())]
+        if variants.runs(task)
         else configs[0]
         for task, configs in built.items()
     }
 
 
 def _disagreement(
-    program: Program, timer: ModelTimer, config_sets: Sequence[Configs]
+    program: Program, variants: ModelVariants, config_sets: Sequence[Configs]
 ) -> Failure | None:
     tasks = {step.task for step in program.kernels()}
     dtypes = {operand.dtype for task in tasks for operand in task.inputs + task.outputs}
     rtol = max((tolerances_of(dtype).reordered for dtype in dtypes), default=0.0) or None
-    untuned, again, *others = map(timer.outputs, [config_sets[0], *config_sets])
+    untuned, again, *others = map(variants.outputs, [config_sets[0], *config_sets])
     # Integer outputs are left out, as rounding may rightly move an arg-max between near ties. So
     # are those that a random operator changes in every run.
     judged = [
@@ -213,7 +226,8 @@ def _changes(
 
 
 def _undisturbed_s(times_s: Array) -> Array:
-    """Another process holds up a few kernels of every run, but seldom the same ones."""
+    """For comparing logs, which cannot take turns. Another process holds up a few kernels of every
+    run, but seldom the same ones."""
     return np.quantile(times_s, 0.1, axis=0, method="lower")
 
 

@@ -2,25 +2,26 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, median
 
 from msgspec.structs import replace
 
-from tunecli.configs.traffic import CALLS_A_BAND, traffic_bands
+from tunecli.configs.traffic import CALLS_A_BAND
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
-from tunecli.ops.task import Array, Task
+from tunecli.ops.task import Array
 from tunecli.records.run_state import RunState
 from tunecli.records.task_state import TaskState
-from tunecli.records.types import Failure, ModelTiming, Options, Run
+from tunecli.records.types import Failure, ModelTiming, Peer, Run
 from tunecli.schedules.template import Config
-from tunecli.targets.target import CpuTarget
 from tunecli.tuning.progress import TaskProgress
 from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.samples.sources import Samples
 
+_WORKER = "tunecli.tuning.whole_model.worker"
+"""Only the worker imports it, and with it the compiler."""
 _WORKER_START_S = 1.0
 _KERNEL_BUILD_S = 0.1
 _PACKED_BYTES_PER_S = 150e6
@@ -30,6 +31,9 @@ _CONTENDER = 1.15
 _MOST_CONTENDERS = 3
 _SAMPLES_FOR_CONTENDERS = 60
 """With time for fewer, it all goes to telling whether the tuned model is the faster."""
+_PEER_TIMING_S = 1.0
+_PEER_SAMPLES = 20
+"""What ONNX Runtime's fewest rounds may cost, in runs of a model that is a few times as fast."""
 _MOST_FEEDS = 24
 _PATIENCE = 20
 """How many times its expected length the stage may take in a run without a time budget."""
@@ -55,11 +59,16 @@ class ModelStage:
             + _LEAST_RUNS * self.sample_s(run_state)
         )
 
+    def peer_s(self, run_state: RunState) -> float:
+        """About what it takes to load the model in ONNX Runtime, and time the two in turn."""
+        timing_s = max(_PEER_TIMING_S, _PEER_SAMPLES * self.sample_s(run_state))
+        return timing_s + 2 * self.run.weight_bytes / _PACKED_BYTES_PER_S
+
     def sample_s(self, run_state: RunState) -> float:
         """About what it takes to time the model once, at each of its sizes."""
         choices = [(task, run_state.task_states.tasks[task.name].choice) for task in self.run.tasks]
         calls = CALLS_A_BAND if any(task.sizes for task in self.run.tasks) else 1
-        return calls * sum(task.weight * (one.best_s or 0) for task, one in choices if one)
+        return calls * sum(task.weight * (own.best_s or 0) for task, own in choices if own)
 
     def measure(
         self, measurer: Measurer, run_state: RunState, wanted_s: float, deadline: float
@@ -71,6 +80,8 @@ class ModelStage:
             )
         # The worker aims short of the deadline, as it cannot stop in the middle of a round.
         seconds = min(wanted_s, 0.9 * (deadline - started)) - _WORKER_START_S
+        # The verdict comes first, and the comparison gets what that can spare.
+        seconds -= min(self.peer_s(run_state), max(seconds + _WORKER_START_S - least_s, 0.0))
         spare_s = seconds + _WORKER_START_S - least_s
         crowded = spare_s < _SAMPLES_FOR_CONTENDERS * self.sample_s(run_state)
         count, states = 1 if crowded else _MOST_CONTENDERS, run_state.task_states.tasks
@@ -90,11 +101,16 @@ class ModelStage:
             self._feeds(),
             most_s,
         )
-        result = measurer.call(f"{__name__}:{time_model.__name__}", arguments, limit)
+        result = measurer.call(f"{_WORKER}:time_model", arguments, limit, keep=True)
         if result is None:
             result = ModelTiming(skipped="it did not finish in the time that was left")
         elif isinstance(result, Failure):
             result = ModelTiming(error=result)
+        else:
+            # In a call of its own, so that the verdict outlives a crash or a hang in ONNX Runtime.
+            beside = self.run.options.workload, _PEER_TIMING_S
+            peer = measurer.call(f"{_WORKER}:time_peer", beside, limit)
+            result = replace(result, peer=peer if isinstance(peer, Peer) else None)
         return replace(result, run_s=round(time.monotonic() - started, 4))
 
     def _feeds(self) -> list[dict[str, Array]]:
@@ -104,28 +120,6 @@ class ModelStage:
         return feeds[:: len(feeds) // _MOST_FEEDS + 1]
 
 
-def time_model(
-    loader: ProgramLoader,
-    target: CpuTarget,
-    finalists: Mapping[Task, Sequence[Config]],
-    seconds: float,
-    seed: int,
-    options: Options,
-    feeds: Sequence[Mapping[str, Array]],
-    most_s: float,
-) -> ModelTiming:
-    """This runs in the worker, which alone needs the compiler."""
-    started = time.monotonic()
-    from tunecli.tuning.whole_model.compare import time_finalists
-
-    program = loader(target)
-    bands = traffic_bands(program, options.dims, options.traffic)
-    spent_s = time.monotonic() - started
-    return time_finalists(
-        program, target, finalists, seconds - spent_s, seed, bands, feeds, most_s - spent_s
-    )
-
-
 def _contenders(state: TaskState) -> Sequence[Config]:
     """The winner so far, then the close finalists that are no slower than the default."""
     choice = state.choice
@@ -133,7 +127,8 @@ def _contenders(state: TaskState) -> Sequence[Config]:
         return []
     slowest_s = min(_CONTENDER * choice.best_s, choice.default_s or math.inf)
     timed = sorted(
-        (one for one in state.finalists if one.times_s), key=lambda one: median(one.times_s)
+        (finalist for finalist in state.finalists if finalist.times_s),
+        key=lambda finalist: median(finalist.times_s),
     )
-    close = [one.config for one in timed if median(one.times_s) <= slowest_s]
-    return [choice.config, *(one for one in close if one != choice.config)]
+    close = [finalist.config for finalist in timed if median(finalist.times_s) <= slowest_s]
+    return [choice.config, *(config for config in close if config != choice.config)]
