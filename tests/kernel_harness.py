@@ -64,6 +64,9 @@ def run_kernel(task, config, target, inputs, at=None):
     bodies = [block[GUARD:-GUARD] for block in blocks]
     for body, data in zip(bodies, given, strict=False):
         body[:] = data
+    for output, body in zip(task.outputs, bodies[len(given) :], strict=False):
+        if output.name in task.flags:
+            body[:] = 0
     addresses = [block.ctypes.data + GUARD for block in blocks] + [values.ctypes.data]
     pool_of(target.threads).run(StepTable([(library[source.symbol], addresses)]))
     for block in blocks:

@@ -95,9 +95,9 @@ def test_a_padded_batch_goes_on_from_any_past(sessions, past, new):
         np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())
 
 
-def test_attention_takes_in_the_cache_and_the_rotation(sessions):
+def test_one_kernel_rotates_and_appends(sessions):
     empty = np.zeros((1, KEY_HEADS, 0, DEPTH), np.float32)
     feed = dict(zip(NAMES, [np.ones((1, 2), np.int64)] * 3 + [empty] * 2, strict=False))
     steps = sessions[0].profile(feed)
-    (attention,) = (step for step in steps if {"Concat", "Neg", "Softmax"} & {*step.op_types})
-    assert attention.task.startswith("attention")
+    fused = [step.task for step in steps if {"Concat", "Neg", "Softmax"} & {*step.op_types}]
+    assert [name.partition("_")[0] for name in fused] == ["append", "attention"]

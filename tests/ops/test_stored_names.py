@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from tunecli.ops import nest
-from tunecli.ops.attention import Attention, Cache
+from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Axis, Conv
@@ -82,16 +82,6 @@ NAMES = [
     (
         replace(ATTENTION, rounding="bfloat16", causal=True, heads_per_key=3),
         "attention_1x12x128x128x32_mask_causal_bfloat16_1de0d156",
-    ),
-    (
-        replace(ATTENTION, queries=NEW, keys=PAST + NEW, cache=Cache(PAST, STRIDES, STRIDES)),
-        "attention_1x12x~128x~192x32_mask_cache_4077f85d",
-    ),
-    (
-        replace(
-            ATTENTION, queries=NEW, keys=PAST + NEW, cache=Cache(PAST, STRIDES, STRIDES, (0, 32))
-        ),
-        "attention_1x12x~128x~192x32_mask_cache_497608e8",
     ),
     (replace(MATMUL, m=NEW * PAST), "matmul_~8192x384x1536_fcfa87c4"),
     (

@@ -11,9 +11,10 @@ import numpy as np
 from tunecli.artifact.assembler import Assembler, Operand, Value
 from tunecli.artifact.plan import ALIGNMENT, NativeStage, Plan, Section
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step, symbols_set
+from tunecli.ops.cache import CACHE_SYMBOLS, SPARE, STORE
 from tunecli.ops.conditions import Condition
 from tunecli.ops.task import Array, numpy_type
-from tunecli.sizes import Size, Symbol, symbols_in, terms_of
+from tunecli.sizes import Size, Symbol, minimum, symbols_in, terms_of
 from tunecli.targets.cpu.interpreter_code import Op, Register
 
 _WORD = 8
@@ -51,6 +52,8 @@ class Bytecode:
     """The registers with the shape of each output, and of each stage's results. The one after
     them has its bytes."""
     arenas: int
+    cache_sizes: slice
+    """The registers in which `bind` leaves the batch, the past and the keys of the plan's cache."""
 
 
 Require: TypeAlias = Callable[[Op, Operand, Operand], None]
@@ -102,6 +105,13 @@ class _Writer:
         }
         for symbol in plan.symbols:
             out.symbol(symbol)
+        for symbol in CACHE_SYMBOLS if plan.cache else ():
+            out.symbol(symbol)
+        self._cache_sizes = out.allocate(3)
+        self._stored = {
+            tensor.buffer: number
+            for number, tensor in enumerate(plan.cache.tensors if plan.cache else ())
+        }
         names = dict.fromkeys((*plan.inputs, *plan.outputs.values(), *plan.buffers))
         self._buffers = {name: Value(out.allocate()) for name in names}
 
@@ -119,6 +129,7 @@ class _Writer:
             buffers={name: value.register for name, value in self._buffers.items()},
             shapes=self._shapes,
             arenas=len(self._plan.arenas) + 1,
+            cache_sizes=slice(self._cache_sizes, self._cache_sizes + 3),
         )
 
     def _bind(self, read_input: InputReader) -> None:
@@ -142,6 +153,9 @@ class _Writer:
             self._require(failure, Op.REQUIRE_EQUAL, given, out.size(size))
         for condition in plan.conditions:
             self._check(condition, "")
+        if cache := plan.cache:
+            for register, size in enumerate((cache.batch, cache.past, cache.keys)):
+                out.emit(Op.ADD, self._cache_sizes + register, out.size(size))
         if len(plan.stages) == 1 and not plan.stages[0].fallbacks:
             for name in plan.outputs.values():
                 if name not in plan.stages[0].results:
@@ -262,6 +276,19 @@ class _Writer:
 
     def _address(self, address: Address) -> tuple[Operand, Operand]:
         """Two numbers, of which it is the sum."""
+        out, cache, place = self._out, self._plan.cache, self._own_address(address)
+        if cache is None or address.region == "weights" or address.buffer not in self._stored:
+            return place
+        # There are spare rows just where the cache is in a store.
+        in_store = minimum(SPARE.size, 1)
+        rows = in_store * cache.batch * (cache.keys + SPARE.size)
+        offset = out.compute(
+            Op.MULTIPLY, out.size(rows), cache.offsets[self._stored[address.buffer]]
+        )
+        usual = out.compute(Op.MULTIPLY, out.compute(Op.ADD, *place), out.size(1 - in_store))
+        return usual, out.compute(Op.ADD, out.symbol(STORE), offset)
+
+    def _own_address(self, address: Address) -> tuple[Operand, Operand]:
         out, offset = self._out, self._out.size(address.offset)
         if address.region == "host":
             return self._buffers[address.buffer], offset

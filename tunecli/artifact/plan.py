@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from itertools import accumulate
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from tunecli.artifact.steps import Address, Call, Step, addresses_read, flattened, symbols_set
@@ -157,6 +158,41 @@ class TaskChoice:
 
 
 @dataclass(frozen=True)
+class CachedTensor:
+    """`[batch, heads, position, depth]`: a present, or what attention reads in place of one."""
+
+    buffer: str
+    """A host buffer or an arena's block, which is not used while the cache is in a store."""
+    heads: int
+    depth: int
+    dtype: str
+    past: str = ""
+    """The input that a present comes back as."""
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """A decoder's cache, which an executor may keep in a store with room for more positions.
+
+    It then sets the symbols of `ops/cache.py`. The sizes are made of the inputs' symbols.
+    """
+
+    batch: Size
+    past: Size
+    keys: Size
+    tensors: tuple[CachedTensor, ...]
+    """The presents come first."""
+    branch: tuple[str, bool] | None = None
+    """Of a merged decoder, the input and its value with which a run appends to the cache."""
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        """Each tensor's place in a store of one sequence and one position, and last its bytes."""
+        sizes = (row.heads * row.depth * numpy_type(row.dtype).itemsize for row in self.tensors)
+        return tuple(accumulate(sizes, initial=0))
+
+
+@dataclass(frozen=True)
 class Plan:
     kernels: tuple[Kernel, ...]
     stages: tuple[NativeStage, ...]
@@ -172,6 +208,7 @@ class Plan:
     """Over the inputs' symbols, to be checked before a run."""
     description: dict[str, Any] = field(default_factory=dict)
     """What the ONNX file says of itself, such as its axes' names. It changes no result."""
+    cache: CachePlan | None = None
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -237,6 +274,11 @@ class Artifact:
             numpy_type(buffer.dtype)
             if buffer.kind == "constant":
                 places.append(Address("weights", buffer.offset, buffer.section))
+        for tensor in plan.cache.tensors if plan.cache else ():
+            numpy_type(tensor.dtype)
+            is_output = tensor.buffer in plan.outputs.values()
+            if tensor.past and not (tensor.past in plan.inputs and is_output):
+                raise ValueError(f"the cache has no tensor {tensor.past!r}")
         for stage in plan.stages:
             names = [name for step in stage.fallbacks for name in (*step.inputs, *step.outputs)]
             places += [Address("host", 0, name) for name in (*names, *stage.results)]

@@ -19,6 +19,7 @@ from tunecli.artifact.plan import (
 )
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
 from tunecli.compiler.arena import buffer_uses, plan_arena, plan_open_arenas
+from tunecli.compiler.cache_plan import cache_plan
 from tunecli.compiler.index_limits import index_limits
 from tunecli.compiler.kernels import KernelBuilder, KernelCache
 from tunecli.compiler.ranges import Ranges, Variant
@@ -140,6 +141,7 @@ class Planner:
             index_limits=index_limits(program),
             conditions=program.conditions,
             description=msgspec.json.decode(msgspec.json.encode(program.description)),
+            cache=cache_plan(program),
         )
         runtime = backend_for(target).runtime()
         weights, sections = self._weights.packed, dict(self._weights.sections)

@@ -8,6 +8,7 @@ from tunecli.graph.exactness import exact_values
 from tunecli.graph.limits import check_memory, check_task_fits
 from tunecli.graph.lowering import lower
 from tunecli.graph.lowering.concatenations import join_concatenations
+from tunecli.graph.lowering.kept_cache import keep_cache
 from tunecli.graph.lowering.separable import join_separable_convolutions
 from tunecli.graph.nodes import Graph
 from tunecli.graph.passes.activations import recognise_activations
@@ -53,10 +54,10 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         fuse_quantisation,
         merge_sibling_matmuls,
         fuse_channel_gates,
+        partial(fuse_caches, target=target),
         *([] if target.computes_float16 else [widen_tasks]),
         simplify,
         merge_duplicates,
-        partial(fuse_caches, target=target),
     )
 
 
@@ -86,4 +87,4 @@ def prepare(graph: Graph, target: Target) -> Program:
     program = join_concatenations(join_separable_convolutions(program, target), target)
     for step in program.kernels():
         check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
-    return with_work(program)
+    return with_work(keep_cache(program))

@@ -37,22 +37,6 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Cache:
-    """The keys and values of earlier calls: operands `past_k` and `past_v`, strided like `k`.
-
-    `k` and `v` then hold only the new positions. The outputs `present_k` and `present_v` hold all,
-    as `[batch, key head, position, depth]`.
-    """
-
-    past: Size
-    k_strides: Shape
-    v_strides: Shape
-    rotary_strides: Shape | None = None
-    """For the (batch, position) of operands `cos` and `sin`. Each query and new key, of halves `a`
-    and `b`, first becomes `(a, b) * cos + (-b, a) * sin`. Needs as many new keys as queries."""
-
-
-@dataclass(frozen=True)
 class Attention(Task):
     """`y[batch, query, head, :] = softmax(scale * q @ k.T + mask) @ v`.
 
@@ -81,9 +65,11 @@ class Attention(Task):
     dtype: str = "float32"
     mask_drops: bool = False
     """The mask comes from a `Where`: a score that it drops has no effect, even if not finite."""
-    cache: Cache | None = None
     rounding: str = "float32"
-    """The format to which both products' operands are rounded. A narrow one allows no cache."""
+    """The format to which both products' operands are rounded."""
+    storage: str = ""
+    """The dtype of `k` and `v`, if they have one of their own. Rows of integers lie side by side,
+    and each is multiplied by its element of `k_scales` or `v_scales`."""
 
     def __post_init__(self) -> None:
         require_elementwise(self.rounding)
@@ -96,7 +82,7 @@ class Attention(Task):
             dimensions(sizes),
             "mask" * (self.mask_strides is not None),
             "causal" * self.causal,
-            "cache" * (self.cache is not None),
+            self.storage and f"kv_{self.storage}",
             self.precision * (self.precision != "float32"),
             digest(self),
             dtype=self.dtype,
@@ -128,38 +114,49 @@ class Attention(Task):
     def rounding_error(self) -> float:
         return FORMATS[self.precision].tolerances.attention
 
+    @property
+    def is_scaled(self) -> bool:
+        return self.storage.startswith("int")
+
+    def scale_strides(self, name: str) -> Shape:
+        """Of the factors of `k` or `v`."""
+        strides = self.k_strides if name == "k" else self.v_strides
+        return tuple(stride // strides[2] for stride in strides)
+
     def _views(self) -> dict[str, tuple[Shape, Shape]]:
-        cache, shared = self.cache, (self.batch, self.key_heads)
-        queries, new = (self.batch, self.heads, self.queries), self.keys
-        if cache:
-            new -= cache.past
+        queries = self.batch, self.heads, self.queries
+        keys = self.batch, self.key_heads, self.keys
         views: dict[str, tuple[Shape, Shape]] = {
             "q": ((*queries, self.key_depth), (*self.q_strides, 1)),
-            "k": ((*shared, new, self.key_depth), (*self.k_strides, 1)),
-            "v": ((*shared, new, self.value_depth), (*self.v_strides, 1)),
+            "k": ((*keys, self.key_depth), (*self.k_strides, 1)),
+            "v": ((*keys, self.value_depth), (*self.v_strides, 1)),
         }
         if self.mask_strides is not None:
             views["mask"] = ((*queries, self.keys), self.mask_strides)
-        if cache:
-            views["past_k"] = ((*shared, cache.past, self.key_depth), (*cache.k_strides, 1))
-            views["past_v"] = ((*shared, cache.past, self.value_depth), (*cache.v_strides, 1))
-        if cache and cache.rotary_strides:
-            shape = (self.batch, self.queries, self.key_depth)
-            views["cos"] = views["sin"] = (shape, (*cache.rotary_strides, 1))
+        if self.is_scaled:
+            views |= {f"{name}_scales": (keys, self.scale_strides(name)) for name in "kv"}
         return views
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        views = self._views().items()
-        return tuple(Operand(name, (span(*layout),), self.dtype) for name, layout in views)
+        dtypes = dict.fromkeys("kv", self.storage or self.dtype)
+        return tuple(
+            Operand(name, (span(*layout),), dtypes.get(name, self.dtype))
+            for name, layout in self._views().items()
+        )
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        shapes = {"y": (self.batch, self.queries, self.heads, self.value_depth)}
-        if self.cache:
-            shapes["present_k"] = (self.batch, self.key_heads, self.keys, self.key_depth)
-            shapes["present_v"] = (self.batch, self.key_heads, self.keys, self.value_depth)
-        return tuple(Operand(name, shape, self.dtype) for name, shape in shapes.items())
+        shape = self.batch, self.queries, self.heads, self.value_depth
+        return (Operand("y", shape, self.dtype),)
+
+    def sample_inputs(self, rng: "np.random.Generator") -> dict[str, Array]:
+        inputs = super().sample_inputs(rng)
+        for name in "kv" if self.is_scaled else ():
+            level, scales = np.iinfo(self.storage).max, inputs[f"{name}_scales"]
+            inputs[name] = rng.integers(-level, level, inputs[name].shape).astype(self.storage)
+            inputs[f"{name}_scales"] = (1 + np.abs(scales)) / np.float32(level)
+        return inputs
 
     def deviation(self, operand: Operand) -> float:
         spread = abs(self.scale) * self.key_depth**0.5
@@ -167,16 +164,8 @@ class Attention(Task):
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         seen = {name: view(inputs[name], *layout) for name, layout in self._views().items()}
-        if "cos" in seen:
-            for name in "qk":
-                a, b = np.split(seen[name], 2, axis=-1)
-                turned = np.concatenate((-b, a), axis=-1)
-                seen[name] = seen[name] * seen["cos"][:, None] + turned * seen["sin"][:, None]
-        present = {}
-        if self.cache:
-            for name in "kv":
-                joined = np.concatenate((seen[f"past_{name}"], seen[name]), axis=2)
-                present[f"present_{name}"] = seen[name] = joined
+        for name in "kv" if self.is_scaled else ():
+            seen[name] *= seen[f"{name}_scales"][..., None]
         levels = self.levels
         if levels:
             seen["q"], seen["k"] = (_on_levels(seen[name], levels.scores, -1) for name in "qk")
@@ -207,7 +196,7 @@ class Attention(Task):
             if self.zero_masked_rows:
                 weights[np.isneginf(top[:, 0])] = 0
             y[batch, :, head] = weights @ seen["v"][shared]
-        return {"y": y, **present}
+        return {"y": y}
 
 
 def _on_levels(x: Array, level: int, axis: int) -> Array:

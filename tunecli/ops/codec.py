@@ -7,6 +7,7 @@ import msgspec
 
 from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import BlockwiseMatmul, RotatedGather, RotatedMatmul
+from tunecli.ops.cache import Append
 from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.fused_matmul import FUSED_CLASSES
@@ -18,6 +19,7 @@ from tunecli.ops.task import Task
 from tunecli.ops.user_kernel import UserKernel
 
 _CLASSES: tuple[type[Task], ...] = (
+    Append,
     Attention,
     BatchMatmul,
     BlockwiseMatmul,
@@ -45,6 +47,9 @@ def decode_task(data: Mapping[str, Any]) -> Task:
     kind = data.get("kind")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(f"unknown kind of task {kind!r}")
+    # Decoding would drop the field, and give a task with another meaning.
+    if kind == Attention.kind and data.get("cache"):
+        raise ValueError("attention no longer appends to a decoder's cache itself")
     try:
         return msgspec.convert(data, _KINDS[kind])
     except msgspec.ValidationError as error:

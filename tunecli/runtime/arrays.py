@@ -2,15 +2,16 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tunecli.artifact.assembler import Assembler, Operand, Value
 from tunecli.artifact.bytecode import Require
-from tunecli.artifact.plan import ALIGNMENT, HostBuffer
+from tunecli.artifact.plan import ALIGNMENT, CachePlan, Plan
 from tunecli.errors import TargetError
+from tunecli.ops.cache import PAST_SPARE, PAST_STORE
 from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.targets.cpu.interpreter_code import Op, Register
 
@@ -18,7 +19,7 @@ from tunecli.targets.cpu.interpreter_code import Op, Register
 # compiled into it.
 _HEAD = object.__basicsize__
 _TYPE, _ITEMS = _HEAD - 8, tuple.__basicsize__
-_DATA, _RANK, _AXES, _DTYPE, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 5, 6))
+_DATA, _RANK, _AXES, _STRIDES, _DTYPE, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 3, 5, 6))
 _CONTIGUOUS_AND_ALIGNED = 0x101
 
 _KEPT_BLOCKS = 2
@@ -44,6 +45,7 @@ def _check_offsets() -> None:
         and word(start + _FLAGS) & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
         and word(id(strided) + _FLAGS) & _CONTIGUOUS_AND_ALIGNED != _CONTIGUOUS_AND_ALIGNED
         and word(word(start + _AXES) + 8) == array.shape[1]
+        and word(word(start + _STRIDES)) == array.strides[0]
     ):
         raise TargetError(
             f"NumPy {np.__version__} on {sys.implementation.name} {sys.version.split()[0]} lays "
@@ -63,27 +65,50 @@ def address_of(array: Array) -> int:
 
 
 def read_array(
-    inputs: Sequence[HostBuffer], out: Assembler, require: Require, position: int, address: int
+    plan: Plan, out: Assembler, require: Require, position: int, address: int
 ) -> list[Operand]:
     """Write the code that checks and reads one of a tuple of arrays, the entry's argument.
 
     In Python that takes a microsecond for each, and a decoder has sixty for every token.
     """
-    buffer = inputs[position]
+    name = plan.inputs[position]
+    buffer = plan.buffers[name]
     rank = len(buffer.shape or ())
     array = out.fetch(Op.LOAD, Value(int(Register.ARGUMENT)), _ITEMS + 8 * position)
-    for field, bits, expected in (
-        (_TYPE, -1, id(np.ndarray)),
-        (_DTYPE, -1, id(numpy_type(buffer.dtype))),
-        (_RANK, 0xFFFFFFFF, rank),
-        (_FLAGS, _CONTIGUOUS_AND_ALIGNED, _CONTIGUOUS_AND_ALIGNED),
-    ):
-        require(
-            Op.REQUIRE_EQUAL, out.fetch(Op.AND, out.fetch(Op.LOAD, array, field), bits), expected
-        )
+
+    def require_field(field: int, bits: int, expected: int) -> None:
+        found = out.fetch(Op.AND, out.fetch(Op.LOAD, array, field), bits)
+        require(Op.REQUIRE_EQUAL, found, expected)
+
+    require_field(_TYPE, -1, id(np.ndarray))
+    require_field(_DTYPE, -1, id(numpy_type(buffer.dtype)))
+    require_field(_RANK, 0xFFFFFFFF, rank)
+    require_dense = partial(require_field, _FLAGS, _CONTIGUOUS_AND_ALIGNED, _CONTIGUOUS_AND_ALIGNED)
     out.emit(Op.LOAD, address, array, _DATA)
-    axes = out.fetch(Op.LOAD, array, _AXES)
-    return [out.fetch(Op.LOAD, axes, 8 * axis) for axis in range(rank)]
+    lengths = out.fetch(Op.LOAD, array, _AXES)
+    axes = [out.fetch(Op.LOAD, lengths, 8 * axis) for axis in range(rank)]
+    if plan.cache and name in (pasts := [tensor.past for tensor in plan.cache.tensors]):
+        in_store = partial(_require_view, plan.cache, pasts.index(name), out, require, array, axes)
+        out.branch(out.symbol(PAST_SPARE), in_store, require_dense)
+    else:
+        require_dense()
+    return list(axes)
+
+
+def _require_view(
+    cache: CachePlan, number: int, out: Assembler, require: Require, array: Value, axes: list[Value]
+) -> None:
+    """Check that an array is the first positions of one tensor of the pasts' store."""
+    tensor, times = cache.tensors[number], partial(out.compute, Op.MULTIPLY)
+    capacity = out.compute(Op.ADD, axes[2], out.symbol(PAST_SPARE))
+    offset = times(times(axes[0], capacity), cache.offsets[number])
+    start = out.compute(Op.ADD, out.symbol(PAST_STORE), offset)
+    require(Op.REQUIRE_EQUAL, out.fetch(Op.LOAD, array, _DATA), start)
+    strides = out.fetch(Op.LOAD, array, _STRIDES)
+    stride: Operand = numpy_type(tensor.dtype).itemsize
+    for axis, length in ((3, tensor.depth), (2, capacity), (1, tensor.heads), (0, 1)):
+        require(Op.REQUIRE_EQUAL, out.fetch(Op.LOAD, strides, 8 * axis), stride)
+        stride = times(stride, length)
 
 
 class _Block:
@@ -104,7 +129,7 @@ class _Block:
 class OutputMemory:
     """One output's arrays, in memory that is used again once the caller has let go of it.
 
-    New memory costs a page fault every 4 KB, and a decoder returns its whole cache each token.
+    New memory costs a page fault every 4 KB, which can take longer than filling it.
     """
 
     def __init__(self, dtype: np.dtype[Any]) -> None:

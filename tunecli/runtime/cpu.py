@@ -15,8 +15,9 @@ from tunecli.artifact.plan import Artifact, NativeStage, Plan
 from tunecli.errors import ModelError, TargetError
 from tunecli.ops.task import Array, Shape
 from tunecli.runtime.arrays import read_array
+from tunecli.runtime.cache import KeptCache
 from tunecli.runtime.contexts import Contexts, CpuContext
-from tunecli.runtime.frame import Frame, LoadedPlan
+from tunecli.runtime.frame import Frame, LoadedPlan, Profile
 from tunecli.targets.cpu.cores import memory_bytes, usable_cores
 from tunecli.targets.cpu.host import why_not_runnable
 from tunecli.targets.cpu.interpreter_code import INTERPRET, RELEASE, runtime_object
@@ -71,6 +72,14 @@ class CpuExecutor:
         finally:
             self._contexts.give()
 
+    def profile_call(self, inputs: tuple[Any, ...]) -> Profile | None:
+        try:
+            context = self._contexts.take()
+            context.pool.run(StepTable([]))  # The first kernel is not charged for waking threads.
+            return self._frame(context).profile_call(context.pool, inputs)
+        finally:
+            self._contexts.give()
+
     @contextmanager
     def context(self) -> Iterator["_Run"]:
         try:
@@ -82,6 +91,8 @@ class CpuExecutor:
     def close(self) -> None:
         """The code is unloaded when the executor is dropped, since a caller may still hold it."""
         self._contexts.close()
+        if self._loaded.cache:
+            self._loaded.cache.close()
 
     def _frame(self, context: CpuContext) -> Frame:
         frame: Frame | None = context.frames.get(self._loaded)
@@ -90,14 +101,14 @@ class CpuExecutor:
         return frame
 
     def _load(self, plan: Plan) -> LoadedPlan:
-        reader = partial(read_array, [plan.buffers[name] for name in plan.inputs])
         return LoadedPlan(
             plan,
-            assemble(plan, self._artifact.sections, reader),
+            assemble(plan, self._artifact.sections, partial(read_array, plan)),
             self._code[INTERPRET],
             np.array([self._code[kernel.symbol] for kernel in plan.kernels], np.uint64),
             self._artifact.weights,
             memory_bytes(),
+            KeptCache(plan, plan.cache, memory_bytes()) if plan.cache else None,
         )
 
 

@@ -2,17 +2,20 @@
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tunecli.artifact.bytecode import Bytecode
 from tunecli.artifact.plan import Plan
 from tunecli.errors import InputError
+from tunecli.ops.cache import CACHE_SYMBOLS, SPARE, STORE
 from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.arrays import OutputMemory, address_of
+from tunecli.runtime.cache import KeptCache, Lease, Store
 from tunecli.runtime.inputs import too_large
 from tunecli.runtime.outputs import checked_output, filled_output
 from tunecli.runtime.termination import POLL_S, check_termination
@@ -21,6 +24,11 @@ from tunecli.targets.cpu.pool import Pool
 
 _POOL, _ARGUMENT = int(Register.POOL), int(Register.ARGUMENT)
 _SIGNATURE = (ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+
+_SizedOutput: TypeAlias = tuple[int, str, OutputMemory, Shape, int, int]
+"""Its position, name, memory, shape, bytes and register."""
+Profile: TypeAlias = tuple[list[tuple[float, int]], dict[str, int]]
+"""The seconds and the runs of each kernel's call, and the symbols' values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,26 @@ class LoadedPlan:
     """Their addresses."""
     weights: Array
     memory_bytes: int
+    cache: KeptCache | None
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """Those that a run does not put in a cache's store, each with its position and its buffer."""
+
+    early: list[tuple[int, str, str]]
+    """With their names too. They are made before the run."""
+    late: list[tuple[int, str]]
+    """The run works their shapes out."""
+
+    @classmethod
+    def of(cls, plan: Plan, stored: list[int]) -> "_Outputs":
+        results = {name for stage in plan.stages for name in stage.results}
+        others = [(at, *pair) for at, pair in enumerate(plan.outputs.items()) if at not in stored]
+        return cls(
+            [(at, name, buffer) for at, name, buffer in others if buffer not in results],
+            [(at, buffer) for at, _, buffer in others if buffer in results],
+        )
 
 
 class Frame:
@@ -58,47 +86,105 @@ class Frame:
 
         first = min((bytecode.symbols[one.name] for one in plan.symbols), default=0)
         self._sizes = self._registers[first : first + len(plan.symbols)]
-        self._last_sizes: bytes | None = None
-        results = {name for stage in plan.stages for name in stage.results}
-        self._late = [(at, own) for at, own in enumerate(plan.outputs.values()) if own in results]
-        self._early = {name: own for name, own in plan.outputs.items() if own not in results}
+        self._last_sizes: tuple[bytes, bool] | None = None
+        self._cache_symbols = [bytecode.symbols[own.name] for own in CACHE_SYMBOLS if plan.cache]
+        self._all_outputs = _Outputs.of(plan, [])
+        self._unstored_outputs = _Outputs.of(plan, loaded.cache.positions if loaded.cache else [])
         self._memory: dict[str, OutputMemory] = {}
         """By buffer. A profile uses the same as a run, or it would time the faults of new pages."""
-        self._outputs: list[tuple[str, OutputMemory, Shape, int, int]] = []
+        self._outputs: list[_SizedOutput] = []
 
     def call(
         self, pool: Pool, inputs: tuple[Any, ...], given: Mapping[str, Any] | None
     ) -> list[Any] | None:
         """A whole run of a plan without fallbacks, or None if the inputs fail any check."""
-        registers, bytecode = self._registers, self._bytecode
-        registers[_ARGUMENT] = id(inputs)
-        if self._interpret_holding_gil(self._address, bytecode.bind):
-            return None
-        if (sizes := self._sizes.tobytes()) != self._last_sizes:
-            self._outputs, self._last_sizes = self._size_outputs(), sizes
-        outputs = []
-        for name, memory, shape, nbytes, register in self._outputs:
+        self._registers[_ARGUMENT] = id(inputs)
+        cache = self._loaded.cache
+        if cache is None or not cache.serves(inputs):
+            self._place_cache()
+            return self._run_bound(pool, given, None) if self._bind() else None
+        source, spare = cache.source(inputs)
+        if source is None or not self._bind_in_store(source, spare):
+            source = None
+            self._place_cache()
+            if not self._bind():
+                return None
+        if given and not given.keys().isdisjoint(cache.outputs):
+            return self._run_bound(pool, given, None)
+        return self._run_cached(pool, given, cache, source)
+
+    def _bind(self) -> bool:
+        return not self._interpret_holding_gil(self._address, self._bytecode.bind)
+
+    def _bind_in_store(self, store: Store, spare: int) -> bool:
+        self._place_cache(past_spare=spare, past_store=store.address)
+        if not self._bind():
+            return False
+        batch, past, _ = self._registers[self._bytecode.cache_sizes].tolist()
+        return (batch, past + spare) == (store.batch, store.capacity)
+
+    def _place_cache(
+        self, spare: int = 0, past_spare: int = 0, store: int = 0, past_store: int = 0
+    ) -> None:
+        """By default the pasts and the presents are dense arrays."""
+        values = spare, past_spare, store, past_store
+        for register, value in zip(self._cache_symbols, values, strict=False):
+            self._registers[register] = value
+
+    def _run_cached(
+        self, pool: Pool, given: Mapping[str, Any] | None, cache: KeptCache, source: Store | None
+    ) -> list[Any]:
+        registers, symbols = self._registers, self._bytecode.symbols
+        try:
+            lease = cache.lease(source, *registers[self._bytecode.cache_sizes].tolist())
+        except (MemoryError, OSError) as error:
+            raise self._error(NO_MEMORY) from error
+        registers[symbols[SPARE.name]] = lease.store.capacity - lease.keys if lease else 0
+        registers[symbols[STORE.name]] = lease.store.address if lease else 0
+        try:
+            outputs = self._run_bound(pool, given, lease)
+        except InputError:
+            if lease is None or lease.store is not source:
+                raise
+            # A padded sequence's new rows may belong among the past ones, which must not change.
+            # Any other error comes again.
+            source.is_ragged = True
+            return self._run_cached(pool, given, cache, source)
+        if lease is not None:
+            for position, present in zip(cache.positions, cache.presents(lease), strict=True):
+                outputs[position] = present
+        return outputs
+
+    def _run_bound(
+        self, pool: Pool, given: Mapping[str, Any] | None, lease: Lease | None
+    ) -> list[Any]:
+        """All outputs, but for the presents if they go to a store."""
+        registers, wanted = self._registers, self._unstored_outputs if lease else self._all_outputs
+        if (sizes := (self._sizes.tobytes(), lease is None)) != self._last_sizes:
+            self._outputs, self._last_sizes = self._size_outputs(wanted), sizes
+        outputs: list[Any] = [None] * len(self._plan.outputs)
+        for position, name, memory, shape, nbytes, register in self._outputs:
             if given and name in given:
-                array = checked_output(name, given[name], shape, memory.dtype)
-                registers[register] = address_of(array)
+                outputs[position] = checked_output(name, given[name], shape, memory.dtype)
+                registers[register] = address_of(outputs[position])
             else:
                 try:
-                    array, registers[register] = memory.array(shape, nbytes)
+                    outputs[position], registers[register] = memory.array(shape, nbytes)
                 except MemoryError as error:
                     raise self._error(NO_MEMORY) from error
-            outputs.append(array)
         registers[_POOL] = pool.address()
-        if status := self._interpret(self._address, bytecode.stages[0]):
+        if status := self._interpret(self._address, self._bytecode.stages[0]):
             self._finish(status)
-        for position, own in self._late:
-            outputs.insert(position, self._result(own))
-        if given and self._late:
+        for position, buffer in wanted.late:
+            outputs[position] = self._result(buffer)
+        if given and wanted.late:
             pairs = zip(self._plan.outputs, outputs, strict=True)
             return [filled_output(name, given, array) for name, array in pairs]
         return outputs
 
     def run(self, pool: Pool, stage: int, buffers: dict[str, Array], sizes: dict[str, int]) -> None:
         registers, bytecode, steps = self._registers, self._bytecode, self._plan.stages[stage]
+        self._place_cache()
         for name, size in sizes.items():
             if name in bytecode.symbols:
                 registers[bytecode.symbols[name]] = size
@@ -120,14 +206,28 @@ class Frame:
     def profile(
         self, pool: Pool, stage: int, buffers: dict[str, Array], sizes: dict[str, int]
     ) -> list[tuple[float, int]]:
+        with self._timing(stage) as spent:
+            self.run(pool, stage, buffers, sizes)
+        return spent
+
+    def profile_call(self, pool: Pool, inputs: tuple[Any, ...]) -> Profile | None:
+        """Of a `call`, which unlike a stage's run may append to a cache in place."""
+        with self._timing(0) as spent:
+            outputs = self.call(pool, inputs, None)
+        return None if outputs is None else (spent, self._symbol_values())
+
+    @contextmanager
+    def _timing(self, stage: int) -> Iterator[list[tuple[float, int]]]:
+        """Afterwards, the list has the seconds and the runs of each of the stage's calls."""
         counts = [len(one.calls) for one in self._plan.stages[: stage + 1]]
         nanoseconds, runs = table = np.zeros((2, sum(counts)), np.int64)
         self._array[[Register.TIMES, Register.RUNS]] = nanoseconds.ctypes.data, runs.ctypes.data
+        spent: list[tuple[float, int]] = []
         try:
-            self.run(pool, stage, buffers, sizes)
+            yield spent
         finally:
             self._array[[Register.TIMES, Register.RUNS]] = 0
-        return [(spent * 1e-9, count) for spent, count in table.T[sum(counts[:-1]) :].tolist()]
+        spent += [(time * 1e-9, count) for time, count in table.T[sum(counts[:-1]) :].tolist()]
 
     def host_array(self, buffer: str, shape: Shape) -> Array:
         memory = self._memory_of(buffer)
@@ -149,13 +249,13 @@ class Frame:
     def _shape(self, buffer: str) -> Shape:
         return tuple(self._registers[self._bytecode.shapes[buffer]].tolist())
 
-    def _size_outputs(self) -> list[tuple[str, OutputMemory, Shape, int, int]]:
+    def _size_outputs(self, wanted: _Outputs) -> list[_SizedOutput]:
         outputs = []
-        for name, own in self._early.items():
+        for position, name, own in wanted.early:
             memory = self._memory_of(own)
             shape, nbytes = self._shape(own), self._registers[self._bytecode.shapes[own].stop]
-            outputs.append((name, memory, shape, nbytes, self._bytecode.buffers[own]))
-        self._set_room(sum(output[3] for output in outputs))
+            outputs.append((position, name, memory, shape, nbytes, self._bytecode.buffers[own]))
+        self._set_room(sum(output[4] for output in outputs))
         return outputs
 
     def _set_room(self, host_bytes: int) -> None:

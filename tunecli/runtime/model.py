@@ -20,8 +20,8 @@ from tunecli.runtime.cpu import CpuExecutor
 from tunecli.runtime.executor import Executor
 from tunecli.runtime.fallback import FallbackRunner
 from tunecli.runtime.inputs import TensorInfo, bind_inputs, conform, unknown_name, wrong_inputs
-from tunecli.runtime.outputs import filled_output, require_apart
-from tunecli.runtime.stages import StepTime, run_stages
+from tunecli.runtime.outputs import filled_output, require_apart, unshared_inputs
+from tunecli.runtime.stages import StepTime, run_stages, step_times
 from tunecli.runtime.variants import Variants, best_variant
 from tunecli.targets.forks import after_fork, no_fork
 from tunecli.targets.target import CpuTarget, Target
@@ -136,12 +136,14 @@ class Model:
 
         They are new arrays, but for those that `outputs` gives by name, which are filled. A GPU
         takes arrays that are already on it through DLPack, and then leaves its outputs there.
+
+        A decoder's presents are read-only views, to which a later run appends without a copy.
         """
         positions = None if output_names is None else self._positions_of(output_names)
         inputs = self._inputs_in(input_feed)
         if outputs:
             self._positions_of(list(outputs))
-            require_apart(outputs, input_feed)
+            require_apart(outputs, unshared_inputs(self._plan, outputs, input_feed))
         native = (self._opened or self._open()).native
         results = native.call(inputs, outputs) if native else None
         if results is None and (on_gpu := self._on_gpu(inputs, outputs)):
@@ -159,6 +161,9 @@ class Model:
         """Run once, and give the time of each step in order."""
         times: list[StepTime] = []
         inputs = self._inputs_in(input_feed)
+        native = (self._opened or self._open()).native
+        if native and (profile := native.profile_call(inputs)):
+            return step_times(self._plan, self._plan.stages[0], *profile)
         if on_gpu := self._on_gpu(inputs, None):
             on_gpu.run(inputs, {}, times)
         else:

@@ -1,18 +1,44 @@
 """Arrays that a caller supplies for a model's outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from tunecli.artifact.plan import Plan
 from tunecli.errors import InputError
 from tunecli.ops.task import Array, Shape
+from tunecli.runtime.arrays import address_of
 
 
 def _host_bounds(array: Any) -> tuple[int, int] | None:
     """The first and the end address of an array in the host's memory."""
-    filled = isinstance(array, np.ndarray) and array.size
-    return np.lib.array_utils.byte_bounds(array) if filled else None
+    if not isinstance(array, np.ndarray) or not array.size:
+        return None
+    if array.flags.carray:
+        return (start := address_of(array)), start + array.nbytes
+    return np.lib.array_utils.byte_bounds(array)
+
+
+def overlaps(
+    given: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    bounds: Callable[[Any], tuple[int, int] | None] = _host_bounds,
+) -> Iterator[tuple[tuple[str, str], tuple[str, str]]]:
+    """Pairs of arrays that share memory, of which at least one is an output, by role and name."""
+    spans = sorted(
+        (*span, role, name)
+        for role, arrays in (("input", inputs), ("output", given))
+        for name, array in arrays.items()
+        if (span := bounds(array))
+    )
+    reaching: list[tuple[int, str, str]] = []
+    for start, end, role, name in spans:
+        reaching = [earlier for earlier in reaching if start < earlier[0]]
+        for _, other, owner in reaching:
+            if "output" in (role, other):
+                yield (other, owner), (role, name)
+        reaching.append((end, role, name))
 
 
 def require_apart(
@@ -21,21 +47,35 @@ def require_apart(
     bounds: Callable[[Any], tuple[int, int] | None] = _host_bounds,
 ) -> None:
     """A kernel may write any of its output before it has read all of its inputs."""
-    spans = sorted(
-        (*span, role, name)
-        for role, arrays in (("input", inputs), ("output", given))
-        for name, array in arrays.items()
-        if (span := bounds(array))
+    for (other, owner), (role, name) in overlaps(given, inputs, bounds):
+        raise InputError(
+            f"the arrays for {other} {owner!r} and {role} {name!r} overlap; "
+            "give each output an array of its own"
+        )
+
+
+def unshared_inputs(
+    plan: Plan, given: Mapping[str, Any], inputs: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Without the pasts that are also given as their own presents, to be updated in place."""
+    if plan.cache is None or plan.cache.branch:
+        return inputs
+    presents = {plan.outputs.get(name): array for name, array in given.items()}
+    shared = {
+        tensor.past
+        for tensor in plan.cache.tensors
+        if _is_same_array(inputs.get(tensor.past), presents.get(tensor.buffer))
+    }
+    return {name: array for name, array in inputs.items() if name not in shared}
+
+
+def _is_same_array(first: Any, second: Any) -> bool:
+    if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
+        return False
+    return first is second or (
+        (first.shape, first.strides) == (second.shape, second.strides)
+        and address_of(first) == address_of(second)
     )
-    furthest = {"input": (0, ""), "output": (0, "")}
-    for start, end, role, name in spans:
-        for other, (reached, owner) in furthest.items():
-            if start < reached and "output" in (role, other):
-                raise InputError(
-                    f"the arrays for {other} {owner!r} and {role} {name!r} overlap; "
-                    "give each output an array of its own"
-                )
-        furthest[role] = max(furthest[role], (end, name))
 
 
 def checked_output(name: str, array: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:

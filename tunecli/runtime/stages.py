@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.artifact.bytecode import index_text
-from tunecli.artifact.plan import Artifact, NativeStage
+from tunecli.artifact.plan import Artifact, NativeStage, Plan
 from tunecli.errors import InputError
 from tunecli.ops.task import Array, numpy_type
 from tunecli.runtime.executor import Context
@@ -74,11 +74,7 @@ def run_stages(
     arrays.update(inputs)
     for index, stage in enumerate(plan.stages):
         if times is not None and stage.calls:
-            spent = context.profile(index, arrays, sizes)
-            for call, (time_s, runs) in zip(stage.calls, spent, strict=True):
-                kernel = plan.kernels[call.kernel_at(sizes) if runs else call.kernel]
-                flops = runs and runs * substitute(kernel.flops, sizes)
-                times.append(StepTime(call.label, call.op_types, kernel.task, flops, time_s, runs))
+            times += step_times(plan, stage, context.profile(index, arrays, sizes), sizes)
         elif stage.steps or stage.results:
             context.run(index, arrays, sizes)
         for name in stage.writes:
@@ -92,6 +88,17 @@ def run_stages(
                 spent_s = time.perf_counter() - start
                 times.append(StepTime(step.label, step.op_types, None, 0, spent_s))
     return [arrays[name] for name in plan.outputs.values()]
+
+
+def step_times(
+    plan: Plan, stage: NativeStage, spent: Sequence[tuple[float, int]], sizes: Mapping[str, int]
+) -> list[StepTime]:
+    times = []
+    for call, (time_s, runs) in zip(stage.calls, spent, strict=True):
+        kernel = plan.kernels[call.kernel_at(sizes) if runs else call.kernel]
+        flops = runs and runs * substitute(kernel.flops, sizes)
+        times.append(StepTime(call.label, call.op_types, kernel.task, flops, time_s, runs))
+    return times
 
 
 def _index_error(stage: NativeStage, buffer: str, flags: Array) -> InputError:

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tunecli.artifact.plan import Plan
 from tunecli.errors import InputError, UsageError
 from tunecli.ops.task import Array
+from tunecli.runtime.cache import is_in_store
 from tunecli.runtime.inputs import TensorInfo, unknown_name
+from tunecli.runtime.outputs import overlaps, unshared_inputs
 from tunecli.session.pointers import array_at, element_dtype
 from tunecli.targets.cuda.dlpack import DeviceArray
 
@@ -24,7 +27,7 @@ class OrtValue:
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> "OrtValue":
         _require_host(device_type)
-        return cls(np.asarray(numpy_obj, order="C"))
+        return cls(numpy_obj if is_in_store(numpy_obj) else np.asarray(numpy_obj, order="C"))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(
@@ -60,7 +63,7 @@ class OrtValue:
         return copy
 
     def update_inplace(self, data: "Array | OrtValue") -> None:
-        new, old = np.asarray(data), self._array
+        new, old = np.asarray(data), self._dense()
         if (new.size, new.dtype) != (old.size, old.dtype):
             raise InputError(
                 f"a value that is {old.dtype} {list(old.shape)} cannot be updated from {new.dtype} "
@@ -80,7 +83,7 @@ class OrtValue:
         return helper.np_dtype_to_tensor_dtype(self._array.dtype)
 
     def data_ptr(self) -> int:
-        array = self._array
+        array = self._dense()
         return array.address if isinstance(array, DeviceArray) else array.ctypes.data
 
     def tensor_size_in_bytes(self) -> int:
@@ -105,10 +108,16 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._array.__dlpack__(**options)
+        return self._dense().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._array.__dlpack_device__()
+
+    def _dense(self) -> Any:
+        """A decoder's present is a read-only view with gaps, until someone wants its memory."""
+        if is_in_store(self._array):
+            self._array = self._array.copy()
+        return self._array
 
 
 class IOBinding:
@@ -118,6 +127,7 @@ class IOBinding:
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
         self._input_names = dict.fromkeys(tensor.name for tensor in inputs)
         self._output_names = dict.fromkeys(tensor.name for tensor in session.get_outputs())
+        self._plan: Plan = session.model.artifact.plan
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue | None] = {}
         """None where each run makes a new array."""
@@ -189,12 +199,12 @@ class IOBinding:
         if not self._outputs:
             raise UsageError("no output is bound; call bind_output for each one that is wanted")
         given = {name: value for name, value in self._outputs.items() if value}
+        direct = {name: value._dense() for name, value in given.items()}
         # A state that is updated in place must be read whole before any of it is written.
-        direct = {
-            name: value._array
-            for name, value in given.items()
-            if not any(_overlap(value._array, array) for array in self._inputs.values())
-        }
+        for pair in overlaps(direct, unshared_inputs(self._plan, direct, self._inputs)):
+            names = dict(pair)
+            if "input" in names:
+                direct.pop(names["output"], None)
         results = run(list(self._outputs), self._inputs, outputs=direct)
         self._results = dict(zip(self._outputs, map(OrtValue, results), strict=True))
         for name in given.keys() - direct.keys():
@@ -238,9 +248,3 @@ def _bound_array(
     if not _is_gpu(device_type):
         return array
     return DeviceArray(address or 0, array.shape, array.dtype, device_id, owner=None)
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    if isinstance(first, DeviceArray) or isinstance(second, DeviceArray):
-        return False  # The model refuses arrays on a GPU that overlap.
-    return np.may_share_memory(first, second)

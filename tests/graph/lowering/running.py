@@ -12,6 +12,7 @@ from tunecli.compiler.compile import compile_program
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import prepare
 from tunecli.graph.program import IfStep, KernelStep, LoopStep, SizeStep, Slot
+from tunecli.ops.cache import CACHE_SYMBOLS
 from tunecli.sizes import substitute, symbols_in
 
 
@@ -61,7 +62,7 @@ def interpreted(proto, feed):
 
 class Interpreter:
     def __init__(self, program, feed):
-        self.program, self.sizes = program, {}
+        self.program, self.sizes = program, {symbol.name: 0 for symbol in CACHE_SYMBOLS}
         self.memory = {name: np.ravel(one) for name, one in {**program.constants, **feed}.items()}
         for name, array in feed.items():
             for axis, size in zip(program.buffers[name].shape, array.shape, strict=True):

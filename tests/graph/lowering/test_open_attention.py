@@ -6,7 +6,6 @@ from onnx import numpy_helper
 
 from tests.graph.import_harness import run_peer
 from tests.graph.lowering.running import assert_same, compiled, model, program_of, sample
-from tunecli.ops.attention import Attention
 
 NUMBERS = (
     "int64 zero = {0}, int64 one = {1}, float nothing = {0}, float hidden = {-3e38}, "
@@ -73,18 +72,19 @@ def decoder(mask):
 
 
 @pytest.mark.parametrize("mask", MASKS)
-def test_a_decoder_layer_is_one_kernel(mask):
-    (task,) = (one for one in program_of(decoder(mask)).tasks() if isinstance(one, Attention))
-    assert task.cache.rotary_strides and task.heads_per_key == 2
+def test_a_decoder_layer_is_two_kernels(mask):
+    program = program_of(decoder(mask))
+    append, task = (step.task for step in program.kernels() if step.task.kind != "generic")
+    assert append.rotary_strides and append.spare and task.heads_per_key == 2
     assert task.causal == (task.mask_strides is None) == (mask != "strict")
 
 
-def test_a_turn_by_one_angle_stays_out_of_the_attention():
+def test_a_turn_by_one_angle_stays_out_of_the_append():
     proto = decoder("compared")
     for angle in proto.graph.input[-2:]:
         del angle.type.tensor_type.shape.dim[:]
-    (task,) = (one for one in program_of(proto).tasks() if isinstance(one, Attention))
-    assert task.cache and not task.cache.rotary_strides
+    (task,) = (step.task for step in program_of(proto).kernels() if step.task.kind == "append")
+    assert not task.rotary_strides
 
 
 @pytest.mark.parametrize("mask", ["sliced", "strict"])

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from tunecli.ops.attention import Attention, Cache
+from tunecli.ops.attention import Attention
+from tunecli.ops.cache import Append, Part
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
@@ -186,32 +187,57 @@ def attentions(draw, opened=False, few=False):
         extents("queries", st.integers(1, 4) if few else sizes, opened, most=4 if few else 129)
     )
     others, key_depth, value_depth = draw(extents("keys", sizes, opened)), draw(sizes), draw(sizes)
-    form = draw(st.sampled_from(["cache", "rotary", "self", "longer", "cross"]))
-    keys = {"self": queries, "cross": others}.get(form, queries + others)
-    new, heads = queries if form in ("cache", "rotary") else keys, shared * sharing
-    key_depth += key_depth % 2 * (form == "rotary")
+    form = draw(st.sampled_from(["self", "longer", "cross"]))
+    keys, heads = {"self": queries, "cross": others}.get(form, queries + others), shared * sharing
+    storage = draw(st.sampled_from(["", "", "float16", "int16", "int8"]))
 
     def strides(*shape):
         return draw(strides_of((batch, *shape), keep_last=True))
 
-    cache = Cache(others, strides(shared, others, key_depth), strides(shared, others, value_depth))
-    rotary = replace(cache, rotary_strides=strides(queries, key_depth))
+    def rows(depth):
+        if storage.startswith("int"):
+            return dense_strides((batch, shared, keys + 3, depth))[:3]
+        return strides(shared, keys, depth)
+
     masks = [None, (keys, 0, 0, 1), (0, 0, keys, 1), (0, queries * keys, keys, 1), (0, 0, 1, 0)]
     masks.append((queries * keys, 0, keys, 1))
     return Attention(
         *(batch, heads, queries, keys, key_depth, value_depth, 0.3),
         strides(heads, queries, key_depth),
-        strides(shared, new, key_depth),
-        strides(shared, new, value_depth),
+        rows(key_depth),
+        rows(value_depth),
         draw(st.sampled_from(masks)),
         causal=form != "cross" and draw(st.booleans()),
         heads_per_key=sharing,
         mask_drops=draw(st.booleans()),
-        cache={"cache": cache, "rotary": rotary}.get(form),
+        storage=storage,
+    )
+
+
+@st.composite
+def appends(draw, opened=False):
+    batch, heads, half = draw(batches(opened)), draw(st.integers(1, 3)), draw(sizes)
+    past, new = (draw(extents(name, sizes, opened)) for name in ("past", "new"))
+    rotated, placed = draw(st.booleans()), draw(st.booleans())
+
+    def strides(*shape):
+        return draw(strides_of((batch, *shape), keep_last=True))
+
+    parts = [
+        Part(heads, depth, strides(heads, new, depth), strides(heads, past, depth), turned)
+        for depth, turned in ((2 * half, rotated), (draw(sizes), False))
+    ]
+    if rotated:
+        parts.append(Part(2 * heads, 2 * half, strides(2 * heads, new, 2 * half), None, True))
+    return Append(
+        *(batch, past, new, past + new + 2 * placed, tuple(parts)),
+        rotary_strides=strides(new, 2 * half) if rotated else None,
+        used=past + new if placed else None,
+        packing=draw(st.sampled_from(["", "int16", "int8"])),
     )
 
 
 @st.composite
 def narrow_attentions(draw, opened=False):
-    task = draw(attentions(opened).filter(lambda task: task.cache is None))
+    task = draw(attentions(opened).filter(lambda task: not task.storage))
     return replace(task, rounding=draw(st.sampled_from(["int8", "int16", "bfloat16"])))

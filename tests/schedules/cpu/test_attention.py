@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.kernel_harness import assert_matches_reference, host_targets, run_kernel
-from tunecli.ops.attention import Attention, Cache
+from tunecli.ops.attention import Attention
 from tunecli.ops.codec import decode_task, encode_task
 from tunecli.schedules.cpu.attention import nest as attention_nest
 from tunecli.schedules.registry import space_for
@@ -113,11 +113,17 @@ def test_int8_with_an_instruction_whose_left_operand_is_signed(monkeypatch):
     assert_matches_reference(task, default(task), HOST)
 
 
-def test_a_decoder_goes_from_an_empty_cache_to_single_tokens():
+@pytest.mark.parametrize("storage", ["", "int8"])
+def test_a_decoder_goes_from_a_prompt_to_single_tokens(storage):
     new, past = Symbol("new", 1, 99, 30).size, Symbol("past", 0, 999, 30).size
-    given, cached = (0, 16, 160), (0, 16 * past, 16)
-    task = Attention(1, 6, new, past + new, 16, 16, 0.25, given, given, given, causal=True)
-    task = replace(task, heads_per_key=3, cache=Cache(past, cached, cached, (0, 16)))
+    given, cached = (0, 16, 160), (0, 16 * (past + new), 16)
+    task = Attention(1, 6, new, past + new, 16, 16, 0.25, given, cached, cached, causal=True)
+    task = replace(task, heads_per_key=6, storage=storage)
     assert decode_task(encode_task(task)) == task
-    for at in [(61, 0), (1, 0), (1, 61), (1, 63), (1, 64), (4, 126), (5, 126)]:
+    for at in [(61, 0), (1, 0), (1, 61), (1, 63), (1, 256), (4, 510), (5, 126)]:
         assert_matches_reference(task, default(task), HOST, at={"new": at[0], "past": at[1]})
+
+
+def test_a_stored_attention_that_appended_to_its_cache_is_not_taken_for_another():
+    with pytest.raises(ValueError, match="cache"):
+        decode_task(encode_task(attention(1, 9)) | {"cache": {"past": 8}})

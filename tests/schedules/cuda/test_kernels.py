@@ -22,7 +22,7 @@ PRODUCTS = {
     "batch_matmul": strategies.batch_matmuls(),
     "conv": strategies.convs(),
 }
-ATTENTIONS = strategies.attentions().filter(lambda task: task.cache is None)
+ATTENTIONS = strategies.attentions().filter(lambda task: not task.storage)
 CASES = {
     **{f"{kind}-float": ("cuda_gemm", tasks) for kind, tasks in PRODUCTS.items()},
     **{f"{kind}-tensor": ("cuda_tensor_gemm", tasks) for kind, tasks in PRODUCTS.items()},

@@ -7,7 +7,8 @@ from tunecli.graph.lowering.masks import mask_kind
 from tunecli.graph.lowering.rules import Call
 from tunecli.graph.lowering.tensor import Order, Tensor, View, channels_last, row_major, strided
 from tunecli.graph.program import KernelStep, Slot
-from tunecli.ops.attention import Attention, Cache
+from tunecli.ops.attention import Attention
+from tunecli.ops.cache import Append
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.ops.task import Operand, Shape, Task
@@ -29,6 +30,8 @@ def lower_fused(call: Call) -> list[Tensor]:
     elif isinstance(task, Attention):
         order = (0, 2, 1, 3)
         task, views = _attention(call, task, list(values))
+    elif isinstance(task, Append):
+        task, views = _append(call, task, list(values))
     inputs = tuple(_slot(call, task, one, values[one.name], order, views) for one in task.inputs)
     results = []
     outputs: list[Slot] = []
@@ -37,6 +40,7 @@ def lower_fused(call: Call) -> list[Tensor]:
         view = call.builder.allocate(shape, dtype, row_major(len(shape)) if outputs else order)
         results.append(strided(view, shape, dtype))
         outputs.append(Slot(view.buffer))
+    outputs += [Slot(call.builder.new_buffer("fault", (1,), "int32")) for _ in task.flags]
     step = KernelStep(task, inputs, tuple(outputs), call.node.name, call.node.op_types)
     call.builder.steps.append(step)
     return results
@@ -102,17 +106,9 @@ def _batch_matmul(call: Call, task: BatchMatmul) -> tuple[BatchMatmul, dict[str,
 
 
 def _attention(call: Call, task: Attention, names: list[str]) -> tuple[Attention, dict[str, View]]:
-    views = {
-        name: _strided(call, at, _contiguous_rows)
-        for at, name in enumerate(names)
-        if name not in ("mask", "sin")
-    }
+    views = {name: _strided(call, at, _contiguous_rows) for at, name in enumerate("qkv")}
     q, k, v = (views[name].strides[:3] for name in "qkv")
     task = replace(task, q_strides=q, k_strides=k, v_strides=v)
-    if task.cache:
-        k, v = (views[name].strides[:3] for name in ("past_k", "past_v"))
-        rotary = _rotary_strides(call, names, views) if "cos" in views else None
-        task = replace(task, cache=Cache(task.cache.past, k, v, rotary))
     if "mask" not in names:
         return task, views
     at = names.index("mask")
@@ -122,6 +118,22 @@ def _attention(call: Call, task: Attention, names: list[str]) -> tuple[Attention
         return replace(plain, causal=kind == "causal"), views
     views["mask"] = _strided(call, at, lambda _, strides: strides[-1] in (0, 1))
     return replace(task, mask_strides=views["mask"].strides), views
+
+
+def _append(call: Call, task: Append, names: list[str]) -> tuple[Append, dict[str, View]]:
+    views = {
+        name: _strided(call, at, _contiguous_rows)
+        for at, name in enumerate(names)
+        if name not in ("sin", "starts")
+    }
+    parts = []
+    for at, part in enumerate(task.parts):
+        past_strides = views[f"past{at}"].strides[:3] if at in task.cached else None
+        parts.append(
+            replace(part, strides=views[f"new{at}"].strides[:3], past_strides=past_strides)
+        )
+    rotary = _rotary_strides(call, names, views) if "cos" in views else None
+    return replace(task, parts=tuple(parts), rotary_strides=rotary), views
 
 
 def _rotary_strides(call: Call, names: list[str], views: dict[str, View]) -> Shape:

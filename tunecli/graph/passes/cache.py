@@ -1,57 +1,100 @@
-"""Take a decoder's cache, and its rotary embedding, into the attention that reads them.
+"""Write a decoder's cache, with its rotary embedding, in one task before each attention.
 
-The kernel then appends to the cache and attends to it in one pass over memory.
+That task can append in place, once `lowering/kept_cache.py` has given the cache spare rows.
 """
 
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.nodes import FUSED_DOMAIN, Graph, Node
 from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import remove_dead_code
-from tunecli.ops.attention import Attention, Cache
+from tunecli.ops.attention import Attention
+from tunecli.ops.cache import Append, Part
 from tunecli.ops.strided import dense_strides
 from tunecli.schedules.registry import has_template
 from tunecli.sizes import Symbolic
 from tunecli.targets.target import Target
 
 
+@dataclass(frozen=True)
+class _Appending:
+    node: Node
+    """That which gives the present."""
+    past: str
+    new: str
+    starts: str = ""
+    """Where each sequence's new rows go, unless they follow the past."""
+
+
 def fuse_caches(graph: Graph, target: Target) -> None:
     producers = {name: node for node in graph.nodes for name in node.outputs}
-    readers = Counter(name for node in graph.nodes for name in node.reads)
-    matcher, absorbed = _Matcher(graph, producers), set[Node]()
-    for at, node in enumerate(graph.nodes):
-        task = node.task
-        if not isinstance(task, Attention):
-            continue
+    matcher = _Matcher(graph, producers)
+    for node in [node for node in graph.nodes if isinstance(node.task, Attention)]:
         k, v = (matcher.appending(name) for name in node.inputs[1:3])
-        if k and v and readers[k.output] == readers[v.output] == 1:
-            past = graph.shape(k.inputs[0])[2]
-            if isinstance(past, Symbolic) and past == graph.shape(v.inputs[0])[2]:
-                cached = _cached(matcher, node, task, k, v)
-                if cached.task and has_template(cached.task, target):
-                    graph.nodes[at] = cached
-                    absorbed |= {k, v}
-    graph.nodes = [node for node in graph.nodes if node not in absorbed]
+        if k is None or v is None or not _are_alike(graph, k, v):
+            continue
+        append = _append_node(matcher, node, k, v)
+        if not (append.task and has_template(append.task, target)):
+            continue
+        at = graph.nodes.index(node)
+        others = [other for other in graph.nodes[:at] if other not in (k.node, v.node)]
+        if before := _with_append(others, append):
+            # Another attention may share the cache, and must find nothing left to match.
+            producers |= dict.fromkeys(append.outputs, append)
+            q = append.outputs[2] if len(append.outputs) > 2 else node.inputs[0]
+            graph.nodes[: at + 1] = [*before, replace(node, inputs=(q, *node.inputs[1:]))]
     remove_dead_code(graph)
 
 
-def _cached(matcher: "_Matcher", node: Node, task: Attention, k: Node, v: Node) -> Node:
-    shape = matcher.graph.shape
-    (q, _, _, *mask), (past_k, new_k), (past_v, new_v) = node.inputs, k.inputs, v.inputs
-    cache = Cache(shape(past_k)[2], *(dense_strides(shape(one))[:3] for one in (past_k, past_v)))
-    angles: tuple[str, ...] = ()
-    turned_q, turned_k = matcher.rotated(q), matcher.rotated(new_k)
-    if turned_q and turned_k and turned_q[1:] == turned_k[1:] and shape(new_k)[2] == task.queries:
-        q, new_k, angles = turned_q[0], turned_k[0], turned_q[1:]
-        cache = replace(cache, rotary_strides=(task.queries * task.key_depth, task.key_depth))
-    k_strides, v_strides = (dense_strides(shape(one))[:3] for one in (new_k, new_v))
-    return replace(
-        node,
-        inputs=(q, new_k, new_v, *mask, past_k, past_v, *angles),
-        outputs=(node.output, k.output, v.output),
-        task=replace(task, k_strides=k_strides, v_strides=v_strides, cache=cache),
-        origins=tuple(dict.fromkeys((*k.op_types, *node.op_types))),
+def _are_alike(graph: Graph, k: _Appending, v: _Appending) -> bool:
+    pairs = (k.past, v.past), (k.new, v.new)
+    fit = all(graph.shape(key)[:3] == graph.shape(value)[:3] for key, value in pairs)
+    is_cache = bool(k.starts) or isinstance(graph.shape(k.past)[2], Symbolic)
+    return fit and is_cache and k.starts == v.starts and k.node is not v.node
+
+
+def _with_append(nodes: list[Node], append: Node) -> list[Node]:
+    """The nodes with it before those that need its outputs. Empty if there is no such order."""
+    late, after = set(append.outputs), list[Node]()
+    for node in nodes:
+        if not late.isdisjoint(node.reads):
+            late.update(node.outputs)
+            after.append(node)
+    if not late.isdisjoint(append.inputs) or any(node.binds for node in after):
+        return []
+    return [*(node for node in nodes if node not in after), append, *after]
+
+
+def _append_node(matcher: "_Matcher", attention: Node, k: _Appending, v: _Appending) -> Node:
+    graph, q = matcher.graph, attention.inputs[0]
+    shape, rows = graph.shape, [(k.new, k.past), (v.new, v.past)]
+    outputs, angles = [k.node.output, v.node.output], list[str]()
+    turned_q, turned_k = matcher.rotated(q), matcher.rotated(k.new)
+    if turned_q and turned_k and turned_q[1:] == turned_k[1:] and shape(q)[2] == shape(k.new)[2]:
+        rows, angles = [(turned_k[0], k.past), rows[1], (turned_q[0], "")], [*turned_q[1:]]
+        outputs.append(graph.new_value(q, graph.types[q]))
+    parts = tuple(
+        Part(
+            shape(new)[1],
+            shape(new)[3],
+            dense_strides(shape(new))[:3],
+            dense_strides(shape(past))[:3] if past else None,
+            rotated=bool(angles) and at != 1,
+        )
+        for at, (new, past) in enumerate(rows)
+    )
+    batch, _, keys, _ = shape(k.node.output)
+    task = Append(
+        *(batch, shape(k.past)[2], shape(k.new)[2], keys, parts),
+        rotary_strides=(0, 0) if angles else None,
+        used=shape(attention.inputs[1])[2] if k.starts else None,
+        dtype=graph.types[k.past].dtype,
+    )
+    inputs = tuple(filter(None, (*(name for pair in rows for name in pair), *angles, k.starts)))
+    return Node(
+        *("Append", inputs, tuple(outputs), {}, k.node.name, 1, FUSED_DOMAIN),
+        origins=k.node.op_types,
+        task=task,
     )
 
 
@@ -59,9 +102,22 @@ class _Matcher:
     def __init__(self, graph: Graph, producers: dict[str, Node]) -> None:
         self.graph, self._producers = graph, producers
 
-    def appending(self, value: str) -> Node | None:
-        """The Concat of earlier positions and new ones."""
-        return self._pair(value, 2)
+    def appending(self, value: str) -> _Appending | None:
+        """Earlier positions and new ones: a Concat, or what GroupQueryAttention is rewritten to."""
+        if concat := self._pair(value, 2):
+            return _Appending(concat, *concat.inputs)
+        in_use = self._rewritten(value, "Slice")
+        scatter = self._rewritten(in_use.inputs[0] if in_use else value, "TensorScatter")
+        kept = self._rewritten(scatter.inputs[0], "Where") if scatter else None
+        if scatter is None or kept is None:
+            return None
+        padded = self._rewritten(kept.inputs[1], "Pad")
+        past = padded.inputs[0] if padded else kept.inputs[1]
+        return _Appending(scatter, past, *scatter.inputs[1:])
+
+    def _rewritten(self, value: str, op_type: str) -> Node | None:
+        node = self._producer(value, op_type)
+        return node if node and node.op_types == ("GroupQueryAttention",) else None
 
     def rotated(self, value: str) -> tuple[str, str, str] | None:
         """The `x`, `cos` and `sin` of `x * cos + concat(-second half, first half) * sin`."""

@@ -5,17 +5,26 @@ from typing import Any
 
 from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.editor import Editor, rewrite
+from tunecli.ops.attention import Attention
+from tunecli.ops.cache import Append
 
 
 def widen_tasks(graph: Graph) -> None:
     # From one task to the next, a value stays wide.
     wide: dict[str, str] = {}
+    caches = _caches(graph)
 
     def widened(editor: Editor, node: Node) -> str | None:
         task: Any = node.task
         if task is None or task.dtype != "float16":
             return None
-        inputs = tuple(wide.get(name) or editor.cast(name, "float32") for name in node.inputs)
+        kept: tuple[int, ...] = ()
+        if isinstance(task, Attention) and caches.issuperset(node.inputs[1:3]):
+            task, kept = replace(task, storage="float16"), (1, 2)
+        inputs = tuple(
+            name if at in kept else wide.get(name) or editor.cast(name, "float32")
+            for at, name in enumerate(node.inputs)
+        )
         shape = editor.shape(node.output)
         y = editor.emit_task(
             replace(task, dtype="float32"), inputs, shape, node.name, node.op_types
@@ -26,3 +35,12 @@ def widen_tasks(graph: Graph) -> None:
         return narrow
 
     rewrite(graph, widened)
+
+
+def _caches(graph: Graph) -> set[str]:
+    """The values that attention reads in float16, since they lie in memory that way already."""
+    values = set(graph.inputs)
+    for node in graph.nodes:
+        if isinstance(node.task, Append) or (node.is_a("Slice") and node.inputs[0] in values):
+            values.update(node.outputs)
+    return values

@@ -124,12 +124,25 @@ def zeros(k: CpuKernel, count: Size) -> Pointer:
 def fold_each(
     k: CpuKernel, vectors: list[Value], combine: Callable[[Value, Value], Value]
 ) -> Value:
-    """As many vectors as lanes become one, whose every lane combines the lanes of one of them."""
-    evens, odds = (range(first, 2 * len(vectors), 2) for first in (0, 1))
+    """Vectors become one, with a lane for each that combines its lanes.
+
+    They are a power of two, from four up to the lanes.
+    """
+    lanes, count = vectors[0].type.lanes, len(vectors)
+    # The first two steps stay within blocks of 128 bits, where a shuffle costs least.
+    inside = [
+        [block + side + lane for block in range(0, lanes, 4) for side in (0, lanes) for lane in two]
+        for two in ((0, 2), (1, 3))
+    ]
+    across = [[lane for lane in range(2 * lanes) if lane // 4 % 2 == odd] for odd in (0, 1)]
     while len(vectors) > 1:
+        evens, odds = inside if 4 * len(vectors) > count else across
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [combine(k.shuffle(a, b, evens), k.shuffle(a, b, odds)) for a, b in pairs]
-    return vectors[0]
+    (folded,) = vectors
+    while (half := folded.type.lanes // 2) >= count:
+        folded = combine(*(k.shuffle(folded, folded, picks[:half]) for picks in across))
+    return folded
 
 
 class Remembered:

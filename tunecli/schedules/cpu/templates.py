@@ -3,6 +3,7 @@
 from typing import Any
 
 from tunecli.schedules.cpu import generic
+from tunecli.schedules.cpu.attention.append import CacheAppend
 from tunecli.schedules.cpu.attention.template import DecodingAttention, FusedAttention
 from tunecli.schedules.cpu.blockwise.amx import BlockwiseAmx
 from tunecli.schedules.cpu.blockwise.gather import BlockwiseGather
@@ -34,5 +35,6 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     PackedBatchMatmul(),
     FusedAttention(),
     DecodingAttention(),
+    CacheAppend(),
     *generic.TEMPLATES,
 )

@@ -34,7 +34,7 @@ class FusedAttention(Template[Attention, CudaTarget]):
     warp_queries: ClassVar[tuple[int, ...]] = (4, 8, 16, 32)
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
-        return isinstance(task, Attention) and task.dtype == self.dtype and task.cache is None
+        return isinstance(task, Attention) and task.dtype == self.dtype and not task.storage
 
     def knobs(self, task: Attention, target: CudaTarget) -> Knobs:
         return {

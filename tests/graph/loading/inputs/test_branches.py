@@ -50,8 +50,8 @@ def test_the_branch_that_reads_an_input_checks_its_sizes():
         ours.run(None, call(proto, True, ("past_k", "past_v", "cross")))
 
 
-def test_a_branch_appends_to_its_cache_in_the_attention_and_copies_no_result():
+def test_a_branch_appends_to_its_cache_in_place_and_copies_no_result():
     (branch,) = (step for step in program_of(merged_decoder()).steps if isinstance(step, IfStep))
     tasks = [step.task for step in branch.then if isinstance(step, KernelStep)]
-    assert [bool(task.cache) for task in tasks if task.kind == "attention"] == [True, False]
+    assert [bool(task.spare) for task in tasks if task.kind == "append"] == [True]
     assert sum(task.kind == "generic" for task in tasks) == 2  # The negation, and y's layout.

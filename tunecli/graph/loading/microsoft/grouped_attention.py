@@ -208,10 +208,14 @@ def _group_query_attention(
         # The cache either grows, or is a buffer of one size of which a part is in use.
         room, starts = w.emitter.block.assume.maximum(total, earlier), w.reshape(first_key, batch)
         k, v = _placed(w, past_key, k, starts, room), _placed(w, past_value, v, starts, room)
+    presents = [k, v]
+    has_sinks = sinks or smooth_softmax == 1
+    if earlier != 0 and new != 0 and not (softcap or has_sinks):
+        # Writing the cache checks that no sequence is longer.
+        k, v = (w.cut(present, 2, 0, total) for present in presents)
 
     # ONNX Runtime has two kernels, which differ on padding. In the one that it calls flash, a
     # window moves on past the last real token, and the lowest float32 in a bias hides a key.
-    has_sinks = sinks or smooth_softmax == 1
     is_flash = w.dtype(query) == "float32" and not (softcap or has_sinks)
     keys, seen = w.shape(k)[2], own if is_flash else w.emit("Min", own, lasts)
     visible = _visible(w, seen, lasts, keys, causal, local_window_size)
@@ -233,4 +237,4 @@ def _group_query_attention(
     else:
         weights = _softmax_or_zeros(w, scores, is_fused=not softcap)
     y = w.emit("MatMul", w.cast(weights, w.dtype(query)), _repeated(w, v, num_heads))
-    return [merge_heads(w, y), k, v]
+    return [merge_heads(w, y), *presents]

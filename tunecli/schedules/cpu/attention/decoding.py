@@ -1,137 +1,180 @@
 """Attention for a few queries, whose cost is reading the keys and values once.
 
-The keys lie across the lanes, and are read where they are. A parallel item is a chunk of one key
-head's keys, for every query and head that shares them. A second step joins the chunks' softmaxes.
+A parallel item is a chunk of one key head's keys, for every query and head that shares them. Rows
+are read where they are, and each is widened once for all those heads. A second step joins the
+chunks' softmaxes.
 """
 
 import math
+from collections.abc import Iterator
 from operator import add
 
+from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.attention import Attention
-from tunecli.schedules.cpu.attention.cache import KeyRows
+from tunecli.schedules.cpu.attention.rows import KeyRows
 from tunecli.schedules.cpu.attention.softmax import LOWEST, masked, share, weight
 from tunecli.schedules.cpu.blocks import Split, edge_mask, fold_each, unravel, vector_steps
+from tunecli.schedules.cpu.floats import load_floats
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.schedules.indexing import ceil_div, dot, round_up
-from tunecli.sizes import minimum
+from tunecli.sizes import maximum, minimum
 from tunecli.targets.cpu.kernel import CpuKernel
 
 FEW_QUERIES = 4
-USUAL_CHUNK = 64
-_VALUE_VECTORS = 4
+USUAL_CHUNK = 256
+_LINE_BYTES = 64
+_TILE_KEYS = 4
+_MOST_VALUE_VECTORS = 8
+_LEAST_SHARED_KEYS = 32
+"""A head with fewer keys is not split just to even out the threads' work."""
 
 
 class Decoding:
-    def __init__(self, k: CpuKernel, task: Attention, rows: KeyRows, chunk: int) -> None:
-        self.k, self.task, self.rows, self.chunk = k, task, rows, chunk
-        self.lanes, self.chunks = k.target.lanes, ceil_div(task.keys, chunk)
-        self.value_pitch = round_up(task.value_depth, self.lanes)
-        self.pitch = self.value_pitch + self.lanes
+    def __init__(self, k: CpuKernel, task: Attention, rows: KeyRows, most: int) -> None:
+        """`most` is the keys of the longest chunk, a multiple of the lanes."""
+        self.k, self.task, self.rows, self.most = k, task, rows, most
+        self.lanes = lanes = k.target.lanes
+        even = k.target.threads // math.gcd(k.target.threads, task.key_heads)
+        self.chunks = maximum(
+            minimum(round_up(ceil_div(task.keys, most), even), task.keys // _LEAST_SHARED_KEYS),
+            ceil_div(task.keys, most),
+        )
+        self.chunk = round_up(ceil_div(task.keys, maximum(self.chunks, 1)), lanes)
+        self.members = Split.at_most(task.heads_per_key, k.target.registers // (_TILE_KEYS + 1))
+        """Of the heads that share keys, those that are in registers together."""
+        self.value_pitch = round_up(task.value_depth, lanes)
+        self.pitch = self.value_pitch + lanes
         """Of what a chunk gives a query: its sums, its largest score and its total weight."""
         queries = minimum(task.queries, FEW_QUERIES)
         self.partials = k.shared_scratch(
             task.batch * queries * task.heads * self.chunks * self.pitch
         )
-        self.query = k.thread_scratch(task.key_depth)
-        self.weights = k.thread_scratch(queries * task.heads_per_key * chunk)
+        self.scores = k.thread_scratch(self.members.largest * most)
 
     def emit(self) -> None:
-        k, task, sharing = self.k, self.task, self.task.heads_per_key
+        k, task, members = self.k, self.task, self.members
         sizes = (task.batch, task.key_heads, self.chunks)
         with k.parallel(math.prod(sizes)) as item:
             image, key_head, chunk = unravel(item, sizes)
-            first = chunk * self.chunk
-            count = k.minimum(task.keys - first, self.chunk)
-            self.rows.write("k", image, key_head, first, count)
-            with k.loop(task.queries) as query, k.loop(sharing) as member:
-                head = key_head * sharing + member
-                weights = self.weights + (query * sharing + member) * self.chunk
-                largest = self._score([image, head, query], key_head, first, count, weights)
-                partial = self._partial((image * task.queries + query) * task.heads + head, chunk)
-                k.store(partial + self.value_pitch, largest)
-                k.store(partial + (self.value_pitch + 1), self._weigh(weights, count, largest))
-            self.rows.write("v", image, key_head, first, count)
-            with k.loop(task.queries) as query:
-                row = (image * task.queries + query) * task.heads + key_head * sharing
-                weights = self.weights + query * (sharing * self.chunk)
-                values = self.rows.at("v", image, key_head, first)
-                self._add_values(row, chunk, weights, values, count)
+            start = [image, key_head, chunk * self.chunk]
+            count = k.minimum(task.keys - start[2], self.chunk)
+            *coming, number = unravel(item + 1, sizes)
+            following = self.rows.at("k", *coming, number * self.chunk)
+            with k.loop(task.queries) as query, k.loop(members.parts) as part:
+                head = key_head * task.heads_per_key + members.begin(k, part)
+                row = (image * task.queries + query) * task.heads + head
+                for height in k.cases(members.size(k, part), members.sizes):
+                    self._multiply_keys([image, head, query], height, start, count)
+                with k.loop(members.size(k, part)) as member:
+                    scores, partial = self._scores(member), self._partial(row + member, chunk)
+                    self._weigh(scores, partial, [image, head + member, query], start, count)
+                for height in k.cases(members.size(k, part), members.sizes):
+                    partials = [self._partial(row + member, chunk) for member in range(height)]
+                    self._add_values(partials, self.rows.at("v", *start), count, following)
         with k.parallel(task.batch * task.queries * task.heads) as row:
             self._join(row)
 
     def _partial(self, row: Index, chunk: Index) -> Pointer:
         return self.partials + (row * self.chunks + chunk) * self.pitch
 
-    def _score(
-        self, position: list[Index], key_head: Index, first: Index, count: Value, scores: Pointer
-    ) -> Value:
-        """Store one query's scores for a chunk, and return the largest."""
-        k, task, lanes, (image, _, query) = self.k, self.task, self.lanes, position
-        source = k.operands["q"] + dot(position, task.q_strides)
-        self.rows.embed(self.query, source, image, query)
-        seen, asked = count, ceil_div(lanes, task.heads_per_key)
-        if task.causal:
-            seen = k.minimum(count, query - first + (1 + task.keys - task.queries))
-        largest = k.variable(k.vector([LOWEST] * lanes, "float32"))
-        with k.loop(0, count, lanes) as start:
-            keys = self.rows.at("k", image, key_head, first + start)
-            # Each head that shares these keys asks for its part of what is read next.
-            ahead = first + start + position[1] % task.heads_per_key * asked
-            self.rows.prefetch("v", [image, key_head, ahead], asked)
-            self.rows.prefetch("k", [image, key_head, ahead + self.chunk], asked)
-            last, tile = count - start - 1, Tile(k, lanes, 1)
-            rows = [keys + k.minimum(last, lane) * self.rows.pitch("k") for lane in range(lanes)]
-            for column, mask in vector_steps(k, task.key_depth):
-                part = k.load(self.query + column, lanes, mask)
-                for row, (total,) in zip(rows, tile.sums, strict=True):
-                    total.set(k.fma(k.load(row + column, lanes, mask), part, total.get()))
-            score = fold_each(k, [total.get() for (total,) in tile.sums], add) * task.scale
-            present = k.lane_mask(seen - start, lanes)
-            if (strides := task.mask_strides) is not None:
-                at = k.operands["mask"] + dot([*position, first + start], strides)
-                added = k.load(at, lanes, present) if strides[3] else k.broadcast(k.load(at), lanes)
-                score = masked(k, task, score, added)
-            score = k.select(present, score, -math.inf)
-            k.store(scores + start, score)
-            largest.set(k.maximum(largest.get(), score))
-        return k.fold_lanes(largest.get(), k.maximum)
+    def _scores(self, member: Index) -> Pointer:
+        return self.scores + member * self.most
 
-    def _weigh(self, scores: Pointer, count: Value, largest: Value) -> Value:
-        """Turn scores into weights, and return their total."""
-        k, lanes = self.k, self.lanes
+    def _prefetch(self, row: Pointer, depth: int, turn: int = 0, turns: int = 1) -> None:
+        """One turn's share of a row's lines."""
+        for column in range(0, depth, _LINE_BYTES // Type(row.dtype).itemsize)[turn::turns]:
+            self.k.prefetch(row + column, level=2)
+
+    def _multiply_keys(
+        self, position: list[Index], height: int, start: list[Index], count: Value
+    ) -> None:
+        """Store the products of a chunk's keys with some heads' query, and ask for its values."""
+        k, task, rows = self.k, self.task, self.rows
+        first_query = k.operands["q"] + dot(position, task.q_strides)
+        queries = [first_query + member * task.q_strides[1] for member in range(height)]
+        keys, values = rows.at("k", *start), rows.at("v", *start)
+        with k.loop(0, count, _TILE_KEYS) as first:
+            numbers = [k.minimum(first + row, count - 1) for row in range(_TILE_KEYS)]
+            for number in numbers:
+                self._prefetch(values + number * rows.pitch("v"), task.value_depth)
+            tile = Tile(k, _TILE_KEYS, height)
+            for column, mask in vector_steps(k, task.key_depth):
+                parts = [k.load(query + column, self.lanes, mask) for query in queries]
+                for number, sums in zip(numbers, tile.sums, strict=True):
+                    key = load_floats(k, keys + (number * rows.pitch("k") + column), mask)
+                    for part, total in zip(parts, sums, strict=True):
+                        total.set(k.fma(key, part, total.get()))
+            for member in range(height):
+                products = fold_each(k, [sums[member].get() for sums in tile.sums], add)
+                k.store(self._scores(member) + first, products)
+
+    def _weigh(
+        self,
+        scores: Pointer,
+        partial: Pointer,
+        position: list[Index],
+        start: list[Index],
+        count: Value,
+    ) -> None:
+        """Turn one query's products into the weights of the stored values."""
+        k, task, lanes, seen = self.k, self.task, self.lanes, count
+        if task.causal:
+            seen = k.minimum(count, position[2] - start[2] + (1 + task.keys - task.queries))
+        key_scales, value_scales = (self.rows.scales(name, *start) for name in "kv")
+        largest = k.variable(k.vector([LOWEST] * lanes, "float32"))
+        for key, edge in self._key_vectors(seen, count):
+            score = k.load(scores + key, lanes) * task.scale
+            if key_scales:
+                score *= k.load(key_scales + key, lanes, edge)
+            if (strides := task.mask_strides) is not None:
+                at = k.operands["mask"] + dot([*position, start[2] + key], strides)
+                added = k.load(at, lanes, edge) if strides[3] else k.broadcast(k.load(at), lanes)
+                score = masked(k, task, score, added)
+            if edge is not None:
+                score = k.select(edge, score, -math.inf)
+            k.store(scores + key, score)
+            largest.set(k.maximum(largest.get(), score))
+        top = k.fold_lanes(largest.get(), k.maximum)
         total = k.variable(k.vector([0.0] * lanes, "float32"))
-        with k.loop(0, count, lanes) as start:
-            weights = weight(k, k.load(scores + start, lanes), largest)
-            k.store(scores + start, weights)
+        for key, edge in self._key_vectors(count, count):
+            weights = weight(k, k.load(scores + key, lanes), top)
             total.set(total.get() + weights)
-        return k.fold_lanes(total.get(), add)
+            if value_scales:
+                weights *= k.load(value_scales + key, lanes, edge)
+            k.store(scores + key, weights)
+        k.store(partial + self.value_pitch, top)
+        k.store(partial + (self.value_pitch + 1), k.fold_lanes(total.get(), add))
+
+    def _key_vectors(self, seen: Value, count: Value) -> Iterator[tuple[Value, Value | None]]:
+        """Emits a `for` body for the vectors that are seen whole, and with a mask for the rest."""
+        k, whole = self.k, self.k.maximum(seen, 0) & -self.lanes
+        with k.loop(0, whole, self.lanes) as key:
+            yield key, None
+        with k.loop(whole, count, self.lanes) as key:
+            yield key, k.lane_mask(seen - key, self.lanes)
 
     def _add_values(
-        self, first_row: Index, chunk: Index, weights: Pointer, values: Pointer, count: Value
+        self, partials: list[Pointer], values: Pointer, count: Value, following: Pointer
     ) -> None:
-        """The weighted sums of the heads that share these values."""
-        k, task, lanes = self.k, self.task, self.lanes
-        heads = Split.at_most(task.heads_per_key, (k.target.registers - 2) // _VALUE_VECTORS - 1)
-        for start in range(0, task.value_depth, _VALUE_VECTORS * lanes):
-            columns = range(start, min(start + _VALUE_VECTORS * lanes, task.value_depth), lanes)
-            with k.loop(heads.parts) as part:
-                head = heads.begin(k, part)
-                for height in k.cases(heads.size(k, part), heads.sizes):
-                    tile = Tile(k, height, len(columns))
-                    with k.loop(count) as key:
-                        row = values + key * self.rows.pitch("v")
-                        loaded = [
-                            k.load(row + at, lanes, edge_mask(k, task.value_depth - at))
-                            for at in columns
-                        ]
-                        for member, sums in enumerate(tile.sums):
-                            factor = k.load(weights + ((head + member) * self.chunk + key))
-                            for value, total in zip(loaded, sums, strict=True):
-                                total.set(k.fma(factor, value, total.get()))
-                    for member, vector in tile.cells():
-                        at = self._partial(first_row + head + member, chunk) + columns[vector]
-                        k.store(at, tile.sums[member][vector].get())
+        """Store some heads' weighted sums, and ask for the keys of the following chunk."""
+        k, task, lanes, height = self.k, self.task, self.lanes, len(partials)
+        most = min((k.target.registers - 1) // height - 1, _MOST_VALUE_VECTORS)
+        columns = range(0, task.value_depth, lanes)
+        turns = ceil_div(len(columns), most)
+        for turn in range(turns):
+            own = columns[len(columns) * turn // turns : len(columns) * (turn + 1) // turns]
+            tile = Tile(k, height, len(own))
+            with k.loop(count) as key:
+                self._prefetch(following + key * self.rows.pitch("k"), task.key_depth, turn, turns)
+                row = values + key * self.rows.pitch("v")
+                factors = [k.load(self._scores(member) + key) for member in range(height)]
+                for vector, column in enumerate(own):
+                    value = load_floats(k, row + column, edge_mask(k, task.value_depth - column))
+                    for factor, sums in zip(factors, tile.sums, strict=True):
+                        sums[vector].set(k.fma(factor, value, sums[vector].get()))
+            for member, vector in tile.cells():
+                k.store(partials[member] + own[vector], tile.sums[member][vector].get())
 
     def _join(self, row: Value) -> None:
         k, task, lanes = self.k, self.task, self.lanes

@@ -6,10 +6,10 @@ raises a query's largest score.
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.attention import Attention
-from tunecli.schedules.cpu.attention.cache import KeyRows
 from tunecli.schedules.cpu.attention.nest import AttentionNest, Blocking, Keys
+from tunecli.schedules.cpu.attention.rows import KeyRows
 from tunecli.schedules.cpu.attention.softmax import LOWEST, weight
-from tunecli.schedules.cpu.blocks import copy, fill
+from tunecli.schedules.cpu.blocks import fill
 from tunecli.schedules.cpu.packing import pack_panel
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.sizes import Size, at_most
@@ -27,10 +27,9 @@ class FloatNest(AttentionNest):
     def pack_head(self, image: Index, key_head: Index) -> None:
         k, task, pitch = self.k, self.task, self.blocking.value_pitch
         with k.loop(task.keys) as key:
-            source = self.rows.at("k", image, key_head, key)
-            copy(k, self.keys + key * task.key_depth, source, task.key_depth)
+            self.rows.copy(self.keys + key * task.key_depth, "k", image, key_head, key)
             row = self.values + key * pitch
-            copy(k, row, self.rows.at("v", image, key_head, key), task.value_depth)
+            self.rows.copy(row, "v", image, key_head, key)
             fill(k, row + task.value_depth, pitch - task.value_depth)
         with k.loop(task.keys, self.blocking.keys) as key:
             fill(k, self.keys + key * task.key_depth, task.key_depth)

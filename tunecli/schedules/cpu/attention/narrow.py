@@ -10,8 +10,8 @@ from operator import or_
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.attention import LEAST_RANGE, Attention
-from tunecli.schedules.cpu.attention.cache import KeyRows
 from tunecli.schedules.cpu.attention.nest import AttentionNest, Blocking, Keys
+from tunecli.schedules.cpu.attention.rows import KeyRows
 from tunecli.schedules.cpu.attention.softmax import weight
 from tunecli.schedules.cpu.blocks import edge_mask, fill, fold_each, vector_steps
 from tunecli.schedules.cpu.packing import pack_panel

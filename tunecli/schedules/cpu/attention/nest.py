@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.attention import SUMMED_KEYS, Attention
-from tunecli.schedules.cpu.attention.cache import KeyRows
 from tunecli.schedules.cpu.attention.mask import PackedMask, query_block
+from tunecli.schedules.cpu.attention.rows import KeyRows
 from tunecli.schedules.cpu.attention.softmax import LOWEST, share
 from tunecli.schedules.cpu.blocks import Remembered, Split, fill, unravel, vector_steps
 from tunecli.schedules.cpu.packing import panel_rows
@@ -127,12 +127,6 @@ class AttentionNest(ABC):
     def _begin_queries(self, position: list[Index], queries: Value) -> None:
         k, task, width = self.k, self.task, self.blocking.width
         source, pitch = k.operands["q"] + dot(position, task.q_strides), task.q_strides[2]
-        if self.rows.rotary_strides:
-            (image, _, first), embedded = position, k.thread_scratch(width * task.key_depth)
-            with k.loop(queries) as query:
-                row = embedded + query * task.key_depth
-                self.rows.embed(row, source + query * pitch, image, first + query)
-            source, pitch = embedded, task.key_depth
         self.pack_queries(source, pitch, queries)
         fill(k, self.largest, width, LOWEST)
         fill(k, self.total, width)

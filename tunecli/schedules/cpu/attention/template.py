@@ -5,11 +5,11 @@ from dataclasses import replace
 from tunecli.ir.values import Value
 from tunecli.ops.attention import Attention
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.attention.cache import KeyRows
 from tunecli.schedules.cpu.attention.decoding import FEW_QUERIES, USUAL_CHUNK, Decoding
 from tunecli.schedules.cpu.attention.float import FloatNest
 from tunecli.schedules.cpu.attention.narrow import NarrowNest
 from tunecli.schedules.cpu.attention.nest import Blocking
+from tunecli.schedules.cpu.attention.rows import KeyRows
 from tunecli.schedules.cpu.blocks import doublings
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.tile import TileShape, tile_choices
@@ -35,7 +35,7 @@ class FusedAttention(Template[Attention, CpuTarget]):
         return (
             isinstance(task, Attention)
             and task.dtype == "float32"
-            and (task.cache is None or task.precision == "float32")
+            and (not task.storage or task.precision == "float32")
         )
 
     def knobs(self, task: Attention, target: CpuTarget) -> Knobs:
@@ -59,7 +59,6 @@ class FusedAttention(Template[Attention, CpuTarget]):
             with k.when(~many):
                 Decoding(k, task, rows, USUAL_CHUNK).emit()
         with k.when(many):
-            rows.extend_cache()
             FloatNest(k, task, rows, blocking).emit()
 
     def features(self, task: Attention, config: Config, target: CpuTarget) -> Features:
@@ -102,7 +101,7 @@ class FusedAttention(Template[Attention, CpuTarget]):
 
 
 class DecodingAttention(Template[Attention, CpuTarget]):
-    """For a few queries. A parallel item is `chunk` keys of one key head."""
+    """For a few queries. A parallel item is at most `chunk` keys of one key head."""
 
     name = "decoding_attention"
     open_sizes = True
