@@ -6,6 +6,7 @@ from typing import Any
 
 from tunecli.ops.attention import Attention
 from tunecli.ops.blockwise import RotatedMatmul
+from tunecli.ops.cache import SPARE
 from tunecli.ops.conv import Conv
 from tunecli.ops.formats import FORMATS
 from tunecli.ops.matmul import Matmul
@@ -36,7 +37,9 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
         epilogue = replace(task.epilogue, bias=True)
         return RotatedMatmul(task.m, task.k, task.n, bits, epilogue=epilogue)
     if isinstance(task, Attention):
-        return replace(task, rounding=precision)
+        # Rounding a whole cache for each token would cost more than reading it.
+        reads_cache = task.storage or SPARE in task.symbols
+        return None if reads_cache else replace(task, rounding=precision)
     if not isinstance(task, Conv | Matmul):
         return None
     formats = Formats(precision)
