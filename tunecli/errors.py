@@ -75,3 +75,10 @@ def memory_for(work: str) -> Iterator[None]:
             f"there is not enough memory to {work}; free some, raise this process's limit, "
             "or use a smaller model"
         ) from error
+
+
+def cause_of(error: BaseException) -> str:
+    """One short line without the remedy, for where tunecli has dealt with the error itself."""
+    if not isinstance(error, TunecliError):
+        return f"tunecli failed ({error!r:.200})"
+    return str(error).partition("\n")[0].partition("; ")[0].partition(". ")[0][:300]

@@ -33,8 +33,8 @@ def command(output: Path, append: bool, overwrite: bool, program: tuple[str, ...
     """
     from tunecli.cli.output import note
     from tunecli.programs import launch
-    from tunecli.programs.recording import read_recording, start_recording
     from tunecli.reports.units import counted, format_bytes, format_time
+    from tunecli.workloads.samples.recording import read_recording, sample_files, start_recording
 
     if append and overwrite:
         raise UsageError("--append and --overwrite contradict each other; give one of them")
@@ -44,8 +44,9 @@ def command(output: Path, append: bool, overwrite: bool, program: tuple[str, ...
     models = read_recording(output)
     called = [model for model in models if model.calls]
     for model in called:
-        size = format_bytes(sum(path.stat().st_size for path in model.samples()))
-        calls, samples = counted(model.count, "call"), counted(len(model.samples()), "sample")
+        files = sample_files(model.folder)
+        size = format_bytes(sum(path.stat().st_size for path in files))
+        calls, samples = counted(model.count, "call"), counted(len(files), "sample")
         note(f"Recorded {model.name}: {calls} in {format_time(model.seconds)}, {samples} ({size})")
     if called:
         note(f"{output} holds inputs that the program gave its models; guard it like that data.")

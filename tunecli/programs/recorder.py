@@ -11,7 +11,9 @@ import math
 import os
 import re
 import secrets
+import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -19,17 +21,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tunecli.errors import TunecliError
+from tunecli.errors import TunecliError, UsageError
 from tunecli.files import replacing
-from tunecli.programs import recording
 from tunecli.targets.forks import after_fork
+from tunecli.workloads.samples import recording
 from tunecli.workloads.samples.npz import write_arrays
 
-MOST_SAMPLES, MOST_BYTES, MOST_SHAPES = 128, 512 << 20, 2000
+MOST_MODELS = 100
+MOST_SAMPLES, MOST_BYTES, MOST_SHAPES = 512, 512 << 20, 2000
 """For each model. Calls at further shapes are counted with the latest shapes that were listed."""
 
 _logger = logging.getLogger(__name__)
-_DRAW_DIGITS = 16
+_DRAW_DIGITS, _HASH_DIGITS = 16, 12
+_SAYS_NOTHING = re.compile(r"model|onnx|snapshots|[0-9a-f]{32,}|tmp\w*")
 _LARGEST, _SMALLEST = "largest", "smallest"
 _TIME_SHARE, _FREE_S = 0.03, 0.02
 """Samples wait in memory while writing has taken more than this share of the process's life."""
@@ -177,26 +181,52 @@ class _Allowance:
 def recorder_for(root: Path, model: Any, threads: int) -> Recorder | None:
     """`model` is a path or bytes. None, after a warning, where the recording cannot take it."""
     try:
-        if isinstance(model, bytes):
-            name, path = "model", recording.MODEL_COPY
-            sha256 = hashlib.sha256(model).hexdigest()
-        else:
-            path = os.path.abspath(model)
-            name, sha256 = Path(path).stem, recording.file_sha256(Path(path))
-        # Two equal files may have different external data beside them.
-        identity = hashlib.sha256(os.fsencode(path + sha256)).hexdigest()[:8]
-        label = re.sub(r"[^\w.]+", "_", name).lstrip(".")[:60] or "model"
-        folder = root / f"{label}-{identity}"
-        if not (folder / recording.MODEL).exists():
-            if isinstance(model, bytes):
-                with replacing(folder / path, durable=False) as file:
-                    file.write(model)
-            file_facts = recording.ModelFile(path, sha256, threads)
-            recording.write_json(folder / recording.MODEL, file_facts)
+        folder = _model_folder(root, model, threads)
     except (OSError, TunecliError) as error:
         _logger.warning(f"tunecli: a model is not recorded: {error}")
         return None
     return _recorders.setdefault(folder, Recorder(folder))
+
+
+def _model_folder(root: Path, model: Any, threads: int) -> Path:
+    """Equal models share one, wherever their files are."""
+    path = None if isinstance(model, bytes) else Path(os.path.abspath(model))
+    sha256, data_files = (
+        recording.hash_of_files(path) if path else (hashlib.sha256(model).hexdigest(), [])
+    )
+    known = sorted(root.glob(f"*/{recording.MODEL}"))
+    if same := [file for file in known if file.parent.name.endswith(sha256[:_HASH_DIGITS])]:
+        return same[0].parent
+    if len(known) >= MOST_MODELS:
+        raise UsageError(f"{root} has {MOST_MODELS} models, which is the most that it takes")
+    folder, place = root / f"{_label(path)}-{sha256[:_HASH_DIGITS]}", str(path)
+    if path is None:
+        place = os.path.join(recording.COPY, "model.onnx")
+        with replacing(folder / place, durable=False) as copy:
+            copy.write(model)
+    elif _is_temporary(path, root):
+        place = os.path.join(recording.COPY, path.name)
+        for name in (path.name, *data_files):
+            with (
+                (path.parent / name).open("rb") as source,
+                replacing(folder / recording.COPY / name, durable=False) as copy,
+            ):
+                shutil.copyfileobj(source, copy)
+    recording.write_json(folder / recording.MODEL, recording.ModelFile(place, sha256, threads))
+    return folder
+
+
+def _label(path: Path | None) -> str:
+    """Many files are called `model.onnx`, and only a folder above them says what they are."""
+    parts = (path.stem, *(folder.name for folder in path.parents)) if path else ()
+    name = next((part for part in parts if not _SAYS_NOTHING.fullmatch(part)), "")
+    return re.sub(r"[^\w.-]+", "_", name.rpartition("--")[2]).lstrip(".-")[:60] or "model"
+
+
+def _is_temporary(path: Path, root: Path) -> bool:
+    """Libraries export a model into a temporary folder, which they remove when they end."""
+    is_new = path.stat().st_mtime_ns > (root / recording.INDEX).stat().st_mtime_ns
+    return is_new and path.resolve().is_relative_to(Path(tempfile.gettempdir()).resolve())
 
 
 def _bytes_of(arrays: Mapping[str, Any]) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi import onnxruntime_inference_collection as original
 
-from tunecli.errors import TunecliError, UnsupportedError
+from tunecli.errors import UnsupportedError, cause_of
 from tunecli.runtime.outputs import filled_output
 from tunecli.runtime.termination import terminable
 from tunecli.session import session as own
@@ -223,7 +223,13 @@ def _own_session(model: Any, options: Any, providers: Any) -> own.InferenceSessi
     source = SessionSource(model, logs)
     if _seeds and source.draws_random_numbers():
         raise UnsupportedError("the program sets the seed of its random numbers")
-    source.fallback = False
+    if cause := source.declined:
+        raise UnsupportedError(cause)
+    speedups = [speedup for run in source.runs if (speedup := run.speedup_over_onnx_runtime)]
+    if speedups and speedups[-1] < 1:
+        raise UnsupportedError(f"the log measured tunecli at {speedups[-1]:.2f} times its speed")
+    # An operator without generated code is slow, so such a model is taken only once it is tuned.
+    source.fallback = bool(source.runs)
     return own.InferenceSession(source, own_options)
 
 
@@ -258,11 +264,8 @@ def _private_attributes() -> set[str]:
 
 
 def _cause(error: Exception) -> str:
-    """Without the remedy, which is for those who call tunecli themselves."""
-    if not isinstance(error, TunecliError):
-        _logger.debug("tunecli failed", exc_info=error)
-        return f"tunecli failed ({error!r:.200})"
-    return str(error).partition("\n")[0].partition("; ")[0].partition(". ")[0][:300]
+    _logger.debug("tunecli declines", exc_info=error)
+    return cause_of(error)
 
 
 _said: set[str] = set()

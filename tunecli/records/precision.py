@@ -49,6 +49,8 @@ class LayerList(Struct, frozen=True, kw_only=True, tag="layers"):
     samples_digest: str
     sizes: tuple[MeasuredAxis, ...] | None = None
     """A call beyond any of these runs the model's own precision. None in a log of version 2."""
+    by_score: bool = False
+    """Whether a program's score makes the choice. Until it has, no variant may be used."""
     run_s: float = 0.0
     elapsed_s: float = 0.0
 
@@ -218,7 +220,9 @@ class PrecisionState:
 
     def chosen(self, max_error: float) -> Formats:
         """For a run that was stopped before it chose, the best so far."""
-        return self.choice.formats if self.choice else self.fastest_within(max_error)
+        if self.choice:
+            return self.choice.formats
+        return {} if self.layers and self.layers.by_score else self.fastest_within(max_error)
 
     def layer_errors(self) -> dict[tuple[str, str], float]:
         """By layer and format. Squared errors add up, so a group's is shared out in that way."""
@@ -276,6 +280,8 @@ class PrecisionState:
             return "the run ended before it had chosen"
         if not self.variants:
             return "no layer has a faster format on this target"
+        if self.layers and self.layers.by_score and self.fastest_within(max_error):
+            return "no faster choice was shown to keep the score"
         faster = (variant for variant in self.variants if (variant.speedup or 0.0) > 1)
         if needs := [
             (variant.samples_needed, variant.samples)

@@ -26,6 +26,7 @@ _DECODER = msgspec.json.Decoder(Record)
 _KNOWN_TYPES = frozenset(kind.__struct_config__.tag for kind in get_args(Record))
 _RUN_START = re.compile(rb'\{\s*"type"\s*:\s*"run"')
 _RECORD_START = re.compile(rb'\{\s*"type"\s*:')
+_MEMBER, _MEMBER_BYTES = re.compile(rb'"member"\s*:\s*([0-9]{1,9})\s*\}\s*\Z'), 32
 _MALFORMED = (ValueError, msgspec.MsgspecError)
 
 _LINES_TO_RECOGNISE = 50
@@ -56,7 +57,7 @@ class _Envelope(msgspec.Struct):
 def read_records(
     source: LogSource, purpose: str | None = None, warn: Callable[[str], None] = _LOGGER.warning
 ) -> Iterator[Record]:
-    """A `Run` and then its events, for each run in a log.
+    """A `Run` and then its events, for each run in a log. A program's is followed by its members.
 
     `purpose` names what will use the configs, such as `resume`. With one, a log that can only be
     reported on is refused: TVM's, or one that has lost the line which names its hardware.
@@ -125,7 +126,10 @@ def _records(
     name: str, lines: Iterator[Line], purpose: str | None, damage: _Damage
 ) -> Iterator[Record]:
     headed = False
-    for line in lines:
+    for line in _by_run(lines):
+        if line is None:
+            headed = False
+            continue
         try:
             records: list[Record | None] = [_decode(name, line.text)]
         except _MALFORMED as error:
@@ -145,6 +149,25 @@ def _records(
                 headed = True
             if record is not None:
                 yield record
+
+
+def _by_run(lines: Iterator[Line]) -> Iterator[Line | None]:
+    """A program's members take turns, so their lines wait for its end. None precedes each one's."""
+    members: dict[int, list[Line]] = {}
+
+    def waiting() -> Iterator[Line | None]:
+        for member in sorted(members):
+            yield None
+            yield from members.pop(member)
+
+    for line in lines:
+        if marked := _MEMBER.search(line.text[-_MEMBER_BYTES:]):
+            members.setdefault(int(marked[1]), []).append(line)
+            continue
+        if members and _RUN_START.search(line.text):
+            yield from waiting()
+        yield line
+    yield from waiting()
 
 
 def _decode(name: str, text: bytes) -> Record:

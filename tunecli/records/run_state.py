@@ -7,6 +7,7 @@ from tunecli.records.effort import Effort
 from tunecli.records.library_entry import Entry
 from tunecli.records.limits import Limits
 from tunecli.records.precision import PrecisionState
+from tunecli.records.program import ProgramState
 from tunecli.records.task_state import TaskState, TaskStates
 from tunecli.records.types import (
     End,
@@ -46,6 +47,7 @@ class RunState:
         """Of the tuned model, when the two were last timed in turn."""
         self.reused: dict[str, Reused] = {}
         self.precision = PrecisionState()
+        self.program = ProgramState()
         self.has_tasks = run.options.max_error is None
         """False until a run that chooses its precision has listed them."""
         self._budget = Effort()
@@ -57,11 +59,14 @@ class RunState:
     def add(self, event: Event) -> None:
         self.task_states.add(event)
         self.precision.add(event)
+        self.program.add(event)
         self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
         self.complete = isinstance(event, End) and event.status == "complete"
         if isinstance(event, Resume):
             if event.options.time_budget_s != self.options.time_budget_s:
                 self.budget_start_s = event.elapsed_s - event.import_s
+            if Limits.of(event.options) != Limits.of(self.options):
+                self.program.ended.clear()
             self.options = event.options
         elif isinstance(event, Trial | ModelTiming):
             self.model_due = isinstance(event, Trial)

@@ -20,6 +20,8 @@ from tunecli.records.precision import (
     Variant,
     VariantTimes,
 )
+from tunecli.records.program import ProgramState
+from tunecli.records.program_summary import ModelInProgram, ScoreSummary, joined, speedup_of
 from tunecli.records.reader import read_records
 from tunecli.records.task_state import TaskState, TaskStates
 from tunecli.records.trials import TrialList
@@ -112,6 +114,8 @@ class ModelSummary:
     blocks: tuple[Block, ...] = field(default=(), repr=False)
     by_size: tuple[SizeTiming, ...] = ()
     """With open sizes, the calls over which the times above are means."""
+    onnxruntime_speedup: float | None = None
+    """Of the tuned model over ONNX Runtime on the model as given."""
 
     @property
     def speedup(self) -> float | None:
@@ -142,6 +146,18 @@ class TuningSummary:
     """The log's first line: options, tasks and environment."""
     precision: PrecisionSummary | None = None
     """None without `--max-error`."""
+    models: tuple[ModelInProgram, ...] = ()
+    """Only for a whole program, whose tasks and trials are those of all its models."""
+    score: ScoreSummary | None = None
+
+    @property
+    def members(self) -> tuple["TuningSummary", ...]:
+        """The runs of a program's models."""
+        return tuple(model.summary for model in self.models if model.summary)
+
+    @property
+    def program_speedup(self) -> float | None:
+        return speedup_of(self.models)
 
     @property
     def target(self) -> str | None:
@@ -183,7 +199,7 @@ class TuningSummary:
         tasks = [
             {**asdict(task), "speedup": task.speedup, "gflops": task.gflops} for task in self.tasks
         ]
-        document = {
+        document: dict[str, Any] = {
             "written_by": self.tvm_tool or "tunecli",
             "workload": self.workload,
             "status": self.status,
@@ -201,6 +217,9 @@ class TuningSummary:
             "untuned_ops": self.run.untuned_ops,
             "profile_s": self.profile_s,
         }
+        if self.models:
+            document["models"] = [model.to_json() for model in self.models]
+            document |= {"program_speedup": self.program_speedup, "score": self.score}
         return msgspec.json.decode(msgspec.json.encode(document))
 
 
@@ -235,12 +254,23 @@ def summarize_records(records: Iterable[Record], log: str) -> list[TuningSummary
             tallies.append(_Tally(record))
         else:
             tallies[-1].add(record)
-    return [tally.summary(log) for tally in tallies]
+    groups: list[list[_Tally]] = []
+    for tally in tallies:
+        if tally.run.options.member is not None and groups and groups[-1][0].run.models:
+            groups[-1].append(tally)
+        else:
+            groups.append([tally])
+    return [
+        joined(first.summary(log), first.program, [member.summary(log) for member in members])
+        if first.run.models
+        else first.summary(log)
+        for first, *members in groups
+    ]
 
 
 class _Tally:
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self.run = run
         self._task_states = TaskStates(run)
         kind = TvmTrial if isinstance(run, TvmRun) else Trial
         self._trials, self._errors = TrialList(kind), TrialList(kind)
@@ -251,6 +281,7 @@ class _Tally:
         self._profile_s = {"import": run.import_s, "search": 0.0, "build": 0.0, "run": 0.0}
         self._model: ModelTiming | None = None
         self._precision = PrecisionState()
+        self.program = ProgramState()
         self._last: Event | None = None
         self._elapsed_s = run.import_s
 
@@ -264,6 +295,7 @@ class _Tally:
             return
         self._other_errors += faults_of(event)
         self._precision.add(event)
+        self.program.add(event)
         if isinstance(event, Final):
             self._profile_s["run"] += event.run_s
         elif isinstance(event, ModelTiming):
@@ -272,7 +304,7 @@ class _Tally:
         elif isinstance(event, LayerList | Sensitivity | Variant | VariantTimes):
             self._profile_s["precision"] = self._profile_s.get("precision", 0.0) + event.run_s
         elif isinstance(event, TaskList):
-            self._run = event.applied_to(self._run)
+            self.run = event.applied_to(self.run)
         elif isinstance(event, TaskEnd):
             self._rejections[event.task] = event.rejections
         elif isinstance(event, Resume):
@@ -294,9 +326,9 @@ class _Tally:
 
     def summary(self, log: str) -> TuningSummary:
         end = self._last if isinstance(self._last, End) else None
-        infos = {task.name: task for task in self._run.tasks}
-        clocked = not isinstance(self._run, TvmRun)
-        statuses, max_error = self._statuses, self._run.options.max_error
+        infos = {task.name: task for task in self.run.tasks}
+        clocked = not isinstance(self.run, TvmRun)
+        statuses, max_error = self._statuses, self.run.options.max_error
         return TuningSummary(
             log=log,
             status=end.status if end else "interrupted",
@@ -315,7 +347,7 @@ class _Tally:
             trials=self._trials,
             errors=self._errors,
             other_errors=tuple(self._other_errors),
-            run=self._run,
+            run=self.run,
             precision=None if max_error is None else self._precision.summary(max_error),
         )
 
@@ -351,8 +383,9 @@ def _model_summary(timing: ModelTiming) -> ModelSummary:
         for one in timing.blocks
         if all(map(plausible_time, (one.default_s, one.tuned_s, one.yardstick_s)))
     )
+    beside = timing.peer.speedup if timing.peer else None
     return ModelSummary(
-        default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks), timing.by_size
+        default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks), timing.by_size, beside
     )
 
 

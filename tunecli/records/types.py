@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 
 from tunecli.records.effort import Effort
 from tunecli.records.precision import PrecisionEvent
+from tunecli.records.program import ProgramEvent, ProgramModel
 
 FORMAT_VERSION = 3
 """The newest that can be read."""
@@ -81,11 +82,17 @@ class Options(Struct, frozen=True, kw_only=True):
     precision: tuple[str, ...] | None = None
     metric: bool = False
     """Whether a function from Python takes the error's place."""
+    score: str | None = None
+    score_folder: str | None = None
+    """Where that command is run."""
+    max_score_drop: float | None = None
+    member: int | None = None
+    """For one model's run within a program's, its place in that run's `models`."""
 
 
 def format_version(options: Options) -> int:
     """The oldest version whose readers take a run for what it is."""
-    if options.traffic or options.max_error is not None:
+    if options.member is not None or options.traffic or options.max_error is not None:
         return 3
     return 2 if any(isinstance(size, str) for size in options.dims.values()) else 1
 
@@ -145,6 +152,8 @@ class Run(Struct, frozen=True, kw_only=True, tag="run"):
     peak_flops: float | None = None
     """What the target's threads reach on multiply-adds alone, where that was measured."""
     import_s: float = 0.0
+    models: tuple[ProgramModel, ...] = ()
+    """Only for a whole program."""
 
 
 class TaskList(Struct, frozen=True, kw_only=True, tag="tasks"):
@@ -329,7 +338,7 @@ class End(Struct, frozen=True, kw_only=True, tag="end"):
 
 
 _SearchEvent: TypeAlias = Trial | Final | Reused | TaskEnd | Fault | ModelTiming
-Event: TypeAlias = PrecisionEvent | TaskList | _SearchEvent | Resume | End
+Event: TypeAlias = ProgramEvent | PrecisionEvent | TaskList | _SearchEvent | Resume | End
 Record: TypeAlias = Run | Event
 
 

@@ -1,6 +1,7 @@
 """Appending to a log so that a kill, a full disk or a second writer never damages it."""
 
 import contextlib
+import copy
 import fcntl
 import os
 import shlex
@@ -41,6 +42,7 @@ class LogWriter:
     def __init__(self, path: Path, *, create: bool) -> None:
         self.path = path
         self._place = path.absolute()
+        self._member: int | None = None
         flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0)
         try:
             self._descriptor = os.open(path, flags, 0o666)
@@ -58,10 +60,17 @@ class LogWriter:
             # Some network file systems have no locks, which is no reason not to tune.
             pass
 
+    def for_member(self, member: int) -> "LogWriter":
+        """Adds one model's run to a program's open log, and marks each line as that model's."""
+        writer = copy.copy(self)
+        writer._member = member
+        return writer
+
     def start(self, run: Run, overwrite: bool) -> None:
-        if self._size() and not overwrite:
-            raise _exists(self.path)
-        os.ftruncate(self._descriptor, 0)
+        if self._member is None:
+            if self._size() and not overwrite:
+                raise _exists(self.path)
+            os.ftruncate(self._descriptor, 0)
         self.append(run)
 
     def mend(self) -> None:
@@ -82,11 +91,14 @@ class LogWriter:
                 self._write(b"\n")
 
     def append(self, record: Record) -> None:
-        self._write(_encode(record) + b"\n")
+        mark = b"" if self._member is None else b',"member":%d' % self._member
+        self._write(_encode(record).removesuffix(b"}") + mark + b"}\n")
         if not self._in_place():
             raise self._rescue()
 
     def close(self) -> None:
+        if self._member is not None:
+            return  # The program's run goes on.
         with contextlib.suppress(OSError):
             os.fsync(self._descriptor)
         os.close(self._descriptor)
@@ -129,9 +141,9 @@ class LogWriter:
         cause = f"{self.path} or its folder vanished during the run"
         try:
             descriptor, name = tempfile.mkstemp(".jsonl", f"{self.path.stem}-rescued-")
-            with open(descriptor, "wb") as copy, open(self._descriptor, "rb", closefd=False) as log:
+            with open(descriptor, "wb") as kept, open(self._descriptor, "rb", closefd=False) as log:
                 log.seek(0)
-                shutil.copyfileobj(log, copy)
+                shutil.copyfileobj(log, kept)
         except OSError as error:
             return LogError(f"{cause}, and no copy could be saved ({error.strerror}); tune again")
         return LogError(f"{cause}; a whole copy was saved, so run: {resume_command(Path(name))}")

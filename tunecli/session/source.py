@@ -17,6 +17,7 @@ import xxhash
 
 from tunecli.artifact.cache import Build, Cache
 from tunecli.artifact.tcm import is_compiled
+from tunecli.configs.file_hash import file_hash
 from tunecli.errors import ModelError, TunecliError, UsageError, memory_for
 from tunecli.records.library import Library, default_folder
 from tunecli.records.run_state import RunState
@@ -24,6 +25,7 @@ from tunecli.runtime.model import Model, load
 from tunecli.session.logs import LogPaths, checked_logs, precision_identity, runs_in
 from tunecli.targets.parse import target_text
 from tunecli.targets.target import Target
+from tunecli.workloads.in_memory import serialised
 
 if TYPE_CHECKING:
     from tunecli.compiler.compile import Choice
@@ -59,10 +61,8 @@ class SessionSource:
         self._model: Path | bytes
         if isinstance(given, str | os.PathLike):
             self._model = Path(os.fsdecode(given)).absolute()
-        elif isinstance(given, bytes | bytearray | memoryview):
-            self._model = bytes(given)
-        elif hasattr(given, "SerializeToString"):
-            self._model = given.SerializeToString()
+        elif (model := serialised(given)) is not None:
+            self._model = model
         else:
             raise UsageError(
                 f"a session takes a path, bytes or a ModelProto, not a {type(given).__name__}"
@@ -76,10 +76,18 @@ class SessionSource:
     @cached_property
     def runs(self) -> list[RunState]:
         """The logs' runs of this very model."""
-        if not self.logs or not self._digest:
-            return []
-        sha256 = _recalled(("sha256", self._whole_digest()), str, self._sha256)
-        return [run for log in self.logs for run in runs_in(log) if run.run.model_sha256 == sha256]
+        return [run for run in self._all_runs() if run.run.model_sha256 == self._sha256]
+
+    @property
+    def declined(self) -> str | None:
+        """Why a program's run could not tune this model."""
+        causes = [
+            run.program.declined.get(place)
+            for run in self._all_runs()
+            for place, model in enumerate(run.run.models)
+            if model.sha256 == self._sha256
+        ]
+        return causes[-1] if causes and not self.runs else None
 
     def draws_random_numbers(self) -> bool:
         data = self._model if isinstance(self._model, bytes) else self._model.read_bytes()
@@ -177,12 +185,13 @@ class SessionSource:
 
         return data_locations(self.path) if self.path else ()
 
-    def _sha256(self) -> str:
-        if isinstance(self._model, bytes):
-            return hashlib.sha256(self._model).hexdigest()
-        from tunecli.graph.loading.onnx_file import model_hash
+    def _all_runs(self) -> list[RunState]:
+        return [run for log in self.logs for run in runs_in(log)] if self._digest else []
 
-        return model_hash(self._model)
+    @cached_property
+    def _sha256(self) -> str:
+        model = self._model if isinstance(self._model, bytes) else str(self._model)
+        return _recalled(("sha256", self._whole_digest()), str, lambda: file_hash(model) or "")
 
     def _choices(self, tasks: Iterable["Task"], target: Target) -> dict["Task", "Choice"]:
         from tunecli.configs.lookup import Knowledge
@@ -240,7 +249,9 @@ def _recalled(subject: object, kind: type[_Fact], work_out: Callable[[], _Fact])
     """A fact about a file's content, which would take importing ONNX to work out again."""
     store, key = Cache(), _digest(repr(subject).encode())
     if (fact := store.recall(key, kind)) is None:
-        store.remember(key, fact := work_out())
+        with store.building(key):
+            if (fact := store.recall(key, kind)) is None:
+                store.remember(key, fact := work_out())
     return fact
 
 

@@ -67,7 +67,7 @@ class Invocation:
         options, loader = run_state.options, self.loader
         if self.choose_precision:
             if (chosen := self.choose_precision(recorder, self.stop)) is None:
-                return "time"
+                return "time" if options.score is None else "score"
             if not run_state.has_tasks:
                 listed, reused = list_tasks(options, chosen, self.measurer.target, self.spaces)
                 recorder.record(listed)

@@ -76,6 +76,8 @@ def _arguments(options: Options, target: str) -> Iterator[str]:
         ("--samples", options.samples),
         ("--max-error", options.max_error),
         ("--precision", options.precision and ",".join(options.precision)),
+        ("--score", options.score),
+        ("--max-score-drop", options.max_score_drop),
         ("--build-timeout", _duration(options.build_timeout_s)),
         ("--run-timeout", _duration(options.run_timeout_s)),
         ("--library", options.library),

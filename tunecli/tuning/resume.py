@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -64,6 +64,14 @@ class Extension:
         )
 
 
+def reopened(log: Path) -> LogWriter:
+    if os.fspath(log) == "-" or (os.path.exists(log) and not (log.is_file() or log.is_dir())):
+        raise LogError(f"{log} is a stream, to which nothing can be added; name the log's file")
+    # The reader says best why something is no log, so it looks before the file is opened to write.
+    next(read_records(log, "resume", warn=_logger.debug))
+    return LogWriter(log, create=False)
+
+
 def resume_run(
     log: Path,
     extension: Extension,
@@ -74,56 +82,68 @@ def resume_run(
     watcher: Watcher | None,
 ) -> None:
     """Of a log with several runs, the last goes on."""
-    if os.fspath(log) == "-" or (os.path.exists(log) and not (log.is_file() or log.is_dir())):
-        raise LogError(f"{log} is a stream, to which nothing can be added; name the log's file")
-    # The reader says best why something is no log, so it looks before the file is opened to write.
-    next(read_records(log, "resume", warn=_logger.debug))
-    with closing(LogWriter(log, create=False)) as writer:
+    with closing(reopened(log)) as writer:
         runs = run_states(read_records(log, "resume"))
-        run_state, run = runs[-1], runs[-1].run
-        options = extension.applied(run_state)
-        _check_tasks(log, run)
-        model = loader_for(options) if _has_same_model(log, run) else None
-        clock, faults, stop = Clock(started, run_state.elapsed_s), Faults(), Stop()
-        load_plugins(options.plugins)
-        with closing(_open(log, run, options, stop)) as measurer:
-            _check_machine(log, run, measurer)
-            if run_state.complete and not extension.adds_budget:
-                # A kill may have come between the last line and the library.
-                update_library(run_state, log)
-                return
-            if run_state.reused and all(task.name in run_state.reused for task in run.tasks):
-                _logger.warning(
-                    "%s took every task from the library, so there is nothing to search; "
-                    "`tunecli tune --retune` searches them again",
-                    log,
-                )
-            writer.mend()
-            measurer.start(run.weight_bytes)
-            choose = None
-            if model or not run_state.has_tasks:
-                given = given_again(log, run_state, given_for)
-                loader, state = loader_for(options), run_state.precision
-                choose = precision_stage(options, given, loader, measurer, clock, state)
-            samples = _samples_if_there(options, given_for) if model else None
-            recorder = Recorder(writer, run_state, clock, faults, watcher)
-            resume = Resume(
-                started=datetime.now(UTC).isoformat(timespec="seconds"),
-                options=options,
-                import_s=round(clock.elapsed_s - run_state.elapsed_s, 4),
+        continue_run(
+            writer, runs, extension, loader_for, given_for, started=started, watcher=watcher
+        )
+
+
+def continue_run(
+    writer: LogWriter,
+    runs: Sequence[RunState],
+    extension: Extension,
+    loader_for: Callable[[Options], ProgramLoader],
+    given_for: Callable[[Options], Given],
+    *,
+    started: float,
+    watcher: Watcher | None,
+) -> None:
+    """`runs` are the log's, up to the one that goes on."""
+    log, run_state, run = writer.path, runs[-1], runs[-1].run
+    options = extension.applied(run_state)
+    _check_tasks(log, run)
+    model = loader_for(options) if _has_same_model(log, run) else None
+    clock, faults, stop = Clock(started, run_state.elapsed_s), Faults(), Stop()
+    load_plugins(options.plugins)
+    with closing(_open(log, run, options, stop)) as measurer:
+        _check_machine(log, run, measurer)
+        if run_state.complete and not extension.adds_budget:
+            # A kill may have come between the last line and the library.
+            update_library(run_state, log)
+            return
+        if run_state.reused and all(task.name in run_state.reused for task in run.tasks):
+            _logger.warning(
+                "%s took every task from the library, so there is nothing to search; "
+                "`tunecli tune --retune` searches them again",
+                log,
             )
-            with stop.on_signals():
-                recorder.record(resume)
-                invocation = Invocation(
-                    recorder,
-                    measurer,
-                    Spaces(measurer.target, faults),
-                    stop,
-                    model,
-                    choose,
-                    samples,
-                )
-                invocation.run(_events(log, len(runs)))
+        writer.mend()
+        measurer.start(run.weight_bytes)
+        choose = None
+        if model or not run_state.has_tasks:
+            given = given_again(log, run_state, given_for)
+            loader, state = loader_for(options), run_state.precision
+            choose = precision_stage(options, given, loader, measurer, clock, state)
+        samples = _samples_if_there(options, given_for) if model else None
+        recorder = Recorder(writer, run_state, clock, faults, watcher)
+        resume = Resume(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            options=options,
+            import_s=round(clock.elapsed_s - run_state.elapsed_s, 4),
+        )
+        with stop.on_signals():
+            recorder.record(resume)
+            invocation = Invocation(
+                recorder,
+                measurer,
+                Spaces(measurer.target, faults),
+                stop,
+                model,
+                choose,
+                samples,
+            )
+            invocation.run(_events(log, len(runs)))
 
 
 def _samples_if_there(options: Options, given_for: Callable[[Options], Given]) -> Samples | None:
@@ -169,6 +189,11 @@ def _has_same_model(log: Path, run: Run) -> bool:
             f"restore it, or tune the new one with --records {log} to start from these trials"
         )
     return today is not None
+
+
+def require_same_machine(log: Path, run: Run, options: Options) -> None:
+    with closing(_open(log, run, options, Stop())) as measurer:
+        _check_machine(log, run, measurer)
 
 
 def _open(log: Path, run: Run, options: Options, stop: Stop) -> Measurer:

@@ -40,17 +40,21 @@ _PEAK_TIMEOUT_S = 10.0
 def start_run(
     options: Options,
     loader: ProgramLoader,
-    output: Path | None,
+    output: Path | LogWriter | None,
     given: Given,
     *,
     overwrite: bool,
     started: float,
     watcher: Watcher | None,
 ) -> Path:
-    """Tune, and return the log's path. `started` is when the command began."""
+    """Tune, and return the log's path. `started` is when the command began.
+
+    `output` is a writer for a run that is a member of a program's.
+    """
     check_options(options)
     check_precision_options(options, given)
-    _check_output(options, output or default_log(options.workload), overwrite)
+    if not isinstance(output, LogWriter):
+        check_output(options, output or default_log(options.workload), overwrite)
     clock, faults, stop = Clock(started), Faults(), Stop()
     load_plugins(options.plugins)
     settings = measure_options(options)
@@ -64,10 +68,11 @@ def start_run(
         busy = len(reused) < len(listed.tasks) and options.trials != 0
         if busy := busy or options.max_error is not None:
             measurer.start(listed.weight_bytes)
-        run = listed.applied_to(_header(options, measurer, clock, busy))
+        run = listed.applied_to(run_header(options, measurer, clock, busy))
         choose = precision_stage(options, given, loader, measurer, clock, PrecisionState())
-        path = output or default_log(options.workload)
-        with stop.on_signals(), closing(LogWriter(path, create=True)) as writer:
+        if not isinstance(output, LogWriter):
+            output = LogWriter(output or default_log(options.workload), create=True)
+        with stop.on_signals(), closing(output) as writer:
             writer.start(run, overwrite)
             if watcher:
                 watcher(run)
@@ -76,25 +81,25 @@ def start_run(
                 recorder.record(record)
             model = loader if run.whole_model else None
             Invocation(recorder, measurer, spaces, stop, model, choose, given.samples).run()
-    return path
+    return writer.path
 
 
 def default_log(workload: str) -> Path:
     """A name in the working folder that no file has."""
-    name = Path(workload).stem if os.path.isfile(workload) else workload
+    name = Path(workload).stem if os.path.exists(workload) else workload
     words = "-".join(re.findall(r"[A-Za-z0-9_]+", name.replace("=", "")))[:60] or "run"
     stem = f"{words}-{datetime.now():%Y%m%d-%H%M%S}"
     paths = (Path(f"{stem}{f'-{copy}' * (copy > 1)}.jsonl") for copy in count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
 
-def _check_output(options: Options, output: Path, overwrite: bool) -> None:
+def check_output(options: Options, output: Path, overwrite: bool) -> None:
     others = (*options.plugins, *options.records, options.samples, options.library)
     require_unread(output, files_read(options.workload, *others))
     check_new_log(output, overwrite)
 
 
-def _header(options: Options, measurer: Measurer, clock: Clock, busy: bool) -> Run:
+def run_header(options: Options, measurer: Measurer, clock: Clock, busy: bool) -> Run:
     target = target_text(measurer.target)
     return Run(
         format_version=format_version(options),

@@ -18,7 +18,7 @@ from tunecli.tuning.precision.error import Metric
 from tunecli.workloads.samples.sources import Samples
 
 _logger = logging.getLogger(__name__)
-_FEWEST_SAMPLES, _ADVISED_SAMPLES = 2, 12
+FEWEST_SAMPLES, _ADVISED_SAMPLES = 2, 12
 
 
 def parse_max_error(given: float | str | None) -> float | None:
@@ -85,10 +85,10 @@ def check_precision_options(options: Options, given: Given) -> None:
                 "--max-error needs real inputs to measure the error on; give --samples DIR, "
                 "a folder of .npz files that each hold one call's arrays by input name"
             )
-    elif (count := len(given.samples.kept)) < _FEWEST_SAMPLES:
+    elif (count := len(given.samples.kept)) < FEWEST_SAMPLES:
         raise UsageError(
             f"there are too few samples to keep some aside: {count} that differ, and --max-error "
-            f"needs at least {_FEWEST_SAMPLES}; give {_ADVISED_SAMPLES} or more"
+            f"needs at least {FEWEST_SAMPLES}; give {_ADVISED_SAMPLES} or more"
         )
     elif count < _ADVISED_SAMPLES:
         _logger.warning(

@@ -78,6 +78,7 @@ class _Stage:
         assert options.max_error is not None
         self._max_error, self._metric = options.max_error, given.metric
         self._loader, self._measurer = loader, measurer
+        self._by_score = options.score is not None
         self._job = bench.Job(
             loader=loader,
             target=measurer.target,
@@ -104,7 +105,8 @@ class _Stage:
             raise layers
         if isinstance(layers, Failure):
             raise RuntimeError(f"running the samples failed: {layers.message}\n{layers.traceback}")
-        self._job = replace(self._job, earlier=structs.replace(layers, run_s=_since(started)))
+        layers = structs.replace(layers, by_score=self._by_score, run_s=_since(started))
+        self._job = replace(self._job, earlier=layers)
 
     def run(self, recorder: Recorder, stop: threading.Event) -> ProgramLoader | None:
         """The model with the chosen formats, or None where the run ends before it has chosen."""
@@ -112,7 +114,7 @@ class _Stage:
         if state.choice is None:
             finished = self._search(state)
             formats = state.fastest_within(self._max_error)
-            if stop.is_set():
+            if stop.is_set() or self._by_score:
                 return None
             if not finished and not formats:
                 _logger.warning(

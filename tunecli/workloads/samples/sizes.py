@@ -63,6 +63,14 @@ def sample_dims(
     return dims
 
 
+def open_dims(dims: Mapping[str, int | str]) -> dict[str, int | str]:
+    """With the fixed axes open too, as they are in a session."""
+    return {
+        axis: str(SizeRange(sizes=(size,))) if isinstance(size, int) else size
+        for axis, size in dims.items()
+    }
+
+
 def sample_traffic(inputs: Inputs, samples: Samples, options: Options) -> tuple[Calls, ...]:
     """The calls that a run is tuned for, in the axes for which it was not given a range.
 

@@ -1,5 +1,6 @@
 """Real inputs for a model: reading them, and refusing those that it could not be run on."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,13 @@ from tunecli.errors import InputError, UsageError
 from tunecli.ops.task import Array, Shape, is_floating
 from tunecli.runtime.inputs import TensorInfo, conform, wrong_inputs
 from tunecli.workloads.samples.npz import read_arrays
+from tunecli.workloads.samples.recording import is_recording, recorded_calls, sample_files
 
 SampleSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 Inputs: TypeAlias = Mapping[str, tuple[tuple[int | str, ...] | None, str]]
 """Each input's axes and dtype, as the model declares them."""
 
+_logger = logging.getLogger(__name__)
 MOST_SAMPLES = 100_000
 _KEPT = 128, 4096
 _KEPT_BYTES = 384 << 20
@@ -51,12 +54,14 @@ class Samples:
 
 
 def read_samples(source: SampleSource, inputs: Inputs) -> Samples:
+    """In a recorded model's folder the sizes are those of all calls, and it may have no sample."""
+    calls = recorded_calls(Path(source)) if isinstance(source, str | os.PathLike) else ()
     kept: list[Sample] = []
     shapes: list[dict[str, Shape]] = []
     digests: dict[bytes, None] = {}
     ends: list[Sample] = []
     stride, kept_bytes = 1, 0
-    for name, arrays in _named(source, inputs):
+    for name, arrays in (_recorded if calls else _named)(source, inputs):
         if len(shapes) == MOST_SAMPLES:
             raise UsageError(f"there are over {MOST_SAMPLES:,} samples; a hundred are plenty")
         try:
@@ -75,10 +80,13 @@ def read_samples(source: SampleSource, inputs: Inputs) -> Samples:
         if len(kept) > _KEPT[kept_bytes <= _KEPT_BYTES]:
             kept, stride = kept[::2], 2 * stride
             kept_bytes = sum(map(_nbytes, kept))
-    if not kept:
+    if calls:
+        shapes = [kind.shapes for kind in calls]
+    elif not kept:
         raise UsageError(f"there are no samples; {_REMEDY}")
     kept = list({id(sample): sample for sample in (*kept, *ends)}.values())
-    return Samples(tuple(kept), tuple(shapes), xxhash.xxh3_64_hexdigest(b"".join(digests)))
+    whole = xxhash.xxh3_64_hexdigest(b"".join(digests))
+    return Samples(tuple(kept), tuple(shapes), whole, tuple(kind.count for kind in calls))
 
 
 def extremes(samples: Sequence[Sample]) -> list[Sample]:
@@ -109,7 +117,25 @@ def _named(source: SampleSource, inputs: Inputs) -> Iterator[tuple[str, Any]]:
         )
 
 
+def _recorded(source: Any, inputs: Inputs) -> Iterator[tuple[str, Any]]:
+    """Nobody chose these, so one with a NaN, or one that a power cut damaged, is only left out."""
+    tensors = [TensorInfo(name, None, dtype) for name, (_, dtype) in inputs.items()]
+    causes = []
+    for path in sample_files(Path(source)):
+        try:
+            yield str(path), _checked(read_arrays(path, tensors), inputs)
+        except InputError as error:
+            causes.append(str(error).partition("; ")[0])
+    if causes:
+        _logger.warning(f"{source}: {len(causes)} of the samples cannot be used: {causes[0]}")
+
+
 def _from_folder(folder: Path, inputs: Inputs) -> Iterator[tuple[str, Any]]:
+    if is_recording(folder):
+        raise UsageError(
+            f"{folder} is a whole program's recording; run `tunecli tune {folder}`, or give "
+            "--samples the model's own folder in it"
+        )
     try:
         # Hidden files include the `._NAME.npz` that macOS leaves in archives.
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))

@@ -1,7 +1,7 @@
 """A recording: a folder with `index.json`, and a folder of its own for each model.
 
-    NAME-HASH/model.json        where the model is, and its file's SHA-256
-    NAME-HASH/model.onnx        only for a model that came as bytes
+    NAME-HASH/model.json        where the model is, and a hash of its files
+    NAME-HASH/copy/             only for a model that came as bytes or as a temporary file
     NAME-HASH/calls-ID.json     one process's calls: their inputs' shapes, their count and time
     NAME-HASH/*.npz             the samples
 
@@ -12,6 +12,7 @@ The recorded program imports this module, and may have none of tunecli's depende
 import hashlib
 import json
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +21,12 @@ from typing import Any, TypeAlias, TypeVar
 from tunecli.errors import UsageError
 from tunecli.files import replacing
 
-INDEX, MODEL, MODEL_COPY, CALLS = "index.json", "model.json", "model.onnx", "calls-{}.json"
+INDEX, MODEL, COPY, CALLS = "index.json", "model.json", "copy", "calls-{}.json"
 VERSION = 1
 _REMEDY = "record again with `tunecli record -o DIR -- COMMAND`"
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
+"""How protobuf spells the key of a tensor's external data, and the length of the file's name."""
+_BLOCK_BYTES, _LOCATION_BYTES = 1 << 20, 140
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 _Document = TypeVar("_Document")
@@ -77,20 +81,43 @@ class RecordedModel:
     def seconds(self) -> float:
         return sum(calls.seconds for calls in self.calls)
 
-    def samples(self) -> list[Path]:
-        return sorted(self.folder.glob("[!.]*.npz"))
-
     def require_unchanged(self) -> None:
-        if file_sha256(self.path) != self.file.sha256:
+        recording = self.folder.parent
+        if not self.path.is_file():
             raise UsageError(
-                f"the model {self.path} has changed since {self.folder.parent} was recorded; "
+                f"the model {self.path}, which {recording} recorded, is gone; restore it, or "
+                f"{_REMEDY}"
+            )
+        if hash_of_files(self.path)[0] != self.file.sha256:
+            raise UsageError(
+                f"the model {self.path} has changed since {recording} was recorded; "
                 f"restore it, or {_REMEDY}"
             )
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def sample_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.npz"))
+
+
+def hash_of_files(model: Path) -> tuple[str, list[str]]:
+    """The SHA-256 of a model and its external data, and that data's files. It needs no ONNX."""
+    digest, window, locations = hashlib.sha256(), b"", set[str]()
+    with model.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+            window = window[-_LOCATION_BYTES:] + block
+            for found in _LOCATION.finditer(window):
+                locations.add(os.fsdecode(window[found.end() : found.end() + ord(found[1])]))
+    names = [
+        name
+        for name in sorted(locations)
+        if not os.path.isabs(name) and ".." not in name.split("/")
+        if os.path.isfile(model.parent / name)
+    ]
+    for name in names:
+        with (model.parent / name).open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest(), names
 
 
 def write_json(path: Path, document: Any) -> None:
@@ -129,18 +156,18 @@ def read_recording(folder: Path) -> list[RecordedModel]:
     """Its models, those that took the most time first."""
     _require_known_version(folder)
     models = [
-        RecordedModel(
-            model.absolute(),
-            _read(model / MODEL, ModelFile),
-            tuple(
-                calls
-                for path in sorted(model.glob(CALLS.format("*")))
-                for calls in _read(path, _ProcessCalls).calls
-            ),
-        )
+        RecordedModel(model.absolute(), _read(model / MODEL, ModelFile), recorded_calls(model))
         for model in _model_folders(folder)
     ]
     return sorted(models, key=lambda model: -model.seconds)
+
+
+def recorded_calls(folder: Path) -> tuple[Calls, ...]:
+    """Those of all processes. There are none unless it is a recorded model's folder."""
+    paths = sorted(folder.glob(CALLS.format("*"))) if os.path.isfile(folder / MODEL) else []
+    # A power cut may leave the last file that a process wrote empty.
+    written = (_read(path, _ProcessCalls) for path in paths if path.stat().st_size)
+    return tuple(calls for process in written for calls in process.calls if calls.count > 0)
 
 
 def _model_folders(folder: Path) -> list[Path]:
