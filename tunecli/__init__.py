@@ -28,13 +28,16 @@ if TYPE_CHECKING:
     from tunecli.session.providers import get_all_providers, get_available_providers, get_device
     from tunecli.session.session import InferenceSession, ModelMetadata, NodeArg
     from tunecli.session.values import IOBinding, OrtValue, SessionIOBinding
+    from tunecli.workloads.user.definitions import Function, Kernel
 
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
+    "Function",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
+    "Kernel",
     "Model",
     "ModelMetadata",
     "NodeArg",
@@ -65,6 +68,7 @@ __all__ = [
 _LAZY = {
     "Model": "runtime.model",
     "TuningSummary": "records.summary",
+    **dict.fromkeys(("Function", "Kernel"), "workloads.user.definitions"),
     **dict.fromkeys(("InferenceSession", "ModelMetadata", "NodeArg"), "session.session"),
     **dict.fromkeys(("IOBinding", "OrtValue", "SessionIOBinding"), "session.values"),
     **dict.fromkeys(

@@ -161,11 +161,12 @@ def report(
     html: StrPath | None = None,
     csv: StrPath | None = None,
     emit: StrPath | None = None,
+    t4: StrPath | None = None,
 ) -> TuningSummary:
     """Summarise a log, and write the files that are named. `run` picks one of several runs."""
     from tunecli.reports.files import report as report_log
 
-    return report_log(log, run=run, html=html, csv=csv, emit=emit)
+    return report_log(log, run=run, html=html, csv=csv, emit=emit, t4=t4)
 
 
 def describe(log: StrPath | None = None, *, diff: bool = False) -> dict[str, Any]:

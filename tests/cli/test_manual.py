@@ -28,7 +28,7 @@ def test_each_command_lists_exactly_its_flags():
         options = (one for one in command.params if isinstance(one, click.Option))
         flags.setdefault(path[0], set()).update(name for one in options for name in one.opts)
     for name, expected in flags.items():
-        assert set(re.findall(r"`(--?[a-z-]+)", " ".join(tables[name]))) == expected, name
+        assert set(re.findall(r"`(--?[a-z0-9-]+)", " ".join(tables[name]))) == expected, name
 
 
 def shown_commands():

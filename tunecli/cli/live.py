@@ -29,6 +29,7 @@ from tunecli.records.types import (
     Trial,
     faults_of,
 )
+from tunecli.records.user_kernel import is_replay
 from tunecli.reports.causes import Incident
 from tunecli.reports.failures import failure_view
 from tunecli.reports.precision import variant_text
@@ -78,7 +79,8 @@ class ProgressView:
         if not run_state.has_tasks:
             note(f"Choosing the precision of {run.options.workload} for {run.target}")
             return
-        note(f"{verb} {run.options.workload} for {run.target}: {counted(len(run.tasks), 'task')}")
+        place = "from its recorded times" if is_replay(run) else f"for {run.target}"
+        note(f"{verb} {run.options.workload} {place}: {counted(len(run.tasks), 'task')}")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(
                 console=self._console, auto_refresh=False, transient=True, redirect_stdout=False

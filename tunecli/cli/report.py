@@ -39,10 +39,11 @@ def _percent(ctx: click.Context, param: click.Parameter, text: str | None) -> fl
     "--emit",
     type=FOLDER,
     metavar="DIR",
-    help="Write each task's best kernel: LLVM IR and assembly, or PTX.",
+    help="Write each task's best kernel: LLVM IR and assembly, PTX, or your kernel's header.",
 )
 @click.option("--html", type=FILE, metavar="FILE", help="Write one self-contained page.")
 @click.option("--csv", type=FILE, metavar="FILE", help="Write a row for each trial.")
+@click.option("--t4", type=FILE, metavar="FILE", help="Write one task's trials in the T4 format.")
 @click.option("--baseline", type=FILE, metavar="LOG", help="Compare with this log's run.")
 @click.option(
     "--max-regression",
@@ -58,6 +59,7 @@ def command(
     emit: Path | None,
     html: Path | None,
     csv: Path | None,
+    t4: Path | None,
     baseline: Path | None,
     max_regression: float | None,
     as_json: bool,
@@ -80,7 +82,7 @@ def command(
     sources = [*logs, baseline] if baseline else list(logs)
     if sources.count(Path("-")) > 1:
         raise UsageError("standard input can be read only once; give - once")
-    check_outputs(sources, html=html, csv=csv, emit=emit)
+    check_outputs(sources, html=html, csv=csv, emit=emit, t4=t4)
 
     summaries = [summary for log in logs for summary in summarize_runs(log)]
     comparisons = []
@@ -91,13 +93,13 @@ def command(
         warn(message)
 
     kernels = write_outputs(
-        summaries, html=html, csv=csv, emit=emit, trial=trial, comparisons=comparisons
+        summaries, html=html, csv=csv, emit=emit, t4=t4, trial=trial, comparisons=comparisons
     )
     if as_json:
         print_json(report_document(summaries, comparisons, failures=failures, trial=trial))
     else:
         stdout_console().print(report_view(summaries, comparisons, failures=failures, trial=trial))
-    for path in filter(None, (html, csv)):
+    for path in filter(None, (html, csv, t4)):
         note(f"Wrote {path}")
     if emit is not None:
         note(f"Wrote {counted(len(kernels), 'file')} to {emit}")

@@ -27,6 +27,7 @@ _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples")
         "tunecli tune model.onnx -o run.jsonl --samples inputs/ --max-error 1%",
         "tunecli tune model.onnx -o run.jsonl --dim batch_size=1 --time-budget 2m",
         "tunecli tune model.onnx --tasks list",
+        "tunecli tune kernel.t1.json --time-budget 60s",
         "tunecli tune matmul:m=128,k=384,n=1536 --trials 100",
         'tunecli tune model.onnx --target "cuda -arch=sm_90" --no-measure --trials 50',
     ),
@@ -105,8 +106,9 @@ def command(
 ) -> None:
     """Search for the fastest correct kernels of WORKLOAD on this hardware.
 
-    WORKLOAD is an ONNX file, a built-in network such as resnet18, or an operator such as
-    matmul:m=128,k=384,n=1536. With neither --trials nor --time-budget, the run ends once every
+    WORKLOAD is an ONNX file, a built-in network such as resnet18, an operator such as
+    matmul:m=128,k=384,n=1536, a T1 file that describes your own kernel, or a CSV or T4 file of
+    recorded times to replay. With neither --trials nor --time-budget, the run ends once every
     task has converged, or after three minutes.
     """
     from tunecli.graph.loading.inputs.flags import parse_dims

@@ -83,7 +83,12 @@ def run_tuning(
 
 
 def _next_command(summary: TuningSummary) -> str:
+    from tunecli.records.user_kernel import kernel_of
+
     options = summary.run.options
+    if kernel_of(summary.run):
+        wanted = ["--emit", "."] if options.measure else ["--failures"]
+        return shlex.join(["tunecli", "report", summary.log, *wanted])
     if not options.measure:
         return shlex.join(["tunecli", "report", summary.log, "--emit", "kernels"])
     workload, name = options.workload, "model"

@@ -11,8 +11,8 @@ from cachetools import LRUCache
 from tunecli.measure.local_workers import LocalWorkers
 from tunecli.measure.operands import PACKED_BYTES
 from tunecli.measure.protocol import Candidate, Measurement
-from tunecli.measure.runner import Built, Timings
 from tunecli.measure.serve import Reply
+from tunecli.measure.trials import Built, Timings
 from tunecli.measure.worker import Worker
 from tunecli.ops.task import Task
 from tunecli.schedules.backend import Binary

@@ -14,8 +14,8 @@ import numpy as np
 from tunecli.artifact.plan import Artifact, Kernel
 from tunecli.errors import DeviceError, ModelError
 from tunecli.measure.protocol import MeasureOptions
-from tunecli.measure.runner import Built
 from tunecli.measure.services import Setup
+from tunecli.measure.trials import Built
 from tunecli.measure.worker import Worker, wait_for_news
 from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task

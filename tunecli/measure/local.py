@@ -36,7 +36,7 @@ class LocalMeasurer:
         gpus: Sequence[int] | None = None,
     ) -> None:
         self.target = setup.target
-        self._timed = setup.options.timed
+        self._options = setup.options
         self._workers = LocalWorkers(setup, stop, cpus, gpus)
         self._binaries = sized_cache(_BINARIES_BYTES, _code_bytes)
         self._spent = Spent()
@@ -45,12 +45,15 @@ class LocalMeasurer:
 
     @cached_property
     def machine(self) -> Mapping[str, Any]:
-        return describe_machine()
+        return describe_machine(self._options.languages)
 
     @property
     def wanted(self) -> int:
         # Cores fall idle as the last builds of a batch end, so a batch is several builds deep.
         workers = max(len(self._workers.builders), len(self._workers.runners))
+        # With one task, a search that learns sooner gains more than idle cores lose.
+        if self._options.kernel:
+            return _WANTED_A_WORKER // 2 * workers
         return max(_FEWEST_WANTED, _WANTED_A_WORKER * workers)
 
     @property
@@ -88,8 +91,8 @@ class LocalMeasurer:
         self, function: str, arguments: Sequence[Any], deadline: float, keep: bool = False
     ) -> Any:
         if self._holds_operands:
-            # A whole model needs that memory. Workers start again when they are next asked.
-            self._workers.close()
+            # A whole model needs that memory.
+            self._workers.rest()
             self._holds_operands = False
         # The function may time something.
         self._workers.await_start(deadline)
@@ -108,7 +111,7 @@ class LocalMeasurer:
         self._workers.close()
 
     def _yardstick(self, candidate: Candidate) -> list[Candidate]:
-        if candidate.yardstick is None or not self._timed:
+        if candidate.yardstick is None or not self._options.timed:
             return []
         return [Candidate(candidate.task, candidate.yardstick)]
 

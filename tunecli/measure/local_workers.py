@@ -4,11 +4,14 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tunecli.errors import DeviceError, TargetError
 from tunecli.measure.serve import Reply
 from tunecli.measure.services import Setup
+from tunecli.measure.user.scratch import Scratch
 from tunecli.measure.worker import Worker, wait_for_news
+from tunecli.schedules.user.space import UserSpace
 from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.cpu.host import why_not_runnable
 from tunecli.targets.parse import target_text
@@ -46,14 +49,24 @@ class LocalWorkers:
         self._stop = stop
         cores = len(cpus) or usable_cores()
         devices = _devices(setup.target, setup.options.timed, cores) if gpus is None else gpus
-        self.builders = [
-            Worker("tunecli.measure.services:Builder", [setup], cpus)
-            for _ in range(builder_count(cores))
-        ]
-        self.runners = [
-            Worker("tunecli.measure.runner:Runner", [setup, index], cpus) for index in devices
-        ]
-        """None for a CPU that this machine can only build for."""
+        self._scratch: Scratch | None = None
+        builder = "tunecli.measure.services:Builder"
+        runner = "tunecli.measure.runner:Runner"
+        builders = builder_count(cores)
+        told: list[object] = [setup]
+        if kernel := setup.options.kernel:
+            builder = "tunecli.measure.user.builder:UserBuilder"
+            runner = "tunecli.measure.user.runner:UserRunner"
+            builders = builders if setup.options.languages else 1
+            # The emulator runs only generated code.
+            devices = [] if setup.emulated else devices
+            default = UserSpace(kernel.task, setup.target).default()
+            setup = replace(setup, options=replace(setup.options, kernel=None))
+            self._scratch = Scratch(kernel.archive)
+            told = [setup.target, setup.options, self._scratch.folder, default]
+        self.builders = [Worker(builder, told, cpus) for _ in range(builders)]
+        self.runners = [Worker(runner, [*told, index], cpus) for index in devices]
+        """None for a target that this machine can only build for."""
         self.caller = Worker("tunecli.measure.services:Caller", [setup], cpus)
         self.all = [*self.builders, *self.runners, self.caller]
         self.shares_cores = setup.target.host_threads > 0 and setup.options.timed
@@ -87,9 +100,15 @@ class LocalWorkers:
             if worker.busy:
                 worker.close()
 
-    def close(self) -> None:
+    def rest(self) -> None:
+        """End the processes. Each starts again when it is next asked."""
         for worker in self.all:
             worker.close()
+
+    def close(self) -> None:
+        self.rest()
+        if self._scratch:
+            self._scratch.close()
 
     def _require_started(self, worker: Worker, attempts: int) -> None:
         if (fault := worker.start_fault) and worker.failed_starts >= attempts:

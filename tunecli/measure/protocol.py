@@ -1,12 +1,14 @@
 """What the tuning loop asks of measurement, and what it gets back."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from tunecli.ops.task import Task
 from tunecli.records.types import Failure, Status
+from tunecli.records.user_workload import UserWorkload
 from tunecli.schedules.template import Config
+from tunecli.targets.compilers import COMPILED_LANGUAGES
 from tunecli.targets.target import Target
 
 Checker: TypeAlias = Literal["native", "emulator", "none"]
@@ -22,6 +24,14 @@ class MeasureOptions:
     seed: int = 0
     plugins: tuple[str, ...] = ()
     """Paths of plugin files."""
+    kernel: UserWorkload | None = field(default=None, compare=False)
+    """The user's own, where that is what is tuned."""
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """Those for which the measuring machine needs a compiler."""
+        language = self.kernel.task.language if self.kernel else None
+        return (language,) if language in COMPILED_LANGUAGES else ()
 
 
 @dataclass(frozen=True)

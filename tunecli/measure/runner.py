@@ -5,8 +5,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from cachetools import LRUCache
-
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import BoundKernel, WrongAnswerError, open_device
 from tunecli.measure.open_sizes import at_other_sizes, typical_sizes
@@ -14,27 +12,13 @@ from tunecli.measure.operands import Operands, OperandStore, packer_key
 from tunecli.measure.protocol import Checker
 from tunecli.measure.services import Setup
 from tunecli.measure.stages import START_TIMEOUT_S, StageBoard
-from tunecli.measure.timing import Sampler, Samples, time_in_turn, time_trial
+from tunecli.measure.timing import Sampler
+from tunecli.measure.trials import Built, TrialRunner
 from tunecli.ops.task import Task
 from tunecli.schedules.backend import Binary
 from tunecli.schedules.plugins import install_plugins
 from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config
-
-_REMEMBERED_TIMINGS = 2048
-
-
-@dataclass(frozen=True)
-class Built:
-    config: Config
-    binary: Binary
-
-
-@dataclass(frozen=True)
-class Timings:
-    checker: Checker
-    samples: Sequence[Samples]
-    """For each kernel of the request."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +32,14 @@ class _Loaded:
     buffers: Mapping[str, GuardedBuffer]
 
 
-class Runner:
-    """A method that raises has set the board's subject to the kernel which is at fault."""
-
+class Runner(TrialRunner[_Loaded]):
     def __init__(self, board: StageBoard, setup: Setup, index: int) -> None:
+        super().__init__(setup.options.timed)
         self._board, self._setup = board, setup
         install_plugins(setup.plugins)
         board.enter("device", START_TIMEOUT_S)
         self._device = open_device(setup.target, index, setup.emulated)
         self._store = OperandStore(setup.options.seed)
-        self._timings = LRUCache[Hashable, Timings](_REMEMBERED_TIMINGS)
 
     @property
     def held_bytes(self) -> int:
@@ -70,28 +52,6 @@ class Runner:
             self._operands(task, other, config, 0)
         return self._store.packed_so_far_bytes - before
 
-    def trial(self, task: Task, kernels: Sequence[Built], weight_bytes: int) -> Timings:
-        """Check a candidate, and time it next to its yardstick if that follows it."""
-        identities = tuple(self._identity(task, *numbered) for numbered in enumerate(kernels))
-        if timings := self._timings.get(identities):
-            return timings
-        distinct = kernels[: len(set(identities))]
-        self._check_other_sizes(task, kernels[0], 0)
-        with self._loaded(task, distinct, weight_bytes) as (candidate, *others):
-            self._check(candidate)
-            samples: list[Samples] = [() for _ in kernels]
-            if self._setup.options.timed:
-                yardstick = self._sampler(others[0]) if others else None
-                ours, theirs = time_trial(self._sampler(candidate), yardstick)
-                samples = [ours, theirs or ours][: len(kernels)]
-                # A race may not show in one run, so a kernel that could win has to pass twice.
-                if len(ours) > 2:
-                    self._check(candidate)
-        self._device.note_pass(task, kernels[0].binary)
-        timings = Timings(self._device.checker, samples)
-        self._timings[identities] = timings
-        return timings
-
     def check(self, task: Task, built: Built) -> None:
         """Check a compiled model's kernel, twice since a race may not show in one run."""
         sized = task if task.typical.possible else next(iter(at_other_sizes(task)), task)
@@ -101,21 +61,14 @@ class Runner:
             self._check(loaded)
         self._device.note_pass(task, built.binary)
 
-    def compare(
-        self, task: Task, kernels: Sequence[Built], weight_bytes: int, duration_s: float
-    ) -> Timings:
-        for subject, built in enumerate(kernels):
-            self._check_other_sizes(task, built, subject)
-        with self._loaded(task, kernels, weight_bytes) as loaded:
-            for one in loaded:
-                self._check(one)
-            if not self._setup.options.timed:
-                return Timings(self._device.checker, [() for _ in kernels])
-            samples = time_in_turn([self._sampler(one) for one in loaded], duration_s)
-        return Timings(self._device.checker, samples)
+    @property
+    def _checker(self) -> Checker:
+        return self._device.checker
+
+    def _note_pass(self, task: Task, binary: Binary) -> None:
+        self._device.note_pass(task, binary)
 
     def _identity(self, task: Task, subject: int, built: Built) -> Hashable:
-        """Equal for kernels that run the same code on the same data."""
         self._board.enter("pack", self._setup.timeouts(task).build_s, subject)
         packers = packers_for(task, built.config, self._setup.target)
         packing = frozenset((name, packer_key(packer)) for name, packer in packers.items())

@@ -7,6 +7,9 @@ from typing import ClassVar, Literal, TypeAlias
 from tunecli.ops.digest import digest
 from tunecli.ops.task import Array, Operand, Task
 
+TEMPLATE_PREFIX = "user."
+"""Starts the `template` of every config of such a task."""
+
 Value: TypeAlias = bool | int | float | str
 Language: TypeAlias = Literal["c", "c++", "cuda", "python", "recorded"]
 
@@ -24,14 +27,22 @@ class Argument:
     kind: Literal["array", "scalar", "object"]
     dtype: str = ""
     shape: tuple[int, ...] = ()
-    role: Literal["open", "output", "scratch"] = "open"
-    """An open array is an input, unless the default config writes to it."""
+    column_major: bool = False
+    same_as: int | None = None
+    """The place of an earlier argument that is this very array."""
+    scratch: bool = False
+    """Any config may leave anything in it. Others are inputs, unless the default writes them."""
     device: str = ""
     """Where a PyTorch tensor lies. Empty for a NumPy array."""
     symbol: bool = False
     """Whether it is copied to the CUDA `__constant__` variable of its name."""
     passed: bool = True
     """False where the kernel sees it only as that variable."""
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """That of a row-major array with the same bytes."""
+        return self.shape[::-1] if self.column_major else self.shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +72,13 @@ class UserKernel(Task):
         return f"{self.function}_{digest(self)}"
 
     @property
+    def lineage(self) -> str:
+        """Equal for versions of a kernel whose times compare, whatever their source."""
+        recorded = self.parameters if self.language == "recorded" else ()
+        shapes = tuple((argument.dtype, argument.shape) for argument in self.arguments)
+        return f"{self.function}_{digest((shapes, recorded))}"
+
+    @property
     def flops(self) -> int:
         return 0
 
@@ -80,3 +98,10 @@ class UserKernel(Task):
     def values_of(self, config: Mapping[str, Value]) -> dict[str, Value]:
         """A config without its template and version."""
         return {parameter.name: config[parameter.name] for parameter in self.parameters}
+
+    def definitions(self, config: Mapping[str, Value]) -> dict[str, str]:
+        """A config as the preprocessor's macros."""
+        return {
+            name: str(int(value) if isinstance(value, bool) else value)
+            for name, value in self.values_of(config).items()
+        }

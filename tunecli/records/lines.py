@@ -55,7 +55,7 @@ def read_lines(source: LogSource) -> Iterator[Line]:
     """Every line that is neither blank nor a comment. Memory does not grow with the file."""
     number = 1
     try:
-        with _opened(source) as file:
+        with opened_text(source) as file:
             while text := file.readline(LONGEST_LINE + 1):
                 data = text.encode(errors="surrogateescape").removesuffix(b"\n")
                 if line := _line(number, data, ended=text.endswith("\n")):
@@ -93,7 +93,7 @@ def _too_deep(text: bytes) -> bool:
 
 
 @contextmanager
-def _opened(source: LogSource) -> Iterator[io.TextIOWrapper]:
+def opened_text(source: LogSource) -> Iterator[io.TextIOWrapper]:
     """Bytes that do not decode are handed on as they are, so that they cost only their line."""
     with ExitStack() as stack:
         if os.fspath(source) != "-":

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tunecli.errors import UsageError
 from tunecli.records.summary import TaskSummary, TuningSummary, ratio
 from tunecli.records.types import Block
+from tunecli.records.user_kernel import is_replay, kernel_of
 from tunecli.reports.environment import machine_differences
 from tunecli.reports.units import counted
 
@@ -78,6 +79,10 @@ def compare(
 ) -> Comparison:
     before = {task.name: task for task in baseline.tasks}
     after = {task.name: task for task in summary.tasks}
+    # An edit to a user's kernel renames its task, and is just what the check is for.
+    old, new = kernel_of(baseline.run), kernel_of(summary.run)
+    if old and new and old.lineage == new.lineage:
+        before = {summary.tasks[0].name: baseline.tasks[0]}
     blocks = [one.model.blocks if one.model else () for one in (baseline, summary)]
     # One task's time swings with the machine, so it is judged only for want of anything better.
     task_limit = None if all(blocks) else max_regression
@@ -204,7 +209,8 @@ def _spread(times_s: Sequence[float]) -> float:
 def _warnings(
     summary: TuningSummary, baseline: TuningSummary, changes: Sequence[Change], limit: float | None
 ) -> Iterator[str]:
-    if differences := machine_differences(baseline.run, summary.run):
+    differences = machine_differences(baseline.run, summary.run)
+    if differences and not is_replay(summary.run):
         yield (
             "the baseline was measured on a different machine or target, so the times may not "
             f"be comparable: {'; '.join(differences)}"

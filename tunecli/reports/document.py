@@ -9,6 +9,7 @@ from tunecli.records.summary import TuningSummary
 from tunecli.reports.baseline import Comparison
 from tunecli.reports.causes import causes
 from tunecli.reports.failures import find_trial
+from tunecli.reports.importance import influences
 
 
 def report_document(
@@ -24,6 +25,8 @@ def report_document(
         document = summary.to_json()
         if len(summaries) > 1:
             document["log"] = summary.log
+        if found := influences(summary):
+            document["parameters"] = msgspec.to_builtins(found)
         if failures:
             document["causes"] = [cause.to_json() for cause in causes(summary)]
         if trial is not None:

@@ -1,7 +1,7 @@
 """The machine of today or of a log, and how two of them differ."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from tunecli.records.lines import LogSource
 from tunecli.records.reader import read_records
 from tunecli.records.types import Run
 from tunecli.reports.units import format_bytes
+from tunecli.targets.compilers import COMPILED_LANGUAGES
 
 _UNSET = "none"
 _DECIDES_SPEED = ("cpu.model", "cpu.name", "cpu.features", "cpu.caches", "cuda.gpus")
@@ -19,6 +20,7 @@ _SECTIONS = {
     "python": "Python",
     "os": "OS",
     "llvm": "LLVM",
+    "compilers": "Compiler",
     "dependencies": "Dependencies",
     "target": "Default target",
     "cpu": "CPU",
@@ -53,7 +55,7 @@ def describe(log: LogSource | None = None, *, diff: bool = False) -> dict[str, A
     if log is None:
         if diff:
             raise UsageError("--diff compares a log with this machine; name the log")
-        return _this_machine()
+        return _this_machine(COMPILED_LANGUAGES)
     descriptions = [describe_run(run, diff=diff) for run in recorded_runs(log)]
     return descriptions[0] if len(descriptions) == 1 else {"runs": descriptions}
 
@@ -80,7 +82,11 @@ def describe_run(run: Run, *, diff: bool) -> dict[str, Any]:
 
 
 def differences_today(run: Run) -> list[Difference]:
-    found = list(_differences("", run.environment, _this_machine()))
+    compilers = run.environment.get("compilers")
+    used = [
+        name for name in COMPILED_LANGUAGES if isinstance(compilers, dict) and name in compilers
+    ]
+    found = list(_differences("", run.environment, _this_machine(used)))
     if run.model_sha256 and (current := _hash_today(run.options.workload)) != run.model_sha256:
         found.append(Difference("model_sha256", run.model_sha256, current))
     return found
@@ -112,7 +118,7 @@ def machine_facts(machine: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """A description as labelled text. Its keys depend on the release that recorded it."""
     for key, value in machine.items():
         label = _SECTIONS.get(key, key)
-        if key in ("cpu", "cuda") and isinstance(value, dict):
+        if key in ("cpu", "cuda", "compilers") and isinstance(value, dict):
             for name, one in value.items():
                 yield f"{label} {_words(name)}", _text(name, one)
         elif key == "environment_variables" and isinstance(value, dict):
@@ -121,11 +127,11 @@ def machine_facts(machine: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield label, _text(key, value)
 
 
-def _this_machine() -> dict[str, Any]:
+def _this_machine(languages: Sequence[str]) -> dict[str, Any]:
     # Imported here because it loads LLVM, which a report on a log has no use for.
     from tunecli.targets.machine import describe_machine
 
-    return describe_machine()
+    return describe_machine(languages)
 
 
 def _hash_today(workload: str) -> str | None:

@@ -8,6 +8,7 @@ from tunecli.errors import UsageError
 from tunecli.files import require_writable
 from tunecli.records.lines import LogSource
 from tunecli.records.summary import TuningSummary, summarize
+from tunecli.records.user_kernel import kernel_of
 from tunecli.reports.baseline import Comparison
 from tunecli.reports.failures import find_trial
 
@@ -19,21 +20,29 @@ def report(
     html: LogSource | None = None,
     csv: LogSource | None = None,
     emit: LogSource | None = None,
+    t4: LogSource | None = None,
 ) -> TuningSummary:
     """Summarise one run of a log, and write the files that are asked for."""
-    page, table, folder = (None if one is None else Path(one) for one in (html, csv, emit))
-    check_outputs([log], html=page, csv=table, emit=folder)
+    page, table, folder, results = (
+        None if name is None else Path(name) for name in (html, csv, emit, t4)
+    )
+    check_outputs([log], html=page, csv=table, emit=folder, t4=results)
     summary = summarize(log, run)
-    write_outputs([summary], html=page, csv=table, emit=folder)
+    write_outputs([summary], html=page, csv=table, emit=folder, t4=results)
     return summary
 
 
 def check_outputs(
-    logs: Sequence[LogSource], *, html: Path | None, csv: Path | None, emit: Path | None
+    logs: Sequence[LogSource],
+    *,
+    html: Path | None,
+    csv: Path | None,
+    emit: Path | None,
+    t4: Path | None = None,
 ) -> None:
     """Refuse, before any work, a place that cannot be written or that holds a log being read."""
     taken = {os.path.realpath(log): "a log that is being read" for log in logs}
-    for flag, path in (("--html", html), ("--csv", csv)):
+    for flag, path in (("--html", html), ("--csv", csv), ("--t4", t4)):
         if path is None:
             continue
         if path == Path("-"):
@@ -55,11 +64,23 @@ def write_outputs(
     html: Path | None,
     csv: Path | None,
     emit: Path | None,
+    t4: Path | None = None,
     trial: int | None = None,
     comparisons: Sequence[Comparison] = (),
 ) -> list[Path]:
     """Returns the kernels' files. Each writer is imported on demand, as one needs LLVM."""
     kernels: list[Path] = []
+    # `report run.jsonl --csv times.csv` must not destroy the very times that were replayed.
+    tuned = [Path(summary.run.options.workload) for summary in summaries if kernel_of(summary.run)]
+    for path in filter(None, (html, csv, t4)):
+        if any(
+            os.path.exists(source) and path.exists() and path.samefile(source) for source in tuned
+        ):
+            raise UsageError(f"{path} is the workload that the run tuned; choose another name")
+    if t4 is not None:
+        from tunecli.reports.t4 import write_t4
+
+        write_t4(summaries, t4)
     if html is not None:
         from tunecli.reports.html.page import write_html
 

@@ -10,6 +10,8 @@ from tunecli.ops.codec import decode_task
 from tunecli.ops.task import Task
 from tunecli.records.summary import TuningSummary
 from tunecli.records.types import StoredConfig, Trial
+from tunecli.records.user_kernel import kernel_of
+from tunecli.reports.definitions import definitions_file
 from tunecli.reports.text import file_stem
 from tunecli.schedules.backend import backend_for
 from tunecli.schedules.registry import built_in_templates
@@ -30,9 +32,13 @@ def write_kernels(summary: TuningSummary, folder: Path, trial: Trial | None = No
     definitions = {task.name: task.definition for task in summary.run.tasks}
     written: list[Path] = []
     left_out: dict[str, None] = {}
+    own = kernel_of(summary.run)
     for stem, name, config in _wanted(summary, trial):
         try:
-            texts = _texts(decode_task(definitions.get(name, {})), config, target)
+            if own:
+                texts = definitions_file(own, config, summary.run.target)
+            else:
+                texts = _texts(decode_task(definitions.get(name, {})), config, target)
         except Exception as error:  # The log may have been edited, and the rest is still wanted.
             left_out[f"no code is written for {name}: {error}"] = None
             continue
@@ -69,7 +75,11 @@ def _target(summary: TuningSummary) -> Target:
 
 def _wanted(summary: TuningSummary, only: Trial | None) -> Iterator[tuple[str, str, StoredConfig]]:
     """A file's stem, a task and a config. The number in a stem keeps it apart from the others."""
-    if only is not None and only.status not in _BUILT:
+    if only is None and (own := kernel_of(summary.run)):
+        # A build includes this file, so its name stays the same from run to run.
+        if config := summary.tasks[0].config:
+            yield f"{file_stem(own.function)}.tuned", own.name, config
+    elif only is not None and only.status not in _BUILT:
         _LOGGER.warning("no code is written for trial %d, which was never built", only.number)
     elif only is not None or not summary.run.options.measure:
         for trial in summary.trials if only is None else [only]:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tunecli.ops.user_kernel import TEMPLATE_PREFIX
 from tunecli.records.summary import ModelSummary, TaskSummary, TuningSummary, plausible_time, ratio
+from tunecli.records.user_kernel import is_replay, kernel_of
 from tunecli.reports.baseline import Change, Comparison
 from tunecli.reports.precision import precision_lines
 from tunecli.reports.units import (
@@ -24,6 +26,8 @@ CHANGE_HEADERS = ("baseline", "now", "change", "noise", "verdict")
 
 
 def title(summary: TuningSummary) -> str:
+    if is_replay(summary.run):
+        return f"{summary.workload}, replayed"
     subject = f"TVM {summary.tvm_tool} log" if summary.tvm_tool else summary.workload
     return f"{subject or 'An unknown workload'} on {summary.target or 'an unknown target'}"
 
@@ -33,7 +37,7 @@ def config_text(config: Mapping[str, Any] | None) -> str:
     knobs = dict(config or {})
     template, version = knobs.pop("template", None), knobs.pop("version", None)
     values = " ".join(f"{name}={_knob_text(value)}" for name, value in knobs.items())
-    if template is None:
+    if template is None or str(template).startswith(TEMPLATE_PREFIX):
         return values
     label = f"{template}" if version is None else f"{template} v{version}"
     return f"{label}: {values}" if values else label
@@ -108,7 +112,11 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
     spent = (f"{stage} {format_duration(time_s)}" for stage, time_s in summary.profile_s.items())
     yield "Time spent", ", ".join(spent)
     model = summary.model
-    if summary.estimated_s is not None and not (model and model.tuned_s):
+    if (
+        summary.estimated_s is not None
+        and not (model and model.tuned_s)
+        and not kernel_of(summary.run)
+    ):
         yield "Estimate", _estimate_text(summary)
     if model and model.tuned_s is None:
         unproven = summary.counts.total and any((one.speedup or 0) > 1 for one in summary.tasks)

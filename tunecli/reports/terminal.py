@@ -7,13 +7,16 @@ from rich.text import Text
 
 from tunecli.records.precision import PrecisionSummary
 from tunecli.records.summary import TaskSummary, TuningSummary
+from tunecli.records.user_kernel import kernel_of
 from tunecli.reports import phrases
 from tunecli.reports.baseline import Comparison
 from tunecli.reports.environment import Difference
 from tunecli.reports.failures import failures_view, find_trial, trial_view
+from tunecli.reports.importance import Influence, influences
 from tunecli.reports.listing import Listing, Row, labelled, line
 from tunecli.reports.precision import LAYER_HEADERS, VARIANT_HEADERS, layer_cells, variant_cells
 from tunecli.reports.side_by_side import run_labels, side_by_side
+from tunecli.reports.units import format_ratio, format_share
 
 _LONGEST_CONFIG = 400
 """TVM's configs are whole traces. `--trial` shows one in full."""
@@ -45,6 +48,8 @@ def report_view(
 
 
 def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
+    # A user's kernel has no `compile` to follow: its config is the result.
+    configs = configs or kernel_of(summary.run) is not None
     rows = [
         Row(task.name, cells, "red" if task.all_failed else "", _detail(task, configs))
         for task, cells in phrases.task_cells(summary)
@@ -52,9 +57,23 @@ def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
     table = Group(Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()) if rows else Group()
     if sizes := [Row(label, cells) for label, cells in phrases.size_cells(summary)]:
         table = Group(table, Listing("whole model at", phrases.SIZE_HEADERS, sizes), Text())
+    if found := influences(summary):
+        table = Group(table, _influence_view(found), Text())
     precision = _precision_view(summary.precision, configs) if summary.precision else Group()
     title = line(phrases.title(summary), "bold")
     return Group(title, Text(), precision, table, labelled(phrases.totals(summary)))
+
+
+def _influence_view(found: Sequence[Influence]) -> RenderableType:
+    rows = [
+        Row(
+            influence.parameter,
+            (format_share(influence.importance), format_ratio(influence.spread)),
+            detail=influence.effects_text(),
+        )
+        for influence in found
+    ]
+    return Listing("parameter", ("importance", "worst value over best"), rows)
 
 
 def _precision_view(precision: PrecisionSummary, by_layer: bool) -> RenderableType:

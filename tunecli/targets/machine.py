@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 import llvmlite.binding as llvm
 import psutil
 
+from tunecli.errors import DeviceError
+from tunecli.targets.compilers import compiler_version
 from tunecli.targets.cpu.cores import allowed_cpus, cpu_quota, usable_cores
 from tunecli.targets.cpu.host import host_target
 from tunecli.targets.cuda.devices import describe_gpus
@@ -44,14 +47,16 @@ _OPTIONAL_PACKAGES = ("cuda-bindings", "dask", "distributed", "onnxruntime")
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
-def describe_machine() -> dict[str, Any]:
-    """Plain data, with null for what cannot be found out."""
+def describe_machine(languages: Iterable[str] = ()) -> dict[str, Any]:
+    """Plain data, with null for what cannot be found out. `languages` adds their compilers."""
     host = host_target()
+    compilers = {language: _compiler(language) for language in languages}
     return {
         "tunecli": {"version": tunecli_version(), "commit": tunecli_commit()},
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "os": platform.platform(),
         "llvm": ".".join(map(str, llvm.llvm_version_info)),
+        **({"compilers": compilers} if compilers else {}),
         "dependencies": _dependencies(),
         "target": target_text(host),
         "cpu": {
@@ -94,6 +99,12 @@ def tunecli_commit() -> str | None:
         if built := distribution.read_text("extra_metadata/commit"):
             return built.strip()
         return json.loads(distribution.read_text("direct_url.json") or "")["vcs_info"]["commit_id"]
+    return None
+
+
+def _compiler(language: str) -> str | None:
+    with suppress(DeviceError):
+        return compiler_version(language)
     return None
 
 

@@ -28,11 +28,14 @@ class _Sized:
 
 
 def list_tasks(
-    options: Options, loader: ProgramLoader, target: Target, spaces: Spaces
+    options: Options, source: ProgramLoader | Task, target: Target, spaces: Spaces
 ) -> tuple[TaskList, list[Reused]]:
     library = None if options.library is None else Library(Path(options.library))
     knowledge = Knowledge(target, [Path(log) for log in options.records], library)
-    workload = Workload.load(loader, target, options.dims, options.traffic)
+    if isinstance(source, Task):
+        workload = Workload.of_task(source)
+    else:
+        workload = Workload.load(source, target, options.dims, options.traffic)
     # The importer's objects form cycles, which would keep the weights for a long time yet.
     gc.collect()
     tasks = [

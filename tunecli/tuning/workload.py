@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tunecli.configs.traffic import Band, traffic_bands
+from tunecli.configs.traffic import FIXED, Band, traffic_bands
 from tunecli.errors import UsageError
 from tunecli.graph.program import Program
 from tunecli.ops.task import Task
@@ -27,6 +27,11 @@ class Workload:
     """The distinct kernels that are not tuned."""
     load_s: float
     bands: tuple[Band, ...]
+
+    @classmethod
+    def of_task(cls, task: Task) -> "Workload":
+        """One that has no program."""
+        return cls({task: 1}, {}, weight_bytes=0, fixed_kernels=0, load_s=0.0, bands=FIXED)
 
     @classmethod
     def load(

@@ -15,6 +15,7 @@ from tunecli.measure.services import Setup
 from tunecli.ops.task import Task
 from tunecli.schedules.template import Config
 from tunecli.targets.codec import encode_target
+from tunecli.targets.compilers import compiler_version
 from tunecli.targets.cpu.cores import physical_cores
 from tunecli.targets.cpu.system import host_identity
 from tunecli.targets.machine import describe_machine
@@ -40,12 +41,16 @@ class Bench:
         with _one_at_a_time:
             return pickle.dumps(getattr(self, method)(*arguments))
 
-    def survey(self, target_text: str, threads: int | None, timed: bool) -> dict[str, Any]:
+    def survey(
+        self, target_text: str, threads: int | None, timed: bool, languages: Sequence[str] = ()
+    ) -> dict[str, Any]:
         """Plain data, so that a driver of another version can read it."""
         # One logical CPU of each core.
         cores = {core: cpus[0] for core, cpus in physical_cores().items()}
-        survey = {"machine": describe_machine(), "host": host_identity(), "cores": cores}
+        survey = {"machine": describe_machine(languages), "host": host_identity(), "cores": cores}
         try:
+            for language in languages:
+                compiler_version(language)
             target, gpus = parse_target(target_text, threads), {}
             if timed and isinstance(target, CpuTarget):
                 require_runnable(target)

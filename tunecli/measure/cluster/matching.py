@@ -54,6 +54,9 @@ def choose_model(surveys: Sequence[Survey]) -> Survey:
 def mismatch(survey: Survey, model: Survey, timed: bool) -> str | None:
     """Why a worker's timings would not be the model's."""
     theirs, target = decode_target(survey["target"]), decode_target(model["target"])
+    for language, wanted in model["machine"].get("compilers", {}).items():
+        if (compiler := survey["machine"]["compilers"][language]) != wanted:
+            return f"its compiler is {compiler}, not {wanted}"
     if not timed:
         return None
     if _chip(survey) != _chip(model):

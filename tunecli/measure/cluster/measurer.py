@@ -46,7 +46,7 @@ class ClusterMeasurer:
         if not address.strip():
             raise UsageError("--cluster is empty; give the scheduler's address, as tcp://HOST:8786")
         self._stop = stop
-        self._workers = ClusterWorkers(address.strip(), target_text, threads, options.timed)
+        self._workers = ClusterWorkers(address.strip(), target_text, threads, options)
         try:
             while (model := self._workers.model) is None:
                 if stop.is_set():

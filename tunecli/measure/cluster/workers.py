@@ -11,6 +11,7 @@ from typing import Any, Literal
 from tunecli.errors import DeviceError
 from tunecli.measure.cluster.dask_client import Answer, DaskClient
 from tunecli.measure.cluster.matching import Share, Survey, allot, choose_model, mismatch, unfitness
+from tunecli.measure.protocol import MeasureOptions
 from tunecli.measure.services import Setup
 from tunecli.measure.worker import POLL_S
 from tunecli.targets.machine import tunecli_commit, tunecli_version
@@ -52,9 +53,11 @@ class ClusterWorker:
 
 
 class ClusterWorkers:
-    def __init__(self, address: str, target_text: str, threads: int | None, timed: bool) -> None:
-        self._address, self._timed = address, timed
-        self._question = target_text, threads, timed
+    def __init__(
+        self, address: str, target_text: str, threads: int | None, options: MeasureOptions
+    ) -> None:
+        self._address, self._timed = address, options.timed
+        self._question = target_text, threads, options.timed, options.languages
         self._version = {"version": tunecli_version(), "commit": tunecli_commit()}
         self._by_address: dict[str, ClusterWorker] = {}
         self._opening: tuple[Setup, int] | None = None

@@ -9,14 +9,17 @@ from markupsafe import Markup
 
 from tunecli.files import replacing
 from tunecli.records.summary import TaskSummary, TuningSummary, ratio
+from tunecli.records.user_kernel import kernel_of
 from tunecli.reports import phrases
 from tunecli.reports.baseline import Comparison
 from tunecli.reports.causes import MOST_SHOWN, Cause, causes
 from tunecli.reports.environment import machine_facts, run_facts
 from tunecli.reports.html.charts import bar, legend, stacked_bar
+from tunecli.reports.html.importance import importance_section
 from tunecli.reports.html.markup import Content, definitions, row, section, table, tag
 from tunecli.reports.html.precision import precision_section
 from tunecli.reports.html.search import curves_section, ranking_section
+from tunecli.reports.importance import influences
 from tunecli.reports.progress import progress
 from tunecli.reports.side_by_side import run_labels, side_by_side
 from tunecli.reports.units import (
@@ -82,6 +85,8 @@ def _run_parts(
         yield section("Across the sizes", "Measured on the whole model.", table(headers, sizes))
     heaviest_first = sorted(summary.tasks, key=lambda task: -task.mean_weight * (task.best_s or 0))
     yield _tasks_section(summary, heaviest_first)
+    if found := influences(summary):
+        yield importance_section(found)
     searched = progress(summary)
     yield curves_section(summary, heaviest_first, searched)
     if not summary.tvm_tool:
@@ -109,7 +114,8 @@ def _cards(summary: TuningSummary) -> Iterator[Markup]:
         yield card("Precision", format_ratio(precision.speedup), note)
     if estimated_s := summary.estimated_s:
         note = gain(summary.estimated_default_s, estimated_s)
-        yield card("Sum of tasks, an estimate", format_time(estimated_s), note)
+        label = "Best config" if kernel_of(summary.run) else "Sum of tasks, an estimate"
+        yield card(label, format_time(estimated_s), note)
         flops = sum(task.mean_weight * (task.flops or 0) for task in summary.timed_tasks)
         if share := ratio(flops / estimated_s, summary.run.peak_flops):
             note = f"{format_figure(flops / estimated_s / 1e9)} GFLOP/s over the tasks"
@@ -123,6 +129,16 @@ def _cards(summary: TuningSummary) -> Iterator[Markup]:
 def _tasks_section(summary: TuningSummary, tasks: Sequence[TaskSummary]) -> Markup:
     if not tasks:
         return section("Tasks", "This run has no task to tune.")
+    if kernel_of(summary.run):
+        task = tasks[0]
+        facts = [
+            ("Task", task.name),
+            ("Best config", phrases.config_text(task.config) or "No config worked."),
+            ("Default config", phrases.config_text(summary.run.tasks[0].default)),
+            ("Default time", format_time(task.default_s)),
+            ("Best time", format_time(task.best_s)),
+        ]
+        return section("Kernel", "", definitions(facts))
     if summary.tvm_tool:
         rows = (
             row(_task_name(task), f"{task.trials:,}", f"{task.failed:,}", format_time(task.best_s))

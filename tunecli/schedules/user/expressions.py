@@ -160,10 +160,10 @@ class Expression:
         if len(text) > _LONGEST_TEXT:
             raise self.refusal(f"it is longer than {_LONGEST_TEXT:,} characters")
         try:
-            self._tree = ast.parse(f"({self.text}\n)", mode="eval").body
+            self.tree = ast.parse(f"({self.text}\n)", mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise self.refusal("it is not a Python expression") from error
-        nodes = list(ast.walk(self._tree))
+        nodes = list(ast.walk(self.tree))
         if foreign := next((node for node in nodes if not isinstance(node, _SYNTAX)), None):
             raise self.refusal(f"{type(foreign).__name__} syntax is not allowed")
         names = [node for node in nodes if isinstance(node, ast.Name)]
@@ -178,7 +178,7 @@ class Expression:
         """Raises ZeroDivisionError, which may be one config's fault alone, or else UsageError."""
         self._evaluator.names, self._evaluator.steps_left = names, self._steps
         try:
-            return self._evaluator.eval(self.text, self._tree)
+            return self._evaluator.eval(self.text, self.tree)
         except ZeroDivisionError:
             raise
         except (InvalidExpression, ArithmeticError, LookupError, TypeError, ValueError) as error:
@@ -191,7 +191,7 @@ class Expression:
         evaluator = _Columnwise(columns)
         try:
             with np.errstate(all="ignore"):
-                truth = np.asarray(evaluator.eval(self.text, self._tree)).astype(bool)
+                truth = np.asarray(evaluator.eval(self.text, self.tree)).astype(bool)
         except (InvalidExpression, ArithmeticError, TypeError, ValueError, RecursionError):
             return None
         return truth | evaluator.doubtful

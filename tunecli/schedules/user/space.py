@@ -9,11 +9,11 @@ import numpy as np
 
 from tunecli.errors import UsageError
 from tunecli.ops.task import Array, Task
-from tunecli.ops.user_kernel import UserKernel, Value
+from tunecli.ops.user_kernel import TEMPLATE_PREFIX, UserKernel, Value
 from tunecli.schedules.space import Family, Space
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.schedules.user.expressions import Expression
-from tunecli.targets.target import Target
+from tunecli.targets.target import CudaTarget, Target
 
 _MOST_POINTS = 1 << 18
 """Partial configs that are kept at once. A space with no more than this is listed whole."""
@@ -62,11 +62,18 @@ def _column(choices: Sequence[Value]) -> Array:
     return np.array(choices, object if any(isinstance(v, str) for v in choices) else float)
 
 
+def _device_limits(task: UserKernel, target: Target) -> Iterator[str]:
+    """As conditions, so that no trial is spent on a block that the GPU cannot start."""
+    if task.block and isinstance(target, CudaTarget):
+        yield f"{' * '.join(f'({side})' for side in task.block)} <= {target.threads_per_block}"
+        yield f"({task.shared_bytes}) <= {target.shared_bytes}"
+
+
 class _Parameters(Template[UserKernel, Any]):
     """Named after the function, so that a config can seed only a kernel of the same name."""
 
     def __init__(self, task: UserKernel, target: Target) -> None:
-        vars(self).update(name=f"user.{task.function}", target_kind=target.kind)
+        vars(self).update(name=TEMPLATE_PREFIX + task.function, target_kind=target.kind)
 
     def supports(self, task: Task, target: Target) -> bool:
         return True
@@ -86,7 +93,8 @@ class UserSpace(Space):
     def __init__(self, task: UserKernel, target: Target) -> None:
         super().__init__(task, target, [_Parameters(task, target)])
         (self.family,) = self.families.values()
-        self._conditions = [_Condition(text, self.family.knobs) for text in task.conditions]
+        texts = (*task.conditions, *_device_limits(task, target))
+        self._conditions = [_Condition(text, self.family.knobs) for text in texts]
         self._stock, self._whole = self._first_stock()
         if self._whole:
             self.size = len(self._stock)
@@ -135,10 +143,10 @@ class UserSpace(Space):
     def wanted_default(self) -> dict[str, Value]:
         return {parameter.name: parameter.default for parameter in self.task.parameters}
 
-    def require_config(self) -> None:
-        """Raise UsageError, naming the condition at fault, where the space is empty."""
+    def default(self) -> Config:
+        """Raises UsageError, naming the condition at fault, where the space is empty."""
         if self.defaults:
-            return
+            return self.defaults[0]
         culprit = self._join(np.random.default_rng(0))[2] or self.rejects(self.family[0])
         scope = "no config" if self._whole else "no config among the millions that were sampled"
         raise UsageError(

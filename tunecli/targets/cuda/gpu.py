@@ -127,6 +127,16 @@ class Gpu:
             shape = (launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes)
             self._call("cuLaunchKernel", function, *shape, self._stream, places.ctypes.data, 0)
 
+    def launch_grid(self, function: Any, shape: Sequence[int], values: Sequence[Array]) -> None:
+        """Queue any kernel. `shape` is the grid's sides, the block's, and its shared bytes."""
+        places = np.array([value.ctypes.data for value in values], np.uint64)
+        self._call("cuLaunchKernel", function, *shape, self._stream, places.ctypes.data, 0)
+
+    def variable(self, kernel: LoadedKernel, symbol: str) -> tuple[int, int]:
+        """The address and the size of a `__constant__` or `__device__` variable."""
+        address, size = self._call("cuModuleGetGlobal", kernel.module, symbol.encode())
+        return int(address), size
+
     def record(self, queue: Callable[[], None]) -> Graph:
         """A graph of the launches and device copies that `queue` makes. None of them runs yet."""
         # The garbage collector may free another model on this thread at any moment. The stricter

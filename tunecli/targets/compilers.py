@@ -1,0 +1,59 @@
+"""The compilers that build users' own kernels."""
+
+import os
+import re
+import shlex
+import subprocess
+
+from tunecli.errors import DeviceError, TunecliError
+
+COMPILED_LANGUAGES = ("c", "c++", "cuda")
+_COMMANDS = {"c": ("CC", "cc"), "c++": ("CXX", "c++")}
+_ANSWER_S = 30
+_COMPLAINT = re.compile(r"(?m)^.*(?:\berror\b|undefined reference).*$")
+
+
+class BuildError(TunecliError):
+    """A config of a user's kernel that does not build. It ends one trial, and never the run."""
+
+    @classmethod
+    def quoting(cls, said: str) -> "BuildError":
+        """The compiler's first complaint, with all that it said in the traceback."""
+        complaint = _COMPLAINT.search(said)
+        error = cls(complaint[0].strip() if complaint else said.strip().partition("\n")[0])
+        error.add_note(f"The compiler said:\n{said.rstrip()}")
+        return error
+
+
+def compiler_command(language: str) -> list[str]:
+    variable, usual = _COMMANDS[language]
+    return shlex.split(os.environ.get(variable, "")) or [usual]
+
+
+def compiler_version(language: str) -> str:
+    """The compiler's name and release. Raises DeviceError where there is none."""
+    if language == "cuda":
+        from tunecli.targets.cuda.nvrtc import nvrtc_version
+
+        return nvrtc_version()
+    variable, usual = _COMMANDS[language]
+    try:
+        command = compiler_command(language)
+        said = subprocess.run(
+            [*command, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ANSWER_S,
+            check=True,
+        ).stdout
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+        raise DeviceError(
+            f"cannot run the {language.upper()} compiler {os.environ.get(variable) or usual!r}: "
+            f"{cause}; install GCC or Clang, or name a compiler in the variable {variable}"
+        ) from error
+    # Flags in the variable change the code as much as a release does.
+    flags = [word for word in command[1:] if word.startswith("-")]
+    return " ".join([said.strip().partition("\n")[0] or command[0], *flags])

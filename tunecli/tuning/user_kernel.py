@@ -1,0 +1,165 @@
+"""What a run does differently for a user's own kernel."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tunecli.errors import LogError, UsageError
+from tunecli.files import replacing
+from tunecli.measure.protocol import Candidate, Measurer
+from tunecli.ops.codec import decode_task
+from tunecli.ops.user_kernel import UserKernel
+from tunecli.records.types import FORMAT_VERSION, Failure, Options, Run
+from tunecli.records.user_workload import ARCHIVE_SUFFIX, UserWorkload
+from tunecli.schedules.template import Config
+from tunecli.schedules.user.space import UserSpace
+from tunecli.targets.parse import split_target
+from tunecli.tuning.options import repeat_command
+from tunecli.tuning.recorder import Clock
+from tunecli.tuning.spaces import Spaces
+from tunecli.workloads.user.resolve import is_kernel_file, user_workload
+
+_logger = logging.getLogger(__name__)
+_LEAST_PROOF_S = 30.0
+_QUOTED_LINES = 24
+
+
+def kernel_options(options: Options, kernel: UserWorkload) -> Options:
+    """Those that follow from the kernel. Options that are for models are refused."""
+    if flag := next(_flags_for_models(options), None):
+        raise UsageError(f"{flag} is for models, and {kernel.name} is none; leave it out")
+    if options.trials is None and options.time_budget_s is None:
+        options = replace(options, trials=kernel.trials, time_budget_s=kernel.time_budget_s)
+    task = kernel.task
+    if kernel.recorded:
+        if options.cluster or not options.measure:
+            flag = "--cluster" if options.cluster else "--no-measure"
+            raise UsageError(f"a replay only looks its times up; leave out {flag}")
+        # They are another machine's.
+        return replace(options, library=None)
+    on_gpu = task.language == "cuda" or any(
+        argument.device == "cuda" for argument in task.arguments
+    )
+    if on_gpu and options.target == Options(workload="").target:
+        options = replace(options, target="cuda")
+    is_for_gpu = split_target(options.target, options.threads)[0] == "cuda"
+    if is_for_gpu != on_gpu and (on_gpu or task.language != "python"):
+        wanted = "cuda" if on_gpu else "llvm"
+        raise UsageError(f"{kernel.name} cannot run on '{options.target}'; use --target {wanted}")
+    # No key could cover all that a function imports or reads, so an entry is only a first guess.
+    return replace(options, retune=True) if task.language == "python" else options
+
+
+def _flags_for_models(options: Options) -> Iterator[str]:
+    given = {
+        "--input-shapes": options.input_shapes,
+        "--dim": options.dims,
+        "--max-error": options.max_error is not None,
+        "--precision": options.precision,
+        "--plugin": options.plugins,
+    }
+    return (flag for flag, value in given.items() if value)
+
+
+def kernel_task(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> UserKernel:
+    """With the compiler of the machine that measures. Raises UsageError if it has no config."""
+    compiler = measurer.machine.get("compilers", {}).get(kernel.task.language, "")
+    task = dataclasses.replace(kernel.task, compiler=compiler)
+    space = spaces(task)
+    assert isinstance(space, UserSpace)
+    if task.values_of(default := space.default()) != space.wanted_default:
+        _logger.warning(
+            "the first values are ruled out, so the default is %s", _spelt(task, default)
+        )
+    return task
+
+
+def prove_default(run: Run, measurer: Measurer, clock: Clock) -> None:
+    """Raise UsageError unless the default config builds and passes. Its timing is not wasted."""
+    (info,) = run.tasks
+    task, config = decode_task(info.definition), info.default or {}
+    assert isinstance(task, UserKernel)
+    limit_s = max(run.options.time_budget_s or math.inf, _LEAST_PROOF_S)
+    results = list(measurer.measure([Candidate(task, config)], clock.deadline(limit_s)))
+    subject = f"the default config of {task.function} ({_spelt(task, config)})"
+    if not results:
+        raise UsageError(
+            f"{subject} did not finish in {limit_s:.0f} s; correct it, or raise --time-budget"
+        )
+    if error := results[0].error:
+        _logger.debug("%s failed:\n%s", subject, error.traceback)
+        raise UsageError(
+            f"{subject} fails with {results[0].status}: {error.message}. Correct the kernel or its "
+            f"arguments, or list first the values that work{_evidence(error)}"
+        )
+    if results[0].checker == "none" and results[0].times_s and task.language != "recorded":
+        _logger.warning(
+            "no result of %s is checked: give its expected values, or have it write an array",
+            task.function,
+        )
+
+
+def _evidence(error: Failure) -> str:
+    """The compiler's own words, or the frames of a function's traceback that are the user's."""
+    _, compiled, said = error.traceback.rpartition("The compiler said:\n")
+    if compiled:
+        return "\n" + "\n".join(said.splitlines()[:_QUOTED_LINES])
+    _, called, frames = error.traceback.rpartition("self._function(*given, **self._config)\n")
+    own = frames[frames.find("  File ") :] if called and "  File " in frames else ""
+    return own and "\n" + "\n".join(own.splitlines()[-_QUOTED_LINES:])
+
+
+def _spelt(task: UserKernel, config: Config) -> str:
+    return " ".join(f"{name}={value}" for name, value in task.values_of(config).items())
+
+
+def kernel_header(run: Run, kernel: UserWorkload, log: Path) -> Run:
+    """A kernel from Python is repeated from the archive beside its log."""
+    source = os.path.abspath(_archive_of(log)) if _needs_archive(run.options) else kernel.name
+    command = repeat_command(replace(run.options, workload=source), run.target)
+    return replace(run, format_version=FORMAT_VERSION, command=command)
+
+
+def keep_archive(options: Options, kernel: UserWorkload, log: Path) -> None:
+    if _needs_archive(options):
+        with replacing(_archive_of(log), LogError) as file:
+            file.write(kernel.archive)
+
+
+def kernel_again(log: Path, run: Run) -> UserWorkload | None:
+    """For `resume`. None where the run is not of a user's kernel."""
+    if not any(info.definition.get("kind") == UserKernel.kind for info in run.tasks):
+        return None
+    source = _archive_of(log) if _needs_archive(run.options) else run.options.workload
+    kernel, task = user_workload(source, run.options.seed), decode_task(run.tasks[0].definition)
+    assert kernel and isinstance(task, UserKernel)
+    if kernel.task != dataclasses.replace(task, compiler=""):
+        raise LogError(
+            f"the kernel of {source} has changed since {log} was started; restore it, or tune the "
+            f"new one with --records {log} to start from these trials"
+        )
+    return kernel
+
+
+def require_same_compiler(log: Path, run: Run, measurer: Measurer) -> None:
+    machines = run.environment, measurer.machine
+    then, now = (", ".join(machine.get("compilers", {}).values()) for machine in machines)
+    if then != now:
+        raise LogError(
+            f"{log} was built with {then}, and this machine has {now}; "
+            "use that compiler, or start a new run"
+        )
+
+
+def _needs_archive(options: Options) -> bool:
+    """A kernel from Python has its source's path or its function's name for a workload."""
+    return not (os.path.isabs(options.workload) and is_kernel_file(options.workload))
+
+
+def _archive_of(log: Path) -> Path:
+    return log.with_name(log.name + ARCHIVE_SUFFIX)
