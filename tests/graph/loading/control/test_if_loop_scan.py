@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.graph.import_harness import assert_close, check_calls, compiled, run_peer, work
-from tests.graph.lowering.running import model
+from tests.graph.lowering.running import model, program_of
 from tunecli.errors import InputError, UsageError
 from tunecli.graph.loading.load import load_graph
 
@@ -156,3 +156,12 @@ def test_seeded_noise_differs_from_trip_to_trip():
     with compiled(model("float[8,3] x, int64 n = {4}", body)) as ours:
         (noise,) = ours.run(None, {"x": X})
     assert len(np.unique(noise)) == noise.size
+
+
+def test_weights_that_a_loop_passes_along_are_constants():
+    body = """same, y = Loop (n, "", w, x) <body = b (int64 i, bool c, float[3,3] v, float[8,3] a)
+        => (c, u, r) { u = Identity(v) r = MatMul(a, v) }>"""
+    weight = "float[3,3] w = {0.5, 0, 1, 0, -1, 0.25, 1, 0, 0}"
+    proto = model(f"float[8,3] x, int64 n, {weight}", body, "same, y")
+    assert [task.kind for task in program_of(proto).tasks()] == ["matmul"]
+    check_calls(proto, [{"x": X, "n": np.array(n)} for n in (0, 3)])

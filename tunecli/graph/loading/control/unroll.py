@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -125,6 +126,8 @@ def _looped(
         block.assume.note(counter.size + 1, trips)
         trip = step(counter.size, given)
         going = reshape(emitter, like, trip.going or emitter.constant(True, "bool"))
+    if kept := {at for at, value in enumerate(given) if trip.carried[at] == value}:
+        return _without(kept, start, step, partial(_looped, emitter, like, trips, peels=peels))
     changed = _changed_axes(graph, given, trip.carried)
     if changed is None:
         return _peeled(emitter, like, trips, start, step, peels) if peels else ()
@@ -162,6 +165,26 @@ def _looped(
         emitter.block.assume.note(counter.size, trips)
         stacked = [cut(emitter, like, value, 0, 0, counter.size) for value in stacked]
     return Trip(results[: len(given)], stacked)
+
+
+def _without(
+    kept: Container[int],
+    start: Trip,
+    step: TripEmitter,
+    loop: Callable[[Trip, TripEmitter], Trip | Obstacles],
+) -> Trip | Obstacles:
+    """A loop that does not carry the values which its trips leave alone, such as weights."""
+
+    def changing(trip: Trip) -> Trip:
+        values = [value for at, value in enumerate(trip.carried) if at not in kept]
+        return Trip(values, trip.rows, trip.going)
+
+    def whole(values: Sequence[str]) -> list[str]:
+        others = iter(values)
+        return [value if at in kept else next(others) for at, value in enumerate(start.carried)]
+
+    made = loop(changing(start), lambda number, values: changing(step(number, whole(values))))
+    return Trip(whole(made.carried), made.rows) if isinstance(made, Trip) else made
 
 
 def _peeled(
