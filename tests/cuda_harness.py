@@ -13,7 +13,7 @@ from tunecli.measure import cuda
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.checking import Expectation, tolerance_for
 from tunecli.measure.emulation import EmulatedDevice
-from tunecli.measure.open_sizes import with_typical
+from tunecli.ops.task import with_typical
 from tunecli.schedules.cuda.backend import CudaBackend, EmulatorBackend
 from tunecli.targets.cuda.architectures import architecture_target
 from tunecli.targets.cuda.devices import detect_target, matching_gpus

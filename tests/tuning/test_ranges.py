@@ -12,8 +12,8 @@ from tests.test_decoding import DEPTH, KEY_HEADS, NAMES, VOCABULARY, decoder
 from tunecli.configs.lookup import Knowledge
 from tunecli.configs.sized_tasks import ranges_of
 from tunecli.configs.traffic import traffic_bands
-from tunecli.measure.open_sizes import with_typical
 from tunecli.ops.matmul import Matmul
+from tunecli.ops.task import with_typical
 from tunecli.records.library import Library
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.render import packers_for

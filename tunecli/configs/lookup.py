@@ -13,10 +13,10 @@ from tunecli.compiler.compile import Choice
 from tunecli.compiler.ranges import Ranges
 from tunecli.configs.file_hash import file_hash
 from tunecli.configs.sized_tasks import current_config, ranges_of
-from tunecli.measure.open_sizes import typical_sizes, with_typical
+from tunecli.measure.open_sizes import typical_sizes
 from tunecli.ops.codec import decode_task
 from tunecli.ops.narrow import unguarded
-from tunecli.ops.task import Task
+from tunecli.ops.task import Task, with_typical
 from tunecli.records.effort import Effort
 from tunecli.records.library import Library
 from tunecli.records.library_entry import Entry
@@ -78,7 +78,7 @@ class Knowledge:
         # Samples leave a batch axis open, and a model may then be compiled for their batch alone.
         for source, timed in self._by_sizes.items():
             entries = (entry for tasks in timed.values() for entry in _timed_as(tasks, space.task))
-            if found := _best(entries, space.current):
+            if found := _best(entries, partial(_at_fixed_sizes, space)):
                 return Choice(found[1], source)
         return Choice(None, "default", self._why_not(space))
 
@@ -182,6 +182,16 @@ def _best(
     if not usable:
         return None
     return reduce(lambda best, one: one if one[0].beats(best[0]) else best, usable)
+
+
+def _at_fixed_sizes(space: Space, config: Config) -> Config | None:
+    """An open task's default may have choices for larger calls. The fixed task's stands in."""
+    alike = (
+        default
+        for default in space.defaults
+        if all(default[key] == config.get(key) for key in ("template", "version"))
+    )
+    return space.current(config) or next(alike, None)
 
 
 def _why_untimed(runs: Sequence[RunState], task: str) -> Iterator[str]:

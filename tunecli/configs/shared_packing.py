@@ -46,5 +46,9 @@ class SharedPacking(Space):
         others = [one for one in super().defaults if one != self._default]
         return (self._default, *others) if self._default in self else tuple(others)
 
+    @cached_property
+    def _large(self) -> None:
+        """Its sizes are no guess, and other calls get other kernels."""
+
     def _packers_of(self, config: Config) -> object:
         return self.template(config).packers(self.task, config, self.target)

@@ -8,8 +8,7 @@ from itertools import pairwise
 from tunecli.compiler.ranges import Ranges, Variant
 from tunecli.configs.shared_packing import SharedPacking
 from tunecli.configs.traffic import Band
-from tunecli.measure.open_sizes import with_typical
-from tunecli.ops.task import Task
+from tunecli.ops.task import Task, with_typical
 from tunecli.schedules.registry import space_for, templates
 from tunecli.schedules.render import packers_for
 from tunecli.schedules.template import Config

@@ -1,26 +1,13 @@
 """The sizes at which a kernel of an open task is run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import cycle
 
-from msgspec.structs import replace
-
-from tunecli.ops.task import Task
+from tunecli.ops.task import Task, with_typical
 
 _PRIMES = (7, 3, 13, 5, 11)
-
-
-def with_typical(task: Task, sizes: Mapping[str, int]) -> Task:
-    """The same open task, with these as its typical sizes, or the nearest in its ranges."""
-    return task.at(
-        {
-            one.name: replace(one, typical=min(max(sizes[one.name], one.least), one.most)).size
-            for one in task.symbols
-            if one.name in sizes
-        }
-    )
 
 
 def typical_sizes(task: Task) -> dict[str, int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -145,6 +146,19 @@ class Task(ABC):
     def deviation(self, operand: Operand) -> float:
         """The standard deviation of an operand's sample values."""
         return 1.0
+
+
+def with_typical(task: Task, sizes: Mapping[str, int]) -> Task:
+    """The same open task, with these as its typical sizes, or the nearest in its ranges."""
+    return task.at(
+        {
+            one.name: msgspec.structs.replace(
+                one, typical=min(max(sizes[one.name], one.least), one.most)
+            ).size
+            for one in task.symbols
+            if one.name in sizes
+        }
+    )
 
 
 def dimensions(sizes: Shape) -> str:

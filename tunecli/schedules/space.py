@@ -1,20 +1,25 @@
 """The configs of one task, over every template that supports it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tunecli.errors import UnsupportedError
-from tunecli.ops.task import Array, Task
+from tunecli.ops.task import Array, Task, with_typical
 from tunecli.schedules.template import Config, Features, Knobs, KnobValue, Template, can_compute
+from tunecli.sizes import MOST_SIZE, substitute
 from tunecli.targets.target import Target
 
 _DEFAULT_STARTS = 4
 _DEFAULT_SCAN = 20_000
+_LARGE_CALL_BYTES = 4 << 20
+"""A large call has this much more data than a typical one, which is more than a core's caches."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,10 @@ class Space:
         if isinstance(version, int) and version < family.template.version:
             migrated = family.template.migrate(config)
             config = {**(migrated or {}), "version": family.template.version}
-        return config if config in self and self.rejects(config) is None else None
+        if config in self and self.rejects(config) is None:
+            return config
+        large = self._large
+        return config if large and config in large and large.rejects(config) is None else None
 
     def nearest(self, config: Config) -> Config | None:
         """The point most like another task's config, or None where that one is rejected."""
@@ -149,10 +157,47 @@ class Space:
 
     @cached_property
     def defaults(self) -> tuple[Config, ...]:
-        """Each template's best config by its analytic estimate, the best of them first."""
+        """Each template's best config by its analytic estimate, the best of them first.
+
+        An open task's typical size is often a guess, so its defaults also suit a large call. They
+        may then have choices that the knobs offer only at that size.
+        """
         found = (self._descend(family) for family in self.families.values())
-        ranked = sorted((config for config in found if config), key=self._estimate)
+        configs, cost, large = [config for config in found if config], self._estimate, self._large
+        if large is not None:
+
+            def cost(config: Config) -> float:
+                return self._estimate(config) * large._estimate(config)
+
+            for name, family in large.families.items():
+                own = [config for config in configs if config["template"] == name]
+                start = large.nearest(own[0]) if own else None
+                start = start or large._descend(family)
+                if start and cost(start := large._improved(start, cost)) < min(
+                    map(cost, own), default=math.inf
+                ):
+                    configs = [*(config for config in configs if config not in own), start]
+        ranked = sorted(configs, key=cost)
         return tuple(sorted(ranked, key=lambda config: not self.template(config).proven))
+
+    @cached_property
+    def _large(self) -> "Space | None":
+        """The space of the same task in a large call, if it can have one."""
+        task, nbytes = self.task, self.task.nbytes
+        if not task.symbols or self.size <= 1:
+            return None
+        for doublings in range(1, MOST_SIZE.bit_length()):
+            sizes = {
+                one.name: min(max(one.typical, 1) << doublings, one.most) for one in task.symbols
+            }
+            if substitute(nbytes, sizes) >= task.typical.nbytes + _LARGE_CALL_BYTES:
+                break
+        # Symbols may depend on one another, so that no call has these sizes.
+        with suppress(ValueError):
+            large = with_typical(task, sizes)
+            if large.typical.possible and large.typical.flops > task.typical.flops:
+                return Space(large, self.target, [one.template for one in self.families.values()])
+        return None
 
     def _estimate(self, config: Config) -> float:
         estimate = self.features(config).estimate_s
@@ -164,22 +209,24 @@ class Space:
         stride = int(family.size * 0.618) + 1
         while math.gcd(stride, family.size) > 1 and family.size:
             stride += 1
-        ends: list[tuple[float, Config]] = []
-        for step in range(min(family.size, _DEFAULT_SCAN)):
-            best = family[step * stride % family.size]
-            if self.rejects(best) is not None:
-                continue
-            cost, improved = self._estimate(best), True
-            while improved:
-                improved = False
-                for name, choices in family.knobs.items():
-                    for config in [{**best, name: one} for one in choices if one != best[name]]:
-                        if self.rejects(config) is None and (new := self._estimate(config)) < cost:
-                            best, cost, improved = config, new, True
-            ends.append((cost, best))
-            if len(ends) == _DEFAULT_STARTS:
-                break
-        return min(ends, key=lambda end: end[0])[1] if ends else None
+        steps = range(min(family.size, _DEFAULT_SCAN))
+        points = (family[step * stride % family.size] for step in steps)
+        starts = islice((point for point in points if self.rejects(point) is None), _DEFAULT_STARTS)
+        ends = [self._improved(start, self._estimate) for start in starts]
+        return min(ends, key=self._estimate, default=None)
+
+    def _improved(self, best: Config, cost: Callable[[Config], float]) -> Config:
+        """Changes one knob at a time for as long as that lowers the cost."""
+        least, improved = cost(best), True
+        while improved:
+            improved = False
+            for name, choices in self.families[best["template"]].knobs.items():
+                for config in [
+                    {**best, name: choice} for choice in choices if choice != best[name]
+                ]:
+                    if self.rejects(config) is None and (new := cost(config)) < least:
+                        best, least, improved = config, new, True
+        return best
 
 
 def _closest(wanted: object, choices: Sequence[KnobValue]) -> KnobValue:
