@@ -44,6 +44,8 @@ class Arithmetic:
         """Text outside the function, by the global name that it declares."""
         self.prologue: list[str] = []
         """Lines that go first in the function, so that their values can be used anywhere."""
+        self.first_lanes: dict[str, int] = {}
+        """How many lanes each constant `lane_mask` has, by its text."""
         self._names = 0
         self._sizes: dict[Size, Value] = {}
 
@@ -218,7 +220,9 @@ class Arithmetic:
         """True in the first `count` lanes."""
         count = self.size(count)
         if not isinstance(count, Value):
-            return self.vector([lane < count for lane in range(lanes)], "bool")
+            mask = self.vector([lane < count for lane in range(lanes)], "bool")
+            self.first_lanes[mask.text] = min(max(count, 0), lanes)
+            return mask
         bounded = self.cast(self.maximum(self.minimum(count, lanes), 0), "int32")
         return self.vector(range(lanes), "int32") < bounded
 

@@ -87,21 +87,36 @@ def exp(k: Builder, x: Value) -> Value:
     return k.select(small, lifted * 2.0**-lift, lifted)
 
 
+def exp_of_negative(k: Builder, x: Value) -> Value:
+    """For an `x` that is not above zero, every result can be worked out too large."""
+    form = _FORMATS[x.type.dtype]
+    lift = form.fraction_bits + 2
+    rest, exponent = _split_exponent(k, k.maximum(x, (-form.bias - lift) * math.log(2)), lift)
+    scale = k.bitcast(exponent << form.fraction_bits, x.type.dtype)
+    return _polynomial(k, rest, [coefficient / 2**lift for coefficient in form.exp]) * scale
+
+
 def _normal_exp(k: Builder, x: Value, lift: int = 0, lifted: Value | None = None) -> Value:
     """Zero below the normal range. In the `lifted` lanes it is 2 ** `lift` times as large."""
     form = _FORMATS[x.type.dtype]
     x = _clamp(k, x, (0.9 - form.bias - lift) * math.log(2), (form.bias + 1.1) * math.log(2))
-    # Adding this rounds x / ln(2) to an integer n, and leaves the exponent field of 2 ** (n - 1) in
-    # the low bits. One less than n, so that the largest results do not overflow on the way.
-    shifter = 1.5 * 2**form.fraction_bits + form.bias - 1
-    shifted = k.fma(x, 1 / math.log(2), shifter)
-    whole = shifted - shifter
-    rest = k.fma(whole, -form.ln2[1], k.fma(whole, -form.ln2[0], x))
-    exponent = k.bitcast(shifted, form.integer)
+    # One less, so that the largest results do not overflow on the way.
+    rest, exponent = _split_exponent(k, x, -1)
     if lifted is not None:
         exponent = k.select(lifted, exponent + lift, exponent)
     scale = k.bitcast(exponent << form.fraction_bits, x.type.dtype)
     return _polynomial(k, rest, [2 * coefficient for coefficient in form.exp]) * scale
+
+
+def _split_exponent(k: Builder, x: Value, more: int) -> tuple[Value, Value]:
+    """For the integer n nearest to x / ln(2): x - n ln(2), and the exponent of 2 ** (n + more)."""
+    form = _FORMATS[x.type.dtype]
+    # Adding this rounds to an integer, and leaves the exponent field in the low bits.
+    shifter = 1.5 * 2**form.fraction_bits + form.bias + more
+    shifted = k.fma(x, 1 / math.log(2), shifter)
+    whole = shifted - shifter
+    rest = k.fma(whole, -form.ln2[1], k.fma(whole, -form.ln2[0], x))
+    return rest, k.bitcast(shifted, form.integer)
 
 
 def expm1(k: Builder, x: Value) -> Value:

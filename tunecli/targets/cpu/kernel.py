@@ -15,7 +15,7 @@ from tunecli.ir.builder import Builder
 from tunecli.ir.half import to_bfloat16_bits
 from tunecli.ir.module import Module
 from tunecli.ir.types import INDEX, Type
-from tunecli.ir.values import Index, Pointer, Value
+from tunecli.ir.values import Index, Pointer, Scalar, Value
 from tunecli.ops.task import Operand
 from tunecli.sizes import Size, Symbol
 from tunecli.targets.target import CpuTarget
@@ -137,6 +137,20 @@ class CpuKernel(Builder):
         each = _aligned_bytes(size, dtype)
         start = self.shared_scratch(each * self.target.threads, "uint8")
         return (start + self.thread * each).as_dtype(dtype)
+
+    def store(
+        self, pointer: Pointer, value: Scalar, mask: Value | None = None, align: int | None = None
+    ) -> None:
+        """A masked store takes AMD's cores tens of cycles, so known lanes go in plain pieces."""
+        count = None if mask is None else self.first_lanes.get(mask.text)
+        if mask is None or count is None or "avx512f" in self.target.features:
+            super().store(pointer, value, mask, align)
+            return
+        vector, start = self.coerce(value, Type(pointer.dtype, mask.type.lanes)), 0
+        while start < count:
+            end = start + (1 << (count - start).bit_length() - 1)
+            super().store(pointer + start, self.shuffle(vector, vector, range(start, end)))
+            start = end
 
     def permute(self, vector: Value, sources: Value) -> Value:
         """Each lane of a whole float32 vector from the lane that an int32 vector names."""

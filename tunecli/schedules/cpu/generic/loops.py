@@ -7,10 +7,16 @@ from tunecli.ir.types import INDEX
 from tunecli.ir.values import Index, Value
 from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT, Apply, Load, Nest, Reduce
-from tunecli.schedules.cpu.generic.plan import Loop, Plan, power_of_two_up_to
+from tunecli.schedules.cpu.generic.interior import interior_tests, is_interior
+from tunecli.schedules.cpu.generic.plan import (
+    LEAST_WORK_FOR_AN_ITEM,
+    Loop,
+    Plan,
+    power_of_two_up_to,
+)
 from tunecli.schedules.cpu.generic.vectors import VectorScope
 from tunecli.schedules.indexing import ceil_div
-from tunecli.sizes import typical
+from tunecli.sizes import at_most, typical
 from tunecli.targets.cpu.kernel import CpuKernel
 
 _LONGEST_KEPT_ROW = 1 << 18
@@ -78,7 +84,7 @@ def emit_item(
 
     with ExitStack() as loops:
         firsts = {}
-        for depth, loop in enumerate(plan.loops, 1):
+        for loop in _nesting(nest, plan):
             scope.hoist(nest.value, nest.index)
             if scope.row is not None and loop.axis == plan.vector:
                 for _, vector in scope.row_vectors(loop.axis):
@@ -86,7 +92,7 @@ def emit_item(
                 return
             if loop.axis in fixed:
                 step = fixed[loop.axis]
-            elif depth == plan.shared and chunks != 1:
+            elif loop in plan.loops[: plan.shared] and chunks != 1:
                 low, high = ((chunk + end) * loop.steps // chunks for end in (0, 1))
                 step = loops.enter_context(k.loop(low, high))
             else:
@@ -100,9 +106,32 @@ def emit_item(
             elif loop.axis != plan.across:
                 scope = scope.bind({loop.axis: first})
         if plan.across is None:
-            scope.write()
+            _write(k, scope)
         else:
             _write_tiles(k, scope, plan.loops[-2], firsts[plan.across])
+
+
+def _nesting(nest: Nest, plan: Plan) -> list[Loop]:
+    """A scan or a scatter of rows walks along each row, though threads divide the columns."""
+    along_rows = (
+        bool(nest.ordered) and plan.vector is not None and nest.stride(nest.index, plan.vector) == 1
+    )
+    return sorted(plan.loops, key=lambda loop: along_rows and loop.axis == plan.vector)
+
+
+def _write(k: CpuKernel, scope: VectorScope) -> None:
+    """Away from the edges, a second copy of the body runs without masks."""
+    nest = scope.nest
+    varying = {scope.vector, *range(nest.rank, len(nest.extents))}
+    tests = interior_tests(nest) if not at_most(nest.work, LEAST_WORK_FOR_AN_ITEM) else {}
+    if all(nest.free[at].isdisjoint(varying) for at in tests):
+        scope.write()
+        return
+    inside = is_interior(scope, tests, scope.vector, scope.width)
+    for case in k.cases(k.cast(inside, "int64"), (1, 0)):
+        inner = scope.bind({})
+        inner.assumed = tests if case else {}
+        inner.write()
 
 
 def _first_point(k: CpuKernel, loop: Loop, step: Value) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import Apply, Index, Load, Nest, Reduce
+from tunecli.ops.nest import OUTPUT, Apply, Index, Load, Nest, Reduce
 from tunecli.schedules.indexing import ceil_div
 from tunecli.sizes import Size, Symbolic, at_most, bounds, typical
 from tunecli.targets.target import CpuTarget
@@ -95,7 +95,7 @@ def plan_nest(nest: Nest, target: CpuTarget, unroll: int, wanted: int, short: bo
         steps = ceil_div(min(wanted, target.threads), others)
         widths = {vector: _width(nest, vector, lanes, unroll, steps)}
         # An update that reads the output must not be made twice.
-        while (nest.ordered or nest.overwrites) and extents[vector] % widths[vector] != 0:
+        while not _may_repeat(nest) and extents[vector] % widths[vector] != 0:
             widths[vector] //= 2
     loops = tuple(Loop(axis, extents[axis], widths.get(axis, 1)) for axis in order)
     if any(isinstance(loop.extent, Symbolic) for loop in loops[:independent]):
@@ -157,6 +157,16 @@ def _width(nest: Nest, axis: int, lanes: int, unroll: int, least_steps: int) -> 
     while width > lanes and (-extent % width > extent // 8 or extent < width * least_steps):
         width //= 2
     return width
+
+
+def _may_repeat(nest: Nest) -> bool:
+    """Whether storing a point twice does no harm, as in a scan that reads only earlier points."""
+    if not (nest.ordered or nest.overwrites):
+        return True
+    store = nest.nodes[nest.index]
+    assert isinstance(store, Index)
+    loads = (node for node in nest.nodes if isinstance(node, Load) and node.operand == OUTPUT)
+    return not (nest.overwrites or store.terms or any(load.index == nest.index for load in loads))
 
 
 def _accesses(nest: Nest) -> list[int]:

@@ -45,7 +45,9 @@ class GenericTemplate(Template[Generic, CpuTarget]):
 
     def knobs(self, task: Generic, target: CpuTarget) -> Knobs:
         if not task.tunable:
-            return {"unroll": (_usual_unroll(task),), "pieces": (_USUAL_PIECES,), "keep": (True,)}
+            # More pieces would cut the rows of a scan or a scatter too short to stream.
+            pieces = 1 if any(nest.ordered for nest in task.nests) else _USUAL_PIECES
+            return {"unroll": (_usual_unroll(task),), "pieces": (pieces,), "keep": (True,)}
         keeps = any(keepable_bodies(nest, plan_nest(nest, target, 1, 1)) for nest in task.nests)
         return {
             "unroll": (1, 2, 4, 8),

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Self
 
-from tunecli.ir import half
+from tunecli.ir import half, math
 from tunecli.ir.builder import Variable
 from tunecli.ir.types import INDEX, Type
 from tunecli.ir.values import Index as Position
 from tunecli.ir.values import Pointer, Value
 from tunecli.ops.generic import Generic
-from tunecli.ops.nest import OUTPUT, Apply, Constant, Index, Load, Nest, Reduce
+from tunecli.ops.nest import OUTPUT, Apply, Checked, Index, Load, Nest, Reduce
 from tunecli.schedules import functions
+from tunecli.schedules.cpu.generic.interior import conjuncts, edge_index
 from tunecli.schedules.cpu.generic.plan import LARGEST_SHUFFLED_STRIDE, Plan, power_of_two_up_to
 from tunecli.schedules.expression import Scope
 from tunecli.sizes import Size, Symbolic, at_most, bounds, maximum
@@ -36,6 +37,8 @@ class VectorScope(Scope):
         self.width = 1
         self.kept: Mapping[int, Pointer] = {}
         """Bodies of reductions that the output needs again, with the rows that hold them."""
+        self.assumed: Mapping[int, bool] = {}
+        """Edge tests whose results are known here."""
         self.row: dict[int, dict[int, Value]] | None = None
         """Where a row stays in registers: the values so far of each of its vectors."""
 
@@ -81,18 +84,36 @@ class VectorScope(Scope):
     def _stride(self, index: int) -> Size | None:
         return 0 if self.vector is None else self.nest.stride(index, self.vector)
 
+    def guard(self, node: Load | Checked) -> Value | None:
+        if node.guard is not None and set(conjuncts(self.nest, node.guard)) <= self.assumed.items():
+            return None
+        return super().guard(node)
+
     def evaluate(self, at: int) -> Value:
-        node = self.nest.nodes[at]
-        if isinstance(node, Apply) and node.function == "less":
-            index, zero = (self.nest.nodes[operand] for operand in node.operands)
-            if isinstance(index, Index) and isinstance(zero, Constant) and not zero.number:
-                stride = self._stride(node.operands[0])
-                if isinstance(stride, int) and 0 < abs(stride) * self.width < _FAR:
-                    # An edge test in 32 bits takes one comparison for a whole vector of floats.
-                    first = self.first_lane(node.operands[0])
-                    near = self.k.cast(self.k.minimum(self.k.maximum(first, -_FAR), _FAR), "int32")
-                    return near < self.k.vector([-n * stride for n in range(self.width)], "int32")
+        if at in self.assumed:
+            return self.k.constant(self.assumed[at], Type("bool"))
+        if (index := edge_index(self.nest, at)) is not None:
+            stride = self._stride(index)
+            if isinstance(stride, int) and 0 < abs(stride) * self.width < _FAR:
+                # An edge test in 32 bits takes one comparison for a whole vector of floats.
+                first = self.first_lane(index)
+                near = self.k.cast(self.k.minimum(self.k.maximum(first, -_FAR), _FAR), "int32")
+                return near < self.k.vector([-n * stride for n in range(self.width)], "int32")
+        if (shifted := self._softmax_exponent(at)) is not None:
+            return math.exp_of_negative(self.k, self.value(shifted))
         return super().evaluate(at)
+
+    def _softmax_exponent(self, at: int) -> int | None:
+        """The argument of `exp(x - peak(x))`, which cannot be positive."""
+        nodes = self.nest.nodes
+        match nodes[at]:
+            case Apply(function="exp", operands=(difference,)):
+                match nodes[difference]:
+                    case Apply(function="sub", operands=(x, top)):
+                        peak = nodes[top]
+                        if isinstance(peak, Reduce) and (peak.function, peak.body) == ("peak", x):
+                            return difference
+        return None
 
     def load(self, node: Load) -> Value:
         k, width, pointer = self.k, self.width, self.memory(node.operand)
