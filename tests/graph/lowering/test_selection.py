@@ -38,6 +38,7 @@ def test_a_counted_output(inputs, body, outputs):
         ("n,3", "int32", "axis=0, largest=0"),
         ("n", "int64", "largest=1"),
         ("5003", "float", "largest=0"),
+        ("n,70", "uint8", "largest=1"),
     ],
 )
 def test_the_top_of_long_rows(shape, kind, settings):
@@ -47,7 +48,7 @@ def test_the_top_of_long_rows(shape, kind, settings):
 
 
 def test_a_sort_runs_as_a_loop_of_kernels_on_a_gpu(tmp_path):
-    proto = model("float[n] x, int64[1] k = {3}", "y, i = TopK(x, k)", "y, i")
+    proto = model("int64[n] x, int64[1] k = {3}", "y, i = TopK(x, k)", "y, i")
     feed = sample(proto, n=37)
     with doubled_driver(tmp_path):
         assert_same(generated(proto, feed, AMPERE), run_peer(proto, feed))

@@ -112,7 +112,23 @@ def pad(call: Call, *, mode: str = "constant") -> Tensor:
             places[axis] = place - minimum(before, 0)
         return within(inside, x(places), 0 if fill is None else scalar(fill))
 
-    return call.result(element)
+    result = call.result(element)
+    before, after = next((pair for axis, *pair in sides if axis == x.rank - 1), (0, 0))
+    fixed = isinstance(before, int) and isinstance(after, int)
+    if mode == "constant" or not fixed or min(before, after) < 0 or before + after == 0:
+        return result
+
+    def pieces(output: Tensor) -> list[Statement]:
+        """Between its two borders, each row is a copy that needs no gather."""
+        statements, length = [], x.shape[-1]
+        for start, count in ((0, before), (before, length), (before + length, after)):
+            *row, column = at = new_axes((*result.shape[:-1], count))
+            place = (*row, column + start)
+            if count != 0:
+                statements.append(Statement(tuple(variables(at)), output(place), element(place)))
+        return statements
+
+    return Tensor(result.shape, result.dtype, element, pieces)
 
 
 @lowers("Trilu")

@@ -144,21 +144,22 @@ def average_pool(call: Call, *, count_include_pad: int = 0) -> Tensor:
         sizes = zip(axes, outputs, strict=True)
         call.require(all(axis.dilation == 1 or at_most(size, axis.output) for axis, size in sizes))
     dtype, with_pads = working_dtype(x.dtype), bool(count_include_pad)
-    table = None
-    if not symbols_in(axes):
+    if symbols_in(axes):
+
+        def factor(at: Indices) -> Expr:
+            along = (_count(*pair, with_pads) for pair in zip(at, axes, strict=True))
+            count = cast(apply("max", fold("mul", *along), 1), dtype)
+            return count if call.exact else 1 / count
+
+        table = call.reusable(Tensor(outputs, dtype, factor))
+    else:
         counts = np.maximum(_counts(axes, outputs, with_pads), 1)
         table = call.builder.constant((counts if call.exact else 1 / counts).astype(dtype))
 
     def element(at: Indices) -> Expr:
         window = Window.at(at[2:], axes)
         value = within(window.inside, x((*at[:2], *window.places)), 0)
-        total = reduce("add", value, variables(window.taps))
-        if table is not None:
-            factor = table.broadcast(at[2:])
-        else:
-            along = (_count(*pair, with_pads) for pair in zip(at[2:], axes, strict=True))
-            count = cast(apply("max", fold("mul", *along), 1), dtype)
-            factor = count if call.exact else 1 / count
+        total, factor = reduce("add", value, variables(window.taps)), table.broadcast(at[2:])
         return total / factor if call.exact else total * factor
 
     return call.result(element)
@@ -182,7 +183,7 @@ def _counts(axes: Sequence[Axis], outputs: Shape, with_pads: bool) -> Array:
 
 
 def _count(output: Index, axis: Axis, with_pads: bool) -> Expr:
-    """The same for one window along one axis, where open sizes rule out a table."""
+    """The same for one window along one axis, where open sizes rule out a constant."""
 
     def taps_before(place: Size) -> Index:
         taps = (place - output * axis.stride + (axis.dilation - 1)) // axis.dilation

@@ -1,5 +1,7 @@
 """Quantised operators. Those with constant weights become integer tasks before they get here."""
 
+from typing import Literal
+
 import numpy as np
 
 from tunecli.graph.lowering.expression import Expr, apply, cast, constant, select
@@ -11,6 +13,7 @@ from tunecli.graph.lowering.operators.products import (
     convolution,
     matrix_product,
 )
+from tunecli.graph.lowering.operators.reductions import in_slabs
 from tunecli.graph.lowering.operators.rows import Row
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
@@ -70,8 +73,11 @@ def quantise_dynamically(call: Call) -> list[Tensor | None]:
     def scalar(value: Expr) -> Expr:
         return call.builder.store(Tensor((), "float32", lambda _: value, nodes=call.nodes))(())
 
-    everything = Row(x, (Index(),) * x.rank, range(x.rank))
-    low, high = (scalar(apply(end, everything.reduce(end), 0)) for end in ("min", "max"))
+    def extreme(end: Literal["min", "max"]) -> Expr:
+        rest = in_slabs(call, x, range(x.rank), end)
+        return scalar(apply(end, Row(rest, (Index(),) * x.rank, range(x.rank)).reduce(end), 0))
+
+    low, high = extreme("min"), extreme("max")
     scale = scalar(select(high.equals(low), constant(1, "float32"), (high - low) / 255))
     zero = scalar(apply("round", clip(apply("neg", low) / scale, 0, 255)))
     return call.results(

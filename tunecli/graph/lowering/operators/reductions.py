@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from tunecli.graph.lowering.expression import (
     Expr,
@@ -19,6 +21,8 @@ from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Order, Tensor, natural_order
 from tunecli.ops.nest import Function, Reducer
 
+_SEARCHED_SLAB = 128
+"""The extreme of a long row is found among its slabs' extremes, and then within one slab."""
 _REDUCTIONS: dict[str, Callable[[Row], Expr]] = {
     "ReduceProd": lambda row: row.reduce("mul"),
     "ReduceMax": lambda row: row.reduce("max"),
@@ -31,11 +35,19 @@ _REDUCTIONS: dict[str, Callable[[Row], Expr]] = {
 }
 
 
+def in_slabs(call: Call, x: Tensor, axes: Sequence[int], function: Reducer) -> Tensor:
+    """A tensor that reduces along the axes to the same result, with less left to do."""
+    slabs = Slabs.of(x, axes)
+    if slabs is None or not x.dtype.startswith("float"):
+        return x
+    element = partial(slabs.reduce, function)
+    return call.builder.store(
+        Tensor(slabs.shape, working_dtype(x.dtype), element, nodes=call.nodes)
+    )
+
+
 def _summed(call: Call, x: Tensor, axes: Sequence[int], average: bool) -> Tensor:
-    count, slabs = math.prod(x.shape[axis] for axis in axes), Slabs.of(x, axes)
-    if slabs is not None and x.dtype.startswith("float"):
-        totals = Tensor(slabs.shape, working_dtype(x.dtype), slabs.total, nodes=call.nodes)
-        x = call.builder.store(totals)
+    count, x = math.prod(x.shape[axis] for axis in axes), in_slabs(call, x, axes, "add")
     if not average:
         return reduced(call, x, axes, lambda row: row.reduce("add"))
     return reduced(call, x, axes, lambda row: row.reduce("add", as_float) / count)
@@ -60,6 +72,8 @@ def reduction(call: Call, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -
     axes = sorted({call.axis(axis) for axis in call.static(1) or everything})
     if call.node.is_a("ReduceSum", "ReduceMean"):
         return _summed(call, x, axes, call.node.is_a("ReduceMean"))
+    if call.node.is_a("ReduceMax", "ReduceMin"):
+        x = in_slabs(call, x, axes, "max" if call.node.is_a("ReduceMax") else "min")
     return reduced(call, x, axes, _REDUCTIONS[call.node.op_type])
 
 
@@ -82,7 +96,31 @@ def position(call: Call, *, axis: int = 0, keepdims: int = 1, select_last_index:
     x, axis, last = call.stored(0), call.axis(axis), bool(select_last_index)
     call.assume_elements(x.shape[axis])
     function: Reducer = "max" if call.node.op_type == "ArgMax" else "min"
-    return reduced(call, x, [axis], lambda row: row.position_of(function, last))
+    slabs = Slabs.of(x, [axis]) if axis == natural_order(x)[-1] else None
+    if slabs is None:
+        return reduced(call, x, [axis], lambda row: row.position_of(function, last))
+    slabs = replace(slabs, thickness=_SEARCHED_SLAB)
+    extremes = call.reusable(
+        Tensor(slabs.shape, working_dtype(x.dtype), partial(slabs.reduce, function))
+    )
+    shape = replaced(x.shape, axis, 1)
+    chosen = call.reusable(
+        Tensor(shape, "int64", lambda at: Row(extremes, at, [axis]).position_of(function, last))
+    )
+
+    def within_slab(row: Row) -> Expr:
+        start = Index.of(chosen(replaced(row.at, axis, Index()))) * _SEARCHED_SLAB
+        # Past the end the last element repeats, and its place is clamped in the same way.
+        end = x.shape[axis] - 1
+        slab = Tensor(
+            replaced(x.shape, axis, _SEARCHED_SLAB),
+            x.dtype,
+            lambda at: x(replaced(at, axis, (start + at[axis]).clamped(0, end))),
+        )
+        found = Row(slab, row.at, [axis]).position_of(function, last)
+        return as_value((start + Index.of(found)).clamped(0, end))
+
+    return reduced(call, x, [axis], within_slab)
 
 
 @lowers("Hardmax")

@@ -1,7 +1,7 @@
 """The elements that a reduction combines, whole or in slabs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tunecli.graph.lowering.expression import Expr, apply, cast, guarded, reduce, select, walk
@@ -10,9 +10,10 @@ from tunecli.graph.lowering.indices import Index, as_value, new_axes, variables
 from tunecli.graph.lowering.operators.elementwise import as_float, log_sum_exp
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.tensor import Tensor, natural_order
+from tunecli.ops.interpreter import identity
 from tunecli.ops.nest import Reducer
 from tunecli.ops.task import Shape
-from tunecli.sizes import typical
+from tunecli.sizes import Symbolic, typical
 
 _SHORTEST_CUT_ROW = 512
 _SMALLEST_CUT_TENSOR = 1 << 16
@@ -104,13 +105,20 @@ class Slabs:
         order = [axis for axis in natural_order(x) if x.shape[axis] != 1]
         count = math.prod(rough(x.shape[axis]) for axis in axes)
         size = count * math.prod(typical(n) for at, n in enumerate(x.shape) if at not in axes)
+        rows = math.prod(n for at, n in enumerate(x.shape) if at not in axes)
+        contiguous = bool(order) and order[-1] in axes
+        few_rows = isinstance(rows, int) and (rows < _ENOUGH_ROWS or not contiguous)
+        if few_rows and any(isinstance(x.shape[axis], Symbolic) for axis in axes):
+            # Only slabs could share out and stream an open axis that turns out to be long.
+            count = max(count, _SMALLEST_CUT_TENSOR)
+            size = count * rows
         if count < _SHORTEST_CUT_ROW or size < _SMALLEST_CUT_TENSOR:
             return None
-        contiguous = order[-1] in axes
         if contiguous and size >= count * _ENOUGH_ROWS and count <= _LONGEST_WHOLE_ROW:
             return None
         axis = next(axis for axis in order if axis in axes)
-        length, terms = rough(x.shape[axis]), _SLAB_TERMS * (_SLAB_TERMS if contiguous else 1)
+        terms = _SLAB_TERMS * (_SLAB_TERMS if contiguous else 1)
+        length = count // math.prod(rough(x.shape[other]) for other in axes if other != axis)
         most = max(min(terms * length // count, length // 2), 1)
         even = (one for one in range(most, most // 3, -1) if exact_quotient(x.shape[axis], one))
         return cls(x, axes, axis, next(even, most))
@@ -130,11 +138,30 @@ class Slabs:
         return cast(as_value(left * (Row(self.tensor, at, self.axes).count // length)), dtype)
 
     def total(self, at: Sequence[Index], term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+        return self.reduce("add", at, term)
+
+    def reduce(
+        self, function: Reducer, at: Sequence[Index], term: Callable[[Expr], Expr] = lambda x: x
+    ) -> Expr:
         sizes = (self.thickness if a == self.axis else self.tensor.shape[a] for a in self.axes)
         own = dict(zip(self.axes, new_axes(sizes), strict=True))
+        return reduce(function, self.member(function, at, own, term), variables(own.values()))
+
+    def member(
+        self,
+        function: Reducer,
+        at: Sequence[Index],
+        own: Mapping[int, Index],
+        term: Callable[[Expr], Expr] = lambda x: x,
+    ) -> Expr:
+        """An element by its place in its slab, or past the last slab's end a neutral one."""
         places = [own.get(axis, index) for axis, index in enumerate(at)]
         places[self.axis] += at[self.axis] * self.thickness
         inside = places[self.axis].below(self.tensor.shape[self.axis])
         # Only the elements are guarded, so that what `term` closes over stays outside the loop.
-        value = select(inside, term(guarded(self.tensor(places), inside)), 0)
-        return reduce("add", value, variables(own.values()))
+        value = term(guarded(self.tensor(places), inside))
+        return select(inside, value, identity(function, value.dtype))
+
+    @classmethod
+    def along_last(cls, x: Tensor, thickness: int) -> "Slabs":
+        return cls(x, [x.rank - 1], x.rank - 1, thickness)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from operator import mul
+from typing import TypeVar
 
 from tunecli.graph.lowering.expression import Expr, within
 from tunecli.graph.lowering.factors import exact_quotient, rough
@@ -13,9 +14,12 @@ from tunecli.graph.lowering.tensor import Tensor, natural_order
 from tunecli.ops.task import Shape
 from tunecli.sizes import maximum, minimum, symbols_in
 
+Item = TypeVar("Item")
 
-def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
-    return (*indices[:axis], index, *indices[axis + 1 :])
+
+def replaced(items: Sequence[Item], axis: int, item: Item) -> tuple[Item, ...]:
+    """Indices or a shape, with another entry for one axis."""
+    return (*items[:axis], item, *items[axis + 1 :])
 
 
 @lowers("Squeeze", "Unsqueeze", static=(1,))
