@@ -1,5 +1,6 @@
 """Going on with a run from its log."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ from tunecli.records.reader import read_records
 from tunecli.records.run_state import RunState, run_states
 from tunecli.records.target_keys import is_for
 from tunecli.records.types import Event, Options, Resume, Run
+from tunecli.records.user_kernel import is_replay
+from tunecli.records.user_workload import UserWorkload
 from tunecli.records.writer import LogWriter
 from tunecli.schedules.plugins import load_plugins
 from tunecli.targets.parse import target_text
@@ -30,6 +33,7 @@ from tunecli.tuning.precision.stage import precision_stage
 from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
+from tunecli.tuning.user_kernel import kernel_again, require_same_compiler
 from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.samples.sources import Samples
 
@@ -106,7 +110,8 @@ def continue_run(
     model = loader_for(options) if _has_same_model(log, run) else None
     clock, faults, stop = Clock(started, run_state.elapsed_s), Faults(), Stop()
     load_plugins(options.plugins)
-    with closing(_open(log, run, options, stop)) as measurer:
+    kernel = kernel_again(log, run)
+    with closing(_open(log, run, options, stop, kernel)) as measurer:
         _check_machine(log, run, measurer)
         if run_state.complete and not extension.adds_budget:
             # A kill may have come between the last line and the library.
@@ -137,7 +142,7 @@ def continue_run(
             invocation = Invocation(
                 recorder,
                 measurer,
-                Spaces(measurer.target, faults),
+                Spaces(measurer.target, faults, kernel),
                 stop,
                 model,
                 choose,
@@ -196,15 +201,21 @@ def require_same_machine(log: Path, run: Run, options: Options) -> None:
         _check_machine(log, run, measurer)
 
 
-def _open(log: Path, run: Run, options: Options, stop: Stop) -> Measurer:
+def _open(
+    log: Path, run: Run, options: Options, stop: Stop, kernel: UserWorkload | None = None
+) -> Measurer:
+    settings = dataclasses.replace(measure_options(options), kernel=kernel)
     try:
-        return open_measurer(run.target, None, measure_options(options), stop, options.cluster)
+        return open_measurer(run.target, None, settings, stop, options.cluster)
     except TargetError as error:
         raise LogError(f"{log} was tuned for another chip, {run.target}: {error}") from error
 
 
 def _check_machine(log: Path, run: Run, measurer: Measurer) -> None:
     """With -mcpu two chips can share a target, so their own names are compared too."""
+    if is_replay(run):
+        return
+    require_same_compiler(log, run, measurer)
     then, now = (_chip(machine) for machine in (run.environment, measurer.machine))
     if not is_for(run, measurer.target):
         then, now = run.target, target_text(measurer.target)

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from tunecli.errors import LogError, UsageError
 from tunecli.files import replacing
 from tunecli.measure.protocol import Candidate, Measurer
-from tunecli.ops.codec import decode_task
 from tunecli.ops.user_kernel import UserKernel
 from tunecli.records.types import FORMAT_VERSION, Failure, Options, Run
+from tunecli.records.user_kernel import kernel_of
 from tunecli.records.user_workload import ARCHIVE_SUFFIX, UserWorkload
 from tunecli.schedules.template import Config
 from tunecli.schedules.user.space import UserSpace
@@ -66,7 +66,7 @@ def _flags_for_models(options: Options) -> Iterator[str]:
     return (flag for flag, value in given.items() if value)
 
 
-def kernel_task(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> UserKernel:
+def kernel_space(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> UserSpace:
     """With the compiler of the machine that measures. Raises UsageError if it has no config."""
     compiler = measurer.machine.get("compilers", {}).get(kernel.task.language, "")
     task = dataclasses.replace(kernel.task, compiler=compiler)
@@ -76,15 +76,13 @@ def kernel_task(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> Use
         _logger.warning(
             "the first values are ruled out, so the default is %s", _spelt(task, default)
         )
-    return task
+    return space
 
 
-def prove_default(run: Run, measurer: Measurer, clock: Clock) -> None:
+def prove_default(space: UserSpace, options: Options, measurer: Measurer, clock: Clock) -> None:
     """Raise UsageError unless the default config builds and passes. Its timing is not wasted."""
-    (info,) = run.tasks
-    task, config = decode_task(info.definition), info.default or {}
-    assert isinstance(task, UserKernel)
-    limit_s = max(run.options.time_budget_s or math.inf, _LEAST_PROOF_S)
+    task, config = space.task, space.default()
+    limit_s = max(options.time_budget_s or math.inf, _LEAST_PROOF_S)
     results = list(measurer.measure([Candidate(task, config)], clock.deadline(limit_s)))
     subject = f"the default config of {task.function} ({_spelt(task, config)})"
     if not results:
@@ -133,12 +131,11 @@ def keep_archive(options: Options, kernel: UserWorkload, log: Path) -> None:
 
 def kernel_again(log: Path, run: Run) -> UserWorkload | None:
     """For `resume`. None where the run is not of a user's kernel."""
-    if not any(info.definition.get("kind") == UserKernel.kind for info in run.tasks):
+    if (task := kernel_of(run)) is None:
         return None
     source = _archive_of(log) if _needs_archive(run.options) else run.options.workload
-    kernel, task = user_workload(source, run.options.seed), decode_task(run.tasks[0].definition)
-    assert kernel and isinstance(task, UserKernel)
-    if kernel.task != dataclasses.replace(task, compiler=""):
+    kernel = user_workload(source, run.options.seed)
+    if kernel is None or kernel.task != dataclasses.replace(task, compiler=""):
         raise LogError(
             f"the kernel of {source} has changed since {log} was started; restore it, or tune the "
             f"new one with --records {log} to start from these trials"
