@@ -24,8 +24,9 @@ class Tolerances:
 @dataclass(frozen=True)
 class NumberFormat:
     name: str
-    kind: Literal["float", "integer", "blocks"]
-    """`blocks` is for a matmul's weights alone, as integers with a scale for every few of them."""
+    kind: Literal["float", "integer", "blocks", "cache"]
+    """`blocks` is for a matmul's weights alone, as integers with a scale for every few of them.
+    `cache` is for a decoder's keys and values, as integers with a scale for each row."""
     bits: int
     """Of one weight, without its scale."""
     dtypes: tuple[str, ...]
@@ -62,12 +63,15 @@ FORMATS = {
         NumberFormat("int6", "blocks", 6, ("uint8",), 2.0**-5, _BOTH),
         NumberFormat("int8_blocks", "blocks", 8, ("uint8",), 2.0**-6, _BOTH),
         NumberFormat("bfloat16", "float", 16, ("bfloat16",), 2.0**-8, _BOTH, _BFLOAT16),
+        NumberFormat("cache16", "cache", 16, ("int16",), 2.0**-15),
+        NumberFormat("cache8", "cache", 8, ("int8",), 2.0**-7),
     )
 }
 """Those that a layer may be given come in the order in which they are likely to be fastest."""
 
 LAYER_FORMATS = tuple(name for name, row in FORMATS.items() if row.targets)
 BLOCK_FORMATS = tuple(name for name, row in FORMATS.items() if row.kind == "blocks")
+CACHE_FORMATS = tuple(name for name, row in FORMATS.items() if row.kind == "cache")
 
 
 def block_format(bits: int) -> str:
@@ -86,5 +90,5 @@ def tolerances_of(dtype: str) -> Tolerances:
 
 def require_elementwise(name: str) -> None:
     """For a task's field, which may come from a log: both operands must be able to have it."""
-    if name not in FORMATS or FORMATS[name].kind == "blocks":
+    if name not in FORMATS or FORMATS[name].kind in ("blocks", "cache"):
         raise ValueError(f"there is no product in {name}")

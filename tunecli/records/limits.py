@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tunecli.records.effort import Effort
 from tunecli.records.types import Options
 
-DEFAULT_SECONDS = 180.0
+DEFAULT_SECONDS, DECODER_SECONDS = 180.0, 480.0
 DEFAULT_PATIENCE = 64
 
 
@@ -20,7 +20,8 @@ class Limits:
     @classmethod
     def of(cls, options: Options) -> "Limits":
         if options.trials is None and options.time_budget_s is None:
-            return cls(None, DEFAULT_SECONDS, options.early_stopping or DEFAULT_PATIENCE)
+            seconds = DECODER_SECONDS if options.text and options.kl else DEFAULT_SECONDS
+            return cls(None, seconds, options.early_stopping or DEFAULT_PATIENCE)
         return cls(options.trials, options.time_budget_s, options.early_stopping)
 
     def per_task(self, tasks: int) -> Effort:

@@ -38,6 +38,10 @@ def sizes_text(sizes: Iterable[MeasuredAxis]) -> str:
     )
 
 
+def allowance_flag(kl: bool) -> str:
+    return "--max-kl" if kl else "--max-error"
+
+
 class LayerList(Struct, frozen=True, kw_only=True, tag="layers"):
     formats: dict[str, tuple[str, ...]]
     """Each layer in running order, with the formats that it may be given."""
@@ -51,6 +55,18 @@ class LayerList(Struct, frozen=True, kw_only=True, tag="layers"):
     """A call beyond any of these runs the model's own precision. None in a log of version 2."""
     by_score: bool = False
     """Whether a program's score makes the choice. Until it has, no variant may be used."""
+    rounding: int = 0
+    """How many further samples the weights' rounding is fitted to."""
+    roles: dict[str, int] = {}
+    """Layers that do the same work, such as every block's output projection, share a number."""
+    kl: bool = False
+    """Whether every error in the run is a KL divergence."""
+    contexts: tuple[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], ...] = ()
+    """For a decoder on text, the tokens that its rounding is fitted to. A time is a token's."""
+    probe_s: Annotated[float, Meta(ge=0, lt=1e9)] | None = None
+    """How long a probe runs on one sample, where that is not the call that is timed."""
+    guesses: bool = False
+    """Whether the decoder predicts the text hardly better than chance."""
     run_s: float = 0.0
     elapsed_s: float = 0.0
 
@@ -81,6 +97,10 @@ class Variant(Struct, frozen=True, kw_only=True, tag="variant"):
     samples: int | None = None
     samples_needed: int | None = None
     """Where the error looks small enough, how many samples would show that it is."""
+    top_agreement: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """With a KL divergence: how often the top class is the same, on the samples kept aside."""
+    bits_per_weight: Annotated[float, Meta(ge=0, lt=1e9)] | None = None
+    """The compiled model's weights, scales and biases, over the number of its parameters."""
     times_s: _Times = ()
     float32_times_s: _Times = ()
     """Samples at equal positions were timed next to each other."""
@@ -144,6 +164,8 @@ class VariantSummary:
     speedup: float
     layers: Mapping[str, int]
     chosen: bool
+    top_token_agreement: float | None
+    bits_per_weight: float | None
 
 
 @dataclass(frozen=True)
@@ -166,6 +188,12 @@ class PrecisionSummary:
     samples: int | None
     """How many the error was measured on."""
     sizes: tuple[MeasuredAxis, ...]
+    kl: float | None
+    """Under `--max-kl`, which `max_error` then holds, it is `error`."""
+    top_token_agreement: float | None
+    bits_per_weight: float | None
+    by_token: bool
+    """Whether the times are those of a decoder's token."""
     by_layer: tuple[LayerSummary, ...] = field(repr=False)
     variants: tuple[VariantSummary, ...] = field(repr=False)
 
@@ -181,6 +209,11 @@ class PrecisionState:
         """By layer and format."""
         self.has_final_times = False
         self.choice: PrecisionChoice | None = None
+
+    @property
+    def power(self) -> int:
+        """The power of layers' errors that adds up: a norm's square, or a divergence itself."""
+        return 1 if self.layers and self.layers.kl else 2
 
     def add(self, event: object) -> None:
         if isinstance(event, LayerList):
@@ -225,24 +258,26 @@ class PrecisionState:
         return {} if self.layers and self.layers.by_score else self.fastest_within(max_error)
 
     def layer_errors(self) -> dict[tuple[str, str], float]:
-        """By layer and format. Squared errors add up, so a group's is shared out in that way."""
+        """By layer and format. A group's is shared out evenly."""
+        root = 1 / self.power
         return {
             (layer, probe.format): (
-                math.inf if probe.error is None else probe.error / math.sqrt(len(probe.layers))
+                math.inf if probe.error is None else probe.error / len(probe.layers) ** root
             )
             for probe in self.sensitivities
             for layer in probe.layers
         }
 
-    def summary(self, max_error: float) -> PrecisionSummary:
+    def summary(self, max_error: float, kl: bool = False) -> PrecisionSummary:
         formats, errors = self.chosen(max_error), self.layer_errors()
         layers = self._every_layer(formats)
         times_s = [time_s for variant in self.variants for time_s in variant.float32_times_s]
         float32_s = median(times_s) if times_s else None
         chosen = self.variant(formats)
+        error = (chosen and chosen.held_out_error) or 0.0
         return PrecisionSummary(
             max_error=max_error,
-            error=(chosen and chosen.held_out_error) or 0.0,
+            error=error,
             speedup=(chosen and chosen.speedup) or 1.0,
             layers=_counted(layers),
             finished=self.choice is not None,
@@ -253,6 +288,10 @@ class PrecisionState:
             worst_sample=chosen.worst_sample if chosen else None,
             samples=chosen.samples if chosen else None,
             sizes=(self.layers and self.layers.sizes) or (),
+            kl=error if kl else None,
+            top_token_agreement=chosen.top_agreement if chosen else (1.0 if kl else None),
+            bits_per_weight=chosen.bits_per_weight if chosen else None,
+            by_token=bool(self.layers and self.layers.contexts),
             by_layer=tuple(
                 LayerSummary(*pair, errors.get(pair), self.savings_s.get(pair))
                 for pair in layers.items()
@@ -266,6 +305,8 @@ class PrecisionState:
                     variant.speedup,
                     _counted(self._every_layer(variant.formats)),
                     variant is chosen,
+                    variant.top_agreement,
+                    variant.bits_per_weight,
                 )
                 for variant in self.variants
                 if variant.held_out_error is not None and variant.speedup and float32_s

@@ -88,6 +88,10 @@ class Options(Struct, frozen=True, kw_only=True):
     max_score_drop: float | None = None
     member: int | None = None
     """For one model's run within a program's, its place in that run's `models`."""
+    kl: bool = False
+    """Whether the error is a KL divergence, so that `max_error` is `--max-kl`."""
+    text: str | None = None
+    tokenizer: str | None = None
 
 
 def format_version(options: Options) -> int:

@@ -8,6 +8,7 @@ import msgspec
 
 from tunecli.errors import UsageError
 from tunecli.measure.protocol import MeasureOptions
+from tunecli.records.precision import allowance_flag
 from tunecli.records.types import Options
 from tunecli.search.searcher import STRATEGIES
 from tunecli.tuning.workload import parse_selection
@@ -71,10 +72,12 @@ def _arguments(options: Options, target: str) -> Iterator[str]:
         *(
             ("--dim", f"{name}={size}")
             for name, size in options.dims.items()
-            if not (options.samples and str(size).startswith("any:"))
+            if not ((options.samples or options.text) and str(size).startswith("any:"))
         ),
         ("--samples", options.samples),
-        ("--max-error", options.max_error),
+        ("--text", options.text),
+        ("--tokenizer", options.tokenizer),
+        (allowance_flag(options.kl), options.max_error),
         ("--precision", options.precision and ",".join(options.precision)),
         ("--score", options.score),
         ("--max-score-drop", options.max_score_drop),

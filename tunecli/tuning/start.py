@@ -31,6 +31,7 @@ from tunecli.tuning.task_list import list_tasks
 from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.files_read import files_read
 from tunecli.workloads.operator_spec import is_spec
+from tunecli.workloads.samples.text import text_files
 
 _PEAK_WORTH_S = 10.0
 """A shorter time budget is not spent on measuring the machine's peak."""
@@ -95,6 +96,7 @@ def default_log(workload: str) -> Path:
 
 def check_output(options: Options, output: Path, overwrite: bool) -> None:
     others = (*options.plugins, *options.records, options.samples, options.library)
+    others += text_files(options.workload, options.text, options.tokenizer)
     require_unread(output, files_read(options.workload, *others))
     check_new_log(output, overwrite)
 

@@ -12,6 +12,7 @@ from tunecli.graph.loading.inputs.declared import input_dtype, model_inputs
 from tunecli.graph.loading.inputs.flags import Dims, parse_input_shapes
 from tunecli.graph.loading.load import load_graph
 from tunecli.graph.loading.onnx_file import ModelSource, open_model
+from tunecli.graph.passes.last_logits import keep_last_logits
 from tunecli.graph.pipeline import prepare
 from tunecli.graph.precision.scores import expose_scores
 from tunecli.graph.program import Program
@@ -36,8 +37,15 @@ def load_program(
     typical: Mapping[str, int] = MappingProxyType({}),
     fed: Collection[str] = (),
     scores: bool = False,
+    last_logits: bool = False,
+    any_sizes: bool = False,
 ) -> Program:
-    """`scores` adds outputs with those behind labels. The other keywords are `load_graph`'s."""
+    """`scores` adds outputs with those behind labels. The keywords before it are `load_graph`'s.
+
+    With `any_sizes`, a loader that was bound to sizes gives the model with its axes open.
+    """
+    if any_sizes:
+        input_shapes, dims, open_axes = None, {}, True
     shapes = None if input_shapes is None else parse_input_shapes(input_shapes)
     source = _source(workload)
     if isinstance(source, Spec):
@@ -52,6 +60,8 @@ def load_program(
         graph = load_graph(source, shapes, dims, open_axes=open_axes, typical=typical, fed=fed)
     if scores:
         expose_scores(graph)
+    if last_logits:
+        keep_last_logits(graph)
     program = prepare(graph, target)
     refuse_unrunnable(program)
     return program

@@ -9,23 +9,30 @@ from tunecli.graph.precision.steps import with_task
 from tunecli.graph.program import Buffer, KernelStep, Program, Slot, with_kernels
 from tunecli.ops.attention import Attention
 from tunecli.ops.cache import SPARE, Append
+from tunecli.ops.formats import CACHE_FORMATS, FORMATS
 from tunecli.ops.task import numpy_type
 from tunecli.schedules.registry import has_template
 from tunecli.sizes import substitute
 from tunecli.targets.target import Target
 
-_PACKINGS = {"cache16": "int16", "cache8": "int8"}
+CACHE = "KV cache"
+"""Its name among a model's layers."""
 
 
 def cache_formats(program: Program, target: Target) -> tuple[str, ...]:
     """Those narrower than the model's own. There are none unless it has a cache that is kept."""
     formats = []
-    for name in _PACKINGS:
+    for name in CACHE_FORMATS:
         steps, _ = _packed_steps(program, name)
         tasks = {step.task for step in steps.values()}
         if tasks and all(has_template(task, target) for task in tasks):
             formats.append(name)
     return tuple(formats)
+
+
+def cache_kernels(program: Program) -> list[int]:
+    """The positions of those that a format changes."""
+    return list(_packed_steps(program, CACHE_FORMATS[-1])[0])
 
 
 def with_cache_format(program: Program, name: str) -> Program:
@@ -37,7 +44,7 @@ def with_cache_format(program: Program, name: str) -> Program:
 
 def _packed_steps(program: Program, name: str) -> tuple[dict[int, KernelStep], dict[str, Buffer]]:
     """The kernels that change, by position, and the buffers that they add."""
-    packing = _PACKINGS[name]
+    (packing,) = FORMATS[name].dtypes
     width = numpy_type(packing).itemsize
     steps: dict[int, KernelStep] = {}
     buffers: dict[str, Buffer] = {}

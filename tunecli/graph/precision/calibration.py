@@ -8,7 +8,7 @@ import numpy as np
 
 from tunecli.graph.precision.covariance import Covariance, Moments
 from tunecli.ops.quantisation import TOPS
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, numpy_type
 
 _HEADROOM = {"uint8": 1.0, "uint16": 1.5}
 """For inputs beyond the samples' range. With eight bits, clipping them errs less."""
@@ -30,6 +30,11 @@ class Statistics:
     def arrays(self) -> list[Array]:
         stored = self.low, self.high, self.mean, self.deviation
         return [np.frombuffer(channels, "<f4") for channels in stored]
+
+    @property
+    def has_valid_directions(self) -> bool:
+        entries = np.frombuffer(self.directions, numpy_type("bfloat16")).astype(np.float32)
+        return len(entries) % len(self.arrays()[0]) == 0 and bool((np.abs(entries) < 2).all())
 
     def covariance(self) -> Covariance | None:
         """As far as it is known."""

@@ -11,7 +11,9 @@ _LARGEST_GROUP = 2048
 """Of channels. Memory grows with its square, and the time to factorise with its cube."""
 _GROUP_MULTIPLE = 256
 """No Hadamard transform mixes channels across such a boundary."""
-_MOST_DIRECTIONS = 32
+_DOUBT = 0.1
+"""Added to each channel's own variance, as a share, where there is one row for each channel."""
+_MOST_DIRECTIONS, _POWER_STEPS = 32, 4
 _ROWS_PER_DIRECTION = 8
 _LEAST_OWN_SHARE = 0.05
 """Of a channel's variance, which the directions are never taken to explain."""
@@ -33,7 +35,10 @@ class Covariance:
     def transformed(self, gain: Array, mix: Callable[[Array], Array]) -> Iterator[Array]:
         """The groups for an input that is scaled and then mixed. `mix` acts on a matrix's rows."""
         for group, channels in zip(self.groups, _groups(len(gain)), strict=True):
-            yield mix(mix(group * np.outer(gain[channels], gain[channels])).T)
+            scaled = group * np.outer(gain[channels], gain[channels])
+            doubt = _DOUBT * len(group) / self.rows if self.rows else 0.0
+            scaled[np.diag_indices_from(scaled)] *= 1 + doubt
+            yield mix(mix(scaled).T)
 
     def widened(self, share: float) -> "Covariance":
         """With that share of the mean variance added in every direction."""
@@ -54,8 +59,12 @@ class Covariance:
         parts = []
         for group in self.groups if count else ():
             deviation = np.sqrt(np.maximum(group.diagonal(), np.finfo(np.float32).tiny))
-            values, vectors = np.linalg.eigh(group / deviation / deviation[:, None])
-            parts.append(vectors[:, -count:] * np.sqrt(np.maximum(values[-count:], 0)))
+            correlation = np.clip(group / deviation / deviation[:, None], -1, 1)
+            basis = np.random.default_rng(0).standard_normal((len(group), 2 * count), np.float32)
+            for _ in range(_POWER_STEPS):
+                basis = np.linalg.qr(correlation @ basis)[0]
+            values, vectors = np.linalg.eigh(basis.T @ correlation @ basis)
+            parts.append(basis @ vectors[:, -count:] * np.sqrt(np.maximum(values[-count:], 0)))
         return b"".join(part.astype(numpy_type("bfloat16")).tobytes() for part in parts)
 
     @classmethod

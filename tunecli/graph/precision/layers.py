@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.graph.lowering.fused_matmuls import join_matmuls, split_matmuls
+from tunecli.graph.precision.cache import CACHE, cache_formats, cache_kernels, with_cache_format
 from tunecli.graph.precision.calibration import Calibration, Observer, Probe, Statistics
 from tunecli.graph.precision.formats import narrow_task
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
@@ -38,7 +39,8 @@ _LARGE_TABLE = 0.05
 class Layers:
     """A layer is a matmul, convolution, separable block or attention, wherever it stands.
 
-    It is named after its node. Weights are rounded once, however many programs use them.
+    It is named after its node. A decoder's whole cache is one more, `CACHE`, which has no step of
+    its own. Weights are rounded once, however many programs use them.
     """
 
     def __init__(self, program: Program, target: Target) -> None:
@@ -76,10 +78,19 @@ class Layers:
                 self._buffers |= {buffer.name: buffer for buffer in buffers}
         self.steps = dict(sorted(self.steps.items(), key=lambda pair: pair[1]))
         self.formats = {name: self.formats[name] for name in self.steps}
+        self._cached = cache_kernels(program)
+        if offered := cache_formats(program, target):
+            self.formats[CACHE] = offered
 
     def task(self, name: str) -> Task:
         """In float32."""
-        return self._kernels[self.steps[name]].task
+        return self._kernels[self._cached[0] if name == CACHE else self.steps[name]].task
+
+    @cached_property
+    def parameters(self) -> int:
+        """The elements of the model's constants. A tied table counts once."""
+        constants = self._program.constants
+        return sum(array.size for name, array in constants.items() if name not in self._tied)
 
     def program(
         self,
@@ -95,17 +106,20 @@ class Layers:
         replaced = {
             self.steps[name]: self._layer(name, precision, calibration)
             for name, precision in chosen.items()
-            if precision != "float32"
+            if precision != "float32" and name != CACHE
         }
         replaced |= self._lookups(chosen, calibration)
         # What passes between layers that arrived quantised stays as the model has it.
         lowered = (step for steps in replaced.values() for step in steps)
         touched = {name for step in lowered for name in (*step.reads, *step.writes)}
-        for name, position in self.steps.items() if labelled else ():
+        labels = (*self.steps.items(), *((CACHE, position) for position in self._cached))
+        for name, position in labels if labelled else ():
             steps = replaced.get(position, (self._kernels[position],))
             replaced[position] = tuple(replace(step, label=name) for step in steps)
         program = keep_narrow(self._with_steps(replaced), self._constants, touched)
         program = self._constants.given_to(program, list(program.steps))
+        if chosen.get(CACHE, "float32") != "float32":
+            program = with_cache_format(program, chosen[CACHE])
         return program if labelled else join_matmuls(program, self._target)
 
     def switched(self, precision: str, calibration: Calibration) -> Program:

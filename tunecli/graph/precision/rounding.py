@@ -7,6 +7,7 @@ the form that needs no inverse (LDLQ, arXiv:2307.13304).
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
@@ -67,6 +68,14 @@ class _Group:
         rows = (self.order[:, None] * ROWS + np.arange(ROWS)).ravel()
         matrix = matrix[np.ix_(rows, rows)] / (variances.mean() or 1)
         matrix[np.diag_indices_from(matrix)] += _DAMPING
-        factor = np.linalg.cholesky(matrix)
+        factor = _factor(matrix)
         self.importance = np.square(factor.diagonal())
         self.feedback = (factor / factor.diagonal()).T.astype(np.float32, order="C")
+
+
+def _factor(matrix: Array) -> Array:
+    """Of an input that never varied, the covariance is only noise, and nothing is compensated."""
+    with suppress(np.linalg.LinAlgError):
+        if np.isfinite(matrix).all():
+            return np.linalg.cholesky(matrix)
+    return np.eye(len(matrix))

@@ -1,9 +1,10 @@
 """Builds and measures a model's variants. This runs in a worker, which keeps it between calls."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -17,17 +18,21 @@ from tunecli.errors import InputError, TunecliError
 from tunecli.graph.precision.calibration import Calibration
 from tunecli.graph.precision.layers import SWITCHES, Layers
 from tunecli.graph.program import KernelStep, Program
-from tunecli.ops.task import Array
+from tunecli.ops.formats import FORMATS
+from tunecli.ops.matmul import Matmul
+from tunecli.ops.task import Array, Task
 from tunecli.records.precision import Formats, LayerList
 from tunecli.runtime.model import Model
 from tunecli.targets.products import paying_formats
 from tunecli.targets.target import Target
 from tunecli.tuning.precision.choice import calibrate, decode_calibration
-from tunecli.tuning.precision.division import divided
+from tunecli.tuning.precision.divergence import Distribution, logits_of
+from tunecli.tuning.precision.division import Division, divided
 from tunecli.tuning.precision.error import Outputs, output_gaps, own_outputs
 from tunecli.tuning.precision.measured_sizes import DeclaredAxes
 from tunecli.tuning.precision.reach import unreached_outputs
 from tunecli.tuning.precision.savings import layer_times, savings
+from tunecli.workloads.samples.decoder import Decoder
 from tunecli.workloads.samples.example_inputs import example_inputs
 from tunecli.workloads.samples.sources import Sample
 
@@ -35,6 +40,9 @@ _SEEDED_SAMPLES = 12
 _ERROR_S = 1.2
 """About how long the samples of one variant may run, which decides how many are used."""
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
+_ROUNDING_FROM = 24, 1024
+"""With this many samples, some go to the rounding alone. An error in labels needs hundreds."""
+_FEW_ROWS, _STREAMED_WEIGHTS = 8, 1 << 22
 _TIMED_SAMPLES = 4
 _BURST_S = 0.07
 _FIRST_ROUNDS, _ROUNDS, _MOST_ROUNDS = 3, 8, 60
@@ -55,6 +63,11 @@ class Job:
     """Whether a sample's result is its outputs and the reference's, for a metric to judge."""
     earlier: LayerList | None
     """What the log already has."""
+    kl: bool = False
+    decoder: Decoder | None = None
+    """Where the samples are contexts of text."""
+    seconds: float = math.inf
+    """That the whole choice should take."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,7 @@ class Measured:
     timing: Timing
     names: list[str]
     """Of the samples in both lists, and then of those that are there to spare."""
+    bits_per_weight: float
 
 
 class Bench:
@@ -86,14 +100,16 @@ class Bench:
         self._float32 = self._compile(self._labelled)
         self._switched: dict[str, Model] = {}
         self._axes = DeclaredAxes(self._program)
-        self._samples, self._held_out, self._spare = self._divided_samples()
+        self._rounding, self._samples, self._held_out, self._spare = self._divided_samples()
         self._references = {
-            sample.name: _run(self._float32, sample) for sample in self._samples + self._held_out
+            sample.name: self._reference(sample) for sample in self._samples + self._held_out
         }
         self._ran = {sample.name: self._layers_run(sample) for sample in self._samples}
-        self._timed = _typical(self._samples)
         self._listed = job.earlier or self._list_layers()
-        self._calibration = decode_calibration(self._listed.calibration)
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        return decode_calibration(self._listed.calibration)
 
     def layers(self) -> LayerList:
         return self._listed
@@ -105,8 +121,9 @@ class Bench:
                 for samples in (self._samples, self._held_out)
             )
             old, new = map(_totals, self._in_turn(_call_time, [model], _FIRST_ROUNDS))
+            bits = 8 * model.artifact.weights.size / max(self._layers.parameters, 1)
         names = [sample.name for sample in (*self._samples, *self._held_out, *self._spare)]
-        return Measured(results, held_out, Timing(formats, new, old, {}), names)
+        return Measured(results, held_out, Timing(formats, new, old, {}), names, bits)
 
     def measure_spare(self, formats: Formats, start: int, end: int) -> list[Any]:
         """The results of more samples, which are not run unless the error is a rare event."""
@@ -153,9 +170,14 @@ class Bench:
             if not self._ran[sample.name].isdisjoint(layers)
         )
         probes = [
-            replace(sample, feed=sample.feed | switches) for sample in islice(running, samples)
+            replace(sample, feed=sample.feed | switches)
+            for sample in map(self._shortened, islice(running, samples))
         ]
         return self._results(self._switched[name], probes, layers)
+
+    def _shortened(self, sample: Sample) -> Sample:
+        """As much of it as a probe needs."""
+        return sample
 
     def _compile(self, program: Program) -> Model:
         return compile_program(program, self._job.target, built=self._built)
@@ -163,8 +185,8 @@ class Bench:
     def _variant(self, formats: Formats, calibration: Calibration) -> Model:
         return self._compile(self._layers.program(formats, calibration, labelled=True))
 
-    def _divided_samples(self) -> tuple[list[Sample], list[Sample], list[Sample]]:
-        """Those to choose on, those to check on, and the rest. A slow model is run on fewer."""
+    def _divided_samples(self) -> Division:
+        """A slow model is run on fewer."""
         rng, plan = np.random.default_rng(self._job.seed), self._float32.artifact.plan
         samples = self._job.samples or [
             Sample(f"seeded sample {index}", dict(example_inputs(plan, rng)))
@@ -172,17 +194,44 @@ class Bench:
         ]
         chosen_on, held_out = divided(samples, rng)
         if earlier := self._job.earlier:
-            count, aside = earlier.samples, earlier.held_out
+            count, aside, apart = earlier.samples, earlier.held_out, earlier.rounding
         else:
             typical = _typical(chosen_on)
             # The first call opens the model, and is where a sample may be refused.
             passes_s = [
-                sum(wall_time(_run, self._float32, sample) for sample in typical) for _ in range(2)
+                sum(wall_time(run_sample, self._float32, sample) for sample in typical)
+                for _ in range(2)
             ]
             affordable = int(_ERROR_S * len(typical) / min(passes_s))
             count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
             aside = count // 2
-        return chosen_on[:count], held_out[:aside], held_out[aside:] + chosen_on[count:]
+            apart = min(len(samples) // 4, count) if self._compensates(len(samples)) else 0
+        chosen_on, rounding = (
+            chosen_on[: len(chosen_on) - apart],
+            chosen_on[len(chosen_on) - apart :],
+        )
+        spare = held_out[aside:] + chosen_on[count:]
+        return Division(rounding, chosen_on[:count], held_out[:aside], spare)
+
+    def _compensates(self, samples: int) -> bool:
+        """Whether better rounding of matmuls is worth samples, which then cannot show the error."""
+        tasks = list(map(self._layers.task, self._layers.steps))
+        matmuls = sum(task.typical.flops for task in tasks if isinstance(task, Matmul))
+        outputs = (self._program.buffers[name] for name in self._program.outputs.values())
+        labels = self._job.whole_outputs or any("float" not in output.dtype for output in outputs)
+        return (
+            samples >= _ROUNDING_FROM[labels]
+            and 2 * matmuls > sum(task.typical.flops for task in tasks)
+            and any(FORMATS[name].bits <= 8 for name in self._allowed())
+        )
+
+    def _allowed(self) -> Sequence[str]:
+        tasks = [self._layers.task(name).typical for name in self._layers.steps]
+        streamed = sum(
+            task.k * task.n for task in tasks if isinstance(task, Matmul) and task.m <= _FEW_ROWS
+        )
+        streams = streamed > max(self._layers.parameters / 2, _STREAMED_WEIGHTS)
+        return self._job.allowed or paying_formats(self._job.target, streams)
 
     def _layers_run(self, sample: Sample) -> set[str]:
         if all(isinstance(step, KernelStep) for step in self._program.steps):
@@ -190,38 +239,62 @@ class Bench:
         return {step.label for step in self._float32.profile(sample.feed) if step.runs}
 
     def _list_layers(self) -> LayerList:
-        allowed = self._job.allowed or paying_formats(self._job.target)
+        allowed = self._allowed()
         # Nothing is known of the error of a layer in a branch that no sample takes.
         ran = set[str]().union(*self._ran.values())
         formats = {
             layer: tuple(name for name in names if name in allowed and layer in ran)
             for layer, names in self._layers.formats.items()
         }
-        calibration = (
-            calibrate(self._layers, self._samples, self._compile) if any(formats.values()) else {}
-        )
+        roles: dict[Task, int] = {}
         return LayerList(
             formats=formats,
-            calibration=msgspec.to_builtins(calibration),
+            calibration=self._stored_calibration() if any(formats.values()) else {},
             samples=len(self._samples),
             held_out=len(self._held_out),
             samples_digest=self._job.samples_digest,
             sizes=self._axes.measured([sample.shapes for sample in self._samples + self._held_out]),
+            rounding=len(self._rounding),
+            roles={name: roles.setdefault(self._layers.task(name), len(roles)) for name in formats},
+            kl=self._job.kl,
         )
+
+    def _stored_calibration(self) -> dict[str, Any]:
+        calibration = dict(calibrate(self._layers, self._samples, self._compile))
+        if self._rounding:
+            for name, seen in calibrate(self._layers, self._rounding, self._compile, True).items():
+                if name in calibration and (covariance := seen.covariance()):
+                    calibration[name] = replace(
+                        calibration[name], directions=covariance.directions()
+                    )
+        return msgspec.to_builtins(calibration)
+
+    def _reference(self, sample: Sample) -> Any:
+        outputs = run_sample(self._float32, sample)
+        return Distribution.of(self._logits(outputs)) if self._job.kl else outputs
+
+    def _logits(self, outputs: Outputs) -> Array:
+        """Those that the divergence is measured on."""
+        return logits_of(outputs)
 
     def _results(
         self, model: Model, samples: Sequence[Sample], lowered: Container[str]
     ) -> list[Any]:
-        unreached = unreached_outputs(self._labelled, lowered)
+        unreached = set() if self._job.kl else unreached_outputs(self._labelled, lowered)
 
         def result(sample: Sample) -> Any:
-            outputs = _run(model, sample)
-            references = self._references.get(sample.name) or _run(self._float32, sample)
+            outputs = run_sample(model, sample)
+            references = self._references.get(sample.name) or self._reference(sample)
+            if self._job.kl:
+                return [references.gap(self._logits(outputs))]
             if self._job.whole_outputs:
                 return [list(own_outputs(named).values()) for named in (outputs, references)]
             return output_gaps(outputs, references, self._axes.rows(sample.shapes), unreached)
 
         return list(map(result, samples))
+
+    def _timed_feeds(self, model: Model) -> list[Feed]:
+        return [sample.feed for sample in _typical(self._samples)]
 
     def _in_turn(
         self,
@@ -232,18 +305,19 @@ class Bench:
     ) -> list[Array]:
         """The mean over the timed samples, by round: of float32, and then of each model."""
 
-        def mean(model: Model) -> Any:
-            return sum(stopwatch(model, sample.feed) for sample in self._timed) / len(self._timed)
+        def mean(model: Model, feeds: Sequence[Feed]) -> Any:
+            return sum(stopwatch(model, feed) for feed in feeds) / len(feeds)
 
         # A call that outlasts the burst gains little from warm caches.
         turns = [
-            Turn(partial(mean, model), _BURST_S, _BURST_S) for model in (self._float32, *models)
+            Turn(partial(mean, model, self._timed_feeds(model)), _BURST_S, _BURST_S)
+            for model in (self._float32, *models)
         ]
         return [latency.by_round for latency in time_turns(turns, seconds, rounds, _MOST_ROUNDS)]
 
     def _layer_times(self, model: Model, steps_s: Array) -> dict[str, float]:
-        labels = [step.label for step in model.profile(self._timed[0].feed)]
-        return layer_times(labels, np.median(steps_s, axis=0).tolist(), list(self._layers.steps))
+        labels = [step.label for step in model.profile(self._timed_feeds(model)[0])]
+        return layer_times(labels, np.median(steps_s, axis=0).tolist(), list(self._layers.formats))
 
 
 def _call_time(model: Model, feed: Feed) -> float:
@@ -255,7 +329,7 @@ def _totals(times_s: Array) -> tuple[float, ...]:
     return tuple(times_s.reshape(len(times_s), -1).sum(axis=1).tolist())
 
 
-def _run(model: Model, sample: Sample) -> Outputs:
+def run_sample(model: Model, sample: Sample) -> Outputs:
     try:
         return dict(zip(model.artifact.plan.outputs, model.run(None, sample.feed), strict=True))
     except InputError as error:
@@ -281,7 +355,11 @@ def serve(job: Job | None, method: str, *arguments: Any) -> Any:
     global _bench
     try:
         if job is not None:
-            _bench = Bench(job)
+            # It extends the bench, so it cannot be imported before that is defined.
+            from tunecli.tuning.precision.decoder_bench import DecoderBench
+
+            _bench = None
+            _bench = DecoderBench(job) if job.decoder else Bench(job)
         return NotImplemented if _bench is None else getattr(_bench, method)(*arguments)
     except TunecliError as error:
         return error

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,18 @@ from tunecli.graph.precision.calibration import Calibration, Statistics
 from tunecli.graph.precision.layers import Layers
 from tunecli.graph.program import KernelStep, Program
 from tunecli.ops.formats import FORMATS
-from tunecli.records.precision import FLOAT32, Formats, PrecisionState
+from tunecli.records.precision import FLOAT32, Formats, PrecisionState, allowance_flag
 from tunecli.records.run_state import RunState
 from tunecli.records.target_keys import is_for
 from tunecli.runtime.model import Model, StepTime
 from tunecli.targets.parse import parse_target
 from tunecli.targets.target import Target
 from tunecli.tuning.precision.measured_sizes import DeclaredAxes, kept_to_sizes
-from tunecli.tuning.precision.options import parse_formats, parse_max_error
+from tunecli.tuning.precision.options import parse_allowance, parse_formats
 from tunecli.tuning.workload import ProgramLoader
+from tunecli.workloads.samples.decoder import Decoder
 from tunecli.workloads.samples.sources import Sample, Samples
+from tunecli.workloads.samples.text import context_samples
 
 _logger = logging.getLogger(__name__)
 
@@ -62,16 +64,20 @@ def _unread(program: Program, profile: Sequence[StepTime]) -> set[str]:
 def decode_calibration(stored: Mapping[str, Any]) -> Calibration:
     try:
         calibration = msgspec.convert(stored, dict[str, Statistics])
-        if not all(np.isfinite(np.stack(one.arrays())).all() for one in calibration.values()):
-            raise ValueError("a range is not finite")
+        for seen in calibration.values():
+            if not (np.isfinite(np.stack(seen.arrays())).all() and seen.has_valid_directions):
+                raise ValueError("a range is not finite")
     except ValueError as error:
         raise LogError(f"the log's calibration is damaged ({error}); tune again") from error
     return calibration
 
 
 def chosen_loader(loader: ProgramLoader, state: PrecisionState, formats: Formats) -> ProgramLoader:
-    """For tuning, which runs only the samples' sizes."""
-    return partial(_load_with, loader, formats, _calibration(state)) if formats else loader
+    """For tuning, which runs only the samples' sizes, and has no use for careful rounding."""
+    if not formats:
+        return loader
+    plain = {name: replace(seen, directions=b"") for name, seen in _calibration(state).items()}
+    return partial(_load_with, loader, formats, plain)
 
 
 def _calibration(state: PrecisionState) -> Calibration:
@@ -106,18 +112,28 @@ class Request:
     max_error: float | None
     format: str | None
     samples: Sequence[Sample]
+    kl: bool = False
+    """Whether the error is a KL divergence."""
+    _from_text: dict[object, Calibration] = field(default_factory=dict)
+    """By the log's contexts. It serves every target."""
 
     @classmethod
-    def of(cls, max_error: Any, precision: Any, target: str, samples: Samples | None) -> "Request":
-        formats = parse_formats(precision, target)
+    def of(
+        cls,
+        max_error: Any,
+        precision: Any,
+        target: str,
+        samples: Samples | None,
+        max_kl: Any = None,
+    ) -> "Request":
+        formats, allowed = parse_formats(precision, target), parse_allowance(max_error, max_kl)
+        flag = allowance_flag(max_kl is not None)
         if formats and len(formats) > 1:
             raise UsageError("compile --precision takes one format; `tune` chooses among several")
-        if formats and max_error is not None:
-            raise UsageError(
-                "--precision promises no error, and --max-error does; give one of them"
-            )
+        if formats and allowed is not None:
+            raise UsageError(f"--precision promises no error, and {flag} does; give one of them")
         only = formats[0] if formats else None
-        return cls(parse_max_error(max_error), only, samples.kept if samples else ())
+        return cls(allowed, only, samples.kept if samples else (), max_kl is not None)
 
     def applied(self, loader: ProgramLoader, runs: Sequence[RunState], target: Target) -> Program:
         """`runs` are this model's. The last that chose a precision counts, this target's first.
@@ -125,6 +141,8 @@ class Request:
         A call beyond the sizes at which its error was measured runs the model's own precision.
         """
         choosing = [run for run in runs if run.options.max_error is not None]
+        if self.max_error is not None:
+            choosing = [run for run in choosing if run.options.kl == self.kl]
         choosing += [run for run in choosing if is_for(run.run, target)]
         run = choosing[-1] if choosing else None
         if self.format == FLOAT32:
@@ -134,22 +152,27 @@ class Request:
         if run is None:
             if self.max_error is None:
                 return loader(target)
+            given = "--text FILE --max-kl K" if self.kl else "--samples DIR --max-error E"
             raise UsageError(
-                "--max-error picks from what a run has measured; name with --records a log of "
-                "this model from `tunecli tune --samples DIR --max-error E`"
+                f"{allowance_flag(self.kl)} picks from what a run has measured; name with "
+                f"--records a log of this model from `tunecli tune {given}`"
             )
         state = run.precision
         if self.max_error is None:
             formats = state.chosen(run.options.max_error or 0.0)
         elif not (formats := state.fastest_within(self.max_error)):
+            error = f"an error of {100 * self.max_error:g}%"
+            within = f"a KL divergence of {self.max_error:g}" if self.kl else error
             _logger.warning(
-                f"the log has no faster choice within an error of {100 * self.max_error:g}%, "
-                "so the model stays in float32"
+                f"the log has no faster choice within {within}, so the model stays in float32"
             )
-        own = loader(target)
         if not formats:
-            return own
-        calibration, sizes = _calibration(state), state.layers.sizes if state.layers else None
+            return loader(target)
+        calibration, own = self._logged_calibration(state, loader), loader(target)
+        if state.layers and state.layers.contexts:
+            # A decoder's calls are of every length, and it must not hold its weights twice.
+            return _lowered(own, formats, calibration, target)
+        sizes = state.layers.sizes if state.layers else None
         if sizes is None:
             sizes = DeclaredAxes(own).tuned(run.options)
         return kept_to_sizes(own, sizes, partial(_lowered, own, formats, calibration, target))
@@ -168,6 +191,20 @@ class Request:
             build = partial(compile_program, target=host)
             calibration = calibrate(own, self.samples, build, FORMATS[name].bits <= 8)
         else:
-            listed = run and run.precision.layers
-            calibration = decode_calibration(listed.calibration if listed else {})
+            logged = run is not None and run.precision.layers is not None
+            calibration = self._logged_calibration(run.precision, loader) if run and logged else {}
         return layers.program(formats, calibration)
+
+    def _logged_calibration(
+        self, state: PrecisionState, loader: Callable[..., Program]
+    ) -> Calibration:
+        """A decoder's is measured again, on the tokens that its run measured it on."""
+        if state.layers is None or not (contexts := state.layers.contexts):
+            return _calibration(state)
+        if contexts not in self._from_text:
+            host = parse_target("llvm")
+            program = loader(host, any_sizes=True)
+            samples = context_samples(Decoder.of(program), contexts)
+            build = partial(compile_program, target=host)
+            self._from_text[contexts] = calibrate(Layers(program, host), samples, build, True)
+        return self._from_text[contexts]

@@ -102,6 +102,8 @@ class _OutputError:
     def _trials(self) -> float | None:
         """Where the error is a share, or a float output is a step function that never moved."""
         differences, trials = self._differences, sum(gap.trials for gap in self._gaps)
+        if any(gap.agreed is not None for gap in self._gaps):
+            return None
         if self._squared:
             return None if differences.any() else trials
         if not differences.any():

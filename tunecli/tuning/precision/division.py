@@ -1,10 +1,19 @@
 """Dividing the samples into those that guide the choice and those that check it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tunecli.workloads.samples.sources import Sample, extremes
+
+
+class Division(NamedTuple):
+    rounding: list[Sample]
+    """Weights are fitted to these, so no error is measured on them."""
+    chosen_on: list[Sample]
+    held_out: list[Sample]
+    spare: list[Sample]
 
 
 def divided(

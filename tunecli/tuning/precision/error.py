@@ -46,6 +46,8 @@ class Gap:
     trials: int = 1
     """How many independent chances the output had to differ. Zero if it reads no lowered layer."""
     margins: Margins | None = None
+    agreed: int | None = None
+    """For a sum of KL divergences, in how many of the `whole` rows the top class is the same."""
 
 
 def output_gaps(

@@ -10,7 +10,8 @@ from numbers import Real
 from pathlib import Path
 
 from tunecli.errors import LogError, UsageError
-from tunecli.ops.formats import LAYER_FORMATS, formats_on
+from tunecli.ops.formats import CACHE_FORMATS, LAYER_FORMATS, formats_on
+from tunecli.records.precision import allowance_flag
 from tunecli.records.run_state import RunState
 from tunecli.records.types import Options
 from tunecli.suggestions import suggestion
@@ -39,6 +40,18 @@ def parse_max_error(given: float | str | None) -> float | None:
     return error
 
 
+def parse_allowance(max_error: float | str | None, max_kl: float | str | None) -> float | None:
+    """Whichever of the two is given."""
+    if max_kl is None:
+        return parse_max_error(max_error)
+    if max_error is not None:
+        raise UsageError("--max-error and --max-kl are two measures of one thing; give one of them")
+    with suppress(TypeError, ValueError):
+        if not isinstance(max_kl, bool) and 0 <= float(max_kl) < math.inf:
+            return float(max_kl)
+    raise UsageError(f"--max-kl cannot be {str(max_kl)[:40]!r}; give nats, such as 0.03")
+
+
 def parse_formats(given: str | Iterable[str] | None, target: str) -> tuple[str, ...] | None:
     """`int8,int16`, or the names one by one."""
     if given is None:
@@ -47,7 +60,7 @@ def parse_formats(given: str | Iterable[str] | None, target: str) -> tuple[str, 
     words = given if several else str(given).split(",")
     names = tuple(dict.fromkeys(str(word).strip().lower() for word in words)) or ("",)
     on_cuda = target.strip().lower().startswith("cuda")
-    known = ("float32", *(LAYER_FORMATS if on_cuda else formats_on("cpu")))
+    known = ("float32", *(LAYER_FORMATS if on_cuda else formats_on("cpu")), *CACHE_FORMATS)
     for name in names:
         if name in LAYER_FORMATS and name not in known:
             raise UsageError(f"--precision {name} is for CUDA; a CPU takes {', '.join(known)}")
@@ -71,23 +84,30 @@ def check_precision_options(options: Options, given: Given) -> None:
     if options.max_error is None:
         if options.precision is not None or options.metric:
             flag = "metric" if options.metric else "--precision"
-            raise UsageError(f"{flag} is for choosing precision; give --max-error too, such as 1%")
+            wanted = "--max-kl too, such as 0.03" if options.text else "--max-error too, such as 1%"
+            raise UsageError(f"{flag} is for choosing precision; give {wanted}")
         return
+    flag = allowance_flag(options.kl)
+    if options.kl and options.metric:
+        raise UsageError("a metric takes the place of the error that max_error bounds, not max_kl")
+    if options.text and not options.kl:
+        raise UsageError("--text measures a KL divergence; give --max-kl in place of --max-error")
     if given.metric is not None and not callable(given.metric):
         raise UsageError("metric must be a function of the outputs and the reference's outputs")
     if not options.measure:
-        raise UsageError("--max-error chooses by measured time; leave out --no-measure")
+        raise UsageError(f"{flag} chooses by measured time; leave out --no-measure")
     if options.tasks is not None:
-        raise UsageError("--max-error decides what the tasks are; leave out --tasks")
+        raise UsageError(f"{flag} decides what the tasks are; leave out --tasks")
     if given.samples is None:
         if options.samples or os.path.isfile(options.workload):
+            text = "--text FILE for a decoder, or else " if options.kl else ""
             raise UsageError(
-                "--max-error needs real inputs to measure the error on; give --samples DIR, "
+                f"{flag} needs real inputs to measure the error on; give {text}--samples DIR, "
                 "a folder of .npz files that each hold one call's arrays by input name"
             )
     elif (count := len(given.samples.kept)) < FEWEST_SAMPLES:
         raise UsageError(
-            f"there are too few samples to keep some aside: {count} that differ, and --max-error "
+            f"there are too few samples to keep some aside: {count} that differ, and {flag} "
             f"needs at least {FEWEST_SAMPLES}; give {_ADVISED_SAMPLES} or more"
         )
     elif count < _ADVISED_SAMPLES:
@@ -117,6 +137,11 @@ def given_again(log: Path, run_state: RunState, given_for: Callable[[Options], G
         )
     digest = given.samples.digest if given.samples else ""
     began = state.layers.samples_digest if state.layers else digest
+    if digest != began and options.text:
+        raise LogError(
+            f"{log} has not finished choosing its precision, and {options.text} or its tokenizer "
+            "has changed since it began; restore it, or tune again"
+        )
     if digest != began or (run_state.run.model_sha256 and not digest):
         raise LogError(
             f"{log} has not finished choosing its precision, and needs the samples that it began "

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from tunecli.errors import TunecliError
 from tunecli.measure.protocol import Measurer
-from tunecli.records.limits import Limits
+from tunecli.records.limits import DECODER_SECONDS, Limits
 from tunecli.records.precision import (
     ComparedVariant,
     Formats,
@@ -31,14 +31,18 @@ from tunecli.tuning.precision import bench
 from tunecli.tuning.precision.choice import chosen_loader
 from tunecli.tuning.precision.chooser import Chooser
 from tunecli.tuning.precision.confidence import ErrorEstimate
+from tunecli.tuning.precision.divergence import top_agreement
 from tunecli.tuning.precision.error import Gap, metric_gaps
 from tunecli.tuning.precision.options import Given
 from tunecli.tuning.recorder import Clock, Recorder
 from tunecli.tuning.workload import ProgramLoader
+from tunecli.workloads.samples.text import Text
 
 _logger = logging.getLogger(__name__)
 _AIMED_SHARE, _LARGEST_SHARE = 0.55, 0.88
 """Of the time that is left. Precision gains far more than trials do, so it may take most."""
+_DECODER_SHARE = 0.65
+"""A decoder has few tasks, and its tokens wait for memory under any config."""
 _UNLIMITED_AIM_S = 90.0
 _LONGEST_CALL_S = 1800.0
 _LARGEST_ERROR = 1e30
@@ -79,6 +83,14 @@ class _Stage:
         self._max_error, self._metric = options.max_error, given.metric
         self._loader, self._measurer = loader, measurer
         self._by_score = options.score is not None
+        decoder = given.samples.decoder if isinstance(given.samples, Text) else None
+        now, total_s = time.monotonic(), Limits.of(options).seconds
+        left_s = math.inf if total_s is None else clock.deadline(total_s) - now
+        if decoder:
+            aim_s = _DECODER_SHARE * (DECODER_SECONDS if total_s is None else left_s)
+        else:
+            aim_s = _UNLIMITED_AIM_S if total_s is None else _AIMED_SHARE * left_s
+        self._aim, self._deadline = now + aim_s, now + _LARGEST_SHARE * left_s
         self._job = bench.Job(
             loader=loader,
             target=measurer.target,
@@ -88,11 +100,10 @@ class _Stage:
             allowed=options.precision,
             whole_outputs=options.metric,
             earlier=earlier,
+            kl=options.kl,
+            decoder=decoder,
+            seconds=aim_s,
         )
-        now, total_s = time.monotonic(), Limits.of(options).seconds
-        left_s = math.inf if total_s is None else clock.deadline(total_s) - now
-        self._aim = now + (_UNLIMITED_AIM_S if total_s is None else _AIMED_SHARE * left_s)
-        self._deadline = now + _LARGEST_SHARE * left_s
         self._recorder: Recorder
 
     def list_layers(self) -> None:
@@ -105,6 +116,11 @@ class _Stage:
             raise layers
         if isinstance(layers, Failure):
             raise RuntimeError(f"running the samples failed: {layers.message}\n{layers.traceback}")
+        if layers.guesses:
+            _logger.warning(
+                "the model predicts this text hardly better than chance; "
+                "if it is a trained one, check that the tokenizer is its own"
+            )
         layers = structs.replace(layers, by_score=self._by_score, run_s=_since(started))
         self._job = replace(self._job, earlier=layers)
 
@@ -165,7 +181,10 @@ class _Stage:
             worst_error=_stored(float(estimate.by_sample[worst])),
             worst_sample=os.path.basename(measured.names[worst]),
             samples=count,
-            samples_needed=needed,
+            samples_needed=needed
+            and needed + (self._job.earlier.rounding if self._job.earlier else 0),
+            top_agreement=top_agreement(held_out) if self._job.kl else None,
+            bits_per_weight=significant(measured.bits_per_weight),
             times_s=_stored_times(measured.timing.times_s),
             float32_times_s=_stored_times(measured.timing.float32_times_s),
         )

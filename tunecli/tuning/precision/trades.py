@@ -1,4 +1,7 @@
-"""Which formats save the most time for a given error, if layers' squared errors and times add."""
+"""Which formats save the most time for a given error, if layers' times and costs add.
+
+A cost is a power of an error: the square of a norm, or a KL divergence itself.
+"""
 
 import math
 from collections import defaultdict
@@ -18,22 +21,23 @@ class _Trade:
     layer: str
     old: str
     new: str
-    squared_error: float
+    cost: float
     saving_s: float
 
     @property
     def price(self) -> float:
-        return self.squared_error / self.saving_s
+        return self.cost / self.saving_s
 
 
 class Trades:
     """A format that saves no time, or has no finite error, is never given to a layer."""
 
-    def __init__(self, errors: ByLayerAndFormat, savings_s: ByLayerAndFormat) -> None:
+    def __init__(self, errors: ByLayerAndFormat, savings_s: ByLayerAndFormat, power: int) -> None:
+        self._power = power
         options: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
         for (layer, name), saving_s in savings_s.items():
             if math.isfinite(error := errors.get((layer, name), math.inf)):
-                options[layer][name] = error**2, saving_s
+                options[layer][name] = error**power, saving_s
         trades = (trade for layer, own in options.items() for trade in _hull(layer, own))
         self._trades = sorted(trades, key=lambda trade: trade.price)
 
@@ -42,21 +46,21 @@ class Trades:
         formats: Formats = {}
         spent = 0.0
         for trade in self._trades:
-            fits = spent + trade.squared_error <= error**2
+            fits = spent + trade.cost <= error**self._power
             if fits and formats.get(trade.layer, FLOAT32) == trade.old:
                 formats[trade.layer] = trade.new
-                spent += trade.squared_error
-        return formats, math.sqrt(spent)
+                spent += trade.cost
+        return formats, spent ** (1 / self._power)
 
 
 def _hull(layer: str, options: Mapping[str, tuple[float, float]]) -> Iterator[_Trade]:
     """From float32 to the layer's fastest format, each time by the lowest price."""
-    name, squared_error, saving_s = FLOAT32, 0.0, 0.0
+    name, cost, saving_s = FLOAT32, 0.0, 0.0
     while faster := [
-        _Trade(layer, name, new, max(new_error - squared_error, 0.0), new_saving_s - saving_s)
-        for new, (new_error, new_saving_s) in options.items()
+        _Trade(layer, name, new, max(new_cost - cost, 0.0), new_saving_s - saving_s)
+        for new, (new_cost, new_saving_s) in options.items()
         if new_saving_s > saving_s
     ]:
         trade = min(faster, key=lambda trade: trade.price)
         yield trade
-        name, (squared_error, saving_s) = trade.new, options[trade.new]
+        name, (cost, saving_s) = trade.new, options[trade.new]
