@@ -28,6 +28,11 @@ if [ -f "$baseline" ] && [ "${NEW_BASELINE:-0}" != 1 ]; then
     tunecli report "$log" "$@" --baseline "$baseline" --max-regression "${MAX_REGRESSION:-10}"
 else
     tunecli report "$log" "$@" > /dev/null
+    # A run that cannot even be checked against itself has timed nothing.
+    if ! tunecli report "$log" --baseline "$log" --max-regression 100 > /dev/null 2>&1; then
+        echo "This run timed nothing, so it is no baseline; give it more time or trials." >&2
+        exit 2
+    fi
     cp "$log" "$baseline"
     echo "This run is now the baseline: $baseline"
 fi

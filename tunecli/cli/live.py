@@ -32,6 +32,7 @@ from tunecli.records.types import (
 from tunecli.records.user_kernel import is_replay
 from tunecli.reports.causes import Incident
 from tunecli.reports.failures import failure_view
+from tunecli.reports.labels import task_labels
 from tunecli.reports.precision import variant_text
 from tunecli.reports.text import printable
 from tunecli.reports.units import counted, format_duration, format_ratio, format_time
@@ -51,6 +52,7 @@ class ProgressView:
         self._console = stderr_console()
         self._run_state: RunState | None = None
         self._live: Live | None = None
+        self._labels: dict[str, str] = {}
         self._failed = 0
         self._earlier = 0, 0.0
         """The trials and the time of before this invocation."""
@@ -82,6 +84,7 @@ class ProgressView:
         place = "from its recorded times" if is_replay(run) else f"for {run.target}"
         note(f"{verb} {run.options.workload} {place}: {counted(len(run.tasks), 'task')}")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._labels = task_labels(run.tasks)
             self._live = Live(
                 console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
             )
@@ -149,7 +152,7 @@ class ProgressView:
             # The best of many noisy trials is partly luck, which a second timing takes out.
             sure = choice and (choice.retimed or choice.source == "library")
             table.add_row(
-                Text(printable(task.name)),
+                Text(printable(self._labels.get(task.name, task.name))),
                 "library" if task.name in run_state.reused else str(state.trials),
                 format_time(choice.best_s) if choice else Text("failing", "red"),
                 format_ratio(ratio(choice.default_s, choice.best_s) if choice and sure else None),

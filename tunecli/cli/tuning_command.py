@@ -57,6 +57,7 @@ def run_tuning(
     from tunecli.cli.output import note, say
     from tunecli.cli.summary import show_summary
     from tunecli.records.summary import summarize
+    from tunecli.records.writer import resume_command
     from tunecli.tuning.signals import Interrupted
 
     try:
@@ -70,6 +71,14 @@ def run_tuning(
     failed = any(task.all_failed for task in summary.tasks)
     show = note if as_json else say
     show(f"\nLog: {summary.log}")
+    if any(
+        run.status != "complete" and run.reason == "time" for run in (summary, *summary.members)
+    ):
+        show(
+            "The time budget ended before a precision was chosen, so `compile` would not lower it."
+        )
+        show(f"Next: {resume_command(Path(summary.log))} --time-budget 2m", "bold")
+        return
     if not summary.tasks:
         show("The workload has no convolution, matmul or attention to tune.")
     elif all(task.source == "library" for task in summary.tasks):

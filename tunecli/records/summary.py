@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from tunecli.errors import UsageError
+from tunecli.records.command import with_budgets
 from tunecli.records.lines import LogSource, source_name
 from tunecli.records.precision import (
     LayerList,
@@ -116,6 +117,7 @@ class ModelSummary:
     """With open sizes, the calls over which the times above are means."""
     onnxruntime_speedup: float | None = None
     """Of the tuned model over ONNX Runtime on the model as given."""
+    onnxruntime_version: str | None = None
 
     @property
     def speedup(self) -> float | None:
@@ -160,6 +162,21 @@ class TuningSummary:
         return speedup_of(self.models)
 
     @property
+    def latencies_s(self) -> tuple[float, float] | None:
+        """The whole model as given with default kernels, and as `compile` will build it.
+
+        Precision and the search were each timed in turn with what they replace, so their ratios
+        multiply without the machine's drift.
+        """
+        model, precision = self.model, self.precision
+        lowering = precision.speedup if precision else 1.0
+        if model and model.default_s and model.tuned_s:
+            return lowering * model.default_s, min(model.default_s, model.tuned_s)
+        if precision and precision.float32_s and not precision.reason:
+            return precision.float32_s, precision.float32_s / lowering
+        return None
+
+    @property
     def target(self) -> str | None:
         return self.run.target or None
 
@@ -199,6 +216,7 @@ class TuningSummary:
         tasks = [
             {**asdict(task), "speedup": task.speedup, "gflops": task.gflops} for task in self.tasks
         ]
+        before_s, after_s = self.latencies_s or (None, None)
         document: dict[str, Any] = {
             "written_by": self.tvm_tool or "tunecli",
             "workload": self.workload,
@@ -206,6 +224,8 @@ class TuningSummary:
             "reason": self.reason,
             "target": self.target,
             "elapsed_s": self.elapsed_s,
+            "before_s": before_s,
+            "after_s": after_s,
             "trials": self.counts,
             "failures": self.failures,
             "tasks": tasks,
@@ -309,6 +329,7 @@ class _Tally:
             self._rejections[event.task] = event.rejections
         elif isinstance(event, Resume):
             self._profile_s["import"] += event.import_s
+            self.run = with_budgets(self.run, event.options)
 
     def _add_trial(self, trial: Trial) -> None:
         if not trial.number:
@@ -383,9 +404,9 @@ def _model_summary(timing: ModelTiming) -> ModelSummary:
         for one in timing.blocks
         if all(map(plausible_time, (one.default_s, one.tuned_s, one.yardstick_s)))
     )
-    beside = timing.peer.speedup if timing.peer else None
+    beside = (timing.peer.speedup, timing.peer.version) if timing.peer else ()
     return ModelSummary(
-        default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks), timing.by_size, beside
+        default_s, tuned_s, skipped, kept, rejected_s, tuple(blocks), timing.by_size, *beside
     )
 
 

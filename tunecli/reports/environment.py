@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from tunecli.errors import TunecliError, UsageError
+from tunecli.records.command import with_budgets
 from tunecli.records.lines import LogSource
 from tunecli.records.reader import read_records
-from tunecli.records.types import Run
+from tunecli.records.types import Resume, Run
 from tunecli.reports.units import format_bytes
 from tunecli.targets.compilers import COMPILED_LANGUAGES
 
@@ -61,7 +62,13 @@ def describe(log: LogSource | None = None, *, diff: bool = False) -> dict[str, A
 
 
 def recorded_runs(log: LogSource) -> list[Run]:
-    return [record for record in read_records(log, "describe") if isinstance(record, Run)]
+    runs: list[Run] = []
+    for record in read_records(log, "describe"):
+        if isinstance(record, Run):
+            runs.append(record)
+        elif isinstance(record, Resume):
+            runs[-1] = with_budgets(runs[-1], record.options)
+    return runs
 
 
 def describe_run(run: Run, *, diff: bool) -> dict[str, Any]:

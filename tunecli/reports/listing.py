@@ -20,8 +20,8 @@ class Row:
     name: str
     cells: Sequence[str]
     style: str = ""
-    detail: str = ""
-    """Shown under the row."""
+    details: Sequence[str] = ()
+    """Lines under the row."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Listing:
             if any(row.cells[index] != ABSENT for row in self.rows)
         ]
         rows = [
-            Row(row.name, [row.cells[index] for index in kept], row.style, row.detail)
+            Row(row.name, [row.cells[index] for index in kept], row.style, row.details)
             for row in self.rows
         ]
         return Listing(self.title, [self.headers[index] for index in kept], rows)
@@ -62,8 +62,8 @@ class Listing:
                 yield line(row.name, row.style or "bold")
                 for part in self._labelled(row.cells, options.max_width - len(_GAP)):
                     yield indented(Text(part, row.style))
-            if row.detail:
-                yield indented(line(row.detail, "dim"))
+            for detail in filter(None, row.details):
+                yield indented(line(detail, "dim"))
 
     def _labelled(self, texts: Sequence[str], width: int) -> list[str]:
         """Lines that break between figures, never between a number and its unit."""

@@ -62,7 +62,7 @@ def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str,
         cells = (
             str(task.weight) if own else ABSENT,
             f"{task.trials:,}",
-            f"{task.failed:,}",
+            f"{task.failed:,}" if summary.counts.failed else ABSENT,
             format_time(task.default_s),
             format_time(task.best_s),
             format_ratio(task.speedup),
@@ -100,11 +100,28 @@ def status_text(summary: TuningSummary) -> str:
     elapsed = format_duration(summary.elapsed_s)
     if summary.status == "complete":
         return f"complete in {elapsed}"
-    return f"interrupted after {elapsed} ({summary.reason or 'killed, or still being written'})"
+    reason = "the time budget ended" if summary.reason == "time" else summary.reason
+    return f"interrupted after {elapsed} ({reason or 'killed, or still being written'})"
+
+
+def outcome(summary: TuningSummary) -> Iterator[tuple[str, str]]:
+    """Labelled sentences on what the user got, with which a summary leads."""
+    model = summary.model
+    if summary.latencies_s:
+        before_s, after_s = summary.latencies_s
+        means = ", as means over the sizes" if model and model.by_size else ""
+        yield "Latency", f"{format_time(before_s)} untuned, {format_time(after_s)} tuned{means}"
+        gains = f"{format_ratio(before_s / after_s)} over the untuned model"
+        if model and model.onnxruntime_speedup:
+            peer = f"ONNX Runtime {model.onnxruntime_version}"
+            gains += f", {format_ratio(model.onnxruntime_speedup)} over {peer}"
+        yield "Speed-up", gains
+    if summary.precision:
+        yield from precision_lines(summary.precision)
 
 
 def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
-    """Labelled sentences on the run as a whole."""
+    """Labelled sentences on how the run went."""
     yield "Trials", trials_text(summary)
     if summary.tvm_tool:
         return
@@ -124,8 +141,6 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
         yield "Whole model", f"not timed: {model.skipped or 'no samples'}{used}"
     elif model:
         yield "Whole model", _model_text(model)
-    if summary.precision:
-        yield from precision_lines(summary.precision)
     if summary.run.untuned_ops:
         yield "Not tuned", _tally(summary.run.untuned_ops)
 

@@ -16,8 +16,6 @@ def precision_lines(precision: PrecisionSummary) -> Iterator[tuple[str, str]]:
     if precision.reason:
         yield "Precision", f"float32, as {precision.reason} (--max-error {allowed})"
         return
-    chosen = f"{formats_text(precision.layers)}: {format_ratio(precision.speedup)} float32"
-    yield "Precision", chosen if precision.finished else f"{chosen}; the best so far"
     error = f"{format_error(precision.error)} on samples kept aside"
     if precision.samples:
         error += f", and at most {format_error(precision.limit)} with 95% confidence"
@@ -27,6 +25,8 @@ def precision_lines(precision: PrecisionSummary) -> Iterator[tuple[str, str]]:
         yield "Worst sample", f"{worst}, of {counted(precision.samples, 'sample')}"
     if precision.sizes:
         yield "Measured at", f"{sizes_text(precision.sizes)}; other sizes run in float32"
+    chosen = f"{formats_text(precision.layers)}: {format_ratio(precision.speedup)} float32"
+    yield "Precision", chosen if precision.finished else f"{chosen}; the best so far"
 
 
 def variant_text(variant: Variant) -> str:

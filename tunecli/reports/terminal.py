@@ -13,6 +13,7 @@ from tunecli.reports.baseline import Comparison
 from tunecli.reports.environment import Difference
 from tunecli.reports.failures import failures_view, find_trial, trial_view
 from tunecli.reports.importance import Influence, influences
+from tunecli.reports.labels import task_labels
 from tunecli.reports.listing import Listing, Row, labelled, line
 from tunecli.reports.precision import LAYER_HEADERS, VARIANT_HEADERS, layer_cells, variant_cells
 from tunecli.reports.side_by_side import run_labels, side_by_side
@@ -50,18 +51,21 @@ def report_view(
 def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
     # A user's kernel has no `compile` to follow: its config is the result.
     configs = configs or kernel_of(summary.run) is not None
-    rows = [
-        Row(task.name, cells, "red" if task.all_failed else "", _detail(task, configs))
-        for task, cells in phrases.task_cells(summary)
-    ]
+    labels, rows = task_labels(summary.run.tasks), []
+    for task, cells in phrases.task_cells(summary):
+        label, style = labels.get(task.name, task.name), "red" if task.all_failed else ""
+        rows.append(Row(label, cells, style, _detail(task, label, configs)))
     table = Group(Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()) if rows else Group()
     if sizes := [Row(label, cells) for label, cells in phrases.size_cells(summary)]:
         table = Group(table, Listing("whole model at", phrases.SIZE_HEADERS, sizes), Text())
     if found := influences(summary):
         table = Group(table, _influence_view(found), Text())
-    precision = _precision_view(summary.precision, configs) if summary.precision else Group()
+    if summary.precision and configs:
+        table = Group(_precision_view(summary.precision), table)
+    if outcome := list(phrases.outcome(summary)):
+        table = Group(labelled(outcome), Text(), table)
     title = line(phrases.title(summary), "bold")
-    return Group(title, Text(), precision, table, labelled(phrases.totals(summary)))
+    return Group(title, Text(), table, labelled(phrases.totals(summary)))
 
 
 def _influence_view(found: Sequence[Influence]) -> RenderableType:
@@ -69,27 +73,30 @@ def _influence_view(found: Sequence[Influence]) -> RenderableType:
         Row(
             influence.parameter,
             (format_share(influence.importance), format_ratio(influence.spread)),
-            detail=influence.effects_text(),
+            details=[influence.effects_text()],
         )
         for influence in found
     ]
     return Listing("parameter", ("importance", "worst value over best"), rows)
 
 
-def _precision_view(precision: PrecisionSummary, by_layer: bool) -> RenderableType:
-    layers = [Row(name, cells) for name, cells in layer_cells(precision) if by_layer]
+def _precision_view(precision: PrecisionSummary) -> RenderableType:
+    layers = [Row(name, cells) for name, cells in layer_cells(precision)]
     variants = [
-        Row(name, cells, "bold" * bool(cells[-1])) for name, cells in variant_cells(precision)
+        Row(name, cells, "bold" if cells[-1] else "") for name, cells in variant_cells(precision)
     ]
     listings = Listing("layer", LAYER_HEADERS, layers), Listing("choice", VARIANT_HEADERS, variants)
     return Group(*(Group(listing.filled(), Text()) for listing in listings if listing.rows))
 
 
-def _detail(task: TaskSummary, configs: bool) -> str:
+def _detail(task: TaskSummary, label: str, configs: bool) -> list[str]:
     if task.all_failed:
-        return phrases.rejections_text(task)
-    text = phrases.config_text(task.config) if configs else ""
-    return text if len(text) <= _LONGEST_CONFIG else f"{text[:_LONGEST_CONFIG]} ..."
+        return [task.name if label != task.name else "", phrases.rejections_text(task)]
+    if not configs:
+        return []
+    text = phrases.config_text(task.config)
+    text = text if len(text) <= _LONGEST_CONFIG else f"{text[:_LONGEST_CONFIG]} ..."
+    return [task.name if label != task.name else "", text]
 
 
 def _side_by_side_view(summaries: Sequence[TuningSummary]) -> RenderableType:

@@ -53,7 +53,9 @@ class Invocation:
             if self.stop.signal:
                 recorder.record(End(status="interrupted", reason=self.stop.signal.name))
                 raise Interrupted(self.stop.signal, recorder.path)
-            recorder.record(End(status="complete", reason=reason))
+            # Without tasks it has no precision yet, which only `resume` can give it.
+            cut_short = reason == "time" and not recorder.run_state.has_tasks
+            recorder.record(End(status="interrupted" if cut_short else "complete", reason=reason))
         except DeviceError as error:
             with contextlib.suppress(LogError):
                 recorder.record(End(status="interrupted", reason=str(error)))

@@ -76,7 +76,7 @@ def _run_parts(
         tag("p", phrases.title(summary), class_="note"),
     )
     yield tag("div", _cards(summary), class_="cards")
-    yield tag("section", definitions(phrases.totals(summary)))
+    yield tag("section", definitions([*phrases.outcome(summary), *phrases.totals(summary)]))
     yield map(_baseline_section, comparisons)
     if summary.precision:
         yield precision_section(summary.precision)
