@@ -19,6 +19,7 @@ from tunecli.records.types import Peer, TaskInfo
 from tunecli.reports.labels import task_labels
 
 TUNE = "tune model.onnx --samples inputs --max-error 5% --precision int8 --threads 1 -o run.jsonl"
+COMPILE = "compile model.onnx --records run.jsonl --threads 1 -o model.tcm"
 
 
 @pytest.fixture
@@ -54,8 +55,17 @@ def test_a_budget_that_ends_in_the_precision_stage_says_so_and_gives_the_resume_
     shown, _ = said(*TUNE.split(), "--time-budget", "2s")
     assert "interrupted after" in shown and "ended before a precision was chosen" in shown
     assert "no convolution" not in shown and "tunecli compile" not in shown
+    assert "ended before it had chosen" in said(*COMPILE.split())[1]
     resume = shlex.split(shown.rpartition("Next: tunecli")[2])
     assert resume[0] == "resume" and "2 int8" in said(*resume, "--trials", "0")[0]
+
+
+def test_compile_says_that_a_precision_chosen_for_other_weights_is_not_used(machine):
+    said(*TUNE.split(), "--trials", "0")
+    assert "keeps its own" not in said(*COMPILE.split())[1]
+    layers_model("model.onnx", (32, 64, 16), rows=4, seed=1)
+    assert "chosen for other weights" in said(*COMPILE.split())[1]
+    assert not any("int8" in task.name for task in tunecli.load("model.tcm").tasks)
 
 
 @pytest.mark.parametrize(

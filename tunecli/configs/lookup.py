@@ -41,6 +41,26 @@ def template_versions(space: Space) -> dict[str, int]:
     return {name: family.template.version for name, family in sorted(space.families.items())}
 
 
+def _why_no_precision(own: Sequence[RunState], every: Sequence[RunState]) -> str | None:
+    choosing = [run for run in own if run.options.max_error is not None]
+    if choosing and not any(run.precision.choice or _lowers(run) for run in choosing):
+        return (
+            "the log's run ended before it had chosen a precision, so this model keeps its own; "
+            "go on with `tunecli resume LOG --time-budget 2m`"
+        )
+    if not choosing and (other := next(filter(_lowers, every), None)):
+        return (
+            f"the log's precision was chosen for other weights, those that "
+            f"{other.options.workload} had when it was tuned, so this model keeps its own; "
+            "tune this one with the same samples to lower it"
+        )
+    return None
+
+
+def _lowers(run: RunState) -> bool:
+    return bool(run.precision.chosen(run.options.max_error or 0.0))
+
+
 class Knowledge:
     """The results that hold for one target, from some logs and a library."""
 
@@ -53,11 +73,18 @@ class Knowledge:
         self._stored = _by_task(library.entries(target) if library else ())
 
     def runs_of(self, workload: str) -> list[RunState]:
-        """The logs' runs of this very file, built-in network or operator."""
+        """The logs' runs of this very file, built-in network or operator.
+
+        It warns where the logs were meant to give a precision, and have none for this model.
+        """
         if self._runs and (digest := file_hash(workload)):
-            return [one for one in self._runs if one.run.model_sha256 == digest]
-        named = (one for one in self._runs if not one.run.model_sha256)
-        return [one for one in named if one.options.workload.lower() == workload.lower()]
+            own = [run for run in self._runs if run.run.model_sha256 == digest]
+        else:
+            named = (run for run in self._runs if not run.run.model_sha256)
+            own = [run for run in named if run.options.workload.lower() == workload.lower()]
+        if reason := _why_no_precision(own, self._runs):
+            _logger.warning(reason)
+        return own
 
     def tuned_shapes(self, runs: Sequence[RunState]) -> tuple[str | None, dict[str, int | str]]:
         """The `--input-shapes` and `--dim` that these runs all had."""
