@@ -10,7 +10,7 @@ import json
 import os
 import pickle
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
@@ -57,6 +57,10 @@ class Enumerations:
         "CUjit_option", "CU_JIT", ERROR_LOG_BUFFER=5, ERROR_LOG_BUFFER_SIZE_BYTES=6
     )
     CUevent_record_flags = enumeration("CUevent_record_flags", "CU_EVENT_RECORD", EXTERNAL=1)
+    CUlaunchAttributeID = enumeration(
+        "CUlaunchAttributeID", "CU_LAUNCH_ATTRIBUTE", PROGRAMMATIC_STREAM_SERIALIZATION=6
+    )
+    CUmemorytype = enumeration("CUmemorytype", "CU_MEMORYTYPE", HOST=1, DEVICE=2)
     CUstream_flags = enumeration("CUstream_flags", "CU_STREAM", NON_BLOCKING=1)
     CUstreamCaptureMode = enumeration(
         "CaptureMode", "CU_STREAM_CAPTURE_MODE", GLOBAL=0, THREAD_LOCAL=1, RELAXED=2
@@ -70,6 +74,10 @@ class Card:
     capability: int = 80
     shared_bytes: int = 163 << 10
     l2_bytes: int = 1 << 18
+    overlapped_share: float = 0.5
+    """Of a launch's time, where it may overlap the one before it."""
+    races: bool = False
+    """Such a launch gives a wrong value."""
 
 
 class RefusalError(Exception):
@@ -88,6 +96,8 @@ class Function:
     arguments: int
     symbols: tuple
     spoilt_operand: int | None
+    first_output: int
+    waits: bool
     shared_bytes: int = 48 << 10
 
 
@@ -119,7 +129,7 @@ class Driver:
     def __init__(self, sources, cards=(), version=12_080):
         self.sources, self.cards, self.version = Path(sources), list(cards), version
         self.calls, self.launched = [], []
-        self.pinned = set()
+        self.pinned, self.overlapped, self.uploaded_bytes = set(), 0, 0
         self.failures = {}
         """The error that each of these functions gives."""
         self.most_threads, self.launch_s, self.emulates_graphs = 1024, 2e-6, True
@@ -210,6 +220,7 @@ class Driver:
         self.cuMemFree(address)
 
     def cuMemcpyHtoDAsync(self, destination, source, size, stream):
+        self.uploaded_bytes += size
         require(size <= self._room(destination), "INVALID_VALUE")
         self._queue(stream, partial(ctypes.memmove, destination, source, size))
 
@@ -220,6 +231,15 @@ class Driver:
     def cuMemcpyDtoDAsync(self, destination, source, size, stream):
         require(size <= self._room(source), "INVALID_VALUE")
         self.cuMemcpyHtoDAsync(destination, source, size, stream)
+
+    def cuMemcpy2DAsync(self, rows, stream):
+        require((rows.srcMemoryType, rows.dstMemoryType) == (2, 1), "INVALID_VALUE")
+        require(0 < rows.WidthInBytes <= min(rows.srcPitch, rows.dstPitch), "INVALID_VALUE")
+        for row in range(rows.Height):
+            source = rows.srcDevice + row * rows.srcPitch
+            self.cuMemcpyDtoHAsync(
+                rows.dstHost + row * rows.dstPitch, source, rows.WidthInBytes, stream
+            )
 
     def cuMemsetD8Async(self, address, byte, size, stream):
         require(size <= self._room(address), "INVALID_VALUE")
@@ -243,6 +263,8 @@ class Driver:
             arguments=arguments,
             symbols=launches.symbols,
             spoilt_operand=len(task.inputs) if self._is_spoilt(task, rest[0]) else None,
+            first_output=len(task.inputs),
+            waits=b"griddepcontrol.wait" in ctypes.string_at(image),
         )
         return self._new({one.symbol.encode(): make(one) for one in launches.grids})
 
@@ -257,19 +279,38 @@ class Driver:
         require(attribute == 8 and value <= card.shared_bytes, "INVALID_VALUE")
         self._function(function).shared_bytes = value
 
-    def cuLaunchKernel(self, handle, *arguments):
+    def cuLaunchKernelEx(self, config, handle, parameters, extra):
+        (attribute,) = config.attrs[: config.numAttrs]
+        require(attribute.id == 6 and self.version >= 12_030, "INVALID_VALUE")
+        assert attribute.value.programmaticStreamSerializationAllowed == 1
+        assert self._function(handle).waits, "it would race with the launch before it"
+        self.overlapped += 1
+        shape = [getattr(config, f"{of}Dim{axis}") for of in ("grid", "block") for axis in "XYZ"]
+        arguments = *shape, config.sharedMemBytes, config.hStream, parameters, extra
+        self.cuLaunchKernel(handle, *arguments, overlaps=True)
+
+    def cuLaunchKernel(self, handle, *arguments, overlaps=False):
         *shape, stream, parameters, extra = arguments
         function = self._function(handle)
-        count = function.arguments + len(function.symbols)
-        places = (ctypes.POINTER(ctypes.c_uint64) * count).from_address(parameters)
+        count = function.arguments + len(function.symbols) + bool(function.symbols)
+        places = (ctypes.POINTER(ctypes.c_int64) * count).from_address(parameters)
         values = [place.contents.value for place in places]
         addresses, sizes = values[: function.arguments], values[function.arguments :]
+        table = sizes.pop() if sizes else 0
         launch = substitute(function.launch, dict(zip(function.symbols, sizes, strict=True)))
         assert shape == [launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes]
         require(not extra and launch.shared_bytes <= function.shared_bytes, "INVALID_VALUE")
         require(launch.blocks and 0 < launch.parts < 1 << 16, "INVALID_VALUE")
         emulates = self.emulates_graphs or self._object(stream).captured is None
-        self._queue(stream, partial(self._launch, function, launch, addresses, sizes, emulates))
+        card = self.cards[self.stack[-1] - 1]
+        if overlaps and card.races:
+            function = replace(function, spoilt_operand=function.first_output)
+        self._queue(
+            stream, partial(self._spend, self.launch_s * (card.overlapped_share if overlaps else 1))
+        )
+        self._queue(
+            stream, partial(self._launch, function, launch, addresses, sizes, table, emulates)
+        )
 
     def cuStreamCreate(self, flags):
         return self._new(Stream())
@@ -364,14 +405,14 @@ class Driver:
     def _spend(self, seconds):
         self._clock += seconds
 
-    def _launch(self, function, launch, addresses, sizes, emulates):
+    def _launch(self, function, launch, addresses, sizes, table, emulates):
         self.launched.append(addresses)
-        self._spend(self.launch_s)
         if not emulates:
             return
         regions = [Region("memory", one, max(0, self._room(one)), True) for one in addresses]
+        require(not table or self._room(table) >= 8 * len(sizes), "ILLEGAL_ADDRESS")
         try:
-            function.emulator.launch(launch, regions, sizes)
+            function.emulator.launch(launch, regions, sizes, table=table)
         except KernelFaultError:
             self._fault = "ILLEGAL_ADDRESS"
             raise RefusalError(self._fault) from None
@@ -383,6 +424,10 @@ class Bindings(Enumerations):
     """Stands for the module `cuda.bindings.driver`, where that is not the thing under test."""
 
     CUDA_VERSION = 12_080
+    CUDA_MEMCPY2D = CUlaunchConfig = SimpleNamespace
+
+    def CUlaunchAttribute(self):
+        return SimpleNamespace(value=SimpleNamespace())
 
     def __init__(self, driver):
         self._driver = driver

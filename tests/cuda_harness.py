@@ -49,14 +49,25 @@ def check_kernel(task, config, target, inputs=None, device=None, at=None):
         fixed = sized.typical
         given = inputs or fixed.sample_inputs(np.random.default_rng(0))
         buffers = buffers_for(task, config, target, given, fixed)
-        reference, dtype = fixed.reference(given)["y"], task.outputs[0].dtype
-        rounded = "y" in task.rounded_outputs
-        expected = Expectation("y", reference, dtype, tolerance_for(task), rounded)
-        expected.poison(buffers["y"])
+        reference = fixed.reference(given)
+        expected = {
+            name: Expectation(
+                name,
+                reference[name],
+                dtype,
+                tolerance_for(task),
+                name in task.rounded_outputs,
+                flag=name in task.flags,
+            )
+            for name, dtype in ((output.name, output.dtype) for output in task.outputs)
+        }
+        for name, expectation in expected.items():
+            expectation.poison(buffers[name])
         with closing(device.bind(binary, sized, buffers, 0)) as kernel:
             whole &= kernel.run()
         assert not any(buffer.damage(name) for name, buffer in buffers.items())
-        expected.require(buffers["y"], whole)
+        for name, expectation in expected.items():
+            expectation.require(buffers[name], whole)
     return whole
 
 

@@ -38,12 +38,39 @@ SIGNATURES = {
     "cuStreamSynchronize": "w", "cuStreamBeginCapture": "wi", "cuStreamEndCapture": "wW",
     "cuGraphInstantiateWithFlags": "Www", "cuGraphLaunch": "ww", "cuGraphDestroy": "w",
     "cuGraphExecDestroy": "w", "cuEventCreate": "Wi", "cuEventDestroy": "w",
-    "cuEventRecordWithFlags": "wwi",
+    "cuEventRecordWithFlags": "wwi", "cuLaunchKernelEx": "wwww", "cuMemcpy2DAsync": "ww",
     "cuEventRecord": "ww", "cuEventElapsedTime": "Fww", "cuGetErrorString": "iW",
 }
 # fmt: on
 DESCRIPTION = ctypes.create_string_buffer(b"the double refused")
 _kept = []
+
+
+def _structure(*fields):
+    """From pairs of a type and the names that have it."""
+    pairs = [(name, kind) for kind, names in fields for name in names.split()]
+    return type("Structure", (ctypes.Structure,), {"_fields_": pairs})
+
+
+_WORD, _INT = ctypes.c_uint64, ctypes.c_int
+_VALUE = _structure((_INT, "programmaticStreamSerializationAllowed"), (_INT * 15, "rest"))
+_ATTRIBUTE = _structure((_INT, "id padding"), (_VALUE, "value"))
+# The first parameter of each of these points to a structure, laid out as in cuda.h.
+STRUCTURES = {
+    "cuLaunchKernelEx": _structure(
+        (_INT, "gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes"),
+        (_WORD, "hStream"),
+        (ctypes.POINTER(_ATTRIBUTE), "attrs"),
+        (_INT, "numAttrs"),
+    ),
+    "cuMemcpy2DAsync": _structure(
+        (_WORD, "srcXInBytes srcY"),
+        (_INT, "srcMemoryType"),
+        (_WORD, "srcHost srcDevice srcArray srcPitch dstXInBytes dstY"),
+        (_INT, "dstMemoryType"),
+        (_WORD, "dstHost dstDevice dstArray dstPitch WidthInBytes Height"),
+    ),
+}
 
 
 def environment(folder, gpus):
@@ -87,6 +114,8 @@ def _function(driver, name):
     def function(*arguments):
         pairs = list(zip(letters, arguments, strict=True))
         inputs = [value for letter, value in pairs if letter.islower()]
+        if name in STRUCTURES:
+            inputs[0] = STRUCTURES[name].from_address(inputs[0])
         if name == "cuModuleLoadDataEx":
             count, options, values = inputs[1:]
             inputs[2] = list((ctypes.c_int * count).from_address(options))

@@ -17,7 +17,7 @@ NAMES += ["past_key_values.0.key", "past_key_values.0.value"]
 NAMES += ["logits", "present.0.key", "present.0.value"]
 
 
-def decoder(int4):
+def decoder(int4, normed=False):
     """One layer with grouped heads, a rotary embedding and a gated feed-forward block."""
     m = Sketch(opset=18)
     ids, mask, positions = (
@@ -30,6 +30,12 @@ def decoder(int4):
         if int4:
             return m.Mul(nbits(m, x, k, n), 3 * k**-0.5)
         return m.MatMul(x, m.random(k, n) * np.float32(k**-0.5))
+
+    def norm(x):
+        if not normed:
+            return x
+        power = m.ReduceMean(m.Mul(x, x), [-1])
+        return m.Mul(m.Div(x, m.Sqrt(m.Add(power, 1e-5))), m.random(WIDTH) + 1)
 
     def heads(x, count):
         split = m.Reshape(linear(x, WIDTH, count * DEPTH), [0, 0, count, DEPTH])
@@ -46,19 +52,20 @@ def decoder(int4):
     x = m.Gather(m.random(VOCABULARY, WIDTH), ids)
     angles = m.Mul(m.Unsqueeze(m.Cast(positions, to=1), [1, 3]), np.tile(m.random(DEPTH // 2), 2))
     cos, sin = m.Cos(angles), m.Sin(angles)
-    keys = m.Concat(past[0], rotated(heads(x, KEY_HEADS)), axis=2)
-    values = m.Concat(past[1], heads(x, KEY_HEADS), axis=2)
+    hidden = norm(x)
+    keys = m.Concat(past[0], rotated(heads(hidden, KEY_HEADS)), axis=2)
+    values = m.Concat(past[1], heads(hidden, KEY_HEADS), axis=2)
     old, total = (m.Gather(m.Shape(one), 2) for one in (past[0], keys))
     causal = m.LessOrEqual(m.Range(0, total, 1), m.Unsqueeze(m.Range(old, total, 1), [1]))
     seen = m.And(causal, m.Unsqueeze(m.Cast(mask, to=9), [1, 2]))
-    scores = m.MatMul(rotated(heads(x, HEADS)), m.Transpose(repeated(keys), perm=(0, 1, 3, 2)))
+    scores = m.MatMul(rotated(heads(hidden, HEADS)), m.Transpose(repeated(keys), perm=(0, 1, 3, 2)))
     weights = m.Softmax(m.Add(m.Mul(scores, DEPTH**-0.5), m.Where(seen, 0.0, -1e30)))
     attended = m.Transpose(m.MatMul(weights, repeated(values)), perm=(0, 2, 1, 3))
     x = m.Add(x, linear(m.Reshape(attended, [0, 0, WIDTH]), WIDTH, WIDTH))
-    gate = linear(x, WIDTH, 96)
-    x = m.Add(x, linear(m.Mul(m.Mul(gate, m.Sigmoid(gate)), linear(x, WIDTH, 96)), 96, WIDTH))
+    gate = linear(hidden := norm(x), WIDTH, 96)
+    x = m.Add(x, linear(m.Mul(m.Mul(gate, m.Sigmoid(gate)), linear(hidden, WIDTH, 96)), 96, WIDTH))
 
-    model = m.model(linear(x, WIDTH, VOCABULARY), keys, values)
+    model = m.model(linear(norm(x), WIDTH, VOCABULARY), keys, values)
     ends = [*model.graph.input, *model.graph.output]
     names = {end.name: name for end, name in zip(ends, NAMES, strict=True)}
     for end in ends:

@@ -56,7 +56,7 @@ def test_only_the_branch_that_is_taken_runs_and_a_loop_counts(any_gpu):
 
 
 def test_sizes_that_come_again_replay_a_graph_and_old_graphs_are_freed(tmp_path, monkeypatch):
-    monkeypatch.setattr("tunecli.runtime.cuda._KEPT_GRAPHS", 2)
+    monkeypatch.setattr("tunecli.runtime.cuda.KEPT_SIZES", 2)
     program = chain()
     with doubled_driver(tmp_path) as driver, compile_program(program, AMPERE) as model:
         for count in (9, 9, 3, 9):

@@ -8,6 +8,7 @@ from tunecli.graph.exactness import exact_values
 from tunecli.graph.limits import check_memory, check_task_fits
 from tunecli.graph.lowering import lower
 from tunecli.graph.lowering.concatenations import join_concatenations
+from tunecli.graph.lowering.fused_matmuls import join_matmuls
 from tunecli.graph.lowering.kept_cache import keep_cache
 from tunecli.graph.lowering.separable import join_separable_convolutions
 from tunecli.graph.nodes import Graph
@@ -87,4 +88,4 @@ def prepare(graph: Graph, target: Target) -> Program:
     program = join_concatenations(join_separable_convolutions(program, target), target)
     for step in program.kernels():
         check_memory(step.task.nbytes, f"The kernel for node {step.label!r}")
-    return with_work(keep_cache(program))
+    return join_matmuls(with_work(keep_cache(program)), target)

@@ -4,12 +4,15 @@ import os
 from collections.abc import Mapping
 from functools import cached_property, partial
 
+import numpy as np
+
 from tunecli.artifact.plan import ALIGNMENT
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.device import Device, WrongAnswerError
 from tunecli.measure.emulation import EmulatedDevice
 from tunecli.measure.open_sizes import typical_sizes
 from tunecli.measure.protocol import Checker
+from tunecli.ops.cache import SPARE
 from tunecli.ops.task import Task
 from tunecli.runtime.cuda_checks import Verdicts, kernel_digest
 from tunecli.schedules.backend import Binary
@@ -92,12 +95,19 @@ class _Kernel:
             start = gpu.allocate(buffer.raw.nbytes + ALIGNMENT) + -before % ALIGNMENT
             self._starts.append(start)
             self._addresses.append(start + before)
+        self._table = 0
+        if SPARE in task.symbols:
+            # In a model, a kernel that reads a decoder's cache finds its sizes in a table.
+            sizes = np.array(loaded.sizes, np.int64)
+            self._table = gpu.allocate(sizes.nbytes)
+            gpu.upload(self._table, sizes)
+            gpu.wait()
         self._constants = [at for at, operand in enumerate(task.inputs) if operand.constant]
 
     def run(self) -> bool:
         self._scratch.array.fill(UNINITIALISED)
         self._upload()
-        self._launch(self._addresses)
+        self._launch(self._addresses, self._table)
         self._gpu.wait()
         for buffer, start in zip(self._buffers, self._starts, strict=True):
             self._gpu.download(buffer.raw, start)

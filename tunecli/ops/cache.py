@@ -1,6 +1,6 @@
 """Appending to a decoder's key-value cache, which may lie in memory that outlasts a run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -142,6 +142,13 @@ class Append(Task):
         if self.used is not None:
             inputs["starts"] = rng.integers(0, self.used - self.new, self.batch, endpoint=True)
         return inputs
+
+    def near_references(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+        """Spare rows may hold anything."""
+        outputs = self.reference(inputs)
+        for at in self.cached:
+            outputs[f"present{at}"][:, :, self.keys :] = 1
+        yield outputs
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Spare rows are zero here."""

@@ -11,25 +11,24 @@ from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
-from cachetools import LRUCache
 
 from tunecli.artifact.bytecode import condition_text, range_text
 from tunecli.artifact.plan import Artifact, NativeStage
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
 from tunecli.errors import DeviceError, InputError
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT
+from tunecli.ops.cache import CACHE_SYMBOLS
 from tunecli.ops.task import Array, Shape, numpy_type
-from tunecli.runtime.cuda_calls import WEIGHTS, Layout, SizedCalls
+from tunecli.runtime.cuda_calls import KEPT_SIZES, TABLE, WEIGHTS, CallGroup, Layout, SizedCalls
 from tunecli.runtime.cuda_checks import checked, launches_of
 from tunecli.runtime.cuda_memory import GpuMemory
+from tunecli.runtime.cuda_table import SymbolTable
 from tunecli.runtime.termination import check_termination
 from tunecli.sizes import Symbol, substitute, symbols_in
-from tunecli.targets.cuda.devices import gpu_that_runs
+from tunecli.targets.cuda.devices import can_overlap, gpu_that_runs
 from tunecli.targets.cuda.dlpack import DeviceArray
 from tunecli.targets.cuda.gpu import Gpu, Graph
 from tunecli.targets.target import CudaTarget
-
-_KEPT_GRAPHS = 512
 
 
 def open_executor(artifact: Artifact) -> "CudaExecutor":
@@ -57,7 +56,10 @@ class CudaExecutor:
             gpu.load(code, launches_of(kernel))
             for kernel, code in zip(artifact.plan.kernels, artifact.code, strict=True)
         ]
-        self.memory.reserve({WEIGHTS: artifact.weights.nbytes})
+        self.table = SymbolTable(artifact.plan, self._kernels)
+        target = cast(CudaTarget, artifact.target)
+        self._overlap = target.overlaps_launches and can_overlap(target, gpu.ordinal)
+        self.memory.reserve({WEIGHTS: artifact.weights.nbytes, TABLE: self.table.nbytes})
         gpu.upload(self.memory.starts[WEIGHTS], artifact.weights)
         gpu.wait()
         self._turn, self._process, self._closed = threading.Lock(), os.getpid(), False
@@ -70,8 +72,7 @@ class CudaExecutor:
         return other
 
     def _forget_calls(self) -> None:
-        self._symbols: dict[int, list[str]] = {}
-        self._sized = LRUCache[Hashable, SizedCalls](_KEPT_GRAPHS)
+        self._groups: dict[int, CallGroup] = {}
         self._graphs: dict[Hashable, Graph | None] = {}
         """With the latest in use last. None where the calls have been made only once."""
 
@@ -116,16 +117,16 @@ class CudaExecutor:
         """A graph holds its sizes and addresses, so one is recorded only where those come again."""
         sized, gpu, starts = self._prepared(calls, sizes), self.gpu, self.memory.starts
         key = (sized, *(starts[region] for region in sized.regions))
-        again = key in self._graphs or not self._symbols[id(calls[0])]
+        again = key in self._graphs or self._groups[id(calls[0])].is_fixed
         graph = self._graphs.pop(key, None)
         if graph is None and again:
-            graph = gpu.record(partial(sized.launch, gpu, starts))
+            graph = gpu.record(partial(sized.launch, gpu, starts, self._overlap))
         self._graphs[key] = graph
         if graph is None:
-            sized.launch(gpu, starts)
+            sized.launch(gpu, starts, self._overlap)
         else:
             gpu.replay(graph)
-        if len(self._graphs) > _KEPT_GRAPHS:
+        if len(self._graphs) > KEPT_SIZES:
             oldest = self._graphs.pop(next(iter(self._graphs)))
             if oldest is not None:
                 gpu.free(oldest)
@@ -136,18 +137,11 @@ class CudaExecutor:
         return gpu.time_each([partial(call.launch, gpu, starts) for call in sized])
 
     def _prepared(self, calls: Sequence[Call], sizes: dict[str, int]) -> SizedCalls:
-        first, plan = id(calls[0]), self.artifact.plan
-        if first not in self._symbols:
-            blocks = {one.buffer for call in calls for one in call.inputs + call.outputs}
-            arenas = [one for one in plan.arenas if any(own.name in blocks for own in one.blocks)]
-            kernels = [plan.kernels[one].sizes for call in calls for one in call.kernels]
-            symbols = symbols_in([*calls, *kernels, *(arena.symbols for arena in arenas)])
-            self._symbols[first] = [symbol.name for symbol in symbols]
-        key = (first, *(sizes[name] for name in self._symbols[first]))
-        if key not in self._sized:
-            self._sized[key] = SizedCalls(self.artifact, self._kernels, calls, sizes)
-        self.memory.reserve(self._sized[key].needs)
-        return self._sized[key]
+        if (first := id(calls[0])) not in self._groups:
+            self._groups[first] = CallGroup(self.artifact, self._kernels, self.table, calls)
+        sized = self._groups[first].at(sizes)
+        self.memory.reserve(sized.needs)
+        return sized
 
 
 class _IndexFaultError(Exception):
@@ -171,13 +165,14 @@ class _StageRun:
             name for name in self._stage.writes if self._plan.buffers[name].kind == "fault"
         ]
         self._sizes = sizes
-        for symbol in self._stage.sets:
+        for symbol in (*self._stage.sets, *CACHE_SYMBOLS):
             sizes.setdefault(symbol.name, symbol.least)
 
     def run(self) -> None:
         stage, memory = self._stage, self._memory
         for name in dict.fromkeys(stage.reads + stage.writes):
             self._send(name)
+        memory.upload(TABLE, memory.starts[TABLE], self._executor.table.values(self._sizes))
         with suppress(_IndexFaultError):
             self._walk(stage.steps)
             for name in stage.results:

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,26 +11,25 @@ from tunecli.artifact.plan import OPAQUE
 from tunecli.errors import InputError
 from tunecli.ops.task import Shape, numpy_type
 from tunecli.runtime.cuda import CudaExecutor
+from tunecli.runtime.cuda_cache import CachedRuns
+from tunecli.runtime.cuda_memory import Allocation
 from tunecli.runtime.executor import Executor
 from tunecli.runtime.fallback import FallbackRunner
 from tunecli.runtime.inputs import bind_inputs, conform
-from tunecli.runtime.outputs import filled_output, require_apart
+from tunecli.runtime.outputs import filled_output, require_apart, unshared_inputs
 from tunecli.runtime.stages import StepTime, run_stages
 from tunecli.sizes import substitute, symbols_in
 from tunecli.targets.cuda.dlpack import DeviceArray, borrowed, is_on_a_gpu
-from tunecli.targets.cuda.gpu import Gpu
 
 _KEPT_BLOCKS = 2
 """For each output. A caller in a loop holds one while the next is made."""
 
 
-class _Block:
-    """Memory that may outlive its model, and that is used again once no array lies in it."""
+class _Block(Allocation):
+    """It is used again once no array lies in it."""
 
     def __init__(self, ordinal: int, capacity: int) -> None:
-        gpu = Gpu(ordinal)
-        gpu.close_with(self)
-        self.address, self.capacity = gpu.allocate(capacity), capacity
+        super().__init__(ordinal, capacity)
         self.arrays = weakref.WeakSet[DeviceArray]()
 
 
@@ -49,10 +48,13 @@ class DeviceRuns:
         }
         """The outputs that kernels write in place, by their buffers."""
         self._blocks: dict[str, list[_Block]] = {name: [] for name in plan.outputs}
+        self._cached = CachedRuns(executor, plan.cache) if plan.cache and not steps else None
 
-    @staticmethod
-    def serves(inputs: Sequence[Any], outputs: Mapping[str, Any]) -> bool:
-        return any(map(is_on_a_gpu, (*inputs, *outputs.values())))
+    def runner(self, inputs: Sequence[Any], outputs: Mapping[str, Any]) -> "GpuRuns | None":
+        """What makes a call that leaves something on the GPU. None for any other."""
+        if any(map(is_on_a_gpu, (*inputs, *outputs.values()))):
+            return self
+        return self._cached if self._cached and self._cached.serves(inputs, outputs) else None
 
     def run(
         self, inputs: Sequence[Any], outputs: Mapping[str, Any], times: list[StepTime] | None
@@ -65,7 +67,7 @@ class DeviceRuns:
                 for name, one in outputs.items()
                 if is_on_a_gpu(one)
             }
-            require_apart(given, arrays, _device_bounds)
+            require_apart(given, unshared_inputs(plan, given, arrays), _device_bounds)
             sizes = bind_inputs(plan, arrays)
             for name in self._on_host & arrays.keys():
                 arrays[name] = self._on_the_host(arrays[name])
@@ -142,6 +144,9 @@ class DeviceRuns:
         self._gpu.download(copy, array.address)
         self._gpu.wait()
         return copy
+
+
+GpuRuns: TypeAlias = DeviceRuns | CachedRuns
 
 
 def _device_bounds(array: Any) -> tuple[int, int] | None:

@@ -12,6 +12,15 @@ _MOST_PINNED = 1 << 22
 """The driver overlaps a larger array's copy on the host with its transfer, a piece at a time."""
 
 
+class Allocation:
+    """Memory that may outlive its model."""
+
+    def __init__(self, ordinal: int, capacity: int) -> None:
+        gpu = Gpu(ordinal)
+        gpu.close_with(self)
+        self.address, self.capacity = gpu.allocate(capacity), capacity
+
+
 class GpuMemory:
     """Each region grows to the largest run so far, and loses what it held when it does.
 

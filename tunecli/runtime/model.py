@@ -27,7 +27,7 @@ from tunecli.targets.forks import after_fork, no_fork
 from tunecli.targets.target import CpuTarget, Target
 
 if TYPE_CHECKING:
-    from tunecli.runtime.cuda_arrays import DeviceRuns
+    from tunecli.runtime.cuda_arrays import DeviceRuns, GpuRuns
 
 __all__ = ["Model", "StepTime", "load", "open_device"]
 
@@ -232,9 +232,9 @@ class Model:
 
     def _on_gpu(
         self, inputs: tuple[Any, ...], outputs: Mapping[str, Any] | None
-    ) -> "DeviceRuns | None":
+    ) -> "GpuRuns | None":
         runs = (self._opened or self._open()).on_gpu
-        return runs if runs and runs.serves(inputs, outputs or {}) else None
+        return runs.runner(inputs, outputs or {}) if runs else None
 
     def _info(self, name: str, buffer: str) -> TensorInfo:
         declared = self.description.get("axes", {}).get(name)

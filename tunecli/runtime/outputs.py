@@ -9,6 +9,7 @@ from tunecli.artifact.plan import Plan
 from tunecli.errors import InputError
 from tunecli.ops.task import Array, Shape
 from tunecli.runtime.arrays import address_of
+from tunecli.targets.cuda.dlpack import DeviceArray
 
 
 def _host_bounds(array: Any) -> tuple[int, int] | None:
@@ -70,6 +71,8 @@ def unshared_inputs(
 
 
 def _is_same_array(first: Any, second: Any) -> bool:
+    if isinstance(first, DeviceArray) and isinstance(second, DeviceArray):
+        return (first.address, first.shape) == (second.address, second.shape)
     if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
         return False
     return first is second or (

@@ -81,6 +81,9 @@ class CudaTarget:
     threads_per_block: int = 1024
     registers_per_block: int = 65536
     l2_bytes: int = 4 << 20
+    overlaps_launches: bool = False
+    """Kernels are built for programmatic dependent launch. Only a run's timing of the whole model
+    turns this on, so a target's text cannot."""
 
     @property
     def last_cache_bytes(self) -> int:

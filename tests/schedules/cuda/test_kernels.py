@@ -17,6 +17,11 @@ from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.schedules.cuda import render
 from tunecli.schedules.registry import space_for
 
+
+def as_tokens(task):
+    return replace(task, queries=min(task.queries, 3), keys=task.keys + 70)
+
+
 PRODUCTS = {
     "matmul": strategies.matmuls(),
     "batch_matmul": strategies.batch_matmuls(),
@@ -29,6 +34,8 @@ CASES = {
     "depthwise": ("cuda_depthwise", strategies.depthwise_convs(lanes=2)),
     "attention": ("cuda_attention", ATTENTIONS),
     "attention-tensor": ("cuda_tensor_attention", ATTENTIONS),
+    "attention-split": ("cuda_split_attention", ATTENTIONS.map(as_tokens)),
+    "append": ("cuda_append", strategies.appends().map(lambda task: replace(task, packing=""))),
 }
 FUSED = Epilogue(True, "after", "relu")
 
@@ -108,12 +115,14 @@ def test_attention_deeper_than_a_tile(target, dtype):
 @pytest.mark.parametrize("zeros", [False, True])
 def test_wholly_masked_rows(zeros, dtype):
     strides = (0, 0, 8)
-    task = Attention(1, 1, 5, 40, 8, 8, 0.5, *[strides] * 3, (0, 0, 40, 1), zero_masked_rows=zeros)
+    task = Attention(1, 1, 4, 40, 8, 8, 0.5, *[strides] * 3, (0, 0, 40, 1), zero_masked_rows=zeros)
     task = replace(task, dtype=dtype)
     inputs = task.sample_inputs(np.random.default_rng(0))
-    mask = inputs["mask"].reshape(5, 40)
+    mask = inputs["mask"].reshape(4, 40)
     mask[0], mask[1, :35], mask[2] = -np.inf, -np.inf, np.finfo(dtype).min
-    assert check_kernel(task, space_for(task, HOPPER)[1], HOPPER, inputs)
+    space = space_for(task, HOPPER)
+    split = {**space.families["cuda_split_attention"][0], "split": 4}
+    assert all(check_kernel(task, config, HOPPER, inputs) for config in (space[1], split))
 
 
 def test_operands_of_billions_of_elements_are_indexed_in_64_bits(monkeypatch):

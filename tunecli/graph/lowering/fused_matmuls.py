@@ -13,10 +13,12 @@ from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.fused_matmul import FUSED_CLASSES, FusedMatmul, Linear
 from tunecli.ops.generic import Generic
 from tunecli.ops.narrow import NarrowMatmul
-from tunecli.ops.nest import Index
+from tunecli.ops.nest import Apply, Index
 from tunecli.ops.strided import dense_strides
 from tunecli.schedules.registry import has_template
 from tunecli.targets.target import Target
+
+_SMOOTH = ("add", "sub", "mul", "div", "neg", "fma", "sqrt", "round_half")
 
 
 def join_matmuls(program: Program, target: Target) -> Program:
@@ -94,9 +96,8 @@ class _Joiner:
         )
 
     def _is_norm_of(self, norm: KernelStep, products: Sequence[KernelStep]) -> bool:
-        """A norm here is anything that reduces each row of `x` before it writes that row."""
         task, x = norm.task, products[0].task.inputs[0]
-        if not isinstance(task, Generic) or not task.heavy or task.checks_indices:
+        if not isinstance(task, Generic) or not _is_plain_norm(task):
             return False
         nest, *others = task.nests
         shape, index = nest.extents[: nest.rank], nest.nodes[nest.index]
@@ -115,6 +116,17 @@ class _Joiner:
         name = slot.buffer
         counts = self._readers[name], self._writers[name]
         return self._buffers[name].kind == "temporary" and counts == (readers, 1)
+
+
+def _is_plain_norm(task: Generic) -> bool:
+    """With nothing fused into it that could make a check on sample inputs fail by chance."""
+    nodes = [node for nest in task.nests for node in nest.nodes]
+    return (
+        task.title in ("layernormalization", "rmsnormalization")
+        and all("float" in source.dtype for source in task.sources)
+        and all(node.function in _SMOOTH for node in nodes if isinstance(node, Apply))
+        and not task.checks_indices
+    )
 
 
 def _input_form(task: Any) -> tuple[object, ...]:

@@ -34,16 +34,13 @@ class EmulatedKernel(GpuKernel):
         symbol: str,
         capability: int,
         symbols: Sequence[Symbol] = (),
+        overlaps: bool = False,
     ) -> None:
-        super().__init__(buffers, symbol, capability, symbols)
+        super().__init__(buffers, symbol, capability, symbols, overlaps)
         self.piece_bytes = _WIDEST_ELEMENT
         """The narrowest element in shared memory: races are looked for between such pieces."""
         self._state = State(self)
         self._sites = 0
-
-    def symbol(self, symbol: Symbol) -> Value:
-        position = len(self.buffers) + 1 + self.symbols.index(symbol)
-        return self.load(self._state.pointer(Field.ARGUMENTS) + position)
 
     def exp2(self, x: Value) -> Value:
         return math.exp(self, x * numbers.log(2))
@@ -101,6 +98,12 @@ class EmulatedKernel(GpuKernel):
             return self.bitcast(self.cast(self.bitcast(words, "uint16"), "int32") << 16, "float32")
         dtype = {"f16": "float16", "s8": "int8", "u8": "uint8"}[kind]
         return self.cast(self.bitcast(words, dtype), "float32")
+
+    def _argument(self, number: int) -> Value:
+        return self.load(self._state.pointer(Field.ARGUMENTS) + (len(self.buffers) + 1 + number))
+
+    def _await_earlier(self) -> None:
+        """Launches take turns here. The builder itself keeps a template from reading too early."""
 
     def _begin(self) -> tuple[Value, Value, Value]:
         self.declarations["llvm.coro"] = _COROUTINES

@@ -58,8 +58,11 @@ class GpuKernel(Builder, ABC):
         symbol: str,
         capability: int,
         symbols: Sequence[Symbol] = (),
+        overlaps: bool = False,
     ) -> None:
+        """If it `overlaps`, a launch may begin before the one before it has ended."""
         super().__init__()
+        self.overlaps = overlaps
         self.capability, self.symbols = capability, tuple(symbols)
         self.module = Module()
         self.buffers = tuple(buffers)
@@ -72,6 +75,7 @@ class GpuKernel(Builder, ABC):
         self._awaiting = False
         """The launch before may still be running, so only constants may be touched."""
         self._wanted: Size = 1
+        self._values: dict[Symbol, Value] = {}
         self._symbol = symbol
         self._grids: list[Launch] = []
         self._scratch_bytes: Size = 0
@@ -113,7 +117,17 @@ class GpuKernel(Builder, ABC):
     def launches(self) -> Launches:
         names = tuple(symbol.name for symbol in self.symbols)
         limited = tuple(self._indexed) if self.index.bits == 32 else ()
-        return Launches(tuple(self._grids), self._scratch_bytes, names, limited)
+        return Launches(tuple(self._grids), self._scratch_bytes, names, limited, bool(names))
+
+    def symbol(self, symbol: Symbol) -> Value:
+        if symbol not in self._values:
+            number, table = self.symbols.index(symbol), self._argument(len(self.symbols))
+            value = self.variable(self._argument(number))
+            with self.when(table.ne(0)):
+                # The table is no operand, so the emulator has no bounds to hold this load to.
+                value.set(super().load(self.pointer(table, "int64", GLOBAL) + number))
+            self._values[symbol] = value.get()
+        return self._values[symbol]
 
     def will_index(self, count: Size) -> None:
         """Before any launch, make `index` wide enough for this many things.
@@ -130,7 +144,7 @@ class GpuKernel(Builder, ABC):
     def scratch(self, size: Size, dtype: str = "float32") -> Pointer:
         """Uninitialised elements that carry results to later launches. Ask before any launch."""
         start = -(-self._scratch_bytes // OPERAND_ALIGNMENT) * OPERAND_ALIGNMENT
-        self._scratch_bytes = start + size * Type(dtype).itemsize
+        self._scratch_bytes = start + size * self._wanted * Type(dtype).itemsize
         self.will_index(size)
         self._areas[name := self.fresh("%area")] = start
         return Pointer(self, dtype, name, GLOBAL)
@@ -154,7 +168,7 @@ class GpuKernel(Builder, ABC):
         """
         if threads < WARP or threads % WARP:
             raise ValueError(f"a block is made of whole warps, and {threads} threads are not")
-        for earlier in (self.lines, self.prologue, self._slots, self._sizes):
+        for earlier in (self.lines, self.prologue, self._slots, self._sizes, self._values):
             earlier.clear()
         self._shared_bytes = 0
         position = Position(*(self.cast(place, self.index.dtype) for place in self._begin()))
@@ -172,6 +186,8 @@ class GpuKernel(Builder, ABC):
     def await_inputs(self) -> None:
         """From here on, a launch may use its other operands and its scratch."""
         self._awaiting = False
+        if self.overlaps:
+            self._await_earlier()
         for name, start in self._areas.items():
             scratch, offset = Pointer(self, "uint8", "%scratch", GLOBAL), self.coerce(start, INDEX)
             self.statement(f"{name} = getelementptr i8, {scratch.typed}, {offset.typed}")
@@ -280,6 +296,14 @@ class GpuKernel(Builder, ABC):
 
         Each is a vector of the instruction's registers, in order. Those of operands are int32.
         """
+
+    @abstractmethod
+    def _argument(self, number: int) -> Value:
+        """One of the int64 arguments that follow the scratch."""
+
+    @abstractmethod
+    def _await_earlier(self) -> None:
+        """Wait for the launch before to end, and let the next one begin."""
 
     @abstractmethod
     def _begin(self) -> tuple[Value, Value, Value]:

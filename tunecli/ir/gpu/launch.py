@@ -17,7 +17,7 @@ class Launch:
     """One grid of blocks.
 
     Its entry point takes the task's operands in order, the scratch, and the int64 value of each of
-    the task's symbols.
+    the task's symbols. Last comes a table's address, if `Launches.takes_table`.
     """
 
     symbol: str
@@ -41,6 +41,9 @@ class Launches:
     symbols: tuple[str, ...] = ()
     indexed_in_32_bits: tuple[Size, ...] = ()
     """Open counts of elements, which a call has to keep below `MOST_FOR_32_BITS`."""
+    takes_table: bool = False
+    """Unless the table's address is 0, the symbols' values are read from there. So a graph can be
+    replayed at other sizes. Only the kernels of earlier releases have symbols and no table."""
 
     def at(self, sizes: Mapping[str, int]) -> "Launches":
         """At these values of the symbols, without the grids that then have no block."""

@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 from itertools import product
 
-from tunecli.ir.gpu.kernel import GLOBAL, SHARED, SHARED_ALIGNMENT, GpuKernel
+from tunecli.ir.gpu.kernel import GLOBAL, SHARED, SHARED_ALIGNMENT, Buffer, GpuKernel
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT, WARP, Launch
 from tunecli.ir.gpu.mma import Mma
 from tunecli.ir.types import FLOAT32, INDEX, INT32, Type
 from tunecli.ir.values import Pointer, Value
-from tunecli.sizes import Symbol
 
 _WHOLE_WARP = -1
 
 
 class NvptxKernel(GpuKernel):
-    def symbol(self, symbol: Symbol) -> Value:
-        return Value(self, INDEX, f"%size{self.symbols.index(symbol)}")
-
     def exp2(self, x: Value) -> Value:
         name = "llvm.nvvm.ex2.approx.ftz.f32"
         return self.joined([self.call(name, FLOAT32, lane) for lane in self.lanes(x)])
@@ -66,6 +62,14 @@ class NvptxKernel(GpuKernel):
             for (left, right), total in zip(pairs, sums, strict=True)
         ]
 
+    def _argument(self, number: int) -> Value:
+        return Value(self, INDEX, f"%size{number}")
+
+    def _await_earlier(self) -> None:
+        # As text that clobbers memory, because no load or store may be moved across the wait.
+        for instruction in ("griddepcontrol.wait;", "griddepcontrol.launch_dependents;"):
+            self.statement(f'call void asm sideeffect "{instruction}", "~{{memory}}"()')
+
     def _begin(self) -> tuple[Value, Value, Value]:
         thread, block, part = (
             self.call(f"llvm.nvvm.read.ptx.sreg.{register}", Type("uint32"))
@@ -74,19 +78,28 @@ class NvptxKernel(GpuKernel):
         return thread, block, part
 
     def _end(self, launch: Launch, resident: int) -> None:
-        pointer, aligned = f"ptr addrspace({GLOBAL}) noalias", f"align {OPERAND_ALIGNMENT} "
-        # Inputs that nothing else can write are read through the read-only cache.
-        parameters = [
-            f"{pointer} {aligned * (buffer.size not in (0, 1))}"
-            + "readonly " * (not buffer.writable)
-            + name
-            for buffer, name in zip(self.buffers, self._parameters, strict=True)
-        ]
-        sizes = (self.symbol(symbol).typed for symbol in self.symbols)
-        listed = ", ".join([*parameters, f"{pointer} {aligned}%scratch", *sizes])
+        scratch = Buffer("scratch", "uint8", OPERAND_ALIGNMENT, writable=True)
+        pointers = zip((*self.buffers, scratch), (*self._parameters, "%scratch"), strict=True)
+        count = len(self.symbols) + 1 if self.symbols else 0
+        listed = ", ".join(
+            [self._parameter(buffer, name) for buffer, name in pointers]
+            + [self._argument(number).typed for number in range(count)]
+        )
         bounds = f'"nvvm.maxntid"="{launch.threads}" "nvvm.minctasm"="{resident}"'
         header = f'ptx_kernel void @{launch.symbol}({listed}) convergent "no-builtins" {bounds}'
         self.module.add(launch.symbol, header, self)
+
+    def _parameter(self, buffer: Buffer, name: str) -> str:
+        """An input that nothing else can write is read through the read-only cache.
+
+        Such a load may be moved anywhere, so what an overlapping launch writes must not be one.
+        """
+        words = [f"ptr addrspace({GLOBAL})"]
+        if buffer.constant or not self.overlaps:
+            words.append("noalias" if buffer.writable else "noalias readonly")
+        if buffer.size not in (0, 1):
+            words.append(f"align {OPERAND_ALIGNMENT}")
+        return " ".join([*words, name])
 
     def _shared_memory(self, element: Type) -> Pointer:
         # Sized at the launch, because no more than 48 KB can be declared in the code.

@@ -5,22 +5,22 @@ from typing import ClassVar
 
 from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.values import Index, Value
-from tunecli.ops.attention import DROPPING, Attention
+from tunecli.ops.attention import Attention
 from tunecli.ops.task import Task
 from tunecli.schedules.cuda.attention_plan import AttentionPlan
 from tunecli.schedules.cuda.occupancy import sizes_up_to
 from tunecli.schedules.cuda.output import Output, Piece
+from tunecli.schedules.cuda.softmax import LOG2_E, finite_peak, unless_empty, with_mask
 from tunecli.schedules.cuda.sources import unravel
+from tunecli.schedules.cuda.split_attention import beyond_few_queries
 from tunecli.schedules.cuda.staging import Copier
 from tunecli.schedules.cuda.tensor_tile import TensorTile
 from tunecli.schedules.cuda.warp_tiles import FloatTile, WarpTile
-from tunecli.schedules.indexing import dot
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.sizes import bounds
 from tunecli.targets.target import CudaTarget
 
 _MOST_COPIES = 32
-_LOG2_E = math.log2(math.e)
 
 
 class FusedAttention(Template[Attention, CudaTarget]):
@@ -55,7 +55,10 @@ class FusedAttention(Template[Attention, CudaTarget]):
     def emit(self, k: GpuKernel, task: Attention, config: Config, target: CudaTarget) -> None:
         plan = AttentionPlan(task, config, target, self.warp_tile)
         resident = plan.occupancy.resident
-        with k.launch(plan.blocks, plan.threads, parts=plan.parts, resident=resident) as at:
+        with (
+            beyond_few_queries(k, task, target),
+            k.launch(plan.blocks, plan.threads, parts=plan.parts, resident=resident) as at,
+        ):
             _Block(k, task, plan, at).run()
 
 
@@ -87,7 +90,7 @@ class _Block:
         self.totals = [k.variable(0.0) for _ in self.peaks]
         """Each thread's own part of its rows' sums of weights."""
         # Scores go to base 2 with their scale, unless a mask's lowest float would overflow there.
-        self.unit = _LOG2_E if task.mask_strides is None else 1.0
+        self.unit = LOG2_E if task.mask_strides is None else 1.0
 
     def run(self) -> None:
         """The values load while the keys are in use, and the next keys while the values are."""
@@ -152,10 +155,9 @@ class _Block:
             highest = k.maximum(peak.get(), k.fold_lanes(masked, k.maximum))
             for distance in scores.ROW_NEIGHBOURS:
                 highest = k.maximum(highest, k.swap(highest, distance))
-            # While a row is all minus infinity, subtracting its peak would give NaN.
-            shift = k.select(highest.eq(-math.inf), 0.0, highest)
-            weights.append(k.exp2((masked - shift) * (_LOG2_E / self.unit)))
-            decays.append(k.exp2((peak.get() - shift) * (_LOG2_E / self.unit)))
+            shift = finite_peak(k, highest)
+            weights.append(k.exp2((masked - shift) * (LOG2_E / self.unit)))
+            decays.append(k.exp2((peak.get() - shift) * (LOG2_E / self.unit)))
             peak.set(highest)
             total.set(k.fma(total.get(), decays[-1], k.fold_lanes(weights[-1], Value.__add__)))
         self.result.scale_rows(decays)
@@ -175,17 +177,8 @@ class _Block:
 
     def _masked(self, score: Value, query: Value, key: Value) -> Value:
         k, task = self.k, self.task
-        if task.mask_strides is not None:
-            place = (
-                self.batch,
-                self.head,
-                k.minimum(query, task.queries - 1),
-                k.minimum(key, task.keys - 1),
-            )
-            mask = k.cast(k.load(k.operands["mask"] + dot(place, task.mask_strides)), "float32")
-            score += mask
-            if task.mask_drops:
-                score = k.select(mask <= DROPPING, mask, score)
+        inside = k.minimum(query, task.queries - 1), k.minimum(key, task.keys - 1)
+        score = with_mask(k, task, score, (self.batch, self.head, *inside))
         if task.causal:
             score = k.select(key <= query + (task.keys - task.queries), score, -math.inf)
         return k.select(key < task.keys, score, -math.inf) if task.keys % self.plan.keys else score
@@ -205,10 +198,7 @@ class _Block:
         )
         pieces = self.result.pieces()
         for at, (row, column, sums) in enumerate(pieces):
-            if task.zero_masked_rows:
-                sums = k.select(wholes[at * len(wholes) // len(pieces)].eq(0), 0.0, sums)
-            elif bounds(task.keys)[0] == 0:
-                sums = k.select(k.coerce(task.keys, k.index).eq(0), 0.0, sums)
+            sums = unless_empty(k, task, sums, wholes[at * len(wholes) // len(pieces)])
             pieces[at] = Piece(self.top + row, self.left + column, sums)
         start = self.batch * (task.queries * task.heads) + self.head
         output.store(k, start, pieces, (plan.queries, plan.value_depth))

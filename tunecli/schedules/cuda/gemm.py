@@ -1,6 +1,6 @@
 """The tiled matrix product behind matmuls, batched matmuls and implicit-GEMM convolutions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
@@ -143,7 +143,9 @@ class Ends:
 def emit_product(k: GpuKernel, plan: GemmPlan, partial: Pointer, ends: Ends) -> None:
     """`partial` is scratch for the plan's partial sums."""
     resident = plan.occupancy.resident
-    with k.launch(plan.tiles, plan.threads, parts=plan.parts, resident=resident) as at:
+    with k.launch(
+        plan.tiles, plan.threads, parts=plan.parts, resident=resident, constants_first=True
+    ) as at:
         memory = k.shared(plan.shared_bytes // plan.a.tile.itemsize, plan.a.tile.dtype)
         corner = _corner(k, plan, at.block)
         sums = _multiply(k, plan, at, corner, memory, ends)
@@ -182,10 +184,6 @@ def _multiply(
 ) -> WarpTile:
     """The main loop: a ring of stages, with later ones in flight while one is multiplied."""
     batch, *edges = corner
-    copiers = [
-        Copier(k, plan.a, at.thread, batch, ends.a, ends.padding()),
-        Copier(k, plan.b, at.thread, batch),
-    ]
     asynchronous = plan.a.asynchronous or plan.b.asynchronous
     ahead = plan.stages - 1
     first = at.part * plan.span if plan.split > 1 else k.constant(0, k.index)
@@ -195,19 +193,33 @@ def _multiply(
         a = memory + stage * plan.stage_size
         return a, a + plan.a.tile.size
 
-    def fetch(stage: Index, depth: Value) -> None:
+    def start(sides: Sequence[int], stage: Index, depth: Value) -> None:
         with k.when(depth < end):
-            for copier, tile, edge in zip(copiers, tiles(stage), edges, strict=True):
-                copier.fetch(tile, edge, depth)
+            for side in sides:
+                copiers[side].fetch(tiles(stage)[side], edges[side], depth)
+
+    def fetch(stage: Index, depth: Value, sides: Sequence[int] = (0, 1)) -> None:
+        start(sides, stage, depth)
         if asynchronous:
             k.commit_copies()
 
     def deposit(stage: Index) -> None:
-        for copier, tile in zip(copiers, tiles(stage), strict=True):
-            copier.deposit(tile)
+        for side, tile in enumerate(tiles(stage)):
+            copiers[side].deposit(tile)
 
+    # The first stages of a weight load while the launch before is still running.
+    copiers: dict[int, Copier] = {}
+    early = k.overlaps and plan.b.source.name in k.operands and (plan.b.asynchronous or ahead == 1)
+    if early:
+        copiers[1] = Copier(k, plan.b, at.thread, batch)
+        for stage in range(ahead):
+            start((1,), stage, first + stage * plan.depth)
+    k.await_inputs()
+    copiers[0] = Copier(k, plan.a, at.thread, batch, ends.a, ends.padding())
+    if not early:
+        copiers[1] = Copier(k, plan.b, at.thread, batch)
     for stage in range(ahead):
-        fetch(stage, first + stage * plan.depth)
+        fetch(stage, first + stage * plan.depth, (0,) if early else (0, 1))
         deposit(stage)
     shape = (plan.warp_rows, plan.warp_columns)
     within = (at.warp // plan.warps_across * shape[0], at.warp % plan.warps_across * shape[1])

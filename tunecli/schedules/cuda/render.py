@@ -54,7 +54,7 @@ def _emitted(
         for operands, writable in ((task.inputs, False), (task.outputs, True))
         for operand in operands
     ]
-    k = builder(buffers, symbol, target.capability, task.symbols)
+    k = builder(buffers, symbol, target.capability, task.symbols, target.overlaps_launches)
     template_named(config["template"]).emit(k, task, config, target)
     for launch in typical(k.launches).grids:
         if reason := why_not_launchable(launch, target):

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT
-from tunecli.ir.values import Value
+from tunecli.ir.values import Index, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Array, Shape
@@ -153,7 +153,7 @@ def aligned_run(*sizes: Size) -> int:
     )
 
 
-def unravel(index: Value, shape: Sequence[int]) -> list[Value]:
+def unravel(index: Value, shape: Sequence[Index]) -> list[Value]:
     """A row-major index's coordinates. The first one is not wrapped."""
     coordinates = []
     for size in reversed(shape[1:]):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tunecli.schedules.cuda.append import CacheAppend
 from tunecli.schedules.cuda.attention import FusedAttention, TensorAttention
 from tunecli.schedules.cuda.depthwise import Depthwise
 from tunecli.schedules.cuda.fused_gemm import FusedGemm
@@ -10,6 +11,7 @@ from tunecli.schedules.cuda.generic import GenericTemplate
 from tunecli.schedules.cuda.matvec.gather import BlockwiseGather
 from tunecli.schedules.cuda.matvec.template import Matvec
 from tunecli.schedules.cuda.narrow import NarrowGemm
+from tunecli.schedules.cuda.split_attention import SplitAttention
 from tunecli.schedules.template import Template
 
 TEMPLATES: tuple[Template[Any, Any], ...] = (
@@ -22,5 +24,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     Depthwise(),
     FusedAttention(),
     TensorAttention(),
+    SplitAttention(),
+    CacheAppend(),
     GenericTemplate(),
 )

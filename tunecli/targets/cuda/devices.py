@@ -9,6 +9,8 @@ from tunecli.targets.cuda.driver import Driver, open_driver, unavailable, versio
 from tunecli.targets.target import CudaTarget
 
 _NAME_BYTES = 256
+_FIRST_TO_OVERLAP = 90
+_FIRST_DRIVER_TO_OVERLAP = 12_030
 
 
 def visible_gpus() -> list[CudaTarget]:
@@ -52,7 +54,18 @@ def gpu_that_runs(target: CudaTarget) -> int:
     able = [ordinal for ordinal, gpu in enumerate(gpus) if gpu.capability >= target.capability]
     if not able:
         raise _no_gpu(f"sm_{target.capability} or newer", gpus)
-    return min(able, key=lambda ordinal: (gpus[ordinal] != target, gpus[ordinal].capability))
+    return min(
+        able, key=lambda ordinal: (gpus[ordinal].device != target.device, gpus[ordinal].capability)
+    )
+
+
+def can_overlap(target: CudaTarget, ordinal: int) -> bool:
+    """Whether a GPU is of the target's model, and can record programmatic launches in a graph."""
+    return (
+        target.capability >= _FIRST_TO_OVERLAP
+        and visible_gpus()[ordinal].device == target.device
+        and open_driver().version >= _FIRST_DRIVER_TO_OVERLAP
+    )
 
 
 def gpu_identity(ordinal: int) -> str:

@@ -90,6 +90,7 @@ class Emulator:
         backwards: bool = False,
         blocks: Sequence[int] | None = None,
         traced: int = 0,
+        table: int = 0,
     ) -> Array:
         """Run one grid on its operands, scratch and sizes. Raises KernelFaultError.
 
@@ -98,7 +99,7 @@ class Emulator:
         shared = aligned_zeros(launch.shared_bytes)
         trace = np.empty((traced, TRACE_WORDS), np.int64)
         memory = {
-            Field.ARGUMENTS: np.array([*(region.address for region in regions), *sizes]),
+            Field.ARGUMENTS: np.array([*(region.address for region in regions), *sizes, table]),
             Field.REGIONS: np.array([(r.address, r.address + r.size, r.writable) for r in regions]),
             Field.SHARED: shared,
             Field.STAMPS: np.zeros(2 * launch.shared_bytes, np.int64),

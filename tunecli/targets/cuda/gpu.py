@@ -89,6 +89,16 @@ class Gpu:
         if array.nbytes:
             self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
 
+    def download_rows(self, host: int, address: int, width: int, pitch: int, count: int) -> None:
+        """As `download`, for rows of `width` bytes that start `pitch` apart on both sides."""
+        rows, kinds = self._api.CUDA_MEMCPY2D(), self._api.CUmemorytype
+        rows.srcMemoryType, rows.srcDevice = kinds.CU_MEMORYTYPE_DEVICE, address
+        rows.dstMemoryType, rows.dstHost = kinds.CU_MEMORYTYPE_HOST, host
+        rows.srcPitch = rows.dstPitch = pitch
+        rows.WidthInBytes, rows.Height = width, count
+        if width and count:
+            self._call("cuMemcpy2DAsync", rows, self._stream)
+
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:
             self._call("cuMemcpyDtoDAsync", destination, source, size, self._stream)
@@ -117,13 +127,22 @@ class Gpu:
             raise
         return LoadedKernel(module, launches, functions)
 
-    def launch(self, kernel: LoadedKernel, addresses: Sequence[int]) -> None:
-        """Queue a kernel on its operands and its scratch."""
-        values = np.array([*addresses, *kernel.sizes], np.uint64)
+    def launch(
+        self, kernel: LoadedKernel, addresses: Sequence[int], table: int = 0, overlap: bool = False
+    ) -> None:
+        """Queue a kernel on its operands and its scratch.
+
+        One that was built for it may `overlap` the end of the launch before it.
+        """
+        values = np.array([*addresses, *kernel.sizes, table], np.int64)
         # The driver takes the address of each argument, and has copied them when it returns.
         places = values.ctypes.data + values.itemsize * np.arange(len(values), dtype=np.uint64)
         for launch in kernel.launches.grids:
             function = kernel.functions[launch.symbol]
+            if overlap:
+                config = self._overlapping(launch)
+                self._call("cuLaunchKernelEx", config, function, places.ctypes.data, 0)
+                continue
             shape = (launch.blocks, launch.parts, 1, launch.threads, 1, 1, launch.shared_bytes)
             self._call("cuLaunchKernel", function, *shape, self._stream, places.ctypes.data, 0)
 
@@ -212,6 +231,17 @@ class Gpu:
         with suppress(CudaError):
             self._driver.call("cuDevicePrimaryCtxRelease", self._device)
         self._context = None
+
+    def _overlapping(self, launch: Launch) -> Any:
+        attribute, names = self._api.CUlaunchAttribute(), self._api.CUlaunchAttributeID
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config = self._api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, launch.parts, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, self._stream
+        config.attrs, config.numAttrs = [attribute], 1
+        return config
 
     def _events_around(self, count: int) -> list[Any]:
         while len(self._events) <= count:

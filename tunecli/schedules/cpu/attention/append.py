@@ -1,8 +1,5 @@
 """Writing a decoder's new keys and values into its cache, with the rotary embedding."""
 
-import operator
-from functools import reduce
-
 import numpy as np
 
 from tunecli.ir.values import Index, Pointer, Value
@@ -10,6 +7,7 @@ from tunecli.ops.attention import LEAST_RANGE
 from tunecli.ops.cache import Append, Part
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Task
+from tunecli.schedules.appended_rows import rows_to_write
 from tunecli.schedules.cpu.blocks import vector_steps
 from tunecli.schedules.cpu.floats import load_floats, store_floats
 from tunecli.schedules.indexing import dot
@@ -34,7 +32,7 @@ class CacheAppend(Template[Append, CpuTarget]):
         return {}
 
     def emit(self, k: CpuKernel, task: Append, config: Config, target: CpuTarget) -> None:
-        first, stop = _rows_to_write(k, task)
+        first, stop = rows_to_write(k, task, k.operands)
         chunks = (stop - first + (_ROWS_PER_ITEM - 1)) // _ROWS_PER_ITEM
         with k.parallel(chunks * task.batch) as item:
             image, own = item // chunks, first + item % chunks * _ROWS_PER_ITEM
@@ -43,28 +41,6 @@ class CacheAppend(Template[Append, CpuTarget]):
             for at, part in enumerate(task.parts):
                 with k.loop(part.heads) as head:
                     _write_rows(k, task, at, [image, head], rows, start)
-
-
-def _rows_to_write(k: CpuKernel, task: Append) -> tuple[Value, Value]:
-    """The first and the end. There are none after a fault."""
-    addresses = {name: k.address(operand) for name, operand in k.operands.items()}
-    in_place = reduce(
-        operator.and_, (addresses[f"past{at}"].eq(addresses[f"present{at}"]) for at in task.cached)
-    )
-    is_kept = in_place & k.compare(">", task.spare, 0)
-    is_written = is_kept if task.packing else in_place
-    if task.used is None:
-        return k.select(is_written, task.past, 0), k.unify(task.keys)[0]
-    earliest, latest = k.variable(task.past), k.variable(0)
-    with k.loop(task.batch) as image:
-        start = k.load(k.operands["starts"] + image)
-        earliest.set(k.minimum(earliest.get(), start))
-        latest.set(k.maximum(latest.get(), start))
-    fits = earliest.get() >= k.select(is_kept, task.past, 0)
-    fits &= latest.get() <= k.minimum(task.past, task.used - task.new)
-    k.store(k.operands["fault"], 1, mask=~fits)
-    stop = k.select(in_place, task.used, task.keys)
-    return k.select(fits, k.select(is_written, earliest.get(), 0), stop), stop
 
 
 def _write_rows(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from operator import add
+from typing import TypeVar
 
 from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.gpu.mma import LINES
@@ -29,6 +30,8 @@ from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.sizes import minimum
 from tunecli.targets.target import CudaTarget
+
+Item = TypeVar("Item")
 
 _STORED = 4
 """The columns that a thread finishes at once."""
@@ -96,10 +99,13 @@ class _Stream:
         self._column = at.warp % plan.warps_across * (plan.panels * PANEL)
         first, last = (left + self._column) // PANEL, ceil_div(task.n, PANEL) - 1
         self._panels = [k.minimum(first + panel, last) for panel in range(plan.panels)]
+        first_round = self._round(self._deep)
         self._held = [
-            [[k.variable(value) for value in loaded] for loaded in panels]
-            for panels in self._round(self._deep)
+            [list(map(k.variable, loaded)) for loaded in panels] for panels in first_round
         ]
+        # Otherwise LLVM would put the loads after the wait, and after the preparing of `x`.
+        for value in _flat(first_round):
+            k.pin(value)
 
     def multiplied(self, x: Rows, row_of: RowOf) -> Pointer:
         """Shared memory with the block's sums as `[warp along K, row, column]`."""
@@ -129,10 +135,12 @@ class _Stream:
         return [[self._weights.load(panel, step) for panel in self._panels] for step in inside]
 
     def _hold(self, following: list[list[Loaded]]) -> None:
-        variables = (held for panels in self._held for own in panels for held in own)
-        values = (value for panels in following for loaded in panels for value in loaded)
-        for variable, value in zip(variables, values, strict=True):
+        for variable, value in zip(_flat(self._held), _flat(following), strict=True):
             variable.set(value)
+
+
+def _flat(turns: Sequence[Sequence[Sequence[Item]]]) -> list[Item]:
+    return [item for panels in turns for loaded in panels for item in loaded]
 
 
 def _finish(
