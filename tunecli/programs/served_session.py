@@ -6,6 +6,7 @@ call that tunecli declines, or a private attribute.
 
 import logging
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
@@ -190,7 +191,7 @@ class InferenceSession(original.InferenceSession):  # type: ignore[misc]
 class IOBinding(original.IOBinding):  # type: ignore[misc]
     def __new__(cls, session: Any) -> Any:
         if isinstance(session, InferenceSession) and session._tunecli is not None:
-            return _OwnBinding(session)
+            return _OwnBinding(session._tunecli)
         return super().__new__(cls)
 
 
@@ -230,7 +231,11 @@ def _own_session(model: Any, options: Any, providers: Any) -> own.InferenceSessi
         raise UnsupportedError(f"the log measured tunecli at {speedups[-1]:.2f} times its speed")
     # An operator without generated code is slow, so such a model is taken only once it is tuned.
     source.fallback = bool(source.runs)
-    return own.InferenceSession(source, own_options)
+    session = own.InferenceSession(source, own_options)
+    if session.model.artifact.plan.cache:
+        # A decoder's presents are read-only, and optimum only hands them back through PyTorch.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable", UserWarning)
+    return session
 
 
 def _accelerator(providers: Any) -> str | None:
@@ -251,7 +256,7 @@ def _array(value: Any) -> Any:
 
 
 def _ort_value(array: Any) -> Any:
-    return original.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+    return original.OrtValue.ortvalue_from_numpy(np.require(array, requirements="CW"))
 
 
 @cache

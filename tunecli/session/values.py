@@ -127,7 +127,7 @@ class IOBinding:
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
         self._input_names = dict.fromkeys(tensor.name for tensor in inputs)
         self._output_names = dict.fromkeys(tensor.name for tensor in session.get_outputs())
-        self._plan: Plan = session.model.artifact.plan
+        self._plan: Plan = session._models[()].artifact.plan  # A subclass may use `model`.
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue | None] = {}
         """None where each run makes a new array."""
