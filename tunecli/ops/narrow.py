@@ -22,7 +22,7 @@ from tunecli.ops.quantisation import (
     to_float_format,
 )
 from tunecli.ops.rescaling import RANGE_SIZE, steps_of, stored_with_range
-from tunecli.ops.task import Array, Operand, Task, numpy_type
+from tunecli.ops.task import Array, Operand, Shape, Task, numpy_type
 
 MOST_DEPTH = 1 << 16
 """Of an integer product, so that its int32 sums cannot overflow."""
@@ -205,11 +205,12 @@ class Narrow(Task):
         if not formats.integer:
             return samples | {"weight": to_float_format(samples["weight"], formats.precision)}
         if formats.x == "uint8" or formats.scaling == "tensor":
-            samples["x"] = _mostly_small(samples["x"], rng)
+            zero = samples["x_zero"][0] if "x_zero" in samples else tops["x"] // 2
+            samples["x"] = _mostly_small(samples["x"], zero, rng)
         largest = min(_largest_weight(formats, depth), np.iinfo(formats.weight).max)
-        weight = rng.integers(-largest, largest + 1, samples["weight"].shape, formats.weight)
+        weight = _bell_shaped(largest, samples["weight"].shape, rng).astype(formats.weight)
         spread = 1 if formats.scaling == "tensor" else tops["x"] / 3 * math.sqrt(formats.mixed)
-        scale = rng.uniform(0.5, 1.5, self.channels[1]) / (math.sqrt(depth / 3) * largest * spread)
+        scale = rng.uniform(0.5, 1.5, self.channels[1]) / (math.sqrt(depth) * largest / 4 * spread)
         return samples | {
             "weight": weight,
             "weight_sums": self.weight_sums(weight),
@@ -298,14 +299,25 @@ def _range_of(role: str) -> Operand:
     return Operand(f"{role}_range", (RANGE_SIZE,), "float32")
 
 
-def _mostly_small(x: Array, rng: np.random.Generator) -> Array:
-    """Inputs of which only the last eighth reach the upper half of the range.
+def _mostly_small(x: Array, zero: int, rng: np.random.Generator) -> Array:
+    """Inputs of which only the last thirty-second spread over the whole range.
 
-    Real activations are like that, and some kernels have other code for the lower half.
+    Real activations are like that, and some kernels have other code for small values.
     """
-    values = x.ravel() if x.dtype == np.uint8 else rng.uniform(-0.4, 4, x.size)
-    head, tail = np.split(values, [x.size * 7 // 8])
-    return np.concatenate([head * 0.4, tail]).astype(x.dtype).reshape(x.shape)
+    if x.dtype == np.uint8:
+        values, small = x.flatten(), zero + _bell_shaped(63, x.size, rng)
+    else:
+        values = rng.uniform(-0.4, 4, x.size)
+        small = values / 4
+    head = x.size * 31 // 32
+    values[:head] = small[:head]
+    return values.astype(x.dtype).reshape(x.shape)
+
+
+def _bell_shaped(largest: int, shape: int | Shape, rng: np.random.Generator) -> Array:
+    """Whole numbers like trained weights, of which few come near the largest."""
+    values = rng.standard_normal(shape, np.float32) * np.float32(max(largest / 4, 1))
+    return np.rint(values).clip(-largest, largest)
 
 
 def _largest_weight(formats: Formats, depth: int) -> int:

@@ -121,8 +121,9 @@ def test_avx_vnni_is_a_choice_but_never_the_default(precision, instruction):
     target = CpuTarget("x86_64-linux-gnu", "alderlake", ("avx", "avx2", "avxvnni", "fma"), 2)
     task = narrowed(Matmul(64, 64, 64), Formats(precision, "rows"))
     space = space_for(task, target)
-    config = {**space.defaults[0], "dot": "avx_vnni"}
-    assert space.defaults[0]["dot"] == "pmaddwd" and config in space
+    narrow = next(config for config in space.defaults if config["template"] == "narrow")
+    config = {**narrow, "dot": "avx_vnni"}
+    assert narrow["dot"] == "pmaddwd" and config in space
     assert instruction in compile_assembly(target, render_cpu(task, config, target).text)
 
 
@@ -131,16 +132,3 @@ def test_avx_vnni_is_a_choice_but_never_the_default(precision, instruction):
 def test_rows_that_are_mixed_before_they_are_rounded(mixed, target):
     task = narrowed(Matmul(5, 512, 9), Formats("int8", "rows", mixed=mixed))
     assert_matches_reference(task, space_for(task, target).defaults[0], target)
-
-
-@pytest.mark.parametrize("target", host_targets(), ids=lambda one: f"{one.lanes}lanes")
-@pytest.mark.parametrize("pair", [(255, 0), (128, 127), (129, 128), (255, 255)])
-def test_full_weights_never_saturate_whatever_one_pair_of_bytes_holds(pair, target):
-    task = narrowed(Matmul(3, 70, 2), Formats("int8", x="uint8"))
-    inputs = task.sample_inputs(np.random.default_rng(0))
-    inputs["weight"][:] = 127, -128
-    inputs["weight_sums"] = task.weight_sums(inputs["weight"])
-    for column in (0, 34, 68):
-        inputs["x"][:] = 1
-        inputs["x"][2, column : column + 2] = pair
-        assert_matches_reference(task, space_for(task, target).defaults[0], target, inputs)

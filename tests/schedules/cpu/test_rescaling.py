@@ -22,6 +22,7 @@ EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "4"))
 HOST = host_targets()[0]
 TASKS = {
     "narrow": lambda _: st.sampled_from(["int8", "int16", "bfloat16"]).flatmap(narrow_tasks),
+    "chained": lambda _: narrow_tasks("int8"),
     "depthwise": strategies.narrow_depthwise_convs,
     "interleaved_depthwise": lambda _: strategies.integer_depthwise_convs(),
     "amx": lambda _: narrow_tasks("int8"),
@@ -38,9 +39,9 @@ def rescaled(task):
 
 
 def floats_with_a_guard(task):
-    """A model's own fixed scale has no level for NaN."""
+    """A model's own fixed scale has no level for NaN, and a NaN scale reaches every output."""
     formats = task.formats
-    unguarded = formats.integer and formats.scaling == "fixed" and "x" not in formats.rescaled
+    unguarded = formats.integer and formats.scaling != "rows" and "x" not in formats.rescaled
     names = {"residual"} if unguarded else {"x", "residual"}
     return [one.name for one in task.inputs if one.name in names and "float" in one.dtype]
 

@@ -20,6 +20,7 @@ from tunecli.schedules.indexing import round_up
 from tunecli.schedules.narrow_epilogue import Encoding, NarrowEpilogue
 from tunecli.targets.cpu.dots import GROUPS
 from tunecli.targets.cpu.kernel import CpuKernel
+from tunecli.targets.cpu.packs import has_packs, in_order, packed_bytes
 
 _LINE_BYTES = 64
 
@@ -122,13 +123,9 @@ class NarrowOutput:
     def finish(self, tile: Tile, columns: int, last: Value | bool = True) -> None:
         k, lanes = self.k, tile.lanes
         if activation_cost(self.task.epilogue) == 1:
-            written = []
-            for vector in range(tile.vectors):
-                channels = _Channels(self.at(0, vector * lanes), columns - vector * lanes)
+            with self.panel(columns) as panel:
                 for row, sums in enumerate(tile.sums):
-                    channels.write(row, sums[vector].get())
-                written.append(channels.vector)
-            self.note(written)
+                    panel.write(row, [total.get() for total in sums])
             return
         held = k.local(tile.dot.sums, tile.rows * tile.vectors * lanes)
         tile.store(held, tile.vectors * lanes)
@@ -136,13 +133,15 @@ class NarrowOutput:
 
     def finish_stored(self, sums: Pointer, pitch: int, rows: Index, columns: int) -> None:
         """The same as a loop over sums in memory, which keeps a long activation's code small."""
-        k, lanes = self.k, self.k.target.lanes
-        starts = range(0, columns, lanes)
-        vectors = [_Channels(self.at(0, start), columns - start) for start in starts]
-        with k.loop(rows) as row:
-            for start, channels in zip(starts, vectors, strict=True):
-                channels.write(row, k.load(sums + (row * pitch + start), lanes))
-        self.note([channels.vector for channels in vectors])
+        with self.panel(columns) as panel:
+            panel.write_stored(0, rows, sums, pitch)
+
+    @contextmanager
+    def panel(self, columns: int) -> Iterator["OutputPanel"]:
+        """The columns from the corner on, for any number of rows."""
+        panel = OutputPanel(self, columns)
+        yield panel
+        self.note(panel.vectors)
 
 
 class ChannelVector:
@@ -164,34 +163,98 @@ class ChannelVector:
         return self.epilogue.bounded(self._low.get()), self.epilogue.bounded(self._high.get())
 
 
-class _Channels:
-    """One vector of an output's channels, of which `count` exist."""
+class PackedLevels:
+    """Turns four vectors of results into one of uint8, or two into one of uint16, in word order.
 
-    def __init__(self, output: NarrowOutput, count: int) -> None:
-        self.k, self.output, self.mask = output.k, output, edge_mask(output.k, count)
-        self.vector = output.vector(0, output.k.target.lanes, self.mask)
+    The activation's bounds take fewer instructions once the results are packed.
+    """
 
-    def write(self, row: Index, accumulator: Value) -> None:
-        k, output = self.k, self.output
-        scales, dtype = output.source.scale, output.task.formats.y
+    def __init__(self, k: CpuKernel, epilogues: Sequence[NarrowEpilogue]) -> None:
+        self._k, self._zero, self._dtype = k, epilogues[0].zero, epilogues[0].formats.y
+        pending = zip(*(epilogue.pending_bounds for epilogue in epilogues), strict=True)
+        self._ends = [self._packed(ends) for ends in pending]
+
+    def __call__(self, scaled: Sequence[Value]) -> Value:
+        k, levels = self._k, self._packed(scaled)
+        for limit, end in zip((k.maximum, k.minimum), self._ends, strict=False):
+            levels = limit(levels, end)
+        return levels
+
+    def _packed(self, scaled: Sequence[Value]) -> Value:
+        k, dtype = self._k, self._dtype
+        levels = packed_bytes(k, (4 * [*scaled])[: _packed_vectors(dtype)], self._zero)
+        if dtype == "uint8":
+            return levels
+        return k.cast(k.minimum(k.maximum(levels, 0), TOPS[dtype]), dtype)
+
+
+def _packed_vectors(dtype: str) -> int:
+    return 4 // Type(dtype).itemsize
+
+
+class OutputPanel:
+    """Some of an output's columns, with their constants."""
+
+    def __init__(self, output: NarrowOutput, columns: int) -> None:
+        k, dtype = output.k, output.task.formats.y
+        self._k, self._output, self._columns = k, output, columns
+        self._starts = range(0, columns, k.target.lanes)
+        self._masks = [edge_mask(k, columns - start) for start in self._starts]
+        self.vectors = [
+            output.vector(start, k.target.lanes, mask)
+            for start, mask in zip(self._starts, self._masks, strict=True)
+        ]
+        self._marks_nans = output.extremes is not None and _may_meet_nan(output.task)
+        self._packs: dict[int, PackedLevels] = {}
+        """By their first vector."""
+        if dtype in TOPS and has_packs(k.target) and not self._marks_nans:
+            epilogues, count = [one.epilogue for one in self.vectors], _packed_vectors(dtype)
+            for first in range(0, len(epilogues), count):
+                self._packs[first] = PackedLevels(k, epilogues[first : first + count])
+
+    def write_stored(self, first_row: Index, rows: Index, sums: Pointer, pitch: int) -> None:
+        k, lanes = self._k, self._k.target.lanes
+        with k.loop(rows) as row:
+            loaded = [k.load(sums + (row * pitch + start), lanes) for start in self._starts]
+            self.write(row + first_row, loaded)
+
+    def write(self, row: Index, accumulators: Sequence[Value]) -> None:
+        k, output, lanes = self._k, self._output, self._k.target.lanes
+        scales, y = output.source.scale, output.element("y", row)
         row_scale = k.load(scales + (output.row + row)) if isinstance(scales, Pointer) else None
-        epilogue = self.vector.epilogue
-        value = epilogue.scaled(accumulator, self._residual(row), row_scale)
-        if output.extremes and _may_meet_nan(output.task):
-            value, lost = output.extremes.without_lost(epilogue.bounded(value))
-            value = k.select(lost, TOPS[dtype], epilogue.levels(self.vector.seen(value)))
-        elif dtype in TOPS:
-            value = epilogue.levels(self.vector.seen(value) if output.extremes else value)
-        elif dtype == "bfloat16":
-            value = k.to_bfloat16(value)
-        k.store(output.element("y", row), value, self.mask)
+        scaled = [
+            vector.epilogue.scaled(total, self._residual(row, at), row_scale)
+            for at, (vector, total) in enumerate(zip(self.vectors, accumulators, strict=True))
+        ]
+        if not self._packs:
+            for at, value in enumerate(scaled):
+                k.store(y + at * lanes, self._stored(self.vectors[at], value), self._masks[at])
+            return
+        if output.extremes:
+            scaled = [one.seen(value) for one, value in zip(self.vectors, scaled, strict=True)]
+        count = _packed_vectors(y.dtype)
+        for first, pack in self._packs.items():
+            levels = in_order(k, pack(scaled[first : first + count]))
+            present = range(min(self._columns - first * lanes, count * lanes))
+            k.store(y + first * lanes, k.shuffle(levels, levels, present))
 
-    def _residual(self, row: Index) -> Value | None:
-        k = self.k
+    def _stored(self, vector: ChannelVector, scaled: Value) -> Value:
+        k, extremes, epilogue = self._k, self._output.extremes, vector.epilogue
+        dtype = epilogue.formats.y
+        if extremes and self._marks_nans:
+            scaled, lost = extremes.without_lost(epilogue.bounded(scaled))
+            return k.select(lost, TOPS[dtype], epilogue.levels(vector.seen(scaled)))
+        if dtype in TOPS:
+            return epilogue.levels(vector.seen(scaled) if extremes else scaled)
+        return k.to_bfloat16(scaled) if dtype == "bfloat16" else scaled
+
+    def _residual(self, row: Index, vector: int) -> Value | None:
+        k, output = self._k, self._output
         if "residual" not in k.operands:
             return None
-        stored = k.load(self.output.element("residual", row), k.target.lanes, self.mask)
-        if self.output.task.formats.residual == "bfloat16":
+        start = output.element("residual", row) + self._starts[vector]
+        stored = k.load(start, k.target.lanes, self._masks[vector])
+        if output.task.formats.residual == "bfloat16":
             return from_bfloat16_bits(k, stored)
         return k.cast(stored, "float32")
 

@@ -139,8 +139,8 @@ def _count_ends(k: CpuKernel, stored: Stored, top: int) -> tuple[Value, Value]:
         for count, end in zip(counts, (0, top), strict=True):
             count.set(count.get() + k.cast(levels.get().eq(end), "int32"))
     own = k.constant(0, Type("int64", 2))
-    for lane, count in enumerate(counts):
-        own = k.insert(own, lane, k.fold_lanes(k.cast(count.get(), "int64"), operator.add))
+    for which, count in enumerate(counts):
+        own = k.insert(own, which, k.fold_lanes(k.cast(count.get(), "int64"), operator.add))
     totals = k.cast(k.over_team(own, operator.add), "float32")
     return k.extract(totals, 0), k.extract(totals, 1)
 
@@ -162,9 +162,7 @@ def pass_on_nans(
     """
     formats, (inputs, outputs) = task.formats, task.channels
     groups = task.groups if isinstance(task, Conv) else 1
-    y = k.operands["y"]
-    if formats.y == "bfloat16":
-        y = y.as_dtype("uint16")
+    y = k.operands["y"].as_dtype("uint16" if formats.y == "bfloat16" else formats.y)
     nan = {"float32": math.nan, "bfloat16": 0x7FC0, **TOPS}[formats.y]
     with k.evenly(task.outputs[0].size // outputs) as pixel, k.loop(groups) as group:
         reached = k.variable(False, Type("bool"))

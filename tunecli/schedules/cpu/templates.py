@@ -13,6 +13,7 @@ from tunecli.schedules.cpu.depthwise.separable import FusedSeparable
 from tunecli.schedules.cpu.depthwise.template import Depthwise
 from tunecli.schedules.cpu.gemm.amx import Amx
 from tunecli.schedules.cpu.gemm.batched import PackedBatchMatmul
+from tunecli.schedules.cpu.gemm.chained import Chained
 from tunecli.schedules.cpu.gemm.concat import DirectConcat
 from tunecli.schedules.cpu.gemm.direct import Direct
 from tunecli.schedules.cpu.gemm.narrow import NarrowDirect
@@ -23,6 +24,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     Direct(),
     DirectConcat(),
     NarrowDirect(),
+    Chained(),
     Amx(),
     Winograd(),
     CompactWinograd(),

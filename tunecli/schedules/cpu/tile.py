@@ -1,15 +1,14 @@
 """The register tile: the inner loop of matmul, direct convolution, Winograd and attention."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer
-from tunecli.schedules.cpu.blocks import Split, vector_steps
+from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.indexing import ceil_div
-from tunecli.targets.cpu.dots import FMA, Dot, Emitter, byte_pairs
+from tunecli.targets.cpu.dots import FMA, Dot
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -156,35 +155,15 @@ class Tile:
         ahead: Lookahead | None = None,
     ) -> None:
         """Add `left[row][i * left_step] * right[i * right_step + column]` for `i` below `depth`."""
-        for add in self._instructions(left, depth, left_step):
-            columns = Cursor(self.k, right, right_step)
-            for first, step in unrolled(self.k, depth, unroll, [columns], ahead):
-                along = first * left_step
-                self._step(add, [row + along + step * left_step for row in left], columns.at(step))
+        columns = Cursor(self.k, right, right_step)
+        for first, step in unrolled(self.k, depth, unroll, [columns], ahead):
+            along = first * left_step
+            self._step([row + along + step * left_step for row in left], columns.at(step))
 
-    def _instructions(self, left: Sequence[Pointer], depth: Index, step: int) -> Iterator[Emitter]:
-        """Specialises a `for` body to the fastest instruction that is right for these rows.
-
-        After a ReLU nearly all bytes are small, and looking costs a few percent of multiplying.
-        """
-        k, dot = self.k, self.dot
-        if dot.small_pairs is None or step != 1:
-            yield dot.add
-            return
-        bits = k.variable(0, Type("int32", self.lanes))
-        ones = k.constant(0x01010101, Type("int32", self.lanes))
-        for start, mask in vector_steps(k, depth):
-            for row in left:
-                sums = byte_pairs(k, k.load(row + start, self.lanes, mask), ones)
-                bits.set(bits.get() | k.bitcast(sums, "int32"))
-        large = k.fold_lanes((bits.get() >> 8) & 0x00FF00FF, operator.or_)
-        for case in k.cases(k.cast(large, "int64"), (0, 1)):
-            yield dot.add if case else dot.small_pairs
-
-    def _step(self, add: Emitter, left: Sequence[Pointer], right: Pointer) -> None:
+    def _step(self, left: Sequence[Pointer], right: Pointer) -> None:
         k, lanes = self.k, self.lanes
         columns = [k.load(right + vector * lanes, lanes) for vector in range(self.vectors)]
         for pointer, sums in zip(left, self.sums, strict=True):
             value = k.broadcast(k.load(pointer), lanes)
             for column, total in zip(columns, sums, strict=True):
-                total.set(add(k, total.get(), value, column))
+                total.set(self.dot.add(k, total.get(), value, column))

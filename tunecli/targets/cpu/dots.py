@@ -37,8 +37,6 @@ class Dot:
     """What it takes off each left value, which the sums must be given back."""
     proven: bool = True
     """The tests run it. Any other is never a default: only a checked trial may choose it."""
-    small_pairs: Emitter | None = None
-    """A faster `add`, which is right where no two neighbouring left bytes sum to over 255."""
 
     @property
     def group(self) -> int:
@@ -93,15 +91,23 @@ def joined_pairs(k: Builder, halves: Value) -> Value:
     return word_pairs(k, halves, k.constant(1, halves.type))
 
 
+def added_in_order(k: Builder, sums: Value, products: Value) -> Value:
+    """LLVM would regroup an unrolled loop's integer additions, and spill the sums to do it."""
+    fenced = k.intrinsic("arithmetic.fence", k.bitcast(sums + products, "float32"))
+    return k.bitcast(fenced, "int32")
+
+
+def _words(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    return added_in_order(k, sums, word_pairs(k, left, right))
+
+
 def _short_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
-    return sums + joined_pairs(k, byte_pairs(k, left, right))
+    return added_in_order(k, sums, joined_pairs(k, byte_pairs(k, left, right)))
 
 
 def _widened_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
     left, right = k.bitcast(left, "uint16"), k.bitcast(right, "int16")
-    return (
-        sums + word_pairs(k, left & 255, (right << 8) >> 8) + word_pairs(k, left >> 8, right >> 8)
-    )
+    return _words(k, _words(k, sums, left & 255, (right << 8) >> 8), left >> 8, right >> 8)
 
 
 def _sdot(k: Builder, sums: Value, left: Value, right: Value) -> Value:
@@ -137,14 +143,12 @@ DOTS = (
     Dot("vnni", "int8", {16: "avx512vnni"}, 4, _VPDPBUSD),
     Dot("avx_vnni", "int8", {8: "avxvnni"}, 4, _VPDPBUSD, proven=False),
     Dot("pmaddubsw", "int8", _X86, 2, _short_bytes, spare=2, short_weights=True),
-    Dot("pmaddwd", "int8", _X86, 1.4, _widened_bytes, spare=5, small_pairs=_short_bytes),
+    Dot("pmaddwd", "int8", _X86, 1.4, _widened_bytes, spare=5),
     Dot("sdot", "int8", {4: "dotprod"}, 3.5, _sdot, spare=1, left_offset=128),
     Dot("portable", "int8", {}, 0.5, partial(_portable_integers, 8), spare=6),
     Dot("vnni", "int16", {16: "avx512vnni"}, 2, _VPDPWSSD),
     Dot("avx_vnni", "int16", {8: "avxvnni"}, 2, _VPDPWSSD, proven=False),
-    Dot(
-        "pmaddwd", "int16", _X86, 1.5, lambda k, sums, *words: sums + word_pairs(k, *words), spare=1
-    ),
+    Dot("pmaddwd", "int16", _X86, 1.5, _words, spare=1),
     Dot("portable", "int16", {}, 0.5, partial(_portable_integers, 16), spare=5),
     Dot(
         "dpbf16ps",

@@ -58,6 +58,14 @@ def packed_bytes(k: Builder, values: Sequence[Value], zero: Value) -> Value:
     return halves[0] if len(halves) == 1 else _pack(k, "packuswb", "uint8", *halves)
 
 
+def in_order(k: Builder, packed: Value) -> Value:
+    """A result of `packed_bytes` with each of its vectors whole, one after the other."""
+    pieces = k.bitcast(packed, f"uint{PART_WORDS * packed.type.bits}")
+    count, parts = 32 // packed.type.bits, packed.type.lanes * packed.type.bits // 128
+    order = [part * count + vector for vector in range(count) for part in range(parts)]
+    return k.bitcast(k.shuffle(pieces, pieces, order), packed.type.dtype)
+
+
 def _nearest(k: Builder, x: Value) -> Value:
     """What is too negative for an int32 gives its lowest."""
     result = x.type.of("int32")

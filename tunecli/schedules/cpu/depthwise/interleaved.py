@@ -12,12 +12,11 @@ import numpy as np
 
 from tunecli.ir.values import Pointer, Value
 from tunecli.ops.narrow import NarrowConv
-from tunecli.ops.quantisation import TOPS
 from tunecli.ops.task import Array, Task
 from tunecli.schedules.cpu.blocks import Split, doublings, unravel, within
 from tunecli.schedules.cpu.cost import Demand
 from tunecli.schedules.cpu.narrow_input import stored_input
-from tunecli.schedules.cpu.narrow_output import NarrowOutput, narrow_output
+from tunecli.schedules.cpu.narrow_output import NarrowOutput, PackedLevels, narrow_output
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import TileShape
@@ -25,7 +24,7 @@ from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.cpu.dots import GROUPS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
-from tunecli.targets.cpu.packs import PART_WORDS, has_packs, interleaved, packed_bytes
+from tunecli.targets.cpu.packs import PART_WORDS, has_packs, interleaved
 from tunecli.targets.target import CpuTarget
 
 _STORED = {"int8": "uint8", "int16": "uint16"}
@@ -168,21 +167,11 @@ class _Block:
         weight_sums = self._vectors(k.operands["weight_sums"] + first)
         self.first_sums = [sums * -x_zero for sums in weight_sums]
         self.vectors = [output.vector(at * k.target.lanes, self.lanes) for at in range(dot.group)]
-        self.zero = self.vectors[0].epilogue.zero
-        pending = (vector.epilogue.pending_bounds for vector in self.vectors)
-        self.ends = [self._stored(list(ends)) for ends in zip(*pending, strict=True)]
-        """The activation's bounds, which take fewer instructions once the results are packed."""
+        self.packed = PackedLevels(k, [vector.epilogue for vector in self.vectors])
 
     def _vectors(self, start: Pointer) -> list[Value]:
         k = self.k
         return [k.load(start + at * k.target.lanes, self.lanes) for at in range(self.dot.group)]
-
-    def _stored(self, values: list[Value]) -> Value:
-        k, dtype = self.k, self.conv.formats.y
-        result = packed_bytes(k, values, self.zero)
-        if dtype == "uint8":
-            return result
-        return k.cast(k.minimum(k.maximum(result, 0), TOPS[dtype]), dtype)
 
     def write_line(self, line: Value) -> None:
         k, conv, (rows, columns) = self.k, self.conv, self.conv.axes
@@ -231,10 +220,5 @@ class _Block:
                     output[vector] = self.dot.add(k, output[vector], left[vector], right)
 
     def _finished(self, sums: list[Value]) -> Value:
-        k, pairs = self.k, zip(self.vectors, sums, strict=True)
-        result = self._stored(
-            [vector.seen(vector.epilogue.scaled(total)) for vector, total in pairs]
-        )
-        for limit, end in zip((k.maximum, k.minimum), self.ends, strict=False):
-            result = limit(result, end)
-        return result
+        pairs = zip(self.vectors, sums, strict=True)
+        return self.packed([vector.seen(vector.epilogue.scaled(total)) for vector, total in pairs])

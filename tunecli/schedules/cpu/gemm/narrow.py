@@ -7,6 +7,7 @@ fewer channels. Only the instruction and the two ends differ.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import Narrow
 from tunecli.ops.task import Array, Task
+from tunecli.schedules.cpu.cost import Demand
 from tunecli.schedules.cpu.depthwise.template import fits_in_a_vector
 from tunecli.schedules.cpu.gemm.direct import Direct, emit_product, product_knobs
 from tunecli.schedules.cpu.gemm.plan import Blocking, demand_of
@@ -36,7 +38,7 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
     """The knobs are the direct template's and the instruction. Sums cover the whole depth."""
 
     name = "narrow"
-    precisions = ("bfloat16", "int16", "int8")
+    precisions: ClassVar[tuple[str, ...]] = ("bfloat16", "int16", "int8")
     open_sizes = True
     rescales = True
 
@@ -54,14 +56,14 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
         return knobs | {"order": ("rows", "columns"), "dot": tuple(dot.name for dot in dots)}
 
     def rejects(self, task: Narrow, config: Config, target: CpuTarget) -> str | None:
-        return _DIRECT.rejects(in_words(task), _whole_depth(task, config), target)
+        return _DIRECT.rejects(in_words(task), whole_depth(task, config), target)
 
     def packers(self, task: Narrow, config: Config, target: CpuTarget) -> Mapping[str, Packer]:
         panels = _DIRECT.packers(in_words(task), config, target)["weight"]
         return {"weight": WordWeights(1 if isinstance(task, Conv) else 0, panels)}
 
     def emit(self, k: CpuKernel, task: Narrow, config: Config, target: CpuTarget) -> None:
-        blocking = Blocking(in_words(task), _whole_depth(task, config), target)
+        blocking = Blocking(in_words(task), whole_depth(task, config), target)
         dot, source = dot_named(task.precision, config["dot"]), narrow_input(k, task)
         padding = _padding(k, source.zero, dot) if isinstance(source.zero, Value) else None
         reader = WindowReader(k, blocking.windows, source.words, padding)
@@ -69,20 +71,29 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
             emit_product(k, blocking, reader, output, config["prefetch"], dot)
 
     def features(self, task: Narrow, config: Config, target: CpuTarget) -> Features:
-        blocking = Blocking(in_words(task), _whole_depth(task, config), target)
-        dot, x = dot_named(task.precision, config["dot"]), task.inputs[0]
-        prefetch = ("none", "output", "weights", "both").index(config["prefetch"])
+        blocking = Blocking(in_words(task), whole_depth(task, config), target)
+        dot = dot_named(task.precision, config["dot"])
         demand = demand_of(blocking, config["prefetch"], target, task.outputs[0].nbytes)
         # An unproven instruction must not look best, or it would be the default.
         slowness = dot.group / (dot.rate if dot.proven else 0.4)
-        converted = is_converted(task) * x.size / target.lanes
-        demand = replace(
-            demand,
-            cycles=demand.cycles * slowness + converted * _CONVERSION_CYCLES,
-            multiplies=demand.multiplies * dot.group,
-            barriers=demand.barriers + is_converted(task),
-        )
+        demand = replace(demand, cycles=demand.cycles * slowness)
+        return self._features(task, config, target, blocking, demand)
+
+    def _features(
+        self, task: Narrow, config: Config, target: CpuTarget, blocking: Blocking, demand: Demand
+    ) -> Features:
+        """`demand` is that of the product of words."""
+        prefetch = ("none", "output", "weights", "both").index(config["prefetch"])
+        demand = with_conversion(demand, task, target)
+        demand = replace(demand, multiplies=demand.multiplies * GROUPS[task.precision])
         return demand.features(task.flops, target, blocking.shape, blocking.unroll, prefetch)
+
+
+def with_conversion(demand: Demand, task: Narrow, target: CpuTarget) -> Demand:
+    if not is_converted(task):
+        return demand
+    cycles = task.inputs[0].size / target.lanes * _CONVERSION_CYCLES
+    return replace(demand, cycles=demand.cycles + cycles, barriers=demand.barriers + 1)
 
 
 @cache
@@ -93,7 +104,7 @@ def in_words(task: Narrow) -> Conv | Matmul:
     return replace(wide, in_channels=words, planar_input=False)
 
 
-def _whole_depth(task: Narrow, config: Config) -> Config:
+def whole_depth(task: Narrow, config: Config) -> Config:
     return {**config, "depth": task.inputs[1].size}
 
 

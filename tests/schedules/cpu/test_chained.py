@@ -1,0 +1,86 @@
+"""int8 sums that pass through int16, on inputs at and beyond what that can hold."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.kernel_harness import assert_matches_reference, host_targets, random_config, run_kernel
+from tests.schedules.cpu.test_narrow import narrow_tasks
+from tunecli.ops.conv import Axis, Conv
+from tunecli.ops.matmul import Matmul
+from tunecli.ops.narrow import Formats, narrowed
+from tunecli.sizes import Symbol
+from tunecli.targets.products import wants_short_weights
+
+EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "6"))
+WITHOUT_VNNI = [
+    replace(target, features=tuple(name for name in target.features if "vnni" not in name))
+    for target in host_targets()
+]
+on_each_target = pytest.mark.parametrize(
+    "target", list(filter(wants_short_weights, WITHOUT_VNNI)), ids=lambda one: f"{one.lanes}lanes"
+)
+
+
+def assert_exact(task, target, x, zero, weight):
+    inputs = task.sample_inputs(np.random.default_rng(0))
+    inputs["x"][:], inputs["x_zero"][:], inputs["weight"][:] = x, zero, weight
+    inputs["scale"][:], inputs["weight_sums"] = 1, task.weight_sums(inputs["weight"])
+    y = run_kernel(task, random_config(task, target, "chained", 0), target, inputs)["y"]
+    np.testing.assert_array_equal(y, task.reference(inputs)["y"])
+
+
+@on_each_target
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])
+@given(data=st.data())
+def test_random_configs_match_the_reference(target, data):
+    target = replace(target, threads=data.draw(st.sampled_from([2, 1, 16, 64])))
+    task = data.draw(st.booleans().flatmap(lambda short: narrow_tasks("int8", short)))
+    if config := random_config(task, target, "chained", data.draw(st.integers(0, 1000))):
+        assert_matches_reference(task, config, target)
+
+
+@on_each_target
+def test_inputs_parallel_to_their_weights_are_exact_on_both_sides_of_the_bound(target):
+    task = narrowed(Matmul(3, 76, 2), Formats("int8", x="uint8"))
+    for zero in (0, 128, 255):
+        for weight in (8, 16, 17, 64, 65, 127, -128):
+            bound = 2**15 // (16 * abs(weight))
+            for step in (bound - 1, bound, bound + 1, 255):
+                for x in (zero - step, zero + step):
+                    assert_exact(task, target, np.clip(x, 0, 255), zero, [weight, -abs(weight)])
+
+
+@on_each_target
+def test_one_large_pair_never_saturates(target):
+    task = narrowed(Matmul(3, 76, 2), Formats("int8", x="uint8"))
+    for place in (0, 30, 74):
+        weight = np.zeros((76, 2))
+        weight[place : place + 2] = 127, -128
+        for zero, pair in [(0, 128), (0, 130), (0, 255), (120, 128), (120, 130), (200, 200)]:
+            x = np.full((3, 76), zero)
+            x[2, place : place + 2] = pair
+            assert_exact(task, target, x, zero, weight)
+
+
+@on_each_target
+def test_a_convolution_whose_chains_are_of_both_kinds(target):
+    axes = Axis(9, 3, 2, 1, 1), Axis(8, 3, 1, 1, 1)
+    task, rng = (
+        narrowed(Conv(2, axes, 88, 38, 2), Formats("int8", x="uint8")),
+        np.random.default_rng(0),
+    )
+    x = np.where(rng.random(task.inputs[0].shape) < 0.003, 255, 20)
+    assert_exact(task, target, x, 9, rng.choice([127, 120, -3], task.inputs[1].shape))
+
+
+@on_each_target
+def test_a_matmul_of_any_size(target):
+    task = narrowed(Matmul(Symbol("m", 0, 999, 128).size, 70, 50), Formats("int8", "rows"))
+    config = random_config(task, target, "chained", 1)
+    for rows in (*range(12), 127, 999):
+        assert_matches_reference(task, config, target, at={"m": rows})
