@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,7 @@ class Node:
     def op_types(self) -> tuple[str, ...]:
         return self.origins or (self.op_type,)
 
-    @property
+    @cached_property
     def reads(self) -> tuple[str, ...]:
         """Every value that it depends on."""
         return tuple(name for name in (*self.inputs, *self.captures.values()) if name)

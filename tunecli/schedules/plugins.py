@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 
 from tunecli.errors import PluginError
-from tunecli.schedules.registry import built_in_templates, templates, unregister
+from tunecli.schedules.registry import plugin_templates, templates, unregister
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def install_plugins(plugins: Iterable[Plugin]) -> None:
 
 def _forget_plugins() -> None:
     _owners.clear()
-    for template in templates()[len(built_in_templates()) :]:
+    for template in plugin_templates():
         unregister(template.name)
 
 

@@ -1,7 +1,7 @@
 """The configs of one task, over every template that supports it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -200,8 +200,20 @@ class Space:
         return None
 
     def _estimate(self, config: Config) -> float:
-        estimate = self.features(config).estimate_s
-        return math.inf if math.isnan(estimate) else estimate
+        if (key := frozenset(config.items())) not in self._estimates:
+            estimate = self.features(config).estimate_s
+            self._estimates[key] = math.inf if math.isnan(estimate) else estimate
+        return self._estimates[key]
+
+    @cached_property
+    def _estimates(self) -> dict[Hashable, float]:
+        """Descents from several starts meet, and each ends by trying its last steps again."""
+        return {}
+
+    def _is_better(self, config: Config, cost: Callable[[Config], float], least: float) -> bool:
+        if frozenset(config.items()) in self._estimates:
+            return cost(config) < least and self.rejects(config) is None
+        return self.rejects(config) is None and cost(config) < least
 
     def _descend(self, family: Family) -> Config | None:
         """Coordinate descent on the estimate, from a few fixed starts."""
@@ -224,8 +236,8 @@ class Space:
                 for config in [
                     {**best, name: choice} for choice in choices if choice != best[name]
                 ]:
-                    if self.rejects(config) is None and (new := cost(config)) < least:
-                        best, least, improved = config, new, True
+                    if self._is_better(config, cost, least):
+                        best, least, improved = config, cost(config), True
         return best
 
 

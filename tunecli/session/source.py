@@ -207,7 +207,6 @@ class SessionSource:
         from tunecli.graph.loading.inputs.flags import size_range
         from tunecli.graph.pipeline import prepare
         from tunecli.schedules.plugins import load_plugins
-        from tunecli.tuning.precision.choice import Request
         from tunecli.workloads.fallbacks import fallback_warning
         from tunecli.workloads.resolve import declared_inputs, load_program
 
@@ -232,8 +231,12 @@ class SessionSource:
         if axes:
             # A precision was chosen for the layers of the usual build, and holds only for those.
             program = prepare(self._redeclared(fed, axes), target)
-        else:
+        elif self.runs:
+            from tunecli.tuning.precision.choice import Request
+
             program = Request.of(None, None, target.kind, None).applied(loader, self.runs, target)
+        else:
+            program = loader(target)
         if self.fallback and (warning := fallback_warning(program)):
             _logger.warning(warning)
         choices = self._choices(program.tasks(), target)

@@ -71,7 +71,9 @@ def declared_inputs(workload: Workload) -> dict[str, tuple[tuple[int | str, ...]
     """Each input's axes, the open ones under the names that `--dim` takes, and its dtype."""
     source = _source(workload)
     source = spec_network(source) if isinstance(source, Spec) else source
-    model = source.model() if isinstance(source, Network) else open_model(source)[0]
+    model = (
+        source.model() if isinstance(source, Network) else open_model(source, weights=False).proto
+    )
     inputs = model_inputs(model)
     declared = input_axes(model.graph, inputs).declared
     return {

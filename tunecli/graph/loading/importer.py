@@ -4,7 +4,7 @@ The two cannot be separate passes: a shape often depends on a constant that depe
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -30,9 +30,9 @@ from tunecli.graph.loading.shapes.rules import apply_rule
 from tunecli.graph.loading.shapes.solve import Solution
 from tunecli.graph.nodes import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.semantics import protos
-from tunecli.graph.semantics.equality import constant_signature, node_signature
+from tunecli.graph.semantics.equality import constant_signature, node_signature, operation_signature
 from tunecli.graph.semantics.evaluate import infer_foreign
-from tunecli.graph.semantics.shape_inference import Inferred, infer, misfit
+from tunecli.graph.semantics.shape_inference import Inferred, decides_shapes, infer, misfit
 from tunecli.graph.semantics.tensors import element_type
 from tunecli.graph.semantics.validation import shape_fault
 from tunecli.ops.task import Array
@@ -55,6 +55,7 @@ class Importer:
         self.sequences = Sequences(self)
         self._producers: dict[str, Node] = {}
         self._symbols: Counter[str] = Counter()
+        self._inferences: dict[Hashable, tuple[Inferred, ...]] = {}
         self._draws: Counter[tuple[str, str]] = Counter()
 
     def add_input(self, name: str, kind: TensorType) -> None:
@@ -211,12 +212,25 @@ class Importer:
     def _inferred(self, node: Node) -> tuple[Node, dict[str, Inferred]]:
         if protos.find_schema(node.op_type, node.opset, node.domain) is None:
             return node, infer_foreign(node, self.graph)
-        found = infer(node, self.graph)
+        found = self._by_onnx(node)
         ruled, shapes = apply_rule(node, self, all(kind.is_whole for kind in found.values()))
         if shapes is None:
-            return ruled, found if ruled.inputs == node.inputs else infer(ruled, self.graph)
+            return ruled, found if ruled.inputs == node.inputs else self._by_onnx(ruled)
         pairs = (pair for pair in zip(node.outputs, shapes, strict=False) if pair[0])
         return ruled, {name: replace(found[name], axes=shape) for name, shape in pairs}
+
+    def _by_onnx(self, node: Node) -> dict[str, Inferred]:
+        """A model's layers repeat, so most questions to ONNX's inference have been asked before."""
+        graph = self.graph
+        if (operation := operation_signature(node)) is None:
+            return infer(node, graph)
+        operands = tuple(
+            name and (graph.types[name], decides_shapes(graph.constants.get(name)) and name)
+            for name in node.inputs
+        )
+        if (key := (operation, node.opset, operands)) not in self._inferences:
+            self._inferences[key] = tuple(infer(node, graph).values())
+        return dict(zip(filter(None, node.outputs), self._inferences[key], strict=True))
 
     def _folded(self, node: Node) -> Sequence[str] | None:
         graph = self.graph

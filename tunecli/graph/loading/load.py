@@ -47,12 +47,14 @@ def load_graph(
     `fed` names inputs that have a default and are to be inputs all the same. `open_axes` and
     `typical` are as for `bind_shapes`. `redeclared` gives inputs other axes than the file has.
     """
-    model, path = open_model(source)
+    opened = open_model(source)
+    model, path = opened.proto, opened.path
     functions.check_size(model.graph.node, functions.by_key(model.functions))
     if not model.graph.output:
         raise ModelError("The model has no outputs. Export it again.")
     opsets, constants, tensors = _checked_opsets(model), constants or {}, TensorReader(path)
     inputs = model_inputs(model, constants, fed)
+    constants = {**constants, **{name: w for name, w in opened.weights.items() if name not in fed}}
     axes = input_axes(model.graph, inputs, redeclared)
     chosen = chosen_ranges(axes.declared, dims or {})
 
@@ -64,7 +66,7 @@ def load_graph(
             reader.importer.add_input(value.name, TensorType(shape, input_dtype(value)))
         values = {value.name: value.name for value in inputs}
         values |= {name: reader.importer.add_constant(name, one) for name, one in constants.items()}
-        graph = _read(reader, model, Scope(values, opsets), fed)
+        graph = _read(reader, model, Scope(values, opsets), {*fed, *opened.weights})
         return graph, solve_ranges(graph, reader.importer.broadcasts, sizes, chosen)
 
     sizes = Solution(
@@ -79,9 +81,10 @@ def load_graph(
     return graph
 
 
-def _read(reader: Reader, model: ModelProto, scope: Scope, fed: Collection[str]) -> Graph:
+def _read(reader: Reader, model: ModelProto, scope: Scope, given: Collection[str]) -> Graph:
+    """The initializers that are `given` are in the scope already."""
     try:
-        results = reader.read_graph(model.graph, scope, fed)
+        results = reader.read_graph(model.graph, scope, given)
     except ModelError:
         if not reader.refusals:
             raise

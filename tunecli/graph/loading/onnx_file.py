@@ -2,21 +2,27 @@
 
 import codecs
 import hashlib
+import io
+import math
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto
 
-from tunecli.errors import ModelError
+from tunecli.errors import ModelError, memory_for
 from tunecli.files import refuse_lfs_pointer
-from tunecli.graph.limits import MAX_FILE_BYTES
+from tunecli.graph.limits import MAX_FILE_BYTES, check_shape
+from tunecli.graph.loading.wire import Span, split_weights
 from tunecli.graph.semantics.protos import subgraphs
-from tunecli.graph.semantics.tensors import TensorReader, external_tensors, location_of
+from tunecli.graph.semantics.tensors import TensorReader, dtype_name, external_tensors, location_of
+from tunecli.ops.task import Array, numpy_type
+from tunecli.targets.memory import aligned_zeros
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
@@ -33,38 +39,47 @@ _OTHER_FORMATS = (
 )
 # The tag of `ir_version`, which every writer puts first.
 _FIRST_BYTE = b"\x08"
+_ALIGNMENT = 64
 
 
-def open_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
-    """A model, and the file that it is in, if any."""
+@dataclass(frozen=True)
+class OpenedModel:
+    proto: ModelProto
+    """Its external data is left on disk, and the initializers in `weights` have no data."""
+    path: Path | None
+    weights: Mapping[str, Array] = field(default_factory=dict)
+
+
+def open_model(source: ModelSource, *, weights: bool = True) -> OpenedModel:
+    """Without `weights`, the large initializers are not read at all."""
     if isinstance(source, ModelProto):
-        return source, None
-    if isinstance(source, bytes):
-        return _parse(source, Path("The model given as bytes")), None
-    return read_model(Path(source)), Path(source)
-
-
-def read_model(path: Path) -> ModelProto:
-    """The model in a file. Its external data is left on disk."""
-    return _parse(_read_bytes(path), path)
+        return OpenedModel(source, None)
+    path = None if isinstance(source, bytes) else Path(source)
+    name = path or Path("The model given as bytes")
+    with io.BytesIO(source) if isinstance(source, bytes) else _opened(name) as file:
+        try:
+            data, spans = split_weights(file)
+        except ValueError:
+            file.seek(0)
+            data, spans = file.read(), {}
+        model = _parse(data, name)
+        return OpenedModel(model, path, _read_weights(file, model, spans, name) if weights else {})
 
 
 def model_hash(path: str | os.PathLike[str]) -> str:
     """The SHA-256 of the file, followed by the files that hold its external data."""
     path = Path(path)
-    data = _read_bytes(path)
-    digest = hashlib.sha256(data)
+    with _opened(path) as file:
+        digest = hashlib.file_digest(file, hashlib.sha256)
     reader = TensorReader(path)
-    files = {reader.locate(tensor): None for tensor in _external_tensors(data, path)}
-    for file in files:
-        digest.update(reader.mapped(file).data)
+    for data_file in {reader.locate(tensor): None for tensor in _external_tensors(path)}:
+        digest.update(reader.mapped(data_file).data)
     return digest.hexdigest()
 
 
 def data_locations(path: Path) -> tuple[str, ...]:
     """The files that hold a model's external data, as it names them."""
-    tensors = _external_tensors(_read_bytes(path), path)
-    return tuple(dict.fromkeys(map(location_of, tensors)))
+    return tuple(dict.fromkeys(map(location_of, _external_tensors(path))))
 
 
 def model_files(path: Path) -> Iterator[Path]:
@@ -75,12 +90,40 @@ def model_files(path: Path) -> Iterator[Path]:
             yield from (path.parent / location, path.resolve().parent / location)
 
 
-def _external_tensors(data: bytes, path: Path) -> Iterable[TensorProto]:
-    # Parsing copies every weight, and is needless if no tensor can have this key.
-    return external_tensors(_parse(data, path)) if b"location" in data else ()
+def _external_tensors(path: Path) -> Iterable[TensorProto]:
+    with _opened(path) as file, suppress(ValueError):
+        # Parsing is needless if no tensor can have this key.
+        if b"location" in (data := split_weights(file)[0]):
+            return external_tensors(_parse(data, path))
+    return ()
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_weights(
+    file: io.BufferedIOBase, model: ModelProto, spans: Mapping[int, Span], path: Path
+) -> dict[str, Array]:
+    """Those that NumPy takes as they are. The others are put back in the model."""
+    with memory_for(f"read {path}"):
+        block = aligned_zeros(sum(span.size + _ALIGNMENT for span in spans.values()))
+    weights, offset = {}, 0
+    for position, span in spans.items():
+        tensor, data = model.graph.initializer[position], block[offset : offset + span.size]
+        file.seek(span.start)
+        if file.readinto(data.data) < span.size:
+            raise ModelError(f"{path} changed while it was being read. Try again.")
+        dtype, shape = numpy_type(dtype_name(tensor.data_type)), tuple(tensor.dims)
+        check_shape(shape, f"The tensor {tensor.name!r}")
+        is_plain = dtype.kind in "biuf" and dtype.isbuiltin == 1 and not tensor.data_location
+        if is_plain and math.prod(shape) * dtype.itemsize == span.size:
+            data.flags.writeable = False
+            weights[tensor.name] = data.view(dtype).reshape(shape)
+            offset += span.size + -span.size % _ALIGNMENT
+        else:
+            tensor.raw_data = data.tobytes()
+    return weights
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
@@ -92,7 +135,8 @@ def _read_bytes(path: Path) -> bytes:
                 f"{path} is over 2 GB, which no ONNX file can be. If it holds a model's weights, "
                 "name the .onnx file beside it; otherwise save the model with external data."
             )
-        return path.read_bytes()
+        with path.open("rb") as file:
+            yield file
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist. Check the path.") from None
     except OSError as error:

@@ -20,11 +20,17 @@ def constant_signature(array: Array) -> Hashable | None:
 
 
 def node_signature(node: Node) -> Hashable | None:
+    operation = operation_signature(node)
+    return operation and (operation, node.inputs)
+
+
+def operation_signature(node: Node) -> Hashable | None:
+    """Of all but its inputs."""
     if not is_repeatable(node):
         return None
     attributes = tuple((name, _hashable(value)) for name, value in sorted(node.attributes.items()))
     wanted = tuple(map(bool, node.outputs))
-    return node.domain, node.op_type, node.inputs, wanted, attributes, node.task
+    return node.domain, node.op_type, wanted, attributes, node.task
 
 
 def _hashable(value: Any) -> Hashable:

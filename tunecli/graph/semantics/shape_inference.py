@@ -7,14 +7,15 @@ import msgspec
 from onnx import TypeProto, checker, helper, numpy_helper, shape_inference
 
 from tunecli.errors import ModelError
+from tunecli.graph.limits import MAX_RANK
 from tunecli.graph.nodes import OPAQUE, Graph, Node, TensorType
 from tunecli.graph.semantics.protos import NEWEST_OPSET, describe, encode_node, schema_of
 from tunecli.graph.semantics.tensors import dtype_name, element_type
 from tunecli.graph.semantics.validation import attribute_fault
+from tunecli.ops.task import Array
 from tunecli.sizes import Symbolic
 
-# A constant that decides a shape is a list of axes, sizes or scales.
-_MOST_SHAPE_DATA = 4096
+_MOST_SIZES = 4096
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,13 @@ def _size_named(name: str) -> int | None:
         return None
 
 
+def decides_shapes(constant: Array | None) -> bool:
+    """Whether it could be a list of axes, sizes or scales."""
+    if constant is None or constant.ndim > 1:
+        return False
+    return constant.size <= (_MOST_SIZES if constant.dtype.kind == "i" else MAX_RANK * 2)
+
+
 def infer(node: Node, graph: Graph) -> dict[str, Inferred]:
     """Each output's type, which may be partial. Raises ModelError if the inputs do not fit."""
     if problem := attribute_fault(node):
@@ -74,11 +82,9 @@ def infer(node: Node, graph: Graph) -> dict[str, Inferred]:
     if not all(kind.WhichOneof("value") for kind in types.values()):
         return {name: Inferred() for name in node.outputs if name}
     data = {
-        name: numpy_helper.from_array(array)
+        name: numpy_helper.from_array(graph.constants[name])
         for name in node.inputs
-        if (array := graph.constants.get(name)) is not None
-        and array.ndim <= 1
-        and array.size <= _MOST_SHAPE_DATA
+        if decides_shapes(graph.constants.get(name))
     }
     opsets = [helper.make_opsetid(*opset) for opset in node_opsets(node).items()]
     try:
