@@ -15,7 +15,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tunecli.errors import memory_for
+from tunecli.errors import UsageError, memory_for
 from tunecli.targets.forks import no_fork
 
 if TYPE_CHECKING:
@@ -59,6 +59,9 @@ def tune(
     max_error: float | str | None = None,
     precision: str | Iterable[str] | None = None,
     metric: Metric | None = None,
+    text: StrPath | None = None,
+    tokenizer: StrPath | None = None,
+    max_kl: float | str | None = None,
     on_record: Callable[[Record], None] | None = None,
 ) -> TuningSummary:
     """Search for a workload's fastest kernels, and write every trial to a log.
@@ -72,13 +75,14 @@ def tune(
     started = time.monotonic()
     from tunecli.records.summary import summarize
     from tunecli.records.types import Options
-    from tunecli.tuning.precision.options import Given, parse_formats, parse_max_error
+    from tunecli.tuning.precision.options import Given, parse_allowance, parse_formats
     from tunecli.tuning.start import start_run
     from tunecli.workloads.resolve import workload_name
 
     folder, name = _library_folder(library), workload_name(workload)
-    allowed_error, formats = parse_max_error(max_error), parse_formats(precision, str(target))
-    given = Given(_read_samples(name, samples), metric)
+    allowed_error = parse_allowance(max_error, max_kl)
+    formats = parse_formats(precision, str(target))
+    given = Given(_read_samples(name, samples, text, tokenizer, dims), metric)
     options = Options(
         workload=name,
         target=target,
@@ -103,6 +107,9 @@ def tune(
         max_error=allowed_error,
         precision=formats,
         metric=metric is not None,
+        kl=max_kl is not None,
+        text=None if text is None else os.path.abspath(text),
+        tokenizer=None if tokenizer is None else os.path.abspath(tokenizer),
     )
     path = None if output is None else Path(output)
     log = start_run(
@@ -141,7 +148,10 @@ def resume(
 
     def given(options: Options) -> Given:
         source = options.samples if samples is None else samples
-        return Given(_read_samples(options.workload, source), metric)
+        read = _read_samples(
+            options.workload, source, options.text, options.tokenizer, options.dims
+        )
+        return Given(read, metric)
 
     extension = Extension(
         _plain_int(trials),
@@ -192,6 +202,10 @@ def compile(
     samples: SampleSource | None = None,
     max_error: float | str | None = None,
     precision: str | None = None,
+    text: StrPath | None = None,
+    tokenizer: StrPath | None = None,
+    max_kl: float | str | None = None,
+    last_logits: bool = False,
 ) -> Model:
     """Build a model with the records' configs, or else the library's, or else the defaults.
 
@@ -208,12 +222,13 @@ def compile(
     from tunecli.workloads.fallbacks import fallback_warning
     from tunecli.workloads.files_read import files_read
     from tunecli.workloads.resolve import load_program, workload_text
+    from tunecli.workloads.samples.text import text_files
 
     texts = [target] if isinstance(target, str) else list(target)
     targets, folder = parse_targets(texts, _plain_int(threads)), _library_folder(library)
     source, logs = workload_text(workload), _paths(records)
-    read = _read_samples(source, samples)
-    request = Request.of(max_error, precision, texts[0], read)
+    read = _read_samples(source, samples, text, tokenizer, dims)
+    request = Request.of(max_error, precision, texts[0], read, max_kl)
     load_plugins(_paths(plugins))
     models: list[Model] = []
     for one in targets:
@@ -223,7 +238,9 @@ def compile(
         sizes = _sizes(source, read, dims, shapes)
         if not shapes and not sizes:
             shapes, sizes = knowledge.tuned_shapes(runs)
-        loader = partial(load_program, source, shapes, sizes, open_axes=True)
+        loader = partial(
+            load_program, source, shapes, sizes, open_axes=True, last_logits=last_logits
+        )
         program = request.applied(loader, runs, one)
         choices = knowledge.choices(program.tasks())
         models.append(compile_program(program, one, choices, fallback=fallback))
@@ -232,7 +249,8 @@ def compile(
         if strict:
             require_tuned(models[-1])
     model = models[0] if len(models) == 1 else Model.combined(models)
-    model.sources = tuple(files_read(source, *logs, *_paths(plugins), samples, folder))
+    others = *logs, *_paths(plugins), samples, folder, *text_files(source, text, tokenizer)
+    model.sources = tuple(files_read(source, *others))
     return model
 
 
@@ -266,6 +284,8 @@ def list_tasks(
     input_shapes: Shapes | None = None,
     dims: Dims | None = None,
     samples: SampleSource | None = None,
+    text: StrPath | None = None,
+    tokenizer: StrPath | None = None,
 ) -> Workload:
     """What `tune --tasks list` shows."""
     from tunecli.targets.parse import parse_target
@@ -274,7 +294,7 @@ def list_tasks(
 
     source = workload_text(workload)
     shapes = _shapes_text(input_shapes)
-    sizes = _sizes(source, _read_samples(source, samples), dims, shapes)
+    sizes = _sizes(source, _read_samples(source, samples, text, tokenizer, dims), dims, shapes)
     loader = partial(load_program, source, shapes, sizes)
     return Workload.load(loader, parse_target(target, _plain_int(threads)))
 
@@ -317,13 +337,24 @@ def _shapes_text(shapes: Shapes | None) -> str | None:
     return " ".join(spelt) or None
 
 
-def _read_samples(workload: str, source: SampleSource | None) -> Samples | None:
-    if source is None:
-        return None
+def _read_samples(
+    workload: str,
+    source: SampleSource | None,
+    text: StrPath | None,
+    tokenizer: StrPath | None,
+    dims: Dims | None,
+) -> Samples | None:
     from tunecli.workloads.resolve import declared_inputs
     from tunecli.workloads.samples.sources import read_samples
+    from tunecli.workloads.samples.text import read_text
 
-    return read_samples(source, declared_inputs(workload))
+    if text is not None:
+        if source is not None:
+            raise UsageError("--text makes the samples, so leave out --samples")
+        return read_text(workload, text, tokenizer, _sizes(workload, None, dims))
+    if tokenizer is not None:
+        raise UsageError("--tokenizer is for --text; give both, or neither")
+    return None if source is None else read_samples(source, declared_inputs(workload))
 
 
 def _sizes(

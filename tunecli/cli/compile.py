@@ -56,10 +56,14 @@ _CHECK_FAILED = 1
     metavar="ERROR",
     help="Take the fastest precision that the log measured within this error, such as 1%.",
 )
+@click.option("--max-kl", metavar="NATS", help="The same for a KL divergence, such as 0.03.")
 @click.option(
     "--precision",
     metavar="FORMAT",
     help="Use one format, such as int8, wherever it applies, with no promise about the error.",
+)
+@click.option(
+    "--last-logits", is_flag=True, help="Give a decoder's logits for the last position only."
 )
 @click.option(
     "--target",
@@ -90,12 +94,16 @@ def command(
     output: str,
     records: tuple[Path, ...],
     max_error: str | None,
+    max_kl: str | None,
     precision: str | None,
+    last_logits: bool,
     targets: tuple[str, ...],
     threads: int | None,
     input_shapes: str | None,
     dims: tuple[str, ...],
     samples: Path | None,
+    text: Path | None,
+    tokenizer: Path | None,
     library: Path | None,
     no_library: bool,
     plugins: tuple[Path, ...],
@@ -115,11 +123,13 @@ def command(
     from tunecli.files import require_writable
     from tunecli.graph.loading.inputs.flags import parse_dims
     from tunecli.workloads.files_read import files_read
+    from tunecli.workloads.samples.text import text_files
 
+    read = *records, *plugins, samples, *text_files(workload, text, tokenizer)
     for path in export_files(output) if output_format == "c" else [Path(output)]:
-        require_writable(path, files_read(workload, *records, *plugins, samples))
+        require_writable(path, files_read(workload, *read))
     if output_format == "c":
-        kinds = [text.strip().lower() for text in targets]
+        kinds = [target.strip().lower() for target in targets]
         if any(kind.startswith("cuda") for kind in kinds):
             raise UsageError("--format c is for CPU targets; compile a CUDA model as a .tcm file")
         if len(kinds) > 1 or kinds[0].startswith("portable"):
@@ -139,6 +149,10 @@ def command(
         samples=samples,
         max_error=max_error,
         precision=precision,
+        text=text,
+        tokenizer=tokenizer,
+        max_kl=max_kl,
+        last_logits=last_logits,
     )
     misses = _misses(model)
     if strict and misses:

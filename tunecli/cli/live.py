@@ -100,7 +100,9 @@ class ProgressView:
         for fault in faults_of(event) if self._verbose else ():
             self._console.print(failure_view(Incident.of(trial or fault)))
         if isinstance(event, Variant):
-            note(f"[{format_duration(event.elapsed_s)}] {variant_text(event)}")
+            note(
+                f"[{format_duration(event.elapsed_s)}] {variant_text(event, run_state.options.kl)}"
+            )
         elif isinstance(event, TaskList):
             self._begin(run_state, "Tuning")
         if isinstance(event, Final) and self._stage == "searching":

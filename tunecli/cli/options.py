@@ -68,6 +68,18 @@ _WORKLOAD_OPTIONS = (
         help="Real inputs, which give the sizes: .npz files, or ONNX's test_data_set_* folders.",
     ),
     click.option(
+        "--text",
+        type=FILE,
+        metavar="FILE",
+        help="Plain text, from which a decoder's samples are made.",
+    ),
+    click.option(
+        "--tokenizer",
+        type=FILE,
+        metavar="FILE",
+        help="For --text.  [default: the tokenizer.json beside the model, or in the folder above]",
+    ),
+    click.option(
         "--library",
         type=FOLDER,
         metavar="DIR",
@@ -86,7 +98,7 @@ _WORKLOAD_OPTIONS = (
 
 
 def workload_options(function: Function) -> Function:
-    """Adds `threads`, `input_shapes`, `dims`, `samples`, `library`, `no_library` and `plugins`."""
+    """Adds the threads, the sizes, the samples or the text, the library and the plugins."""
     for option in reversed(_WORKLOAD_OPTIONS):
         function = option(function)
     return function

@@ -16,7 +16,7 @@ from tunecli.cli.options import (
 )
 from tunecli.cli.tuning_command import run_tuning, tuning_options
 
-_WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples")
+_WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples", "text", "tokenizer")
 
 
 @click.command(
@@ -25,6 +25,7 @@ _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples")
     epilog=examples(
         "tunecli tune resnet18 --max-error 2% --time-budget 60s",
         "tunecli tune model.onnx -o run.jsonl --samples inputs/ --max-error 1%",
+        "tunecli tune decoder.onnx -o run.jsonl --text corpus.txt --max-kl 0.03",
         "tunecli tune model.onnx -o run.jsonl --dim batch_size=1 --time-budget 2m",
         "tunecli tune model.onnx --tasks list",
         "tunecli tune kernel.t1.json --time-budget 60s",
@@ -88,9 +89,14 @@ _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples")
     help="Lower layers' precision while the error on the samples stays within this, such as 1%.",
 )
 @click.option(
+    "--max-kl",
+    metavar="NATS",
+    help="The same for the KL divergence of a decoder's or a classifier's logits, such as 0.03.",
+)
+@click.option(
     "--precision",
     metavar="LIST",
-    help="The formats that --max-error may choose, such as int8,int16.  [default: all that pay]",
+    help="The formats that the run may choose, such as int8,int16.  [default: all that pay]",
 )
 @click.option("--target", default="llvm", show_default=True, metavar="TARGET", help=TARGET_HELP)
 @workload_options
@@ -109,7 +115,7 @@ def command(
     WORKLOAD is an ONNX file, a built-in network such as resnet18, an operator such as
     matmul:m=128,k=384,n=1536, a T1 file that describes your own kernel, or a CSV or T4 file of
     recorded times to replay. With neither --trials nor --time-budget, the run ends once every
-    task has converged, or after three minutes.
+    task has converged, or after three minutes. A decoder with --text and --max-kl gets eight.
     """
     from tunecli.graph.loading.inputs.flags import parse_dims
 

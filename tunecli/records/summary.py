@@ -369,7 +369,9 @@ class _Tally:
             errors=self._errors,
             other_errors=tuple(self._other_errors),
             run=self.run,
-            precision=None if max_error is None else self._precision.summary(max_error),
+            precision=None
+            if max_error is None
+            else self._precision.summary(max_error, self.run.options.kl),
         )
 
     def _task(self, name: str, info: TaskInfo | None, state: TaskState) -> TaskSummary:

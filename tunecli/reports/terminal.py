@@ -15,7 +15,7 @@ from tunecli.reports.failures import failures_view, find_trial, trial_view
 from tunecli.reports.importance import Influence, influences
 from tunecli.reports.labels import task_labels
 from tunecli.reports.listing import Listing, Row, labelled, line
-from tunecli.reports.precision import LAYER_HEADERS, VARIANT_HEADERS, layer_cells, variant_cells
+from tunecli.reports.precision import LAYER_HEADERS, layer_cells, variant_cells, variant_headers
 from tunecli.reports.side_by_side import run_labels, side_by_side
 from tunecli.reports.units import format_ratio, format_share
 
@@ -85,7 +85,10 @@ def _precision_view(precision: PrecisionSummary) -> RenderableType:
     variants = [
         Row(name, cells, "bold" if cells[-1] else "") for name, cells in variant_cells(precision)
     ]
-    listings = Listing("layer", LAYER_HEADERS, layers), Listing("choice", VARIANT_HEADERS, variants)
+    listings = (
+        Listing("layer", LAYER_HEADERS, layers),
+        Listing("choice", variant_headers(precision), variants),
+    )
     return Group(*(Group(listing.filled(), Text()) for listing in listings if listing.rows))
 
 

@@ -91,6 +91,13 @@ def format_error(error: float | None) -> str:
     return f"{rounded:g}%"
 
 
+def format_divergence(nats: float | None) -> str:
+    """To two figures: `0.034`, `0.00012`."""
+    if nats is None or not math.isfinite(nats):
+        return ABSENT
+    return f"{float(f'{nats:.2g}'):g}"
+
+
 def format_bytes(count: float) -> str:
     """A size in binary units: `48 KiB`, `1.25 MiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):

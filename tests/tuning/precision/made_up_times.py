@@ -5,7 +5,7 @@ from dataclasses import replace
 from tests.simulation import SimulatedMachine
 from tunecli.tuning.precision import bench
 
-SAVINGS_S = {"int8": 0.2, "int16": 0.1}
+SAVINGS_S = {"int8": 0.2, "int16": 0.1, "int4": 0.12, "int6": 0.1, "cache8": 0.05}
 
 
 def simulate(monkeypatch):

@@ -20,12 +20,12 @@ from tunecli.reports.html.markup import Content, definitions, row, section, tabl
 from tunecli.reports.html.precision import precision_section
 from tunecli.reports.html.search import curves_section, ranking_section
 from tunecli.reports.importance import influences
+from tunecli.reports.precision import error_format
 from tunecli.reports.progress import progress
 from tunecli.reports.side_by_side import run_labels, side_by_side
 from tunecli.reports.units import (
     counted,
     format_duration,
-    format_error,
     format_figure,
     format_ratio,
     format_share,
@@ -110,7 +110,8 @@ def _cards(summary: TuningSummary) -> Iterator[Markup]:
         note = gain(model.default_s, model.tuned_s)
         yield card("Whole model, measured", format_time(model.tuned_s), note)
     if precision := summary.precision:
-        note = f"over float32, at an error of {format_error(precision.error)}"
+        measure = "an error" if precision.kl is None else "a KL divergence"
+        note = f"over float32, at {measure} of {error_format(precision)(precision.error)}"
         yield card("Precision", format_ratio(precision.speedup), note)
     if estimated_s := summary.estimated_s:
         note = gain(summary.estimated_default_s, estimated_s)

@@ -112,10 +112,8 @@ def _characters(path: Path) -> str:
 
 
 def read_tokenizer(path: Path) -> Any:
-    try:
-        import tokenizers
-    except ImportError:
-        raise UsageError("--text needs a tokenizer library: pip install 'tunecli[text]'") from None
+    import tokenizers
+
     try:
         settings = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
         tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
