@@ -29,6 +29,8 @@ from tunecli.workloads.samples.sources import Sample, Samples
 from tunecli.workloads.samples.text import context_samples
 
 _logger = logging.getLogger(__name__)
+_ROTATED_SINCE = 3
+"""The version of the log."""
 
 
 def calibrate(
@@ -168,6 +170,8 @@ class Request:
             )
         if not formats:
             return loader(target)
+        if run.run.format_version < _ROTATED_SINCE and "int4" in formats.values():
+            _logger.warning("the log measured its error with an earlier form of int4; tune again")
         calibration, own = self._logged_calibration(state, loader), loader(target)
         if state.layers and state.layers.contexts:
             # A decoder's calls are of every length, and it must not hold its weights twice.
