@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from tunecli.artifact.plan import Section, aligned
+from tunecli.graph.precision.recipes import Recipe
+from tunecli.graph.semantics.tensors import release
 from tunecli.ops.task import Array, Shape
 from tunecli.schedules.template import Packer
 from tunecli.targets.memory import aligned_zeros
@@ -15,7 +17,10 @@ class WeightPacker:
     """Kernels prefetch past their own weights, so ask in the order of execution."""
 
     def __init__(self, constants: Mapping[str, Array]) -> None:
-        self._constants = {name: np.asarray(array) for name, array in constants.items()}
+        self._constants = {
+            name: array if isinstance(array, Recipe) else np.asarray(array)
+            for name, array in constants.items()
+        }
         self._placed: dict[Hashable, list[tuple[Packer | None, str]]] = defaultdict(list)
         self.sections: dict[str, Section] = {}
         self._size = 0
@@ -35,8 +40,9 @@ class WeightPacker:
             if known == packer:
                 return section
         section = str(len(self.sections))
-        packed = array if packer is None else packer(array.reshape(shape))
-        self.sections[section] = self._append(packed)
+        made = np.asarray(array)
+        self.sections[section] = self._append(packer(made.reshape(shape)) if packer else made)
+        release(made)
         packings.append((packer, section))
         return section
 
@@ -52,6 +58,8 @@ class WeightPacker:
         return Section(offset, end - offset)
 
 
-def _identity(array: Array) -> Hashable:
+def _identity(array: Array | Recipe) -> Hashable:
     """Equal for equal views of the same memory, as when layers share a weight."""
+    if isinstance(array, Recipe):
+        return array
     return array.ctypes.data, array.shape, array.strides, array.dtype

@@ -50,7 +50,7 @@ def exact_values(graph: Graph) -> set[str]:
 
 
 def _varies(graph: Graph, value: str) -> bool:
-    return graph.types[value].dtype.startswith("float") and value not in graph.constants
+    return "float" in graph.types[value].dtype and value not in graph.constants
 
 
 def _is_step(graph: Graph, node: Node) -> bool:

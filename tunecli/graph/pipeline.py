@@ -14,6 +14,7 @@ from tunecli.graph.lowering.separable import join_separable_convolutions
 from tunecli.graph.nodes import Graph
 from tunecli.graph.passes.activations import recognise_activations
 from tunecli.graph.passes.attention import fuse_attention
+from tunecli.graph.passes.bfloat16 import widen_bfloat16
 from tunecli.graph.passes.blockwise import make_blockwise_tasks
 from tunecli.graph.passes.cache import fuse_caches
 from tunecli.graph.passes.channel_gates import fuse_channel_gates
@@ -37,6 +38,7 @@ from tunecli.targets.target import Target
 def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
     return (
         # One spelling for each thing, so that the patterns need know only that one.
+        partial(widen_bfloat16, target=target),
         unify_products,
         partial(make_blockwise_tasks, target=target),
         respell_quantised,
@@ -56,7 +58,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         merge_sibling_matmuls,
         fuse_channel_gates,
         partial(fuse_caches, target=target),
-        *([] if target.computes_float16 else [widen_tasks]),
+        *([] if target.computes_float16 else [partial(widen_tasks, target=target)]),
         simplify,
         merge_duplicates,
     )

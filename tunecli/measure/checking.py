@@ -17,10 +17,11 @@ _CHUNK = 1 << 15
 
 
 def tolerance_for(task: Task) -> float:
-    """That of the coarsest float among the operands."""
+    """That of the coarsest float among the operands. Widening one loses nothing."""
+    inputs = () if task.widens else task.inputs
     return max(
         task.rounding_error,
-        *(tolerances_of(operand.dtype).operand for operand in task.inputs),
+        *(tolerances_of(operand.dtype).operand for operand in inputs),
         *(tolerances_of(operand.dtype).result for operand in task.outputs),
     )
 

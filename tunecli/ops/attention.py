@@ -115,6 +115,10 @@ class Attention(Task):
         return FORMATS[self.precision].tolerances.attention
 
     @property
+    def widens(self) -> bool:
+        return bool(self.storage)
+
+    @property
     def is_scaled(self) -> bool:
         return self.storage.startswith("int")
 

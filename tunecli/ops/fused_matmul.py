@@ -52,6 +52,10 @@ class FusedMatmul(Task):
         return self.products[-1].precision
 
     @property
+    def widens(self) -> bool:
+        return any(product.widens for product in self.products)
+
+    @property
     def flops(self) -> int:
         return sum(product.flops for product in self.products)
 

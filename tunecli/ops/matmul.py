@@ -24,6 +24,12 @@ class Matmul(Task):
     n: int
     epilogue: Epilogue = field(default_factory=Epilogue)
     dtype: str = "float32"
+    storage: str = field(default="", kw_only=True)
+    """float16 or bfloat16, where a float32 task's weight has that type in the model."""
+
+    @property
+    def widens(self) -> bool:
+        return bool(self.storage)
 
     @property
     def name(self) -> str:
@@ -31,6 +37,7 @@ class Matmul(Task):
         return join_name(
             self.kind,
             sizes,
+            self.storage and f"w_{self.storage}",
             self.epilogue.name,
             digest(self) if self.symbols else "",
             dtype=self.dtype,
@@ -44,7 +51,7 @@ class Matmul(Task):
     def inputs(self) -> tuple[Operand, ...]:
         return (
             Operand("x", (self.m, self.k), self.dtype),
-            Operand("weight", (self.k, self.n), self.dtype, constant=True),
+            Operand("weight", (self.k, self.n), self.storage or self.dtype, constant=True),
             *self.epilogue.operands((self.m, self.n), self.dtype),
         )
 

@@ -93,6 +93,11 @@ class Task(ABC):
         return "float32"
 
     @property
+    def widens(self) -> bool:
+        """Whether an operand lies in memory in a narrower type than it is multiplied in."""
+        return False
+
+    @property
     def rounding_error(self) -> float:
         """The share of the largest output by which near ties in its own rounding may move it."""
         return 0.0

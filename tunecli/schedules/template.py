@@ -68,6 +68,8 @@ class Template(ABC, Generic[TaskType, TargetType]):
     """Of the tasks that `supports` is asked about. A float16 task counts as float32."""
     rescales: ClassVar[bool] = False
     """It takes tasks whose calibrated scales a call's data may overrule."""
+    widens: ClassVar[bool] = False
+    """It takes tasks with a `storage`, whose operand it converts to float32 as it reads it."""
     open_sizes: ClassVar[bool] = False
     """It takes tasks with symbols, and its kernels are right at every size in their ranges.
 
@@ -107,6 +109,7 @@ def can_compute(template: Template[Any, Any], task: Task, target: Target) -> boo
         template.target_kind == target.kind
         and (template.open_sizes or not task.symbols)
         and (template.rescales or unguarded(task) is task)
+        and (template.widens or not task.widens)
         and task.precision in template.precisions
         and template.supports(task, target)
     )

@@ -13,11 +13,11 @@ from tunecli.errors import TunecliError
 from tunecli.graph.loading.control.bodies import ANY_CPU
 from tunecli.graph.lowering import lower
 from tunecli.graph.nodes import Graph, Node
-from tunecli.graph.program import KernelStep, Program
+from tunecli.graph.program import KernelStep, Program, Slot
 from tunecli.graph.semantics.evaluate import evaluate
 from tunecli.graph.semantics.folding import fold, is_affordable, is_foldable
 from tunecli.ops.generic import Generic
-from tunecli.ops.task import Array
+from tunecli.ops.task import Array, Operand
 from tunecli.sizes import typical
 
 _log = logging.getLogger(__name__)
@@ -73,9 +73,13 @@ def _interpreted(program: Program) -> list[Array] | None:
     for name, buffer in program.buffers.items():
         if name not in memory:
             memory[name] = np.zeros(math.prod(buffer.shape or ()), buffer.dtype)
+
+    def part(operand: Operand, slot: Slot) -> Array:
+        return memory[slot.buffer][slot.offset :][: operand.size].view(operand.dtype)
+
     for step in program.kernels():
         inputs = {
-            operand.name: memory[slot.buffer][slot.offset :][: operand.size].reshape(operand.shape)
+            operand.name: part(operand, slot).reshape(operand.shape)
             for operand, slot in zip(step.task.inputs, step.inputs, strict=True)
         }
         results = step.task.reference(inputs)
@@ -83,7 +87,7 @@ def _interpreted(program: Program) -> list[Array] | None:
             return None
         for operand, slot in zip(step.task.outputs, step.outputs, strict=True):
             with np.errstate(all="ignore"):
-                memory[slot.buffer][slot.offset :][: operand.size] = results[operand.name].ravel()
+                part(operand, slot)[:] = results[operand.name].ravel()
     buffers = (program.buffers[name] for name in program.outputs.values())
     return [memory[buffer.name].reshape(buffer.shape or ()) for buffer in buffers]
 

@@ -27,6 +27,8 @@ _LARGEST_EXPRESSION = 96
 """Fusion stops here, so that no kernel takes LLVM long."""
 _LONGEST_CHAIN = 24
 """And here, since reading a lazy tensor recurses through each of its nodes."""
+_ON_BITS = ("Cast", "Concat", "ConstantOfShape", "Gather", "If", "Loop", "Reshape")
+"""The operators whose rules are right for bfloat16. A pass widens it for the others."""
 _NAMED_VIEWS = 4
 _IDENTITY_OPSET = 21
 
@@ -88,7 +90,7 @@ class _Lowering:
 
     def _is_tensor(self, name: str) -> bool:
         kind = self.graph.types[name]
-        return kind.shape is not None and kind.dtype in DTYPES
+        return kind.shape is not None and kind.dtype in (*DTYPES, "bfloat16")
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -119,6 +121,8 @@ class _Lowering:
         if rule is None:
             raise DeclinedError
         call.require(all(map(self._is_tensor, (*node.reads, *outputs))))
+        dtypes = {self.graph.types[name].dtype for name in (*node.reads, *outputs)}
+        call.require("bfloat16" not in dtypes or node.is_a(*_ON_BITS))
         if not node.binds and not any(map(self.graph.size, outputs)):
             self.tensors.update({name: self._empty(name) for name in outputs})
             return

@@ -10,6 +10,7 @@ import numpy as np
 
 from tunecli.ops.interpreter import identity
 from tunecli.ops.nest import Function, Reducer
+from tunecli.ops.task import numpy_type
 from tunecli.sizes import Symbolic
 
 Kind: TypeAlias = Literal["axis", "constant", "index", "load", "checked", "apply", "reduce"]
@@ -109,11 +110,18 @@ def make(kind: Kind, dtype: str, arguments: Sequence[Expr], detail: Any) -> Expr
 
 def working_dtype(dtype: str) -> str:
     """The type in which a tensor's elements are computed."""
-    return "float32" if dtype == "float16" else dtype
+    return "float32" if dtype == "float16" else operand_dtype(dtype)
+
+
+def operand_dtype(dtype: str) -> str:
+    """The type as which a loop nest sees a buffer. It handles bfloat16 as bits."""
+    return "uint16" if dtype == "bfloat16" else dtype
 
 
 def constant(number: Any, dtype: str) -> Expr:
     """A number, or an open size."""
+    if dtype == "bfloat16":
+        number = np.array(number, numpy_type(dtype)).view(np.uint16)
     dtype = working_dtype(dtype)
     if isinstance(number, Symbolic):
         return cast(make("index", "int64", (), (number, ())), dtype)
@@ -169,6 +177,19 @@ def rounded_to_half(value: Expr) -> Expr:
     """An element of a float16 tensor as it would have been stored."""
     is_rounded = value.kind == "load" or (value.kind, value.detail) == ("apply", "round_half")
     return value if is_rounded else apply("round_half", value)
+
+
+def from_bfloat16(bits: Expr) -> Expr:
+    return make("apply", "float32", (apply("shift_left", cast(bits, "uint32"), 16),), "bitcast")
+
+
+def to_bfloat16(x: Expr) -> Expr:
+    """The bits of the nearest one. Ties go to even."""
+    x = cast(x, "float32")
+    word = make("apply", "uint32", (x,), "bitcast")
+    half = apply("add", apply("and", apply("shift_right", word, 16), 1), 0x7FFF)
+    rounded = select(apply("equal", x, x), apply("add", word, half), 0x7FC00000)
+    return cast(apply("shift_right", rounded, 16), "uint16")
 
 
 def reduce(function: Reducer, body: Expr, axes: Sequence[Expr]) -> Expr:

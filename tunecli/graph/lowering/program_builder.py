@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from tunecli.graph.lowering.expression import Expr, constant, select, walk
+from tunecli.graph.lowering.expression import Expr, constant, operand_dtype, select, walk
 from tunecli.graph.lowering.factors import rough
 from tunecli.graph.lowering.indices import Bounds, Index, Indices, flatten, new_axes, variables
 from tunecli.graph.lowering.naming import describe, is_heavy
@@ -194,12 +194,12 @@ class ProgramBuilder:
         starts = {name: start for name, (start, _) in spans.items()}
         nests = tuple(to_nest(rebased(one, starts), numbers) for one in wanted)
         operands = tuple(
-            Operand(f"x{numbers[name]}", (end - start,), self.buffers[name].dtype)
+            Operand(f"x{numbers[name]}", (end - start,), operand_dtype(self.buffers[name].dtype))
             for name, (start, end) in spans.items()
         )
         main, op_types = describe(nodes or (self.node,))
         title = main.op_type.lower() if nodes else "copy"
-        task = Generic(title, operands, size, nests, dtype)
+        task = Generic(title, operands, size, nests, operand_dtype(dtype))
         task = replace(task, heavy=is_heavy(task, nodes))
         outputs = [destination or Slot(view.buffer)]
         if task.checks_indices:

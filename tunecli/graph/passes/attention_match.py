@@ -12,6 +12,7 @@ from tunecli.ops.attention import NEGLIGIBLE
 ABSORBING = -1e30
 
 _MOST_STEPS = 12
+_FLOATS = (*TASK_DTYPES, "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ def _wrapper(editor: Editor, node: Node | None) -> str | None:
     """The input of a node that changes only the precision or how the matrices are stacked."""
     if node is None:
         return None
-    if node.is_a("Cast") and editor.dtype(node.inputs[0]) in TASK_DTYPES:
-        return node.inputs[0] if editor.dtype(node.output) in TASK_DTYPES else None
+    if node.is_a("Cast") and editor.dtype(node.inputs[0]) in _FLOATS:
+        return node.inputs[0] if editor.dtype(node.output) in _FLOATS else None
     if node.is_a("Reshape") and editor.shape(node.inputs[0])[-2:] == editor.shape(node.output)[-2:]:
         return node.inputs[0]
     return None

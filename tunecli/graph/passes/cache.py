@@ -30,10 +30,11 @@ def fuse_caches(graph: Graph, target: Target) -> None:
     producers = {name: node for node in graph.nodes for name in node.outputs}
     matcher = _Matcher(graph, producers)
     for node in [node for node in graph.nodes if isinstance(node.task, Attention)]:
-        k, v = (matcher.appending(name) for name in node.inputs[1:3])
+        reader = _reading_narrow(matcher, node, target)
+        k, v = (matcher.appending(name) for name in reader.inputs[1:3])
         if k is None or v is None or not _are_alike(graph, k, v):
             continue
-        append = _append_node(matcher, node, k, v)
+        append = _append_node(matcher, reader, k, v)
         if not (append.task and has_template(append.task, target)):
             continue
         at = graph.nodes.index(node)
@@ -42,8 +43,20 @@ def fuse_caches(graph: Graph, target: Target) -> None:
             # Another attention may share the cache, and must find nothing left to match.
             producers |= dict.fromkeys(append.outputs, append)
             q = append.outputs[2] if len(append.outputs) > 2 else node.inputs[0]
-            graph.nodes[: at + 1] = [*before, replace(node, inputs=(q, *node.inputs[1:]))]
+            graph.nodes[: at + 1] = [*before, replace(reader, inputs=(q, *reader.inputs[1:]))]
     remove_dead_code(graph)
+
+
+def _reading_narrow(matcher: "_Matcher", node: Node, target: Target) -> Node:
+    """An attention that takes in the casts of its keys and values from 16 bits, if it can."""
+    task, (k, v) = node.task, (matcher.producer(name, "Cast") for name in node.inputs[1:3])
+    if k is None or v is None or not isinstance(task, Attention):
+        return node
+    storage, *others = {matcher.graph.types[cast.inputs[0]].dtype for cast in (k, v)}
+    task = replace(task, storage=storage)
+    if others or storage not in ("float16", "bfloat16") or not has_template(task, target):
+        return node
+    return replace(node, inputs=(node.inputs[0], *k.inputs, *v.inputs, *node.inputs[3:]), task=task)
 
 
 def _are_alike(graph: Graph, k: _Appending, v: _Appending) -> bool:
@@ -116,14 +129,14 @@ class _Matcher:
         return _Appending(scatter, past, *scatter.inputs[1:])
 
     def _rewritten(self, value: str, op_type: str) -> Node | None:
-        node = self._producer(value, op_type)
+        node = self.producer(value, op_type)
         return node if node and node.op_types == ("GroupQueryAttention",) else None
 
     def rotated(self, value: str) -> tuple[str, str, str] | None:
         """The `x`, `cos` and `sin` of `x * cos + concat(-second half, first half) * sin`."""
-        total = self._producer(value, "Add")
+        total = self.producer(value, "Add")
         for first, second in either_order(total) if total else ():
-            straight, crossed = self._producer(first, "Mul"), self._producer(second, "Mul")
+            straight, crossed = self.producer(first, "Mul"), self.producer(second, "Mul")
             if straight is None or crossed is None:
                 continue
             for x, cos in either_order(straight):
@@ -132,12 +145,12 @@ class _Matcher:
                         return x, cos, sin
         return None
 
-    def _producer(self, value: str, *op_types: str) -> Node | None:
+    def producer(self, value: str, *op_types: str) -> Node | None:
         node = self._producers.get(value)
         return node if node and node.is_a(*op_types) else None
 
     def _pair(self, value: str, axis: int) -> Node | None:
-        node = self._producer(value, "Concat")
+        node = self.producer(value, "Concat")
         is_pair = node and len(node.inputs) == 2 and node.attributes["axis"] in (axis, axis - 4)
         return node if is_pair else None
 
@@ -148,7 +161,7 @@ class _Matcher:
 
     def _is_turned(self, value: str, x: str) -> bool:
         join = self._pair(value, 3)
-        negated = self._producer(join.inputs[0], "Neg") if join else None
+        negated = self.producer(join.inputs[0], "Neg") if join else None
         if join is None or negated is None:
             return False
         return self._half(negated.inputs[0], x) == 1 and self._half(join.inputs[1], x) == 0
@@ -156,7 +169,7 @@ class _Matcher:
     def _half(self, value: str, x: str) -> int | None:
         """Which half of the last axis of `x` a value is."""
         *stack, depth = self.graph.shape(x)
-        node = self._producer(value, "Slice", "Split")
+        node = self.producer(value, "Slice", "Split")
         if node is None or node.inputs[0] != x or self.graph.shape(value) != (*stack, depth / 2):
             return None
         if node.is_a("Split"):

@@ -115,6 +115,8 @@ def _affine(site: Site, node: Node, scale: Array | None, shift: Array | None) ->
         return None
     if scale is not None and (isinstance(task, BatchMatmul) or task.epilogue.residual != "none"):
         return None
+    if scale is not None and task.widens:
+        return None
     arrays = {"bias": editor.graph.constants[operands["bias"]]} if task.epilogue.bias else {}
     with np.errstate(all="ignore"):
         if scale is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.epilogue_site import operands_by_name
+from tunecli.graph.semantics.tensors import release
 from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import Narrow
@@ -64,6 +65,7 @@ def _merged(editor: Editor, first: Node, family: list[Node]) -> str:
             for node, width in zip(family, widths, strict=True)
         ]
         inputs += (editor.constant(np.concatenate(parts, axis=-1), operand.dtype),)
+        release(parts[0])
     origins = tuple(op_type for node in family for op_type in node.op_types)
     return editor.emit_task(
         task, inputs, (*editor.shape(first.output)[:-1], task.n), first.name, origins

@@ -63,7 +63,11 @@ def _product(editor: Editor, node: Node) -> str:
         b = editor.reshape(b, (*editor.shape(b), 1))
     (*a_stack, m, k), (*b_stack, _, n) = editor.shape(a), editor.shape(b)
 
-    if b in constants and math.prod(b_stack) == 1:
+    cast = editor.producer(b, "Cast")
+    narrow = editor.array(cast.inputs[0]) if cast and editor.dtype(b) == "float32" else None
+    if cast and narrow is not None and (narrow.dtype.name, narrow.ndim) == ("bfloat16", 2):
+        y = _with_weight(editor, node, a, cast.inputs[0])
+    elif b in constants and math.prod(b_stack) == 1:
         y = _with_weight(editor, node, a, editor.reshape(b, (k, n)))
     elif a in constants and math.prod(a_stack) == 1 and n == 1:
         weight = editor.swap_last_axes(editor.reshape(a, (m, k)))
@@ -77,5 +81,6 @@ def _product(editor: Editor, node: Node) -> str:
 
 def _with_weight(editor: Editor, node: Node, x: str, weight: str) -> str:
     (*rows, k), (_, n) = editor.shape(x), editor.shape(weight)
-    task = Matmul(math.prod(rows), k, n, dtype=editor.dtype(x))
+    dtype, storage = editor.dtype(x), editor.dtype(weight)
+    task = Matmul(math.prod(rows), k, n, dtype=dtype, storage=storage if storage != dtype else "")
     return editor.emit_task(task, (x, weight), (*rows, n), node.name, node.op_types)

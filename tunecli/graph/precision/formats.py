@@ -42,6 +42,8 @@ def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool)
         return None if reads_cache else replace(task, rounding=precision)
     if not isinstance(task, Conv | Matmul):
         return None
+    if isinstance(task, Matmul):
+        task = replace(task, storage="")
     formats = Formats(precision)
     if not formats.integer:
         return narrowed(task, formats)

@@ -2,23 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
-
-import numpy as np
 
 from tunecli.graph.lowering.fused_matmuls import join_matmuls, split_matmuls
 from tunecli.graph.precision.cache import CACHE, cache_formats, cache_kernels, with_cache_format
 from tunecli.graph.precision.calibration import Calibration, Observer, Probe, Statistics
 from tunecli.graph.precision.formats import narrow_task
+from tunecli.graph.precision.recipes import recipes
 from tunecli.graph.precision.steps import Constants, operands_of, stages_of, with_task
 from tunecli.graph.precision.storage import keep_narrow
 from tunecli.graph.precision.tables import Lookup, is_tied, tables_of
 from tunecli.graph.precision.weights import narrow_constants, rotated_constants
 from tunecli.graph.program import Buffer, IfStep, KernelStep, Program, Slot, Step, with_kernels
+from tunecli.graph.semantics.tensors import all_finite, release
 from tunecli.ops.blockwise import Bits, RotatedMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.formats import BLOCK_FORMATS, FORMATS, LAYER_FORMATS
@@ -43,7 +43,9 @@ class Layers:
     its own. Weights are rounded once, however many programs use them.
     """
 
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, *, deferred: bool = False) -> None:
+        """If `deferred`, weights in blocks are instead rounded each time that they are packed."""
+        self._deferred = deferred
         program = split_matmuls(program)
         self._program, self._target = program, target
         self._constants = Constants(program.constants)
@@ -212,7 +214,7 @@ class Layers:
             table, arrays = self._constants.arrays[name], {}
             if self._is_finite(name):
                 task = RotatedMatmul(1, table.shape[1], len(table), bits)
-                arrays = rotated_constants(task, table.T, None, None)
+                arrays = self._made(task, partial(rotated_constants, task, table.T, None, None))
             self._own_tables[name, bits] = self._added(f"{name}.{bits}", arrays)
         return self._own_tables[name, bits]
 
@@ -262,8 +264,9 @@ class Layers:
 
     def _is_finite(self, constant: str) -> bool:
         if constant not in self._finite:
-            total = self._constants.arrays[constant].sum(dtype=np.float32)
-            self._finite[constant] = bool(np.isfinite(total))
+            array = self._constants.arrays[constant]
+            self._finite[constant] = all_finite(array)
+            release(array)
         return self._finite[constant]
 
     def _weight(self, stage: KernelStep) -> Array:
@@ -297,10 +300,15 @@ class Layers:
             bias = self._constants.arrays[slots["bias"].buffer] if "bias" in slots else None
             if isinstance(task, RotatedMatmul):
                 tied = any(self._stages[name][0] is stage for name in self._tied.values())
-                arrays = rotated_constants(task, weight, bias, seen, looked_up=tied)
+                make = partial(rotated_constants, task, weight, bias, seen, looked_up=tied)
+                arrays = self._made(task, make)
             else:
                 arrays = narrow_constants(task, weight, bias, seen)
+                release(weight)
         return with_task(stage, task, self._added(f"{precision}.{len(self._narrowed)}", arrays))
+
+    def _made(self, task: Task, make: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        return recipes(task.inputs, make) if self._deferred else make()
 
     def _added(self, prefix: str, arrays: Mapping[str, Array]) -> dict[str, Slot]:
         return {

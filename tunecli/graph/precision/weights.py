@@ -1,11 +1,16 @@
 """A float32 layer's weight and bias as the constants of its narrow task."""
 
+from functools import cache
+from typing import Any
+
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from tunecli.graph.precision.calibration import Statistics, fixed_encoding, smoothing
 from tunecli.graph.precision.covariance import Covariance
 from tunecli.graph.precision.rounding import Rounder
 from tunecli.graph.precision.rounding_kernel import Grid
+from tunecli.graph.semantics.tensors import release
 from tunecli.ops.blockwise import RotatedMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import SHORT_WEIGHT, Formats, NarrowConv, NarrowMatmul
@@ -24,6 +29,7 @@ def narrow_constants(
 ) -> dict[str, Array]:
     """By operand name, for a float32 input and output. An integer task always has a bias."""
     formats, (inputs, outputs) = task.formats, task.channels
+    weight = weight.astype(np.float32, copy=False)
     if not formats.integer:
         return {"weight": to_float_format(weight, formats.precision)}
     bias = np.zeros(outputs, np.float32) if bias is None else bias
@@ -81,7 +87,9 @@ def rotated_constants(
 
     def rotated(rows: Array) -> Array:
         padded = np.pad(rows, ((0, -len(rows) % task.block), (0, 0)))
-        return (transform @ padded.reshape(-1, task.block, rows.shape[1])).reshape(padded.shape)
+        # On a busy machine, threads that meet after each small product take far longer than one.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            return (transform @ padded.reshape(-1, task.block, rows.shape[1])).reshape(padded.shape)
 
     covariance = seen.covariance() if seen else None
     if covariance and looked_up:
@@ -97,7 +105,13 @@ def rotated_constants(
         offsets[strip] += mean @ part
         levels, scales[:, strip] = rounder(rotated(part / (gain[:, None] * task.block)))
         codes[:, strip] = levels.view(np.uint8) + np.uint8(task.middle)
+    release(weight)
     return {"x_mean": mean, "x_gain": gain, "weight": codes, "scales": scales, "bias": offsets}
+
+
+@cache
+def _thread_pools() -> Any:
+    return ThreadpoolController()
 
 
 def _reaches(middle: int) -> tuple[float, ...]:

@@ -1,9 +1,11 @@
 """A model's tensors as NumPy arrays, whether they are embedded, sparse or in another file."""
 
 import math
+import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, helper
@@ -33,6 +35,24 @@ def element_type(dtype: str) -> int:
 def stored(array: Array) -> Array:
     """The array with every broadcast axis cut to one element."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def all_finite(array: Array) -> bool:
+    """For floats. NumPy adds those of 16 bits slowly, so their bits are compared instead."""
+    if array.itemsize != 2:
+        return bool(np.isfinite(array.sum(dtype=np.float32)))
+    infinity = int(np.array(np.inf, array.dtype).view(np.int16))
+    positive, negative = (int(array.view(bits).max(initial=0)) for bits in (np.int16, np.uint16))
+    return positive < infinity and negative < 0x8000 + infinity
+
+
+def release(array: Array) -> None:
+    """If it lies in a model's mapped file, let that leave memory until it is read again."""
+    owner: Any = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, np.memmap) and owner.mode == "r" and isinstance(owner.base, mmap.mmap):
+        owner.base.madvise(mmap.MADV_DONTNEED)
 
 
 def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
@@ -143,7 +163,7 @@ class TensorReader:
         fields = {item.key: item.value for item in tensor.external_data}
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         whole = math.prod(tensor.dims) * dtype.itemsize
-        native = dtype.isbuiltin == 1
+        native = dtype.isbuiltin == 1 or dtype.name == "bfloat16"
         offset = int(fields.get("offset", 0))
         length = int(fields.get("length", whole if native else len(data) - offset))
         if offset < 0 or length < 0 or offset + length > len(data):

@@ -24,9 +24,10 @@ def load_floats(k: CpuKernel, source: Pointer, mask: Value | None = None) -> Val
 
 
 def store_floats(k: CpuKernel, destination: Pointer, x: Value, mask: Value | None = None) -> None:
-    """As float32 or float16."""
     if destination.dtype == "float32":
         k.store(destination, x, mask)
+    elif destination.dtype == "bfloat16":
+        k.store(destination.as_dtype("uint16"), half.to_bfloat16_bits(k, x), mask)
     elif converts_float16(k.target):
         k.store(destination.as_dtype("uint16"), k.bitcast(k.cast(x, "float16"), "uint16"), mask)
     else:

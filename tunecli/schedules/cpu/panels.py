@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tunecli.ir.values import Index
 from tunecli.ops.task import Array
@@ -11,10 +12,10 @@ from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.cpu.kernel import CpuKernel
 
 
-def to_panels(matrix: Array, width: int) -> Array:
+def to_panels(matrix: Array, width: int, dtype: DTypeLike = np.float32) -> Array:
     """`[..., columns]` as `[panel, ..., width]`, the last panel padded with zeros."""
     columns = matrix.shape[-1]
-    packed = np.empty((ceil_div(columns, width), *matrix.shape[:-1], width), np.float32)
+    packed = np.empty((ceil_div(columns, width), *matrix.shape[:-1], width), dtype)
     for panel, start in zip(packed, range(0, columns, width), strict=True):
         panel[..., : columns - start] = matrix[..., start : start + width]
         panel[..., columns - start :] = 0
@@ -33,7 +34,7 @@ class WeightPanels:
     def __call__(self, weight: Array) -> Array:
         ordered = weight.transpose(self.order)
         if self.groups == 1:
-            return to_panels(ordered, self.width)
+            return to_panels(ordered, self.width, weight.dtype)
         return np.stack([to_panels(one, self.width) for one in np.split(ordered, self.groups, -1)])
 
 

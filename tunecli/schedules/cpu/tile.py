@@ -7,6 +7,7 @@ from functools import cache
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer
 from tunecli.schedules.cpu.blocks import Split
+from tunecli.schedules.cpu.floats import load_floats
 from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.cpu.dots import FMA, Dot
 from tunecli.targets.cpu.kernel import CpuKernel
@@ -76,16 +77,17 @@ def share_of(
 
 
 class Cursor:
-    """A pointer that a loop moves by `step` floats for each step along the depth."""
+    """A pointer that a loop moves by `step` elements for each step along the depth."""
 
     def __init__(self, k: CpuKernel, start: Pointer, step: Index) -> None:
         self._k, self._step, self._address = k, step, k.variable(k.address(start))
+        self.element = Type(start.dtype)
 
     def at(self, steps: int) -> Pointer:
-        return self._k.pointer(self._address.get(), "float32") + steps * self._step
+        return self._k.pointer(self._address.get(), self.element.dtype) + steps * self._step
 
     def advance(self, steps: int) -> None:
-        self._address.set(self._address.get() + 4 * steps * self._step)
+        self._address.set(self._address.get() + self.element.itemsize * steps * self._step)
 
 
 def unrolled(
@@ -101,7 +103,7 @@ def unrolled(
     def steps(first: Index, count: int) -> Iterator[tuple[Index, int]]:
         if ahead and coming:
             reach = ahead.floats_per_step if isinstance(ahead.floats_per_step, int) else ahead.reach
-            for offset in range(0, count * reach, LINE_FLOATS):
+            for offset in range(0, count * reach, 4 * LINE_FLOATS // coming.element.itemsize):
                 k.prefetch(coming.at(0) + offset, level=2)
             coming.advance(count)
         yield from ((first, step) for step in range(count))
@@ -120,6 +122,7 @@ class Tile:
     """A block of the product, held in registers from zero.
 
     Operands are addressed as float32, and the depth counts those 32-bit words, whatever they hold.
+    Only the right one may instead be floats of 16 bits, which are widened as they are loaded.
     """
 
     def __init__(self, k: CpuKernel, rows: int, vectors: int, dot: Dot = FMA) -> None:
@@ -162,7 +165,7 @@ class Tile:
 
     def _step(self, left: Sequence[Pointer], right: Pointer) -> None:
         k, lanes = self.k, self.lanes
-        columns = [k.load(right + vector * lanes, lanes) for vector in range(self.vectors)]
+        columns = [load_floats(k, right + vector * lanes) for vector in range(self.vectors)]
         for pointer, sums in zip(left, self.sums, strict=True):
             value = k.broadcast(k.load(pointer), lanes)
             for column, total in zip(columns, sums, strict=True):

@@ -95,7 +95,7 @@ def _load_with(
 
 
 def _lowered(own: Program, formats: Formats, calibration: Calibration, target: Target) -> Program:
-    layers = Layers(own, target)
+    layers = Layers(own, target, deferred=True)
     usable = {
         layer: name for layer, name in formats.items() if name in layers.formats.get(layer, ())
     }
@@ -184,7 +184,7 @@ class Request:
     def _uniform(
         self, name: str, loader: ProgramLoader, run: RunState | None, target: Target
     ) -> Program:
-        layers = Layers(loader(target), target)
+        layers = Layers(loader(target), target, deferred=True)
         formats = {layer: name for layer, offered in layers.formats.items() if name in offered}
         if not formats:
             _logger.warning(f"no layer of this model has {name} on this target; nothing changes")

@@ -10,10 +10,12 @@ from tunecli.graph.lowering.expression import (
     apply,
     cast,
     constant,
+    from_bfloat16,
     make,
     reduce,
     rounded_to_half,
     select,
+    to_bfloat16,
     walk,
 )
 from tunecli.graph.lowering.indices import Index, Indices, as_value, new_axes, variables
@@ -234,14 +236,20 @@ def convert(call: Call, *, to: int, saturate: int = 1, round_mode: str = "up") -
     # The output's type says what `to` does. The other two only bear on 8-bit floats.
     dtype = call.output_dtype
     if dtype == "float16":
-        return pointwise(call, lambda x: apply("round_half", cast(x, dtype)))
+        return pointwise(call, lambda x: apply("round_half", cast(_as_number(call, x), dtype)))
+    if dtype == "bfloat16":
+        return pointwise(call, lambda x: to_bfloat16(_rounded(call, x)))
     return pointwise(call, lambda x: cast(_rounded(call, x), dtype))
 
 
 def _rounded(call: Call, x: Expr) -> Expr:
     """A float16 input as it would have been stored, since a cast shows the difference."""
     is_half = call.graph.types[call.node.inputs[0]].dtype == "float16"
-    return rounded_to_half(x) if is_half else x
+    return rounded_to_half(x) if is_half else _as_number(call, x)
+
+
+def _as_number(call: Call, x: Expr) -> Expr:
+    return from_bfloat16(x) if call.graph.types[call.node.inputs[0]].dtype == "bfloat16" else x
 
 
 @lowers("BitCast", elementwise=True, limits="float16 and bool")

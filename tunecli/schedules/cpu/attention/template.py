@@ -29,6 +29,7 @@ class FusedAttention(Template[Attention, CpuTarget]):
 
     name = "attention"
     open_sizes = True
+    widens = True
     precisions = ("float32", "bfloat16", "int16", "int8")
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
@@ -105,6 +106,7 @@ class DecodingAttention(Template[Attention, CpuTarget]):
 
     name = "decoding_attention"
     open_sizes = True
+    widens = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return (

@@ -10,6 +10,7 @@ from tunecli.ops.matmul import Matmul
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import doublings, unravel
 from tunecli.schedules.cpu.depthwise.template import fits_in_a_vector
+from tunecli.schedules.cpu.floats import converts_float16
 from tunecli.schedules.cpu.gemm.plan import Blocking, demand_of
 from tunecli.schedules.cpu.output import Output, TileOutput
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
@@ -32,9 +33,12 @@ class Direct(Template[Conv | Matmul, CpuTarget]):
 
     name = "direct"
     open_sizes = True
+    widens = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         if isinstance(task, Conv) and fits_in_a_vector(task, target):
+            return False
+        if isinstance(task, Matmul) and task.storage == "float16" and not converts_float16(target):
             return False
         return isinstance(task, Conv | Matmul) and task.dtype == "float32"
 
@@ -195,7 +199,10 @@ class _Nest:
         k, blocking = self.k, self.blocking
         segments, piece = unravel(depth_block, (blocking.segments.parts, blocking.pieces))
         row = blocking.segments.begin(k, segments) * blocking.windows.run + piece * blocking.piece
-        words = k.operands["weight"].as_dtype("float32")
+        # A narrow product's weights are words that hold several. Otherwise each is one float.
+        words = (
+            k.operands["weight"] if self.dot is FMA else k.operands["weight"].as_dtype("float32")
+        )
         return words + (panel * blocking.depth + row) * blocking.width
 
     def _lookahead(self, place: _Place) -> Lookahead:
