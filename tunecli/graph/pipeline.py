@@ -20,6 +20,7 @@ from tunecli.graph.passes.cache import fuse_caches
 from tunecli.graph.passes.channel_gates import fuse_channel_gates
 from tunecli.graph.passes.duplicates import merge_duplicates
 from tunecli.graph.passes.epilogues import fuse_epilogues
+from tunecli.graph.passes.experts import expand_experts
 from tunecli.graph.passes.norms import recognise_norms
 from tunecli.graph.passes.padding import absorb_padding
 from tunecli.graph.passes.precision import widen_tasks
@@ -39,6 +40,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
     return (
         # One spelling for each thing, so that the patterns need know only that one.
         partial(widen_bfloat16, target=target),
+        partial(expand_experts, target=target),
         unify_products,
         partial(make_blockwise_tasks, target=target),
         respell_quantised,

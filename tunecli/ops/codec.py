@@ -12,6 +12,7 @@ from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.fused_matmul import FUSED_CLASSES
 from tunecli.ops.generic import Generic
+from tunecli.ops.grouped_matmul import GroupedMatmul
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import NarrowConv, NarrowMatmul
 from tunecli.ops.separable import Separable
@@ -27,6 +28,7 @@ _CLASSES: tuple[type[Task], ...] = (
     Conv,
     *FUSED_CLASSES.values(),
     Generic,
+    GroupedMatmul,
     Matmul,
     NarrowConv,
     NarrowMatmul,

@@ -16,6 +16,7 @@ from tunecli.schedules.cpu.gemm.batched import PackedBatchMatmul
 from tunecli.schedules.cpu.gemm.chained import Chained
 from tunecli.schedules.cpu.gemm.concat import DirectConcat
 from tunecli.schedules.cpu.gemm.direct import Direct
+from tunecli.schedules.cpu.gemm.grouped import Grouped
 from tunecli.schedules.cpu.gemm.narrow import NarrowDirect
 from tunecli.schedules.cpu.winograd.template import CompactWinograd, Winograd
 from tunecli.schedules.template import Template
@@ -34,6 +35,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     Blockwise(),
     BlockwiseAmx(),
     BlockwiseGather(),
+    Grouped(),
     PackedBatchMatmul(),
     FusedAttention(),
     DecodingAttention(),

@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from tunecli.graph.loading.microsoft.rewrites import Writer, rewrites
-from tunecli.graph.nodes import FUSED_DOMAIN, TASK_DTYPES, Node, TensorType
+from tunecli.graph.nodes import TASK_DTYPES
 from tunecli.graph.semantics.protos import DeclinedError
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.ops.blockwise import BlockWeight
+from tunecli.ops.grouped_matmul import unpacked
 from tunecli.ops.task import Array, Shape
 
-_INT8_ACCURACY = 4
+INT8_ACCURACY = 4
 
 
 @rewrites("MatMulNBits")
@@ -35,22 +36,22 @@ def _matmul(
     w.require(not weight_prepacked and w.dtype(x) in TASK_DTYPES and w.shape(x))
     w.equal(w.shape(x)[-1], K, f"an input whose last axis is K, which is {K}")
     blocks = -(-K // block_size)
-    codes = _unpacked(_constant(w, packed, (N, blocks * block_size * bits // 8), "uint8"), bits)
-    factors = _constant(w, scales, (N, blocks), *TASK_DTYPES).T
+    codes = unpacked(constant_input(w, packed, (N, blocks * block_size * bits // 8), "uint8"), bits)
+    factors = constant_input(w, scales, (N, blocks), *TASK_DTYPES).T
     if not zero_points:
         zeros = np.array(1 << (bits - 1), np.uint8)
     elif w.dtype(zero_points) == "uint8":
         zeros = _packed_zero_points(w, zero_points, (N, blocks), bits).T
     else:
-        zeros = _constant(w, zero_points, (N, blocks), *TASK_DTYPES).T.astype(np.float32)
+        zeros = constant_input(w, zero_points, (N, blocks), *TASK_DTYPES).T.astype(np.float32)
     if groups:
-        owners = _constant(w, groups, None, "int32").ravel()[:K]
+        owners = constant_input(w, groups, None, "int32").ravel()[:K]
         if len(owners) < K or not 0 <= owners.min() <= owners.max() < blocks:
             raise misfit(w.node, w.emitter.graph, f"g_idx must name a block for each of {K} rows")
         if not np.array_equal(owners, np.arange(K) // block_size):
             factors, zeros, block_size = factors[owners], zeros[owners] if zeros.ndim else zeros, 1
     weight = BlockWeight(codes[:, :K].T, factors, zeros, 8 if bits == 8 else 4, block_size)
-    y = _product(w, w.cast(x, "float32"), weight, accuracy_level == _INT8_ACCURACY)
+    y = _product(w, w.cast(x, "float32"), weight, accuracy_level == INT8_ACCURACY)
     if bias:
         w.equal(w.shape(bias, 1)[0], N, f"a bias of {N} values")
     return w.add(w.cast(y, w.dtype(x)), bias)
@@ -63,11 +64,7 @@ def _product(w: Writer, x: str, weight: BlockWeight, rounds_input: bool) -> str:
         return w.emit("MatMul", x, graph.new_constant(like.inputs[1], weight.values("float32")))
     task, arrays = found
     inputs = (x, *(graph.new_constant(like.inputs[1], array) for array in arrays))
-    y = graph.new_value(like.output, TensorType((*rows, task.n), task.dtype))
-    kind = type(task).__name__
-    node = Node(kind, inputs, (y,), {}, like.name, 1, FUSED_DOMAIN, {}, like.op_types, task)
-    w.emitter.block.nodes.append(node)
-    return y
+    return w.task(task, inputs, (*rows, task.n))
 
 
 @rewrites("GatherBlockQuantized")
@@ -84,22 +81,22 @@ def _gather(
     quantize_axis: int = 1,
 ) -> str:
     """Gathers the codes with their scales and zero points, and dequantises only those."""
-    given = _constant(w, data, None, "uint8", "int4", "uint4")
+    given = constant_input(w, data, None, "uint8", "int4", "uint4")
     _check_sizes(w, bits, block_size)
     if not all(axis in range(-given.ndim, given.ndim) for axis in (gather_axis, quantize_axis)):
         raise misfit(w.node, w.emitter.graph, "an axis is out of range")
     gathered, axis = int(gather_axis) % given.ndim, int(quantize_axis) % given.ndim
     w.require(gathered != axis)
     is_packed = given.dtype == np.uint8
-    codes = _unpacked(given, bits) if is_packed else given.astype(np.int8)
+    codes = unpacked(given, bits) if is_packed else given.astype(np.int8)
     table = (*codes.shape[:axis], -(-codes.shape[axis] // block_size), *codes.shape[axis + 1 :])
-    factors = _constant(w, scales, table, *TASK_DTYPES)
+    factors = constant_input(w, scales, table, *TASK_DTYPES)
     if not zero_points:
         zeros = np.full(table, is_packed << (bits - 1), codes.dtype)
     elif is_packed:
         zeros = _packed_zero_points(w, zero_points, table, bits)
     else:
-        zeros = _constant(w, zero_points, table, given.dtype.name).astype(np.int8)
+        zeros = constant_input(w, zero_points, table, given.dtype.name).astype(np.int8)
     # As in ONNX Runtime, an index that is out of range gives zeros.
     limits = (w.number(limit, indices) for limit in (-table[gathered], table[gathered] - 1))
     nearest = w.emit("Clip", indices, *limits)
@@ -120,7 +117,7 @@ def _check_sizes(w: Writer, bits: int, block_size: int, **others: int) -> None:
     w.require(bits in (2, 4, 8))
 
 
-def _constant(w: Writer, value: str, shape: Shape | None, *dtypes: str) -> Array:
+def constant_input(w: Writer, value: str, shape: Shape | None, *dtypes: str) -> Array:
     """An input that must be a constant. Older files give the tables flat."""
     array = w.emitter.graph.constants.get(value)
     if array is None or not array.size or array.dtype.name not in dtypes:
@@ -134,11 +131,5 @@ def _constant(w: Writer, value: str, shape: Shape | None, *dtypes: str) -> Array
 
 def _packed_zero_points(w: Writer, value: str, table: Shape, bits: int) -> Array:
     """Each row of them fills whole bytes."""
-    packed = _constant(w, value, (*table[:-1], -(-table[-1] * bits // 8)), "uint8")
-    return _unpacked(packed, bits)[..., : table[-1]]
-
-
-def _unpacked(packed: Array, bits: int) -> Array:
-    """The codes along the last axis, one in each byte. The lowest bits come first."""
-    parts = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
-    return np.stack(parts, -1).reshape(*packed.shape[:-1], -1)
+    packed = constant_input(w, value, (*table[:-1], -(-table[-1] * bits // 8)), "uint8")
+    return unpacked(packed, bits)[..., : table[-1]]

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias, TypeVar
 
 from tunecli.graph.loading.control.bodies import is_tensor
 from tunecli.graph.loading.emitter import Emitter, cut, reshape
-from tunecli.graph.nodes import Node
+from tunecli.graph.nodes import FUSED_DOMAIN, Node, TensorType
 from tunecli.graph.semantics.protos import DeclinedError, describe
 from tunecli.graph.semantics.shape_inference import misfit
 from tunecli.graph.semantics.tensors import element_type
-from tunecli.ops.task import Shape
+from tunecli.ops.task import Shape, Task
 from tunecli.sizes import UndecidedError
 
 DOMAIN = "com.microsoft"
@@ -26,6 +26,14 @@ class Writer:
 
     def emit(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         return self.emitter.emit(self.node, op_type, *inputs, **attributes)
+
+    def task(self, task: Task, inputs: tuple[str, ...], shape: Shape) -> str:
+        """Add a node that already stands for a task."""
+        like, kind = self.node, type(task).__name__
+        y = self.emitter.graph.new_value(like.output, TensorType(shape, task.dtype))
+        node = Node(kind, inputs, (y,), {}, like.name, 1, FUSED_DOMAIN, {}, like.op_types, task)
+        self.emitter.block.nodes.append(node)
+        return y
 
     def wants(self, position: int) -> bool:
         return any(self.node.outputs[position : position + 1])

@@ -42,12 +42,12 @@ def tiles_of(task: BlockwiseMatmul, target: CpuTarget) -> tuple[str, ...]:
     choices = []
     rotated = isinstance(task, RotatedMatmul)
     for vectors in (ROTATED_VECTORS,) if rotated else range(min(widest, 2), widest + 1):
-        tallest = min(_rows_in_registers(vectors, target) + 1, _MOST_ROUNDED_ROWS)
+        tallest = min(rows_in_registers(vectors, target) + 1, _MOST_ROUNDED_ROWS)
         choices += [f"{rows}x{vectors}" for rows in (tallest - 1, tallest)]
     return tuple(choices)
 
 
-def _rows_in_registers(vectors: int, target: CpuTarget) -> int:
+def rows_in_registers(vectors: int, target: CpuTarget) -> int:
     """Where each cell has a block's sum beside its total, and a row of words is being unpacked."""
     return max((target.registers - 2 - vectors) // (2 * vectors), 1)
 
@@ -60,12 +60,12 @@ class BlockwisePlan:
         self.panels = ceil_div(task.n, self.shape.vectors * target.lanes)
         self._code_rows = self.shape.rows
         if not task.rounds_input:
-            self._code_rows = min(_rows_in_registers(self.shape.vectors, target), _MOST_FLOAT_ROWS)
+            self._code_rows = min(rows_in_registers(self.shape.vectors, target), _MOST_FLOAT_ROWS)
         self.few_rows = max(self._code_rows**2, 3)
         """Up to this many float rows, unpacking a panel costs more than it saves."""
         self.paired = takes_pairs(task, self.dot)
         if self.paired:
-            self._code_rows = min(_rows_in_registers(self.shape.vectors, target), self.shape.rows)
+            self._code_rows = min(rows_in_registers(self.shape.vectors, target), self.shape.rows)
             self.few_rows = _FEW_PAIRED_ROWS
         self.depths = Split.at_most(task.blocks, ceil_div(config["depth"], task.block))
 
@@ -175,6 +175,6 @@ class BlockwisePlan:
         steps = task.block / self.dot.group
         unpacking = _UNPACKING[task.bits] if task.rounds_input else 2
         cell = task.block / self.dot.rate + 2 + task.rounds_input + (task.zero_points != "none")
-        spills = max(height - _rows_in_registers(vectors, self._target), 0) * vectors
+        spills = max(height - rows_in_registers(vectors, self._target), 0) * vectors
         loads = (steps + 2) * height + vectors * task.block * task.bits / 32 + 2 * spills
         return vectors * (height * cell + steps * unpacking) / 2 + 0.25 * loads
