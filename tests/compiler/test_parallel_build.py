@@ -18,7 +18,8 @@ MODULES = [f"define i32 @number{at}() {{ ret i32 {at} }}" for at in range(4)]
 def eager_worker(monkeypatch):
     """It gets the first module at once."""
     monkeypatch.setattr(parallel_build, "usable_cores", lambda: 2)
-    monkeypatch.setattr(parallel_build, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr(parallel_build, "_WORTH_STARTING", 0)
+    monkeypatch.setattr(parallel_build, "_WORTH_WAITING", 0)
 
 
 def build(modules, target=TARGET):
@@ -31,11 +32,11 @@ def build(modules, target=TARGET):
 def test_a_worker_gives_the_same_objects_in_order_and_is_then_ended(monkeypatch):
     here, before = [], set(psutil.Process().children())
 
-    def compile_here(target, text):
+    def compile_here(_, text):
         here.append(text)
-        return compile_object(target, text)
+        return compile_object(TARGET, text)
 
-    monkeypatch.setattr("tunecli.schedules.cpu.backend.compile_object", compile_here)
+    monkeypatch.setattr("tunecli.schedules.cpu.backend.CpuBackend.compile", compile_here)
     assert build(MODULES) == tuple(compile_object(TARGET, text) for text in MODULES)
     assert MODULES[0] not in here
     assert set(psutil.Process().children()) <= before

@@ -6,10 +6,9 @@ llvmlite lets one thread at a time into LLVM, so the other cores are used throug
 import logging
 import math
 from collections import deque
-from collections.abc import Sequence
 
+from tunecli.compiler.build_service import Compiler
 from tunecli.measure.serve import Reply
-from tunecli.measure.stages import StageBoard
 from tunecli.measure.worker import Worker, wait_for_news
 from tunecli.schedules.backend import backend_for
 from tunecli.targets.cpu.cores import usable_cores
@@ -17,19 +16,10 @@ from tunecli.targets.target import Target
 
 _logger = logging.getLogger(__name__)
 _MOST_WORKERS = 7
-_WORTH_WORKERS = 400_000
-"""Characters of IR. LLVM gets through these in about the time that a worker takes to start."""
-
-
-class Compiler:
-    """The service in a worker."""
-
-    def __init__(self, board: StageBoard, target: Target) -> None:
-        self._board, self._backend = board, backend_for(target)
-
-    def compile(self, texts: Sequence[str]) -> list[bytes]:
-        self._board.enter("compile", math.inf)
-        return [self._backend.compile(text) for text in texts]
+_WORTH_STARTING = 50_000
+"""Characters of IR, after which there are likely to be many more."""
+_WORTH_WAITING = 300_000
+"""LLVM gets through these in about the time that a worker takes to start."""
 
 
 class ParallelBuild:
@@ -43,7 +33,7 @@ class ParallelBuild:
         self._characters = 0
         self._batches: dict[Worker, dict[int, str]] = {}
         self._workers = [
-            Worker(f"{__name__}:{Compiler.__name__}", [target])
+            Worker(f"{Compiler.__module__}:{Compiler.__name__}", [self._backend.compiler])
             for _ in range(min(usable_cores() - 1, _MOST_WORKERS))
         ]
 
@@ -51,7 +41,7 @@ class ParallelBuild:
         self._characters += len(text)
         self._waiting.append((len(self._objects), text))
         self._objects.append(b"")
-        self._share_out()
+        self._share_out(len(self._workers))
 
     def objects(self) -> tuple[bytes, ...]:
         """One for every module so far, in order."""
@@ -61,7 +51,8 @@ class ParallelBuild:
                 self._objects[place] = self._backend.compile(text)
             else:
                 wait_for_news(self._batches)
-            self._share_out()
+            # Batches shrink with the queue, so that all end together.
+            self._share_out(2 * len(self._workers) + 1)
         return tuple(self._objects)
 
     def close(self) -> None:
@@ -70,14 +61,17 @@ class ParallelBuild:
         while self._batches:
             self._waiting.extend(self._batches.popitem()[1].items())
 
-    def _share_out(self) -> None:
-        for worker in list(self._workers) if self._characters > _WORTH_WORKERS else ():
+    def _share_out(self, shares: int) -> None:
+        """Workers are seen to only between modules, so each gets a share of all that wait."""
+        for worker in list(self._workers) if self._characters > _WORTH_STARTING else ():
+            if not worker.start_fault:
+                worker.start()
             if reply := worker.poll():
                 self._collect(worker, reply)
-            if worker in self._workers and self._waiting and not worker.busy:
-                # Workers are seen to only between modules, so each gets several. Batches shrink
-                # with the queue, so that all end together.
-                count = math.ceil(len(self._waiting) / (2 * len(self._workers) + 2))
+            backlog = sum(len(text) for _, text in self._waiting)
+            is_free = not worker.busy and (not worker.starting or backlog > _WORTH_WAITING)
+            if worker in self._workers and self._waiting and is_free:
+                count = math.ceil(len(self._waiting) / shares)
                 batch = self._batches[worker] = dict(self._waiting.popleft() for _ in range(count))
                 worker.request("compile", list(batch.values()))
 

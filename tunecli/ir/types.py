@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -47,20 +47,20 @@ class Type:
     def signed(self) -> bool:
         return self.dtype.startswith("int")
 
-    @property
+    @cached_property
     def scalar(self) -> "Type":
         return Type(self.dtype)
 
     def of(self, dtype: str) -> "Type":
         """As many lanes of another dtype."""
-        return Type(dtype, self.lanes)
+        return _shared(dtype, self.lanes)
 
     @cached_property
     def text(self) -> str:
         lane = _FLOATS.get(self.dtype) or f"i{self.bits}"
         return lane if self.lanes == 1 else f"<{self.lanes} x {lane}>"
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """As in the name of an overloaded intrinsic."""
         kind = "bf" if self.dtype == "bfloat16" else "f" if self.floating else "i"
@@ -85,6 +85,8 @@ class Type:
         return str((int(number) + half) % (2 * half) - half)
 
 
+_shared = cache(Type)
+"""One object for each type, so that its spellings are worked out once."""
 INT32 = Type("int32")
 INDEX = Type("int64")
 FLOAT32 = Type("float32")

@@ -6,16 +6,13 @@ from typing import Protocol
 
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.protocol import Checker
+from tunecli.measure.stages import WrongAnswerError as WrongAnswerError
 from tunecli.ops.task import Task
 from tunecli.schedules.backend import Binary
 from tunecli.targets.target import Target
 
 # Imported on demand, so that a CPU's workers never load the CUDA code.
 _OPENERS = {"llvm": "tunecli.measure.cpu:open_cpu", "cuda": "tunecli.measure.cuda:open_gpu"}
-
-
-class WrongAnswerError(Exception):
-    """A kernel ran, and gave a wrong result or touched what is not its own."""
 
 
 class BoundKernel(Protocol):

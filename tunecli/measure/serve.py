@@ -20,8 +20,14 @@ from typing import Any
 import psutil
 
 from tunecli.errors import InvalidScheduleError, TunecliError
-from tunecli.measure.device import WrongAnswerError
-from tunecli.measure.stages import START_TIMEOUT_S, Cause, Fault, StageBoard, StageTimeoutError
+from tunecli.measure.stages import (
+    START_TIMEOUT_S,
+    Cause,
+    Fault,
+    StageBoard,
+    StageTimeoutError,
+    WrongAnswerError,
+)
 from tunecli.targets.cpu import system
 
 STACK_SIGNAL = signal.SIGUSR1

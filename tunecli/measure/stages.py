@@ -6,11 +6,13 @@ import struct
 import time
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
-from tunecli.measure.protocol import MeasureOptions
-from tunecli.ops.task import Task
-from tunecli.records.types import Failure, Status
+# A worker that only compiles starts in a third of the time without these.
+if TYPE_CHECKING:
+    from tunecli.measure.protocol import MeasureOptions
+    from tunecli.ops.task import Task
+    from tunecli.records.types import Failure, Status
 
 TrialStage: TypeAlias = Literal[
     "queued",
@@ -34,6 +36,10 @@ _BUILD_TIMEOUT_S = 15.0
 _BUILD_STAGES = ("schedule", "compile", "pack", "load")
 
 
+class WrongAnswerError(Exception):
+    """A kernel ran, and gave a wrong result or touched what is not its own."""
+
+
 class StageTimeoutError(Exception):
     """A stage ended, but after its limit."""
 
@@ -48,7 +54,7 @@ class Timeouts:
 
     @classmethod
     @lru_cache(maxsize=64)
-    def of(cls, task: Task, options: MeasureOptions, emulated: bool) -> "Timeouts":
+    def of(cls, task: "Task", options: "MeasureOptions", emulated: bool) -> "Timeouts":
         # Slower than a scalar loop on a small board.
         work_s = task.flops / 5e8 + task.nbytes / 5e7
         run_s = (60 if emulated else 4) + work_s
@@ -130,11 +136,13 @@ class Fault:
         return cls("late", progress, message, traceback)
 
     @property
-    def failure(self) -> Failure:
+    def failure(self) -> "Failure":
+        from tunecli.records.types import Failure
+
         return Failure(self.progress.stage, self.message, self.traceback, signal=self.signal)
 
     @property
-    def status(self) -> Status:
+    def status(self) -> "Status":
         stage = self.progress.stage
         if stage in ("queued", "start", "device"):
             return "device_error"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -29,7 +30,7 @@ class Axis:
         """The inputs from a window's first tap to its last."""
         return (self.kernel - 1) * self.dilation + 1
 
-    @property
+    @cached_property
     def output(self) -> int:
         return (self.size + self.pad_before + self.pad_after - self.reach) // self.stride + 1
 
@@ -106,11 +107,11 @@ class Conv(Task):
     def kernel(self) -> Shape:
         return tuple(axis.kernel for axis in self.axes)
 
-    @property
+    @cached_property
     def output_shape(self) -> Shape:
         return (self.batch, *(axis.output for axis in self.axes), self.out_channels)
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """The products that are summed into one output."""
         return math.prod(self.kernel) * self.in_channels // self.groups
@@ -135,7 +136,7 @@ class Conv(Task):
     def flops(self) -> int:
         return 2 * math.prod(self.output_shape) * self.depth
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Operand, ...]:
         channels = (self.in_channels,)
         image = channels + self.sizes if self.planar_input else self.sizes + channels
@@ -146,7 +147,7 @@ class Conv(Task):
             *self.epilogue.operands(self.output_shape, self.dtype),
         )
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[Operand, ...]:
         return (Operand("y", self.output_shape, self.dtype),)
 

@@ -2,6 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +48,11 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, text: str) -> bytes:
         """An object file, or PTX."""
+
+    @property
+    def compiler(self) -> Callable[[str], bytes]:
+        """`compile` for a worker, which imports whatever unpickling it takes."""
+        return self.compile
 
     def listings(self, text: str) -> dict[str, str]:
         """The code for people to read, by the suffix of its file."""

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto
@@ -162,7 +163,8 @@ class Reader:
 
     def _decode(self, proto: NodeProto, scope: Scope, inputs: tuple[str, ...], name: str) -> Node:
         domain = protos.domain_of(proto.domain)
-        node = Node(
+        described = partial(
+            Node,
             proto.op_type,
             inputs,
             tuple(proto.output),
@@ -171,12 +173,12 @@ class Reader:
             domain=domain,
             origins=scope.operator.op_types if scope.operator else (),
         )
-        schema = protos.find_schema(node.op_type, node.opset, domain)
+        schema = protos.find_schema(proto.op_type, scope.opsets.get(domain, 0), domain)
         if schema is None:
-            _check_foreign(node)
-            return replace(node, attributes=protos.plain_attributes(proto, self._tensors))
+            _check_foreign(described())
+            return described(attributes=protos.plain_attributes(proto, self._tensors))
         protos.check_arity(proto, schema)
-        return replace(node, attributes=protos.decode_attributes(proto, schema, self._tensors))
+        return described(attributes=protos.decode_attributes(proto, schema, self._tensors))
 
     def _call(
         self, function: FunctionProto, call: NodeProto, inputs: Sequence[str], scope: Scope

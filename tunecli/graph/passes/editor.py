@@ -4,7 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,6 +21,9 @@ from tunecli.sizes import Size
 
 Rule: TypeAlias = Callable[["Editor", Node], str | None]
 """Gives the value that replaces a node's only output, or None to keep the node."""
+
+_ordinary: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
+"""Every pass asks this of every node."""
 
 
 def rewrite(graph: Graph, rule: Rule) -> None:
@@ -66,7 +71,7 @@ class Editor:
         self._uses = Counter(name for node in graph.nodes for name in node.reads)
         self._uses.update(graph.outputs.values())
         self._current = Node("", (), ())
-        self._exact = exact_values(graph)
+        self._before = replace(graph)
 
     def apply(self, rule: Rule) -> None:
         graph = self.graph
@@ -82,13 +87,18 @@ class Editor:
                 assert graph.types[value] == graph.types[node.output], node.name
                 replaced[node.output] = value
                 self._uses[value] += self._uses.pop(node.output, 0)
-            self._release([*added, node])
+            if added or value is not None:
+                self._release([*added, node])
         graph.outputs = {name: replaced.get(value, value) for name, value in graph.outputs.items()}
 
     @property
     def exact(self) -> bool:
         """Whether the node on offer must be rounded as the model wrote it."""
         return self._current.output in self._exact
+
+    @cached_property
+    def _exact(self) -> set[str]:
+        return exact_values(self._before)
 
     def shape(self, value: str) -> Shape:
         return self.graph.shape(value)
@@ -226,6 +236,11 @@ class Editor:
         )
 
     def _is_ordinary(self, node: Node) -> bool:
+        if (verdict := _ordinary.get(node)) is None:
+            verdict = _ordinary[node] = self._has_one_static_output(node)
+        return verdict
+
+    def _has_one_static_output(self, node: Node) -> bool:
         graph = self.graph
         if node.binds or node.bodies or not node.output or any(node.outputs[1:]):
             return False

@@ -75,7 +75,10 @@ def schema_of(node: Node) -> defs.OpSchema:
 
 
 def with_defaults(node: Node) -> Node:
-    return replace(node, attributes={**_defaults(schema_of(node)), **node.attributes})
+    defaults = _defaults(schema_of(node))
+    if defaults.keys() <= node.attributes.keys():
+        return node
+    return replace(node, attributes={**defaults, **node.attributes})
 
 
 @cache

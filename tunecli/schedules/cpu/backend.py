@@ -1,5 +1,8 @@
 """Builds kernels for a CPU."""
 
+from collections.abc import Callable
+from functools import partial
+
 from tunecli.ops.task import Task
 from tunecli.schedules.backend import Backend, KernelModule
 from tunecli.schedules.render import render_cpu
@@ -19,6 +22,10 @@ class CpuBackend(Backend):
 
     def compile(self, text: str) -> bytes:
         return compile_object(self._target, text)
+
+    @property
+    def compiler(self) -> Callable[[str], bytes]:
+        return partial(compile_object, self._target)
 
     def listings(self, text: str) -> dict[str, str]:
         return {".ll": text, ".s": compile_assembly(self._target, text)}

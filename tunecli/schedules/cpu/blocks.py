@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.indexing import ceil_div
@@ -28,6 +29,7 @@ class Split:
     """Of an open range, the largest that a part can be."""
 
     @classmethod
+    @lru_cache(maxsize=4096)
     def at_most(cls, total: Size, size: int) -> "Split":
         parts = ceil_div(total, size)
         if isinstance(total, Symbolic):

@@ -43,7 +43,9 @@ def upgrade(node: Node, emitter: Emitter) -> Node:
         node = _attributes_to_inputs(node, emitter)
     if node.is_a("Split") and not node.input(1):
         node = replace(node, attributes={"num_outputs": len(node.outputs), **node.attributes})
-    return with_defaults(replace(_without(node, *_OBSOLETE), opset=NEWEST_OPSET))
+    if not node.attributes.keys().isdisjoint(_OBSOLETE):
+        node = _without(node, *_OBSOLETE)
+    return with_defaults(replace(node, opset=NEWEST_OPSET))
 
 
 def _without(node: Node, *names: str) -> Node:
