@@ -13,6 +13,9 @@ from tunecli.targets.cpu.float_mode import float_mode
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget, Target
 
+_LEAST_TEAM = 2
+"""The estimate counts only a kernel's main loop, and its other loops may have work for two."""
+
 
 @dataclass(frozen=True)
 class CpuSource:
@@ -25,8 +28,12 @@ class CpuSource:
 
 def render_cpu(task: Task, config: Config, target: CpuTarget, symbol: str = "kernel") -> CpuSource:
     k = CpuKernel(task.inputs + task.outputs, target, task.symbols)
+    template = template_named(config["template"])
+    if target.threads > _LEAST_TEAM and not task.symbols:
+        team = template.features(task, config, target).team
+        k.most_threads = max(int(team), _LEAST_TEAM) if team < target.threads else target.threads
     with float_mode(k, target, flush=False) if isinstance(task, Generic) else nullcontext():
-        template_named(config["template"]).emit(k, task, config, target)
+        template.emit(k, task, config, target)
     return CpuSource(k.module_text(symbol), symbol, k.scratch_bytes)
 
 

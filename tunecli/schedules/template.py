@@ -51,6 +51,8 @@ class Features:
     """Bytes packed, padded or transformed at run time, for each FLOP."""
     prefetch: float = math.nan
     """How far ahead loads are started."""
+    team: float = math.nan
+    """The CPU threads that the estimate is for. A kernel of fixed sizes asks for no more."""
 
 
 class Template(ABC, Generic[TaskType, TargetType]):

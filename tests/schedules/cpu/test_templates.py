@@ -64,7 +64,7 @@ on_every_width = pytest.mark.parametrize(
 def test_random_configs_match_the_reference(case, target, data):
     template, tasks = CASES[case]
     task = data.draw(tasks(target.lanes, False))
-    target = replace(target, threads=data.draw(st.sampled_from([2, 1, 3])))
+    target = replace(target, threads=data.draw(st.sampled_from([2, 1, 3, 16, 64])))
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     assert space_for(task, target).features(config).estimate_s > 0
     assert_matches_reference(task, config, target)
@@ -76,6 +76,7 @@ def test_random_configs_match_the_reference(case, target, data):
 def test_one_kernel_is_right_at_every_size(case, data):
     template, tasks = CASES[case]
     target = data.draw(st.sampled_from(targets_of(case)))
+    target = replace(target, threads=data.draw(st.sampled_from([2, 16, 64])))
     task = data.draw(tasks(target.lanes, True))
     config = random_config(task, target, template, data.draw(st.integers(0, 1000)))
     ends = [{one.name: getattr(one, end) for one in task.symbols} for end in ("least", "typical")]

@@ -104,3 +104,33 @@ def test_threads_get_a_core_each_only_if_they_need_them_all(monkeypatch, threads
     done.set()
     expected = {threading.get_native_id(): [0, 2], other.native_id: [1, 3]}
     assert masks == (expected if pinned else {})
+
+
+NODES = {
+    "sys/devices/system/node/node0/cpulist": "0-1,7",
+    "sys/devices/system/node/node1/cpulist": "2-6",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, range(8)),
+        ({"sys/devices/cpu_atom/cpus": "2-7"}, [0, 1]),
+        ({"sys/devices/cpu_atom/cpus": "0-7"}, range(8)),
+        ({f"{CPUS}/cpu{n}/cpu_capacity": [400, 870, 1024][n // 3] for n in range(8)}, range(3, 8)),
+        (NODES, range(2, 7)),
+    ],
+)
+def test_threads_keep_to_the_fast_cores_of_one_node(system, files, expected):
+    root = system(files)
+    assert cores.default_threads(root) == len(expected)
+    assert cores.cpus_for(len(expected), root) == list(expected)
+    assert cores.cpus_for(len(expected) + 1, root) == list(range(8))
+
+
+def test_a_small_pool_stays_on_its_callers_node(system, monkeypatch):
+    root = system(NODES)
+    for here, expected in ((7, [0, 1, 7]), (3, [2, 3, 4, 5, 6])):
+        monkeypatch.setattr(cores.system, "current_cpu", lambda here=here: here)
+        assert cores.cpus_for(2, root) == expected

@@ -21,8 +21,12 @@ _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
 _FAR_BYTES_PER_CYCLE = 9
 _MEMORY_BYTES_PER_CYCLE = 3.5
+_CORES_TO_FILL_MEMORY = 16
+"""More cores share the same bandwidth, here about 170 GB/s."""
 _ITEM_CYCLES = 80
 _BARRIER_CYCLES = 2000
+_ARRIVAL_CYCLES = 60
+"""For each thread after the second: they add to one word, one after another."""
 
 
 def loop_cycles(arithmetic: float, loads: float, unroll: int) -> float:
@@ -66,22 +70,15 @@ class Demand:
     def features(
         self, flops: int, target: CpuTarget, tile: TileShape, unroll: int, prefetch: float
     ) -> Features:
-        threads = target.threads
-        even = self.items / threads
-        # Cores never run at quite the same speed, so coarse items cost even when they divide.
-        busiest = ceil_div(self.items, threads) + (0.08 if threads > 1 else 0)
-        cached = _overlapped(self.cycles, self.l2_bytes / _L2_BYTES_PER_CYCLE)
-        far = self.far_bytes / _FAR_BYTES_PER_CYCLE
-        cold = self.cold_bytes / _MEMORY_BYTES_PER_CYCLE
-        stalled = 0.8 * self.exposed * cold + far
-        total = _overlapped(cached + stalled, far + cold) + self.items * _ITEM_CYCLES
-        cycles = total / threads * busiest / even + self.barriers * _BARRIER_CYCLES
+        most = max(min(target.threads, self.items), 1)
+        teams = (most, *(1 << power for power in range(2, most.bit_length())))
+        cycles, team = min((self._cycles_on(team), team) for team in teams)
         flops, accumulators = max(flops, 1), tile.rows * tile.vectors
         return Features(
             estimate_s=cycles / _HERTZ,
             work=2 * self.multiplies / flops,
-            balance=even / ceil_div(self.items, threads),
-            work_items=even,
+            balance=self.items / target.threads / ceil_div(self.items, team),
+            work_items=self.items / target.threads,
             register_use=tile.registers / target.registers,
             loads_per_fma=tile.loads_per_fma,
             inner_steps=self.inner_steps * accumulators,
@@ -92,7 +89,19 @@ class Demand:
             far_traffic=(self.far_bytes + self.cold_bytes) / flops,
             copy_traffic=self.copied_bytes / flops,
             prefetch=prefetch,
+            team=team,
         )
+
+    def _cycles_on(self, team: int) -> float:
+        # Cores never run at quite the same speed, so coarse items cost even when they divide.
+        busiest = ceil_div(self.items, team) + (0.08 if team > 1 else 0)
+        cached = _overlapped(self.cycles, self.l2_bytes / _L2_BYTES_PER_CYCLE)
+        far = self.far_bytes / _FAR_BYTES_PER_CYCLE
+        cold = self.cold_bytes / _MEMORY_BYTES_PER_CYCLE * max(team / _CORES_TO_FILL_MEMORY, 1)
+        stalled = 0.8 * self.exposed * cold + far
+        total = _overlapped(cached + stalled, far + cold) + self.items * _ITEM_CYCLES
+        barrier = _BARRIER_CYCLES + _ARRIVAL_CYCLES * max(team - 2, 0)
+        return total * busiest / self.items + self.barriers * barrier
 
 
 def _overlapped(first: float, second: float) -> float:

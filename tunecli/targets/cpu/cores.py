@@ -4,14 +4,17 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from tunecli.targets.cpu import system
 from tunecli.targets.cpu.system import read_setting
 
 _ROOT = Path("/")
+_FAST_SHARE = 0.75
+"""Of the highest capacity that Linux gives a core. Below it lie the efficiency cores."""
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _MACOS_CACHES = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
 
@@ -36,6 +39,58 @@ def usable_cores(root: Path = _ROOT) -> int:
     cores = len(physical_cores(root))
     quota = cpu_quota(root)
     return cores if quota is None else max(1, min(cores, math.floor(quota)))
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """The usable cores that are fast, and share one NUMA node."""
+    return min(usable_cores(root), max(map(len, _core_groups(root))))
+
+
+def _core_groups(root: Path) -> list[list[list[int]]]:
+    """For each NUMA node, the logical CPUs of each of its cores but the efficiency cores."""
+    devices, cores = root / "sys/devices", list(physical_cores(root).values())
+    capacities = {
+        cpus[0]: int(read_setting(devices / f"system/cpu/cpu{cpus[0]}/cpu_capacity") or 0)
+        for cpus in cores
+    }
+    least, atoms = _FAST_SHARE * max(capacities.values()), _cpu_list(devices / "cpu_atom/cpus")
+    fast = [
+        cpus for cpus in cores if cpus[0] not in atoms and capacities[cpus[0]] >= least
+    ] or cores
+    nodes = map(_cpu_list, sorted(devices.glob("system/node/node*/cpulist")))
+    groups = ([cpus for cpus in fast if cpus[0] in node] for node in nodes)
+    return [group for group in groups if group] or [fast]
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Of a file that says `0-3,8`."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", read_setting(path))
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def cpus_for(threads: int, root: Path = _ROOT) -> list[int]:
+    """Where a pool's threads should stay: on one node's fast cores if they fit, else anywhere.
+
+    This thread's own node comes first, so that a server's processes spread over the nodes.
+    """
+    fitting = [list(chain(*group)) for group in _core_groups(root) if len(group) >= threads]
+    here = system.current_cpu()
+    return max(fitting, key=lambda cpus: here in cpus, default=list(allowed_cpus()))
+
+
+@contextmanager
+def threads_started_on(cpus: Sequence[int]) -> Iterator[None]:
+    """Threads that start here inherit these CPUs. The calling thread gets its own back."""
+    own = allowed_cpus()
+    if set(cpus) == set(own):
+        # A mask that was never set goes on following the container's.
+        yield
+        return
+    try:
+        system.set_affinity(0, cpus)
+        yield
+    finally:
+        system.set_affinity(0, own)
 
 
 def physical_cores(root: Path = _ROOT) -> dict[str, list[int]]:

@@ -8,14 +8,14 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from tunecli.errors import TargetError
-from tunecli.targets.cpu.cores import cache_bytes, usable_cores
+from tunecli.targets.cpu.cores import cache_bytes, default_threads
 from tunecli.targets.cpu.features import ARM_DOT_PRODUCTS, KNOWN_FEATURES, probe_features
 from tunecli.targets.cpu.system import amx_permitted, read_setting, require_supported
 from tunecli.targets.target import CpuTarget
 
 
 def host_target(threads: int | None = None) -> CpuTarget:
-    return replace(_host(), threads=threads or usable_cores())
+    return replace(_host(), threads=threads or default_threads())
 
 
 def is_host_platform(target: CpuTarget) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tunecli.ops.task import Array
 from tunecli.targets.cpu.compile import compile_object
+from tunecli.targets.cpu.cores import cpus_for, threads_started_on
 from tunecli.targets.cpu.loader import LoadedCode
 from tunecli.targets.cpu.pool_code import RUN, START, STOP, pool_bytes, pool_module
 from tunecli.targets.forks import after_fork
@@ -93,9 +94,9 @@ class Pool:
         # first in case of Ctrl-C, and not at exit, when a daemon thread may be in mid-run.
         join = weakref.finalize(self, _stop, self._library, state, self._turn, os.getpid())
         join.atexit = False
-        ctypes.CFUNCTYPE(_COUNT, _ADDRESS, _COUNT)(self._library[START])(
-            state.ctypes.data, self.threads
-        )
+        start = ctypes.CFUNCTYPE(_COUNT, _ADDRESS, _COUNT)(self._library[START])
+        with threads_started_on(cpus_for(self.threads)):
+            start(state.ctypes.data, self.threads)
         self._state, self._join = state.ctypes.data, join
 
     def _forget_threads(self) -> None:

@@ -69,6 +69,11 @@ def set_affinity(thread: int, cpus: Iterable[int]) -> None:
             os.sched_setaffinity(thread, cpus)
 
 
+def current_cpu() -> int:
+    """The logical CPU that this thread runs on, or -1 where the system does not say."""
+    return ctypes.CDLL(None).sched_getcpu() if sys.platform == "linux" else -1
+
+
 def host_identity() -> str:
     """The same in all containers of one machine, whose host names differ."""
     return read_setting(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()

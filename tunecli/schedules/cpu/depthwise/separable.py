@@ -88,7 +88,7 @@ class FusedSeparable(Template[Separable, CpuTarget]):
             items=blocks.parts,
             l2_bytes=blocks.total * (ring + weights) * spilled(ring + weights, target.l1_bytes),
             far_bytes=(task.nbytes - weights) * (0.5 if config["prefetch"] else 0.7),
-            cold_bytes=weights * target.threads,
+            cold_bytes=weights * min(target.threads, blocks.parts),
             l1_footprint=ring,
             l2_footprint=ring + weights,
         )

@@ -1,23 +1,28 @@
 """Matmul and direct convolution: register tiles over packed weight panels."""
 
+import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.conv import Conv
+from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import doublings, unravel
+from tunecli.schedules.cpu.blocks import doublings, unravel, vector_steps
 from tunecli.schedules.cpu.depthwise.template import fits_in_a_vector
 from tunecli.schedules.cpu.floats import converts_float16
-from tunecli.schedules.cpu.gemm.plan import Blocking, demand_of
+from tunecli.schedules.cpu.gemm.plan import MOST_SPLIT_ROWS, Blocking, demand_of
 from tunecli.schedules.cpu.output import Output, TileOutput
 from tunecli.schedules.cpu.panels import WeightPanels, panel_cases
 from tunecli.schedules.cpu.tile import Lookahead, Tile, share_of, tile_choices, tile_shape
 from tunecli.schedules.cpu.windows import Reader, WindowReader, Windows, windows_of
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
+from tunecli.sizes import minimum
 from tunecli.targets.cpu.dots import FMA, Dot
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
@@ -28,7 +33,8 @@ class Direct(Template[Conv | Matmul, CpuTarget]):
 
     `order` is the outermost loop, which is also what the threads divide: `rows` keeps each thread
     on the rows that it wrote before, and `columns` has each read only its own weights. `depth`
-    is `columns` once for each depth block, so that a large input stays in the cache.
+    is `columns` once for each depth block, so that a large input stays in the cache. `split`
+    is split-K: threads also divide the depth blocks, and their partial results are then added.
     """
 
     name = "direct"
@@ -51,8 +57,8 @@ class Direct(Template[Conv | Matmul, CpuTarget]):
             return "a smaller row block is the same"
         if config["panels"] >= 2 * blocking.column_blocks.total:
             return "a smaller column block is the same"
-        if config["order"] == "depth" and not 1 < blocking.depth_blocks <= 16:
-            return "passes over the depth need a few depth blocks"
+        if config["order"] in ("depth", "split") and not 1 < blocking.depth_blocks <= 16:
+            return "passes over the depth, and split-K, need a few depth blocks"
         if blocking.rows_first and blocking.row_blocks.parts == 1:
             return "one row block has no order"
         return None
@@ -85,12 +91,15 @@ def product_knobs(task: Conv | Matmul, target: CpuTarget, spare: int = 0) -> Kno
     tiles = tile_choices(target, windows.pixels, columns, spare)
     shapes = [tile_shape(tile) for tile in tiles]
     narrowest = min(shape.vectors for shape in shapes) * target.lanes
+    widest = max(shape.vectors for shape in shapes) * target.lanes
+    fewest = ceil_div(columns, widest) * conv.groups * ceil_div(windows.pixels, shapes[0].rows)
+    starved = windows.pixels <= MOST_SPLIT_ROWS and fewest < target.threads
     return {
         "tile": tiles,
         "tiles": doublings(ceil_div(windows.pixels, min(shape.rows for shape in shapes))),
         "panels": doublings(min(ceil_div(columns, narrowest) * conv.groups, 64)),
         "depth": doublings(conv.depth, 64),
-        "order": ("rows", "columns", "depth"),
+        "order": ("rows", "columns", "depth", "split") if starved else ("rows", "columns", "depth"),
         "unroll": (1, windows.run) if 1 < windows.run <= 7 else (1, 2, 4),
         "prefetch": ("none", "weights", "output", "both"),
     }
@@ -105,6 +114,40 @@ def emit_product(
     dot: Dot = FMA,
 ) -> None:
     nest = _Nest(k, blocking, reader, output, prefetch, dot)
+    if not blocking.splits_depth:
+        _emit_blocks(nest)
+        return
+    many = minimum(blocking.windows.pixels // (MOST_SPLIT_ROWS + 1), 1)
+    for case in k.cases(many, (0, 1)):
+        (_emit_blocks if case else _emit_split)(nest)
+
+
+def _emit_split(nest: "_Nest") -> None:
+    k, blocking, output = nest.k, nest.blocking, nest.output
+    assert isinstance(output, Output)
+    rows, columns, pixels = blocking.row_blocks, blocking.column_blocks, blocking.windows.pixels
+    plane = minimum(pixels, MOST_SPLIT_ROWS) * output.pitch
+    partials = k.shared_scratch(blocking.depth_blocks * plane)
+    counts = (blocking.depth_blocks, columns.parts, rows.parts)
+    with k.parallel(math.prod(counts)) as item:
+        depth_block, column_block, row_block = unravel(item, counts)
+        own = Output(k, Epilogue(), output.pitch, partials + depth_block * plane, None, None)
+        with columns.loop(k, column_block) as panel, rows.loop(k, row_block) as tile:
+            place = _Place(row_block, column_block, k.unify(depth_block)[0], panel, tile)
+            replace(nest, output=own).tile(place, whole=True)
+    with k.parallel(pixels) as row:
+        for column, mask in vector_steps(k, output.pitch):
+            parts = (
+                partials + (block * plane + row * output.pitch + column)
+                for block in range(blocking.depth_blocks)
+            )
+            here = output.at(row, column)
+            total = reduce(operator.add, (k.load(part, k.target.lanes, mask) for part in parts))
+            here.write(0, total + here.bias_vector(mask), mask)
+
+
+def _emit_blocks(nest: "_Nest") -> None:
+    k, blocking = nest.k, nest.blocking
     rows, columns = blocking.row_blocks, blocking.column_blocks
     with k.loop(blocking.passes) as turn, k.parallel(rows.parts * columns.parts) as item:
         if blocking.rows_first:
@@ -137,14 +180,14 @@ class _Nest:
     prefetch: str
     dot: Dot
 
-    def tile(self, place: _Place) -> None:
-        """One register tile, over one depth block."""
+    def tile(self, place: _Place, whole: bool = False) -> None:
+        """One register tile, over one depth block. A `whole` one is a result of its own."""
         k, blocking = self.k, self.blocking
         group, panel = unravel(place.panel, (blocking.windows.conv.groups, blocking.group_panels))
         first_row = blocking.tiles.begin(k, place.tile)
         output = self.output.at(first_row, group * blocking.group_columns + panel * blocking.width)
         ahead = self._lookahead(place) if self.prefetch in ("weights", "both") else None
-        whole = blocking.depth_blocks == 1
+        whole = whole or blocking.depth_blocks == 1
         first = whole or place.depth_block.eq(0)
         last = whole or place.depth_block.eq(blocking.depth_blocks - 1)
         for columns in panel_cases(k, panel, blocking.group_columns, blocking.width):

@@ -15,6 +15,8 @@ from tunecli.sizes import maximum, minimum
 from tunecli.targets.target import CpuTarget
 
 _LEAST_ITEMS = 6
+MOST_SPLIT_ROWS = 64
+"""A call with more rows has work items enough without splitting K."""
 
 
 class Blocking:
@@ -47,12 +49,16 @@ class Blocking:
         self.block_depth = self.segments.largest * self.piece
         self.rows_first: bool = config["order"] == "rows"
         self.passes = self.depth_blocks if config["order"] == "depth" else 1
+        self.splits_depth: bool = config["order"] == "split"
 
 
 def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget, y: int) -> Demand:
     """`y` is the output's bytes."""
-    windows, conv, threads = blocking.windows, blocking.windows.conv, target.threads
+    windows, conv = blocking.windows, blocking.windows.conv
     rows, columns = blocking.row_blocks, blocking.column_blocks
+    splits = blocking.depth_blocks if blocking.splits_depth else 1
+    items = rows.parts * columns.parts * splits
+    threads = min(target.threads, items)
     height = windows.pixels / blocking.tiles.parts
     vectors = ceil_div(blocking.group_columns, target.lanes) / blocking.group_panels
     tiles = rows.total * columns.total
@@ -106,15 +112,16 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget, y: int) -> D
             * spilled(l2_footprint + y / threads, target.l2_bytes)
         )
         far += weights * (rows.parts - 1) * spilled(2 * weights / columns.parts, target.l2_bytes)
-        cold = weights * max(threads / columns.parts, 1)
+        cold = weights * max(threads / (columns.parts * splits), 1)
+    far += 2 * y * (splits - 1)
     if conv.epilogue.residual != "none":
         far += y * spilled(2 * y / threads, target.l2_bytes)
     first_block = block * (1 if blocking.rows_first or rows.parts == 1 else columns.largest)
     return Demand(
         cycles=cycles,
         multiplies=tiles * blocking.depth * height * vectors * target.lanes,
-        items=rows.parts * columns.parts,
-        barriers=blocking.passes + windows.copied,
+        items=items,
+        barriers=blocking.passes + windows.copied + blocking.splits_depth,
         l2_bytes=l2_bytes,
         far_bytes=far * (0.9 if prefetch in ("output", "both") else 1),
         cold_bytes=cold,
