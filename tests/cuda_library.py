@@ -44,6 +44,7 @@ SIGNATURES = {
 # fmt: on
 DESCRIPTION = ctypes.create_string_buffer(b"the double refused")
 _kept = []
+installed = None
 
 
 def _structure(*fields):
@@ -92,7 +93,8 @@ class ListingDriver(Driver):
 
 
 def install(folder, gpus):
-    driver = ListingDriver(folder, [Card()] * gpus, version=13_000)
+    global installed
+    installed = driver = ListingDriver(folder, [Card(capability=90)] * gpus, version=13_000)
     # A tuner's graphs only repeat a kernel that has already been checked.
     driver.emulates_graphs = False
     render._emitted = recording_sources(folder)

@@ -34,6 +34,7 @@ class Straying(Gemm):
 """
 RARER_CALLS = """
 import pytest
+from tests import cuda_library
 from tests.measure import test_cuda as runner
 from tunecli.targets.cuda.devices import detect_target, gpu_identity
 
@@ -49,6 +50,25 @@ from tests.runtime.test_cuda_steps import chain, compile_program, rows
 with compile_program(chain(), detect_target()) as model:
     assert model.run(None, {"x": rows(3)})[0].shape == (3, 4)
     assert [step.time_s for step in model.profile({"x": rows(9)})] == pytest.approx([2e-6] * 2, 0.3)
+
+import numpy as np
+from tunecli.targets.cuda.gpu import Gpu
+
+gpu, values = Gpu(0), np.arange(12, dtype=np.int32).reshape(3, 4)
+address, column = gpu.allocate(48), np.zeros_like(values)
+gpu.upload(address, values)
+gpu.download_rows(column.ctypes.data + 4, address + 4, 4, 16, 3)
+gpu.wait()
+assert (column == values * [0, 1, 0, 0]).all()
+
+from dataclasses import replace
+
+overlapping = replace(detect_target(), overlaps_launches=True)
+plain = compile_program(chain(), detect_target())
+with compile_program(chain(), overlapping) as model:
+    feed = {"x": rows(3)}
+    assert np.array_equal(model.run(None, feed), plain.run(None, feed))
+assert cuda_library.installed.overlapped == 2
 """
 
 

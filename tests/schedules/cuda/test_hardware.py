@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cuda_harness import AMPERE, HOPPER, TARGETS, TURING, buffers_for
+from tests.cuda_harness import AMPERE, HOPPER, TARGETS, TURING, buffers_for, check_kernel
 from tests.kernel_harness import random_config
 from tests.models import FLOAT, make_model, node, program_of
+from tests.schedules.cuda.test_matvec import ROWS, fused
 from tunecli.errors import InvalidScheduleError
 from tunecli.ops.attention import Attention
+from tunecli.ops.blockwise import BlockwiseMatmul, RotatedMatmul
+from tunecli.ops.cache import Append, Part
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
@@ -56,6 +59,13 @@ TASKS = {
     "bfloat16": lambda: narrowed(Conv(8, SAME, 128, 128, 1, FUSED), Formats(y="bfloat16")),
     "int8 rows": lambda: narrowed(Matmul(2048, 1024, 4096, GELU), Formats("int8", "rows")),
     "int8 conv": lambda: narrowed(Conv(8, SAME, 128, 128, 1, FUSED), Formats("int8", "tensor")),
+    "small half": lambda: narrowed(Matmul(128, 384, 1536, GELU), Formats("float16")),
+    "half token": lambda: Matmul(ROWS, 2048, 2048, dtype="float16"),
+    "rotated layer": lambda: fused(RotatedMatmul(ROWS, 2048, 8192)),
+    "blocks": lambda: BlockwiseMatmul(ROWS, 8192, 2048, zero_points="uint8"),
+    "token attention": lambda: Attention(
+        1, 32, 1, 4096, 128, 128, 0.09, *[(0, 1 << 19, 128)] * 3, heads_per_key=4, dtype="float16"
+    ),
     "softmax": lambda: generic("Softmax", [128, 1000]),
     "split softmax": lambda: generic("Softmax", [2, 1 << 18]),
 }
@@ -142,6 +152,25 @@ def test_ptx_uses_wide_copies_tensor_cores_and_launch_bounds(case):
         assert "ldmatrix.sync.aligned.m8n8.x4.trans" in ptx
         assert ("ex2.approx" in ptx) == isinstance(task, Attention)
         assert ".maxntid" in ptx and ".local" not in ptx
+
+
+@pytest.mark.parametrize("case", ["large half", "rotated layer"])
+def test_an_overlapping_kernel_loads_its_weights_and_nothing_else_before_its_wait(assemble, case):
+    task, target = TASKS[case]().at({"rows": 1}), replace(HOPPER, overlaps_launches=True)
+    config = space_for(task, target).defaults[0]
+    before, after = render_ptx(task, config, target).split("griddepcontrol.wait")
+    assert re.search(r"cp\.async\.cg|ld\.global\.nc\.v", before) and "launch_dependents" in after
+    assert not re.search(r"st\.global|ld\.global\.(?!nc)", before)
+    assert set(assemble(task, config, target)) == {0}
+    small = Matmul(40, 200, 24, FUSED, "float16")
+    assert all(check_kernel(small, own, target) for own in space_for(small, target).defaults)
+
+
+def test_llvm_does_not_take_a_past_and_its_present_to_be_apart(assemble):
+    task = Append(1, 90, 1, 91, (Part(2, 64, (0, 64, 128), (0, 6400, 64)),), spare=9)
+    config = space_for(task, HOPPER).defaults[0]
+    assert re.search(r"setp\.(eq|ne)\.[bs]64", render_ptx(task, config, HOPPER))
+    assert assemble(task, config, HOPPER) == [0]
 
 
 def test_large_elementwise_defaults_move_whole_vectors():

@@ -95,3 +95,18 @@ def test_an_input_in_the_product_s_own_format_is_not_converted(precision):
 def test_turing_is_offered_only_the_formats_that_it_has():
     tasks = {one: narrowed(Matmul(8, 8, 8), Formats(one)) for one in (*STORED, "int16")}
     assert [one for one in tasks if has_template(tasks[one], TURING)] == ["float16", "int8"]
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("precision", "wide"), [("float16", CONV), ("bfloat16", Matmul(B * H, 76, 9))]
+)
+def test_a_product_that_rounds_its_own_input_takes_one_launch(real, precision, wide):
+    task, (target, device) = narrowed(wide, Formats(precision)), device_of(real, HOPPER)
+    space = space_for(task, target)
+    first_version = {**space.families[TEMPLATE][0], "version": 1}
+    del first_version["rounds"]
+    config = {**space.current(first_version), "rounds": True, "stages": 3}
+    sizes = {"b": 2, "h": 9}
+    assert len(render_cuda(task, config, target).launches.at(sizes).grids) == 1
+    assert check_kernel(task, config, target, device=device, at=[sizes])

@@ -70,7 +70,13 @@ class GemmPlan:
         self.adding_threads = min(_ADDING_THREADS, self.tile_size // SUMS_PER_THREAD)
 
         self.a = Staging.of(
-            product.a, self.rows, self.depth, product.dtypes[0], self.threads, target
+            product.a,
+            self.rows,
+            self.depth,
+            product.dtypes[0],
+            self.threads,
+            target,
+            product.rounds_a,
         )
         self.b = Staging.of(
             product.b, self.columns, self.depth, product.dtypes[1], self.threads, target
@@ -107,13 +113,17 @@ class GemmPlan:
             one.tile.lines * max(one.tile.length * itemsize, 2 * L2_BYTES_PER_CYCLE)
             for one in stagings
         )
+        if self.a.rounds:
+            requests += self.a.tile.lines * self.a.tile.length * itemsize
+            instructions += self.a.copies * self.a.lanes
         step_busy = overlapped(
             self.warps * max(arithmetic, instructions / SCHEDULERS),
             self.warps * self.depth * cost.shared_cycles + loaded / _SHARED_BYTES_PER_CYCLE,
             requests / L2_BYTES_PER_CYCLE,
         )
         alone = max(step_busy, SCHEDULERS * arithmetic, 1.5 * instructions) + BARRIER_LATENCY
-        step_latency = max(alone, MEMORY_LATENCY / (self.stages - 1))
+        ahead = self.stages - 1 if self.a.asynchronous else 1
+        step_latency = max(alone, MEMORY_LATENCY / ahead)
         result_bytes = 4 if self.split > 1 else Type(self.task.outputs[0].dtype).itemsize
         stored = self.tile_size * result_bytes / L2_BYTES_PER_CYCLE
         features = self.occupancy.features(

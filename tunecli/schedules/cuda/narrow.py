@@ -16,10 +16,12 @@ from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
 from tunecli.ops.quantisation import TOPS
 from tunecli.ops.task import Task
 from tunecli.schedules.cuda import narrow_input
+from tunecli.schedules.cuda.floats import load_floats, rounded
 from tunecli.schedules.cuda.gemm import Ends, TensorGemm, emit_product
+from tunecli.schedules.cuda.gemm_plan import GemmPlan
 from tunecli.schedules.cuda.matvec.parts import streams
 from tunecli.schedules.cuda.matvec.weights import STEP
-from tunecli.schedules.cuda.narrow_input import NarrowInput, load_floats, rounded
+from tunecli.schedules.cuda.narrow_input import NarrowInput
 from tunecli.schedules.cuda.occupancy import LAUNCH_S
 from tunecli.schedules.cuda.output import Finish
 from tunecli.schedules.cuda.product import Product, ProductTask, product_of
@@ -27,13 +29,16 @@ from tunecli.schedules.cuda.sources import PackByColumns, Strided
 from tunecli.schedules.cuda.staging import VECTOR_BYTES
 from tunecli.schedules.indexing import round_up
 from tunecli.schedules.narrow_epilogue import NarrowEpilogue
-from tunecli.schedules.template import Config, Features, Packer
+from tunecli.schedules.template import Config, Features, Knobs, Packer
 from tunecli.targets.cuda.architectures import architecture
 from tunecli.targets.target import CudaTarget
 
 
 class NarrowGemm(TensorGemm):
+    """One more knob, `rounds`: each block rounds its own tiles of `x`, which saves a launch."""
+
     name = "cuda_narrow_gemm"
+    version = 2
     precisions = ("tf32", "float16", "bfloat16", "int8")
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
@@ -48,9 +53,20 @@ class NarrowGemm(TensorGemm):
     def product(self, task: ProductTask) -> Product:
         return _product(cast(Narrow, task))
 
+    def knobs(self, task: ProductTask, target: CudaTarget) -> Knobs:
+        choices = (False, True) if narrow_input.only_rounds(cast(Narrow, task)) else (False,)
+        return {**super().knobs(task, target), "rounds": choices}
+
+    def migrate(self, config: Config) -> Config:
+        return {**config, "rounds": False}
+
+    def plan(self, task: ProductTask, config: Config, target: CudaTarget) -> GemmPlan:
+        product = replace(self.product(task), rounds_a=config["rounds"])
+        return GemmPlan(task, product, config, target, self.warp_tile)
+
     def features(self, task: ProductTask, config: Config, target: CudaTarget) -> Features:
         features = super().features(task, config, target)
-        launches = narrow_input.launches(cast(Narrow, task))
+        launches = 0 if config["rounds"] else narrow_input.launches(cast(Narrow, task))
         moved = launches * task.inputs[0].nbytes
         converting_s = launches * LAUNCH_S + moved / architecture(target).memory_bytes_per_s
         return replace(features, estimate_s=features.estimate_s + converting_s)
@@ -60,7 +76,9 @@ class NarrowGemm(TensorGemm):
     ) -> None:
         plan = self.plan(task, config, target)
         partial = k.scratch(plan.partial_sums, plan.product.sum_dtype)
-        source = narrow_input.emit(k, cast(Narrow, task))
+        source = NarrowInput(k.operands["x"])
+        if not config["rounds"]:
+            source = narrow_input.emit(k, cast(Narrow, task))
         finish = _finishing(k, cast(Narrow, task), source)
         emit_product(k, plan, partial, Ends(source.elements, source.padding, finish))
 

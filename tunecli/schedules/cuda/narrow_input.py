@@ -11,12 +11,12 @@ import numpy as np
 
 from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.gpu.launch import WARP
-from tunecli.ir.half import from_bfloat16_bits, to_bfloat16_bits
 from tunecli.ir.values import Pointer, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow
 from tunecli.ops.quantisation import LEAST_SPREAD, ROW_STEPS, TOPS
 from tunecli.ops.task import Array
+from tunecli.schedules.cuda.floats import load_floats, rounded
 from tunecli.schedules.cuda.sources import unravel
 from tunecli.schedules.cuda.staging import VECTOR_BYTES
 from tunecli.schedules.indexing import ceil_div, round_up
@@ -66,6 +66,13 @@ def launches(task: Narrow) -> int:
     return 1 + (task.formats.integer and task.formats.scaling == "tensor")
 
 
+def only_rounds(task: Narrow) -> bool:
+    """Whether all that its input needs is rounding to 16 bits, which a product can do itself."""
+    _, own, padded = channels(task)
+    is_half = dtype(task) in ("float16", "bfloat16")
+    return is_half and task.formats.x == "float32" and own == padded and not _is_planar(task)
+
+
 def with_padding(zero: Array) -> Array:
     """The int32, and from `_PADDING` on a vector of it as bytes."""
     return np.append(
@@ -80,24 +87,6 @@ def emit(k: GpuKernel, task: Narrow) -> NarrowInput:
         return elements.by_rows() if task.formats.scaling == "rows" else elements.by_tensor()
     source = elements.by_constants() if elements else k.operands["x"]
     return NarrowInput(source, known, padded=True)
-
-
-def load_floats(k: GpuKernel, first: Pointer, lanes: int) -> Value:
-    return as_floats(k, k.load(as_stored(first), lanes), first.dtype)
-
-
-def as_stored(pointer: Pointer) -> Pointer:
-    """A bfloat16 is loaded and stored as its bits."""
-    return pointer.as_dtype("uint16") if pointer.dtype == "bfloat16" else pointer
-
-
-def as_floats(k: GpuKernel, stored: Value, dtype: str) -> Value:
-    return from_bfloat16_bits(k, stored) if dtype == "bfloat16" else k.cast(stored, "float32")
-
-
-def rounded(k: GpuKernel, x: Value, dtype: str) -> Value:
-    """As a float dtype. A bfloat16 is given as its bits."""
-    return to_bfloat16_bits(k, x) if dtype == "bfloat16" else k.cast(x, dtype)
 
 
 def to_levels(k: GpuKernel, scaled: Value, zero: Value, dtype: str) -> Value:

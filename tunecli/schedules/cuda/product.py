@@ -31,6 +31,8 @@ class Product:
     output: Output
     packers: Mapping[str, Packer]
     dtypes: tuple[str, str]
+    rounds_a: bool = False
+    """`a` is float32 in global memory."""
 
     @property
     def sum_dtype(self) -> str:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from tunecli.ir.gpu.kernel import GpuKernel
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
+from tunecli.schedules.cuda.floats import rounded
 from tunecli.schedules.cuda.sources import OperandSource, every
 from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.target import CudaTarget
@@ -72,6 +73,8 @@ class Staging:
     tile: Tile
     threads: int
     target: CudaTarget
+    rounds: bool = False
+    """The source is float32, and is rounded to the tile's 16 bits on the way."""
 
     @classmethod
     def of(
@@ -82,8 +85,11 @@ class Staging:
         dtype: str,
         threads: int,
         target: CudaTarget,
+        rounds: bool = False,
     ) -> "Staging":
-        return cls(source, Tile(edge, depth, source.depth_contiguous, dtype), threads, target)
+        return cls(
+            source, Tile(edge, depth, source.depth_contiguous, dtype), threads, target, rounds
+        )
 
     @cached_property
     def lanes(self) -> int:
@@ -100,12 +106,14 @@ class Staging:
 
     @property
     def vector_bytes(self) -> int:
-        return self.lanes * self.tile.itemsize
+        """In global memory."""
+        return self.lanes * (_WORD_BYTES if self.rounds else self.tile.itemsize)
 
     @property
     def asynchronous(self) -> bool:
         """Whether copies go straight to shared memory. Otherwise they pass through registers."""
-        return self.target.capability >= _FIRST_ASYNCHRONOUS and self.vector_bytes >= _WORD_BYTES
+        is_plain = self.vector_bytes >= _WORD_BYTES and not self.rounds
+        return is_plain and self.target.capability >= _FIRST_ASYNCHRONOUS
 
     @property
     def registers(self) -> int:
@@ -178,10 +186,14 @@ class Copier:
 
     def deposit(self, tile: Pointer) -> None:
         """Store what `fetch` loaded into registers, if anything."""
+        k = self.k
         if self._held:
-            with self.k.when(self._active):
+            with k.when(self._active):
                 for held, (_, _, destination) in zip(self._held, self._vectors(tile), strict=True):
-                    self.k.store(destination.as_dtype(self._carried.dtype), held.get())
+                    vector = held.get()
+                    if self.staging.rounds:
+                        vector = rounded(k, k.bitcast(vector, "float32"), self.staging.tile.dtype)
+                    k.store(destination.as_dtype(vector.type.dtype), vector)
 
     def copy(self, tile: Pointer, edge: Index, depth: Index) -> None:
         self.fetch(tile, edge, depth)

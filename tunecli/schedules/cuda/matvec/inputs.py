@@ -10,10 +10,10 @@ from tunecli.ir.gpu.launch import WARP
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.blockwise import LARGEST_INPUT, LEAST_MAGNITUDE, BlockwiseMatmul, RotatedMatmul
 from tunecli.ops.fused_matmul import Linear
+from tunecli.schedules.cuda.floats import as_stored, load_floats, rounded
 from tunecli.schedules.cuda.generic import row_by_block
 from tunecli.schedules.cuda.matvec.parts import Parts
 from tunecli.schedules.cuda.matvec.weights import HALF, padded_depth
-from tunecli.schedules.cuda.narrow_input import as_stored, load_floats, rounded
 from tunecli.schedules.narrow_epilogue import ROUNDER
 
 PIECE = 4

@@ -10,6 +10,7 @@ from tunecli.ir.gpu.kernel import GpuKernel, Position
 from tunecli.ir.gpu.mma import LINES
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.fused_matmul import FusedMatmul, Linear
+from tunecli.schedules.cuda.floats import as_floats, as_stored, load_floats, rounded
 from tunecli.schedules.cuda.matvec.accumulators import (
     FloatAccumulators,
     RowOf,
@@ -24,7 +25,6 @@ from tunecli.schedules.cuda.matvec.plan import (
     one_row_config,
 )
 from tunecli.schedules.cuda.matvec.weights import PANEL, Loaded, weights_of
-from tunecli.schedules.cuda.narrow_input import as_floats, as_stored, load_floats, rounded
 from tunecli.schedules.cuda.sources import aligned_run
 from tunecli.schedules.epilogue import apply_epilogue
 from tunecli.schedules.indexing import ceil_div, round_up

@@ -20,7 +20,7 @@ from tunecli.ops.blockwise import BlockwiseMatmul
 from tunecli.ops.fused_matmul import Linear
 from tunecli.ops.task import Array
 from tunecli.schedules.cpu.blockwise.weights import CodePanels, as_bytes
-from tunecli.schedules.cuda.narrow_input import as_floats, as_stored
+from tunecli.schedules.cuda.floats import as_floats, as_stored
 from tunecli.schedules.cuda.sources import PackByColumns
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Packer
