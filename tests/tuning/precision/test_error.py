@@ -100,6 +100,19 @@ def test_a_batchs_rows_are_trials_but_the_pixels_of_one_image_are_not():
     assert estimate(*same, rows=32).limit < 0.01 < 0.2 < estimate(*same).limit
 
 
+def test_the_limit_holds_though_calibration_halves_the_error_of_its_own_samples():
+    rng = np.random.default_rng(0)
+
+    def limit():
+        x, noise = rng.standard_normal((2, 12, 64), np.float32)
+        noise *= np.float32([0.005] * 8 + [0.01] * 4)[:, None]
+        gaps = [output_gaps({"y": row}, {"y": own}) for row, own in zip(x + noise, x, strict=True)]
+        return ErrorEstimate(gaps, fitted=8).limit
+
+    limits = np.array([limit() for _ in range(500)])
+    assert np.mean(limits < 0.01) <= 0.08 and np.median(limits) < 0.012
+
+
 def test_the_worst_sample_is_found():
     x = np.linspace(-1, 1, 32, dtype=np.float32)
     by_sample = estimate(*(([x * scale], [x]) for scale in (1.01, 1.3, 1.02))).by_sample

@@ -204,7 +204,7 @@ class Bench:
             ]
             affordable = int(_ERROR_S * len(typical) / min(passes_s))
             count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
-            aside = count // 2
+            aside = max(count // 2, _FEWEST_SAMPLES)
             apart = min(len(samples) // 4, count) if self._compensates(len(samples)) else 0
         chosen_on, rounding = (
             chosen_on[: len(chosen_on) - apart],

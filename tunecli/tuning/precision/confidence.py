@@ -27,8 +27,9 @@ _MOST_TRIALS = 10**9
 class ErrorEstimate:
     """Each figure is that of the worst output. It is infinite where it is not a number."""
 
-    def __init__(self, samples: Sequence[Sequence[Gap]]) -> None:
-        self._outputs = [_OutputError(gaps) for gaps in zip(*samples, strict=True)]
+    def __init__(self, samples: Sequence[Sequence[Gap]], fitted: int = 0) -> None:
+        """The first `fitted` samples set the model's scales, so they flatter it."""
+        self._outputs = [_OutputError(gaps, fitted) for gaps in zip(*samples, strict=True)]
 
     @property
     def observed(self) -> float:
@@ -54,7 +55,9 @@ class ErrorEstimate:
 
 
 class _OutputError:
-    def __init__(self, gaps: Sequence[Gap]) -> None:
+    def __init__(self, gaps: Sequence[Gap], fitted: int) -> None:
+        self._starts = {0, fitted} if len(gaps) - fitted >= _FEWEST_EVENTS else {0}
+        """The limit must hold for all the samples, and for those alone that were not fitted."""
         self._gaps, self._squared = gaps, any(gap.squared for gap in gaps)
         self._differences = np.array([gap.difference for gap in gaps], float)
         self._wholes = np.array([gap.whole for gap in gaps], float)
@@ -75,10 +78,11 @@ class _OutputError:
     def limit(self) -> float:
         if self.observed == math.inf or not any(gap.trials for gap in self._gaps):
             return self.observed
-        spread = self.observed + _t(len(self._gaps)) * self._standard_error
         if self._trials is None:
-            return spread
+            return max(map(self._student_limit, self._starts))
         counted = _share_limit(self.observed, self._trials)
+        if (fresh := max(self._starts)) and self._differences[fresh:].all():
+            counted = max(counted, self._student_limit(fresh))
         return min(counted, max(self._by_margins[1], self.observed)) if self._margins else counted
 
     @property
@@ -96,7 +100,7 @@ class _OutputError:
             lo=1,
             key=lambda count: _share_limit(self.observed, count) <= max_error,
         )
-        return math.ceil(trials * len(self._gaps) / self._trials)
+        return max(math.ceil(trials * len(self._gaps) / self._trials), len(self._gaps) + 1)
 
     @cached_property
     def _trials(self) -> float | None:
@@ -112,14 +116,15 @@ class _OutputError:
             return None
         return _effective_trials(differences, self._wholes, trials)
 
-    @cached_property
-    def _standard_error(self) -> float:
-        """By the jackknife."""
-        differences, wholes = self._differences, self._wholes
+    def _student_limit(self, start: int) -> float:
+        """Of the samples from this one on, with the jackknife's standard error."""
+        differences, wholes = self._differences[start:], self._wholes[start:]
+        observed = float(self._ratio(differences.sum(), wholes.sum()))
         without = self._ratio(differences.sum() - differences, wholes.sum() - wholes)
-        if not np.isfinite(without).all():
-            return self.observed
-        return float(without.std()) * math.sqrt(len(without) - 1)
+        error = observed
+        if np.isfinite(without).all():
+            error = float(without.std()) * math.sqrt(len(without) - 1)
+        return observed + _t(len(without)) * error
 
     @cached_property
     def _by_margins(self) -> tuple[float, float]:
@@ -140,11 +145,12 @@ class _OutputError:
         share = close.sum() / counts.sum()
         trials = _effective_trials(close, counts, sum(gap.trials for gap in self._gaps))
         shift = float(np.average(shifts, weights=counts))
-        doubt = _t(len(shifts)) * float(shifts.std()) / math.sqrt(max(len(shifts) - 1, 1))
+        starts = self._starts if len(shifts) == len(self._gaps) else {0}
+        most_shift = max(_mean_limit(shifts[start:], counts[start:]) for start in starts)
         scale = self._margins[0].labels_changed / 2 / float(near)
         most = _share_limit(share, trials)
         density = -math.log1p(-most) if most < 1 else math.inf
-        return scale * shift * share, scale * (shift + doubt) * density if shift else 0.0
+        return scale * shift * share, scale * most_shift * density if shift else 0.0
 
     def _ratio(self, differences: Array, wholes: Array) -> Array:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -164,6 +170,11 @@ def _effective_trials(events: Array, elements: Array, independent: int) -> float
     if not variance:
         return most
     return min(share * (1 - share) / variance * (_t(_MOST_TRIALS) / _t(count)) ** 2, most)
+
+
+def _mean_limit(values: Array, weights: Array) -> float:
+    doubt = _t(len(values)) * float(values.std()) / math.sqrt(max(len(values) - 1, 1))
+    return float(np.average(values, weights=weights)) + doubt
 
 
 def _share_limit(share: float, trials: float) -> float:

@@ -163,8 +163,11 @@ class _Stage:
     def _judged(self, formats: Formats, measured: bench.Measured) -> Variant:
         chosen_on, held_out = self._gaps(measured.results), self._gaps(measured.held_out_results)
         first_spare = len(chosen_on) + len(held_out)
+        # A decoder is fitted to other text than its error is measured on.
+        fitted = 0 if self._job.decoder else len(chosen_on)
         while True:
-            estimate, count = ErrorEstimate(chosen_on + held_out), len(chosen_on) + len(held_out)
+            count = len(chosen_on) + len(held_out)
+            estimate = ErrorEstimate(chosen_on + held_out, fitted)
             needed = estimate.samples_needed(self._max_error)
             if needed is None or not count < needed <= len(measured.names):
                 break
