@@ -128,7 +128,7 @@ class SimulatedMachine:
         """Scales a trial's samples, and not those of a second timing."""
         self.status = lambda task, config, again: "ok"
         self.model = lambda finalists: ModelTiming(default_times_s=(2.0,), tuned_times_s=(1.0,))
-        self.peer = None
+        self.peer, self.peak_flops = None, 1e11
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         for module in ("start", "resume"):
             monkeypatch.setattr(f"tunecli.tuning.{module}.open_measurer", self._open)
@@ -166,8 +166,8 @@ class SimulatedMachine:
         ]
 
     def call(self, function, arguments, deadline, keep=False):
-        if function.endswith("measure_peak_flops"):
-            return 1e11
+        if function.endswith("measure_peaks"):
+            return {"float32": self.peak_flops}, []
         if function.endswith("time_peer"):
             self.now += 1
             return self.peer

@@ -210,6 +210,17 @@ def test_finalists_that_fail_their_second_timing_give_way_to_others(tune, machin
     assert summary.tasks[0].config not in (None, *doomed)
 
 
+def test_a_task_near_the_peak_ends_early_unless_trials_are_counted(tune, machine):
+    machine.peak_flops = 7.5e9
+    summary = tune(MATMUL, time_budget=60)
+    (task,) = summary.tasks
+    assert task.ending == "converged" and 0.75 < task.peak_share < 1 and summary.elapsed_s < 20
+    assert tune(MATMUL, time_budget=60).tasks[0].source == "library"
+    assert tune(MATMUL, trials=200, library=False).counts.total == 200
+    machine.peak_flops *= 3
+    assert tune(MATMUL, time_budget=10, library=False).reason == "time"
+
+
 def test_the_winner_inside_the_model_is_the_one_that_is_kept(tune, model, machine):
     chosen = {}
 

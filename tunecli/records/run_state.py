@@ -116,7 +116,11 @@ class RunState:
         # A task is finished only once its winner has been confirmed.
         if state.timed > 1 and (state.final is None or state.trials_since_final):
             return self._budget
-        patience = Limits.of(self.options).patience if state.ending == "converged" else None
+        limits = Limits.of(self.options)
+        if state.ending == "converged" and limits.patience is None:
+            # It stopped near the peak, as it would again with this budget.
+            return self._budget.merged(limits.per_task(len(self.run.tasks)))
+        patience = limits.patience if state.ending == "converged" else None
         ending = Effort(patience=patience, exhausted=state.ending == "exhausted")
         return self._budget.merged(ending)
 

@@ -13,6 +13,7 @@ import msgspec
 from tunecli.errors import UsageError
 from tunecli.records.command import with_budgets
 from tunecli.records.lines import LogSource, source_name
+from tunecli.records.peak import peak_share
 from tunecli.records.precision import (
     LayerList,
     PrecisionState,
@@ -81,6 +82,8 @@ class TaskSummary:
     share: float = 1.0
     """Of the model's calls, for an open task at one band of sizes."""
     sizes: Mapping[str, int] = field(default_factory=dict)
+    peak_share: float | None = None
+    """Of the machine's peak in the task's format, or of its bandwidth where that is the limit."""
 
     @property
     def mean_weight(self) -> float:
@@ -376,6 +379,7 @@ class _Tally:
 
     def _task(self, name: str, info: TaskInfo | None, state: TaskState) -> TaskSummary:
         choice = state.choice
+        best_s = plausible_time(choice.best_s) if choice else None
         return TaskSummary(
             name=name,
             weight=info.weight if info else 1,
@@ -384,13 +388,14 @@ class _Tally:
             failed=self._failed[name],
             source=choice.source if choice else "default",
             default_s=plausible_time(choice.default_s) if choice else None,
-            best_s=plausible_time(choice.best_s) if choice else None,
+            best_s=best_s,
             config=choice.config if choice else None,
             times_s=tuple(filter(plausible_time, choice.times_s)) if choice else (),
             ending=state.ending,
             rejections=self._rejections.get(name, {}),
             share=min(max(info.share, 0.0), 1.0) if info else 1.0,
             sizes=info.sizes if info else {},
+            peak_share=peak_share(info, self.run, best_s) if info else None,
         )
 
 

@@ -155,6 +155,10 @@ class Run(Struct, frozen=True, kw_only=True, tag="run"):
     """The part of `import_s` that went to the model itself."""
     peak_flops: float | None = None
     """What the target's threads reach on multiply-adds alone, where that was measured."""
+    format_peak_flops: dict[str, float] = field(default_factory=dict)
+    """The same in each format that the chip multiplies."""
+    read_rates: tuple[tuple[int, float], ...] = ()
+    """Rising sizes in bytes, each with the bytes a second at which it is read again and again."""
     import_s: float = 0.0
     models: tuple[ProgramModel, ...] = ()
     """Only for a whole program."""

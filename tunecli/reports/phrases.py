@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunecli.ops.user_kernel import TEMPLATE_PREFIX
+from tunecli.records.peak import NEAR_PEAK
 from tunecli.records.summary import ModelSummary, TaskSummary, TuningSummary, plausible_time, ratio
 from tunecli.records.user_kernel import is_replay, kernel_of
 from tunecli.reports.baseline import Change, Comparison
@@ -19,7 +20,8 @@ from tunecli.reports.units import (
 )
 
 TASK_HEADERS = (
-    "weight", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "share", "source",
+    "weight", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "of peak", "share",
+    "source",
 )  # fmt: skip
 SIZE_HEADERS = ("calls", "default", "tuned", "speed-up")
 CHANGE_HEADERS = ("baseline", "now", "change", "noise", "verdict")
@@ -67,6 +69,7 @@ def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str,
             format_time(task.best_s),
             format_ratio(task.speedup),
             format_figure(task.gflops),
+            format_share(task.peak_share),
             format_share(time_share(task, estimated_s)),
             "failed" if task.all_failed else task.source if own and mixed else ABSENT,
         )
@@ -125,6 +128,9 @@ def totals(summary: TuningSummary) -> Iterator[tuple[str, str]]:
     yield "Trials", trials_text(summary)
     if summary.tvm_tool:
         return
+    if near := sum((task.peak_share or 0) >= NEAR_PEAK for task in summary.tasks):
+        share = f"over {NEAR_PEAK:.0%} of this machine's peak, where a search finds little"
+        yield "Near peak", f"{near:,} of {counted(len(summary.tasks), 'task')} reached {share}"
     yield "Status", status_text(summary)
     spent = (f"{stage} {format_duration(time_s)}" for stage, time_s in summary.profile_s.items())
     yield "Time spent", ", ".join(spent)

@@ -110,6 +110,10 @@ class Invocation:
             for info in run_state.run.tasks
             if info.name not in run_state.reused
         }
+        # A user who counts trials, in all or since a gain, has said when a task is to end.
+        if run_state.options.trials is None and run_state.options.early_stopping is None:
+            for searched in tasks.values():
+                searched.stop_near_peak(run_state.run)
         logs = [Path(log) for log in run_state.options.records if tasks and os.path.isfile(log)]
         for past in warm_start(logs, self.measurer.target, self.spaces, searcher):
             if progress := tasks.get(past.task.name):

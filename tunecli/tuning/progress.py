@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from statistics import median
 
 from tunecli.measure.protocol import Measurement
+from tunecli.records.peak import NEAR_PEAK, peak_time_s
 from tunecli.records.task_state import TaskState, trial_time_s
-from tunecli.records.types import PASSED, Ending, Final, TaskInfo, Trial
+from tunecli.records.types import PASSED, Ending, Final, Run, TaskInfo, Trial
 from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
 from tunecli.search.history import History
@@ -24,6 +25,10 @@ _HOPELESS_TRIALS = 64
 _INHERITED = 3
 _RECENT_COSTS = 16
 _FIRST_COST_S = 0.1
+_PATIENCE_A_HEADROOM, _LEAST_PATIENCE = 400, 4
+"""Times its square: 4 trials without a gain end a task at 90% of the peak, and 25 one at 75%."""
+_BEYOND_PEAK = 1.05
+"""A kernel that is this fast shows that the peak was measured on a busy machine."""
 
 
 class TaskProgress:
@@ -44,6 +49,7 @@ class TaskProgress:
         self.in_flight = 0
         self.drained = False
         """Whether the search has run out of configs."""
+        self._peak_s: float | None = None
         self._anchors: list[tuple[Config, float]] = []
         self._passed = False
         self._costs_s: deque[float] = deque(maxlen=_RECENT_COSTS)
@@ -87,7 +93,22 @@ class TaskProgress:
             return 0
         if not self._passed:
             return _HOPELESS_TRIALS - len(self.history.observations) - self.in_flight
-        return math.inf if patience is None else patience - self.history.since_gain - self.in_flight
+        most = min(math.inf if patience is None else patience, self._patience_near_peak())
+        return most - self.history.since_gain - self.in_flight
+
+    def stop_near_peak(self, run: Run) -> None:
+        """From now on it ends once it has little left to give, in its thriftiest algorithm."""
+        space = self.history.space
+        works = (space.features(config).work for config in space.defaults)
+        self._peak_s = peak_time_s(
+            self.task, run, min([1.0, *(work for work in works if work > 0)])
+        )
+
+    def _patience_near_peak(self) -> float:
+        share = self._peak_s / self.best_s if self._peak_s and self.best_s else 0.0
+        if self.history.openers or not NEAR_PEAK <= share <= _BEYOND_PEAK:
+            return math.inf
+        return max(_LEAST_PATIENCE, round(_PATIENCE_A_HEADROOM * (1 - share) ** 2))
 
     def ending(self, patience: int | None) -> Ending | None:
         if self.in_flight or self.room(patience) > 0:

@@ -6,6 +6,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -103,6 +104,7 @@ def check_output(options: Options, output: Path, overwrite: bool) -> None:
 
 def run_header(options: Options, measurer: Measurer, clock: Clock, busy: bool) -> Run:
     target = target_text(measurer.target)
+    flops, read_rates = (busy and _peaks(options, measurer, clock)) or ({}, ())
     return Run(
         format_version=format_version(options),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -114,15 +116,17 @@ def run_header(options: Options, measurer: Measurer, clock: Clock, busy: bool) -
         environment=dict(measurer.machine),
         model_sha256=file_hash(options.workload),
         whole_model=os.path.isfile(options.workload) or not is_spec(options.workload),
-        peak_flops=_peak_flops(options, measurer, clock) if busy else None,
+        peak_flops=flops.get("float32"),
+        format_peak_flops=flops,
+        read_rates=tuple(read_rates),
         import_s=round(clock.elapsed_s, 4),
     )
 
 
-def _peak_flops(options: Options, measurer: Measurer, clock: Clock) -> float | None:
+def _peaks(options: Options, measurer: Measurer, clock: Clock) -> tuple[Any, Any] | None:
     brief = (options.time_budget_s or _PEAK_WORTH_S) < _PEAK_WORTH_S
     if brief or not options.measure or not measurer.target.host_threads:
         return None
     deadline = clock.deadline(clock.elapsed_s + _PEAK_TIMEOUT_S)
-    peak = measurer.call("tunecli.targets.cpu.peak:measure_peak_flops", [measurer.target], deadline)
-    return peak if isinstance(peak, float) else None
+    peaks = measurer.call("tunecli.targets.cpu.peak:measure_peaks", [measurer.target], deadline)
+    return peaks if isinstance(peaks, tuple) else None

@@ -20,6 +20,7 @@ from tunecli.reports.html.markup import Content, definitions, row, section, tabl
 from tunecli.reports.html.precision import precision_section
 from tunecli.reports.html.search import curves_section, ranking_section
 from tunecli.reports.importance import influences
+from tunecli.reports.labels import task_labels
 from tunecli.reports.precision import error_format
 from tunecli.reports.progress import progress
 from tunecli.reports.side_by_side import run_labels, side_by_side
@@ -117,10 +118,13 @@ def _cards(summary: TuningSummary) -> Iterator[Markup]:
         note = gain(summary.estimated_default_s, estimated_s)
         label = "Best config" if kernel_of(summary.run) else "Sum of tasks, an estimate"
         yield card(label, format_time(estimated_s), note)
-        flops = sum(task.mean_weight * (task.flops or 0) for task in summary.timed_tasks)
-        if share := ratio(flops / estimated_s, summary.run.peak_flops):
+        timed = summary.timed_tasks
+        flops = sum(task.mean_weight * (task.flops or 0) for task in timed)
+        if share := sum(
+            (task.peak_share or 0) * (phrases.time_share(task, estimated_s) or 0) for task in timed
+        ):
             note = f"{format_figure(flops / estimated_s / 1e9)} GFLOP/s over the tasks"
-            yield card("Of the float32 peak", format_share(share), note)
+            yield card("Of the peak", format_share(share), note)
     note = f"{summary.counts.failed:,} failed, in {counted(len(summary.tasks), 'task')}"
     yield card("Trials", f"{summary.counts.total:,}", note)
     if summary.elapsed_s is not None:
@@ -148,10 +152,9 @@ def _tasks_section(summary: TuningSummary, tasks: Sequence[TaskSummary]) -> Mark
         return section("Tasks", "", table(("Task", "Trials", "Failed", "Best"), rows))
     if peak_flops := summary.run.peak_flops:
         scale = (
-            f"Speed is set against this machine's measured float32 multiply-add peak, "
-            f"{format_figure(peak_flops / 1e9)} GFLOP/s. It counts the direct algorithm's "
-            "arithmetic, so Winograd and narrower formats can pass 100%, and a kernel that waits "
-            "for memory stays low."
+            "Speed is set against this machine's measured peak in the task's format "
+            f"({format_figure(peak_flops / 1e9)} GFLOP/s in float32), or against its bandwidth "
+            "where reading the weights takes longer. Winograd can pass 100%."
         )
     else:
         scale = (
@@ -160,7 +163,10 @@ def _tasks_section(summary: TuningSummary, tasks: Sequence[TaskSummary]) -> Mark
     fastest = max(task.gflops or 0 for task in tasks)
     headers = ("Task", "Weight", "Trials", "Share of time", "Default and tuned", "Speed-up")
     estimated_s = summary.estimated_s
-    rows = (_task_row(task, estimated_s, peak_flops, fastest) for task in tasks)
+    labels = task_labels(summary.run.tasks)
+    rows = (
+        _task_row(task, labels.get(task.name), estimated_s, peak_flops, fastest) for task in tasks
+    )
     return section(
         "Tasks",
         f"Heaviest first. A task's weight is how often the model runs it. {scale}",
@@ -170,15 +176,19 @@ def _tasks_section(summary: TuningSummary, tasks: Sequence[TaskSummary]) -> Mark
 
 
 def _task_row(
-    task: TaskSummary, estimated_s: float | None, peak_flops: float | None, fastest: float
+    task: TaskSummary,
+    label: str | None,
+    estimated_s: float | None,
+    peak_flops: float | None,
+    fastest: float,
 ) -> Markup:
     share = phrases.time_share(task, estimated_s)
     longer_s = max(task.default_s or 0, task.best_s or 0)
-    speed = ratio(task.gflops, peak_flops / 1e9 if peak_flops else fastest)
+    speed = task.peak_share if peak_flops else ratio(task.gflops, fastest)
     of_peak = f", {format_share(speed)}" if peak_flops and speed else ""
     failed = tag("div", f"{task.failed:,} failed", class_="bad") if task.failed else None
     return row(
-        _task_name(task),
+        _task_name(task, label),
         str(task.weight),
         ("library" if task.source == "library" else f"{task.trials:,}", failed),
         bar(share, format_share(share), "share"),
@@ -191,12 +201,13 @@ def _task_row(
     )
 
 
-def _task_name(task: TaskSummary) -> Content:
-    name = tag("span", task.name, class_="name")
+def _task_name(task: TaskSummary, label: str | None = None) -> Content:
+    name = tag("span", label or task.name, class_="name", title=task.name)
     if task.all_failed:
         reason = " ".join(["No config worked.", phrases.rejections_text(task)])
         return name, tag("div", reason, class_="bad")
-    config = tag("p", phrases.config_text(task.config), class_="config")
+    texts = task.name if label else "", phrases.config_text(task.config)
+    config = [tag("p", text, class_="config") for text in texts if text]
     return tag("details", tag("summary", name), config) if task.config else name
 
 
