@@ -59,6 +59,9 @@ class _Process:
         """The most callers that there have lately been at once."""
 
     def pool(self, code: LoadedCode, threads: int) -> Pool:
+        if self.idle and (pool := self.idle[-1]()) and pool.threads == threads:
+            self.idle.pop()
+            return pool
         for position in range(len(self.idle) - 1, -1, -1):
             pool = self.idle[position]()
             if pool is None or pool.threads == threads:

@@ -101,7 +101,8 @@ class Frame:
         self._registers[_ARGUMENT] = id(inputs)
         cache = self._loaded.cache
         if cache is None or not cache.serves(inputs):
-            self._place_cache()
+            if cache is not None:
+                self._place_cache()
             return self._run_bound(pool, given, None) if self._bind() else None
         source, spare = cache.source(inputs)
         if source is None or not self._bind_in_store(source, spare):
@@ -266,9 +267,10 @@ class Frame:
         self._registers[Register.MEMORY] = room - sum(self._arenas[:, 1].tolist())
 
     def _result(self, buffer: str) -> Array:
-        array = self.host_array(buffer, self._shape(buffer))
-        source = self._registers[self._bytecode.buffers[buffer]]
-        ctypes.memmove(address_of(array), source, array.nbytes)
+        memory, shape = self._memory_of(buffer), self._shape(buffer)
+        nbytes = math.prod(shape) * memory.dtype.itemsize
+        array, address = memory.array(shape, nbytes)
+        ctypes.memmove(address, self._registers[self._bytecode.buffers[buffer]], nbytes)
         return array
 
     def _symbol_values(self) -> dict[str, int]:

@@ -66,6 +66,7 @@ class Model:
         """The files that it was compiled from, which saving it must not replace."""
         self._plan = artifact.plan
         self._variants = variants or Variants((artifact.target,), lambda: [artifact])
+        self._input_names = frozenset(self._plan.inputs)
         self._positions = {name: at for at, name in enumerate(self._plan.outputs)}
         self._listed: Sequence[str] = self.description.get("outputs") or list(self._positions)
         if set(self._listed) != self._positions.keys():
@@ -252,10 +253,9 @@ class Model:
         names = self._plan.inputs
         if not isinstance(feed, (dict, Mapping)):
             raise InputError(f"inputs go in a dict by name, not in a {type(feed).__name__}")
-        inputs = tuple([feed[name] for name in names if name in feed])
-        if not len(feed) == len(inputs) == len(names):
+        if feed.keys() != self._input_names:
             raise wrong_inputs(feed, names)
-        return inputs
+        return tuple(map(feed.__getitem__, names))
 
     def _conformed(self, inputs: tuple[Any, ...]) -> dict[str, Any]:
         pairs = zip(self._plan.inputs, inputs, strict=True)

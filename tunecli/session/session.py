@@ -133,7 +133,7 @@ class InferenceSession:
         if run_options is not None:
             with terminable(lambda: run_options.terminate):
                 return InferenceSession.run(self, output_names, input_feed)
-        if not isinstance(input_feed, Mapping):
+        if not isinstance(input_feed, (dict, Mapping)):
             return self._models[()].run(output_names, input_feed)  # It says what is wrong.
         return self._run(output_names, unwrapped(input_feed))
 
@@ -241,18 +241,18 @@ class InferenceSession:
         )
         """Its inputs and its outputs, for which many programs ask before every call."""
 
-    def _run(self, names: Iterable[str] | None, feed: Any, **outputs: Any) -> list[Any]:
-        fed = tuple([name for name in self._defaults if name in feed])
+    def _run(self, names: Iterable[str] | None, feed: Any, outputs: Any = None) -> list[Any]:
+        fed = tuple([name for name in self._defaults if name in feed]) if self._defaults else ()
         model = self._models.get(fed) or self._with_fed(fed)
         try:
-            return model.run(names, feed, **outputs)
+            return model.run(names, feed, outputs=outputs)
         except SizeError as refusal:
             if self._compiled or self._source is None:
                 raise
             if fed not in self._rebuilds:
                 self._rebuilds[fed] = Rebuilds(self._source, model, self._dims, fed)
             model = self._rebuilds[fed].model_for(feed, refusal)
-        return model.run(names, feed, **outputs)
+        return model.run(names, feed, outputs=outputs)
 
     def _with_fed(self, fed: tuple[str, ...]) -> Model:
         """A default is compiled in as a constant, so feeding it takes a build of its own."""

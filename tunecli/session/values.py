@@ -214,7 +214,9 @@ class IOBinding:
 SessionIOBinding = IOBinding
 
 
-def unwrapped(feed: Mapping[str, Any]) -> dict[str, Any]:
+def unwrapped(feed: Mapping[str, Any]) -> Mapping[str, Any]:
+    if OrtValue not in map(type, feed.values()):
+        return feed
     return {
         name: value._array if isinstance(value, OrtValue) else value for name, value in feed.items()
     }
