@@ -145,6 +145,23 @@ def integer_depthwise_convs(draw, opened=False):
 
 
 @st.composite
+def integer_winograd_convs(draw, lanes):
+    window = tuple(
+        Axis(draw(st.integers(5, 19)), 3, 1, *(draw(st.integers(0, most)) for most in (3, 2)), gap)
+        for gap in draw(st.sampled_from([(1, 1), (1, 1), (2, 2), (1, 2)]))
+    )
+    channels = 2 * lanes * draw(st.sampled_from([1, 3, 16, 17])), max(draw(sizes), 8)
+    conv = Conv(draw(batches(False)), window, *channels, 1, draw(epilogues()))
+    scaling, x = draw(
+        st.sampled_from([("fixed", "uint8"), ("fixed", "float32"), ("tensor", "float32")])
+    )
+    y = draw(st.sampled_from(["uint8", "float32", "bfloat16"]))
+    residual = "float32" if conv.epilogue.residual == "none" else y
+    short = draw(st.booleans())
+    return narrowed(conv, Formats("int8", scaling, "uint8", x, residual, y, short_weights=short))
+
+
+@st.composite
 def separables(draw, opened=False):
     batch, channels = draw(batches(opened)), draw(sizes.filter(lambda size: size > 1))
     expands, projects = draw(st.sampled_from([(True, True), (True, False), (False, True)]))

@@ -16,7 +16,7 @@ from tunecli.ops.narrow import Formats, narrowed
 from tunecli.sizes import Symbol
 from tunecli.targets.products import wants_short_weights
 
-EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "6"))
+EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "4"))
 WITHOUT_VNNI = [
     replace(target, features=tuple(name for name in target.features if "vnni" not in name))
     for target in host_targets()

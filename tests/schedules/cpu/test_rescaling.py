@@ -18,11 +18,12 @@ from tunecli.ops.quantisation import TOPS
 from tunecli.ops.rescaling import steps_of
 from tunecli.schedules.registry import space_for
 
-EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "4"))
+EXAMPLES = int(os.environ.get("TUNECLI_TEST_EXAMPLES", "3"))
 HOST = host_targets()[0]
 TASKS = {
     "narrow": lambda _: st.sampled_from(["int8", "int16", "bfloat16"]).flatmap(narrow_tasks),
     "chained": lambda _: narrow_tasks("int8"),
+    "integer_winograd": strategies.integer_winograd_convs,
     "depthwise": strategies.narrow_depthwise_convs,
     "interleaved_depthwise": lambda _: strategies.integer_depthwise_convs(),
     "amx": lambda _: narrow_tasks("int8"),

@@ -18,6 +18,7 @@ from tunecli.schedules.cpu.gemm.concat import DirectConcat
 from tunecli.schedules.cpu.gemm.direct import Direct
 from tunecli.schedules.cpu.gemm.grouped import Grouped
 from tunecli.schedules.cpu.gemm.narrow import NarrowDirect
+from tunecli.schedules.cpu.winograd.integer_template import IntegerWinograd
 from tunecli.schedules.cpu.winograd.template import CompactWinograd, Winograd
 from tunecli.schedules.template import Template
 
@@ -29,6 +30,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     Amx(),
     Winograd(),
     CompactWinograd(),
+    IntegerWinograd(),
     Depthwise(),
     InterleavedDepthwise(),
     FusedSeparable(),

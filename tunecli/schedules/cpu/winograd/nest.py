@@ -1,50 +1,26 @@
-"""The three stages of a Winograd kernel: transform, multiply and restore."""
-
-from collections.abc import Iterator
+"""The three stages of a float32 Winograd kernel: transform, multiply and restore."""
 
 from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
-from tunecli.schedules.cpu.blocks import Split, edge_mask, vector_steps, within, zeros
+from tunecli.schedules.cpu.blocks import edge_mask, vector_steps, zeros
 from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.panels import panel_cases
-from tunecli.schedules.cpu.tile import Cursor, Lookahead, Tile, unrolled
+from tunecli.schedules.cpu.tile import Cursor, Tile, unrolled
 from tunecli.schedules.cpu.winograd.guard import PatchGuard
-from tunecli.schedules.cpu.winograd.plan import PatchAxis, Plan
+from tunecli.schedules.cpu.winograd.patches import PatchNest
+from tunecli.schedules.cpu.winograd.plan import Plan
 from tunecli.schedules.epilogue import apply_epilogue
-from tunecli.schedules.indexing import ceil_div
+from tunecli.targets.cpu.dots import FMA
 from tunecli.targets.cpu.kernel import CpuKernel
 
-_LOOKAHEAD_FLOATS = 4096
 
-
-class WinogradNest:
+class WinogradNest(PatchNest):
     def __init__(self, k: CpuKernel, plan: Plan) -> None:
-        self.k, self.plan, self.lanes = k, plan, k.target.lanes
+        super().__init__(k, plan, FMA, plan.block_floats)
         self.zeros = zeros(k, max(plan.conv.in_channels, plan.width))
-        self.products = k.thread_scratch(plan.points * plan.product_plane)
         self.discarded = k.thread_scratch(plan.width)
         """Where the outputs of a patch go that hang over the map's edge."""
         self.guard = PatchGuard(k, plan, self.zeros)
-
-    def _pixels(self, patch: Index, reading: bool) -> Iterator[tuple[Index, Value]]:
-        """A patch's inputs or outputs row by row: the pixel's number, and whether it exists."""
-        k, plan = self.k, self.plan
-        image, row, column = plan.corner(k, patch)
-
-        def line(along: PatchAxis, start: Index) -> tuple[int, list[tuple[Index, Value]]]:
-            axis, spacing, transform = along.axis, along.spacing, along.transform
-            size, count = (
-                (axis.size, transform.points) if reading else (axis.output, transform.outputs)
-            )
-            positions = [start + (at * spacing - axis.pad_before * reading) for at in range(count)]
-            if not reading and not along.overhang and size % (spacing * transform.outputs) == 0:
-                return size, [(position, k.compare("==", 0, 0)) for position in positions]
-            return size, [(position, within(k, position, size)) for position in positions]
-
-        (height, rows), (width, columns) = line(plan.rows, row), line(plan.columns, column)
-        for y, row_exists in rows:
-            for x, column_exists in columns:
-                yield (image * height + y) * width + x, row_exists & column_exists
 
     def transform(self, inputs: Pointer, first: Index, member: Index) -> None:
         k, plan, channels = self.k, self.plan, self.plan.conv.in_channels
@@ -89,66 +65,6 @@ class WinogradNest:
         else:
             with k.loop(plan.depths.parts) as depth, k.loop(plan.rows.transform.points) as row:
                 self._multiply_row(inputs, weights, row, depth, count)
-
-    def _tiles(self, count: Index) -> Iterator[tuple[Value, Value, int]]:
-        """Emits a `for` body for a block's even register tiles: number, first row and height."""
-        k, plan = self.k, self.plan
-        (count,) = k.unify(count)
-        tiles = (count + plan.shape.rows - 1) // plan.shape.rows
-        size, longer = count // tiles, count % tiles
-        with k.loop(tiles) as number:
-            first = number * size + k.minimum(number, longer)
-            for rows in k.cases(size + k.cast(number < longer, "int64"), plan.tile_rows):
-                yield number, first, rows
-
-    def _lookahead(self, block: Pointer, floats: int, turn: Index, turns: int) -> Lookahead | None:
-        """Weights are read in order. Each of the turns over a block prefetches its share."""
-        if not self.plan.prefetch:
-            return None
-        depth = self.plan.depths.largest
-        distance = max(depth * floats, _LOOKAHEAD_FLOATS)
-        return Lookahead(block + distance, ceil_div(floats, turns)).moved(turn * depth)
-
-    @property
-    def _tiles_high(self) -> int:
-        return Split.at_most(min(self.plan.typical_blocks.sizes), self.plan.shape.rows).parts
-
-    def _resume(self, tile: Tile, products: Pointer, pitch: int, depth: Value) -> None:
-        if self.plan.depths.parts > 1:
-            with self.k.when(depth > 0):
-                tile.load(products, pitch)
-
-    def _multiply_point(
-        self,
-        inputs: Pointer,
-        weights: Pointer,
-        point: Value,
-        depth: Value,
-        count: Index,
-        columns: int,
-    ) -> None:
-        k, plan = self.k, self.plan
-        channel = plan.depths.begin(k, depth)
-        groups, spacing = plan.columns.groups, plan.columns.spacing
-        step = groups * plan.width
-        block = weights + (point * plan.conv.in_channels + channel) * step
-        for number, first, rows in self._tiles(count):
-            tile = Tile(k, rows, ceil_div(columns, self.lanes))
-            left = inputs + (point * plan.input_plane + first * plan.input_pitch + channel)
-            products = self.products + (point * plan.product_plane + first * plan.width)
-            self._resume(tile, products, plan.width, depth)
-            with k.loop(groups) as group:
-                turn, turns = number * groups + group, self._tiles_high * groups
-                shifted = left + group * (spacing * plan.input_pitch)
-                tile.multiply(
-                    [shifted + row * plan.input_pitch for row in range(rows)],
-                    block + group * plan.width,
-                    plan.depths.size(k, depth),
-                    right_step=step,
-                    unroll=plan.unroll if len(plan.depths.sizes) == 1 else 1,
-                    ahead=self._lookahead(block, step, turn, turns),
-                )
-            tile.store(products, plan.width)
 
     def _multiply_row(
         self, inputs: Pointer, weights: Pointer, row: Value, depth: Value, count: Index

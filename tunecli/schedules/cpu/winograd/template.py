@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tunecli.ops.conv import Conv
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import Remembered, doublings, unravel
+from tunecli.schedules.cpu.blocks import doublings
 from tunecli.schedules.cpu.tile import tile_choices
 from tunecli.schedules.cpu.winograd.nest import WinogradNest
 from tunecli.schedules.cpu.winograd.plan import Plan, patch_axes
@@ -23,6 +23,21 @@ def _outputs(conv: Conv) -> tuple[int, ...]:
         case (taps,) | (1, taps) if taps > 3:
             return (4,)
     return ()
+
+
+def patch_knobs(task: Conv, target: CpuTarget, spare: int = 0) -> Knobs:
+    rows, columns = patch_axes(task, _outputs(task)[-1])
+    patches = task.batch * rows.patches * columns.patches
+    return {
+        "outputs": _outputs(task),
+        "tile": tile_choices(target, patches, task.out_channels, spare),
+        "tiles": tuple(size for size in (1, 2, 3, 4, 5, 7, 9, 13, 16) if size <= patches),
+        "depth": doublings(task.in_channels, 32),
+        "input": ("own", "shared"),
+        "order": ("rows", "columns"),
+        "unroll": (1, 2, 4),
+        "prefetch": (False, True),
+    }
 
 
 class Winograd(Template[Conv, CpuTarget]):
@@ -48,18 +63,7 @@ class Winograd(Template[Conv, CpuTarget]):
         )
 
     def knobs(self, task: Conv, target: CpuTarget) -> Knobs:
-        rows, columns = patch_axes(task, _outputs(task)[-1])
-        patches = task.batch * rows.patches * columns.patches
-        return {
-            "outputs": _outputs(task),
-            "tile": tile_choices(target, patches, task.out_channels),
-            "tiles": tuple(size for size in (1, 2, 3, 4, 5, 7, 9, 13, 16) if size <= patches),
-            "depth": doublings(task.in_channels, 32),
-            "input": ("own", "shared"),
-            "order": ("rows", "columns"),
-            "unroll": (1, 2, 4),
-            "prefetch": (False, True),
-        }
+        return patch_knobs(task, target)
 
     def rejects(self, task: Conv, config: Config, target: CpuTarget) -> str | None:
         plan = Plan(task, config, target)
@@ -79,29 +83,9 @@ class Winograd(Template[Conv, CpuTarget]):
         return plan.demand().features(task.flops, target, plan.shape, plan.unroll, plan.prefetch)
 
     def emit(self, k: CpuKernel, task: Conv, config: Config, target: CpuTarget) -> None:
-        plan = Plan(task, config, target)
-        nest, blocks = WinogradNest(k, plan), plan.blocks
-        overhang = plan.columns.overhang
-        block_floats = plan.block_floats
-        if plan.shared:
-            inputs = k.shared_scratch(blocks.parts * block_floats)
-            with k.parallel(blocks.parts * plan.transformed) as item:
-                block, member = unravel(item, (blocks.parts, plan.transformed))
-                with k.when(k.compare("<", member, blocks.size(k, block) + overhang)):
-                    nest.transform(inputs + block * block_floats, blocks.begin(k, block), member)
-        else:
-            inputs, scratch = k.thread_scratch(block_floats), Remembered(k)
-        with k.parallel(blocks.parts * plan.panels) as item:
-            if plan.rows_first:
-                block, panel = unravel(item, (blocks.parts, plan.panels))
-            else:
-                panel, block = unravel(item, (plan.panels, blocks.parts))
-            first, count = blocks.begin(k, block), blocks.size(k, block)
-            if plan.shared:
-                inputs += block * block_floats
-            else:
-                with scratch.unless_holding(block), k.loop(count + overhang) as member:
-                    nest.transform(inputs, first, member)
+        nest = WinogradNest(k, Plan(task, config, target))
+        nest.transform_together()
+        for inputs, first, count, panel in nest.items():
             nest.multiply(inputs, panel, count)
             nest.finish(inputs, first, count, panel)
 
