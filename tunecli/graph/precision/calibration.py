@@ -11,7 +11,10 @@ from tunecli.ops.quantisation import TOPS
 from tunecli.ops.task import Array, numpy_type
 
 _HEADROOM = {"uint8": 1.0, "uint16": 1.5}
-"""For inputs beyond the samples' range. With eight bits, clipping them errs less."""
+"""For inputs beyond a tensor's expected range."""
+_MARGIN = 1.15
+"""Of that range, over the samples'. Without it a tenth of the layers of an ordinary call overshoot,
+and have to run again."""
 _LEAST_SHARE = 1e-3
 """A channel that the samples hardly moved may still move, so none counts as quieter than this."""
 
@@ -22,6 +25,7 @@ class Statistics:
 
     low: bytes
     high: bytes
+    """With zero, these two span the range that is expected of it."""
     mean: bytes
     deviation: bytes
     directions: bytes = b""
@@ -102,7 +106,7 @@ class Observer:
                 lows, highs, means, variances, counts = map(np.array, zip(*seen, strict=True))
                 mean = np.average(means, 0, counts)
                 deviation = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
-                arrays = lows.min(0), highs.max(0), mean, deviation
+                arrays = lows.min(0) * _MARGIN, highs.max(0) * _MARGIN, mean, deviation
                 if not np.isfinite(arrays).all():
                     continue
                 low, high, middle, spread = (array.astype("<f4").tobytes() for array in arrays)

@@ -126,8 +126,8 @@ def attempts(
 
 def _count_ends(k: CpuKernel, stored: Stored, top: int) -> tuple[Value, Value]:
     """How many levels are 0, and how many are `top`."""
-    lanes = k.target.lanes
-    counts = [k.variable(0, Type("int32", lanes)) for _ in range(2)]
+    lanes = 4 * k.target.lanes // Type(stored.first.dtype).itemsize
+    counts = [k.variable(0) for _ in range(2)]
     with k.evenly((stored.size + lanes - 1) // lanes) as vector:
         levels = k.variable(1, Type(stored.first.dtype, lanes))
         whole = (vector + 1) * lanes <= stored.size
@@ -137,10 +137,11 @@ def _count_ends(k: CpuKernel, stored: Stored, top: int) -> tuple[Value, Value]:
             level = k.load(stored.first + (vector * lanes + lane))
             levels.set(k.insert(levels.get(), lane, level))
         for count, end in zip(counts, (0, top), strict=True):
-            count.set(count.get() + k.cast(levels.get().eq(end), "int32"))
+            bits = k.bitcast(levels.get().eq(end), f"uint{lanes}")
+            count.set(count.get() + k.cast(k.intrinsic("ctpop", bits), "int64"))
     own = k.constant(0, Type("int64", 2))
     for which, count in enumerate(counts):
-        own = k.insert(own, which, k.fold_lanes(k.cast(count.get(), "int64"), operator.add))
+        own = k.insert(own, which, count.get())
     totals = k.cast(k.over_team(own, operator.add), "float32")
     return k.extract(totals, 0), k.extract(totals, 1)
 
