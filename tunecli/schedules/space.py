@@ -122,14 +122,16 @@ class Space:
         while True:
             yield self.sample(rng)
 
-    def neighbours(self, config: Config) -> list[Config]:
-        """The points that differ from a config in one knob, and pass the sieve."""
+    def neighbours(
+        self, config: Config, choose: Callable[[Array], Array] = np.asarray
+    ) -> list[Config]:
+        """Those that differ in one knob and pass the sieve. `choose` picks among their points."""
         family = self.families[config["template"]]
         (point,), sizes = family.points([config]), [*map(len, family.knobs.values())]
         knobs = np.repeat(np.arange(len(sizes)), sizes)
         points = np.tile(point, (len(knobs), 1))
         points[np.arange(len(knobs)), knobs] = [at for size in sizes for at in range(size)]
-        return family.configs(self.sieve(family, points[(points != point).any(axis=1)]))
+        return family.configs(choose(self.sieve(family, points[(points != point).any(axis=1)])))
 
     def current(self, config: Config) -> Config | None:
         """A stored config in today's version, or None where it is stale or does not apply."""

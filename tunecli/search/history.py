@@ -16,8 +16,9 @@ from tunecli.schedules.template import Config
 
 ConfigKey: TypeAlias = tuple[object, ...]
 
-_DRAWS = 200
-"""Misses in a row after which sampling gives way to walking the space in order."""
+_DRAWS = 100
+_STREAMS = 2
+"""After so many misses in a row from each, sampling gives way to walking the space in order."""
 _WALK = 100_000
 """Rejections in a row after which the rest of a space is taken to be rejected too."""
 _REASONS = 20
@@ -98,9 +99,12 @@ class History:
 
     def draw(self) -> Config | None:
         """A random open config, or None where they have become too rare to hit."""
-        for _ in range(_DRAWS if self.space.size else 0):
-            if self.is_open(config := next(self._samples)):
-                return config
+        for _ in range(_STREAMS if self.space.size else 0):
+            for config in islice(self._samples, _DRAWS):
+                if self.is_open(config):
+                    return config
+            # Where valid points are costly to find, a stream repeats a few. A new one has others.
+            self._samples = self.space.samples(self.rng)
         return None
 
     def walk(self) -> Config | None:
@@ -126,8 +130,7 @@ class History:
 
     def neighbours(self, config: Config, most: int) -> list[Config]:
         """A sample of the points that differ in one knob. Some may be rejected."""
-        found = self.space.neighbours(config)
-        return [found[index] for index in self.rng.permutation(len(found))[:most]]
+        return self.space.neighbours(config, lambda points: self.rng.permutation(points)[:most])
 
     def offspring(self, parents: Sequence[Config], count: int) -> Iterator[Config]:
         """About `count` crosses of the parents, with a few knobs changed. Some may be rejected."""

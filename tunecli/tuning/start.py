@@ -1,5 +1,6 @@
 """Starting a run: everything that can be refused is refused before its log exists."""
 
+import dataclasses
 import os
 import re
 from contextlib import closing
@@ -14,9 +15,11 @@ from tunecli.configs.file_hash import file_hash
 from tunecli.files import require_unread
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
+from tunecli.ops.user_kernel import UserKernel
 from tunecli.records.precision import PrecisionState
 from tunecli.records.run_state import RunState
 from tunecli.records.types import Options, Run, format_version
+from tunecli.records.user_workload import UserWorkload
 from tunecli.records.writer import LogWriter, check_new_log
 from tunecli.schedules.plugins import load_plugins
 from tunecli.targets.codec import encode_target
@@ -29,6 +32,7 @@ from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.task_list import list_tasks
+from tunecli.tuning.user_kernel import keep_kernel, kernel_options, kernel_task, prove_default
 from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.files_read import files_read
 from tunecli.workloads.operator_spec import is_spec
@@ -41,7 +45,7 @@ _PEAK_TIMEOUT_S = 10.0
 
 def start_run(
     options: Options,
-    loader: ProgramLoader,
+    workload: ProgramLoader | UserWorkload,
     output: Path | LogWriter | None,
     given: Given,
     *,
@@ -53,28 +57,41 @@ def start_run(
 
     `output` is a writer for a run that is a member of a program's.
     """
+    kernel = workload if isinstance(workload, UserWorkload) else None
+    loader = None if isinstance(workload, UserWorkload) else workload
+    options = kernel_options(options, kernel) if kernel else options
     check_options(options)
     check_precision_options(options, given)
     if not isinstance(output, LogWriter):
-        check_output(options, output or default_log(options.workload), overwrite)
+        check_output(options, output or default_log(options.workload), overwrite, kernel)
     clock, faults, stop = Clock(started), Faults(), Stop()
     load_plugins(options.plugins)
-    settings = measure_options(options)
+    settings = dataclasses.replace(measure_options(options), kernel=kernel)
     measurer = open_measurer(options.target, options.threads, settings, stop, options.cluster)
     with closing(measurer):
-        spaces = Spaces(measurer.target, faults)
-        listed, reused = list_tasks(options, loader, measurer.target, spaces)
+        spaces = Spaces(measurer.target, faults, kernel)
+        source = (
+            kernel_task(workload, measurer, spaces)
+            if isinstance(workload, UserWorkload)
+            else workload
+        )
+        listed, reused = list_tasks(options, source, measurer.target, spaces)
         if options.max_error is not None:
             # These were the float32 tasks. The run's own follow from its choice of precision.
             listed, reused = replace(listed, tasks=()), []
         busy = len(reused) < len(listed.tasks) and options.trials != 0
         if busy := busy or options.max_error is not None:
             measurer.start(listed.weight_bytes)
-        run = listed.applied_to(run_header(options, measurer, clock, busy))
-        choose = precision_stage(options, given, loader, measurer, clock, PrecisionState())
+            if isinstance(source, UserKernel):
+                prove_default(source, spaces, options, measurer, clock)
+        run = listed.applied_to(run_header(options, measurer, clock, busy, kernel is None))
+        choose = loader and precision_stage(
+            options, given, loader, measurer, clock, PrecisionState()
+        )
         if not isinstance(output, LogWriter):
             output = LogWriter(output or default_log(options.workload), create=True)
         with stop.on_signals(), closing(output) as writer:
+            run = keep_kernel(run, kernel, writer.path) if kernel else run
             writer.start(run, overwrite)
             if watcher:
                 watcher(run)
@@ -95,16 +112,21 @@ def default_log(workload: str) -> Path:
     return next(path for path in paths if not os.path.lexists(path))
 
 
-def check_output(options: Options, output: Path, overwrite: bool) -> None:
+def check_output(
+    options: Options, output: Path, overwrite: bool, kernel: UserWorkload | None = None
+) -> None:
     others = (*options.plugins, *options.records, options.samples, options.library)
     others += text_files(options.workload, options.text, options.tokenizer)
-    require_unread(output, files_read(options.workload, *others))
+    require_unread(output, files_read(None if kernel else options.workload, *others))
+    require_unread(output, kernel.files_read if kernel else ())
     check_new_log(output, overwrite)
 
 
-def run_header(options: Options, measurer: Measurer, clock: Clock, busy: bool) -> Run:
+def run_header(
+    options: Options, measurer: Measurer, clock: Clock, busy: bool, is_model: bool = True
+) -> Run:
     target = target_text(measurer.target)
-    flops, read_rates = (busy and _peaks(options, measurer, clock)) or ({}, ())
+    flops, read_rates = (busy and is_model and _peaks(options, measurer, clock)) or ({}, ())
     return Run(
         format_version=format_version(options),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -114,8 +136,9 @@ def run_header(options: Options, measurer: Measurer, clock: Clock, busy: bool) -
         target=target,
         hardware=encode_target(measurer.target),
         environment=dict(measurer.machine),
-        model_sha256=file_hash(options.workload),
-        whole_model=os.path.isfile(options.workload) or not is_spec(options.workload),
+        model_sha256=file_hash(options.workload) if is_model else None,
+        whole_model=is_model
+        and (os.path.isfile(options.workload) or not is_spec(options.workload)),
         peak_flops=flops.get("float32"),
         format_peak_flops=flops,
         read_rates=tuple(read_rates),

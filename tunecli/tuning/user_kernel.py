@@ -61,12 +61,13 @@ def _flags_for_models(options: Options) -> Iterator[str]:
         "--dim": options.dims,
         "--max-error": options.max_error is not None,
         "--precision": options.precision,
+        "--text": options.text,
         "--plugin": options.plugins,
     }
     return (flag for flag, value in given.items() if value)
 
 
-def kernel_space(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> UserSpace:
+def kernel_task(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> UserKernel:
     """With the compiler of the machine that measures. Raises UsageError if it has no config."""
     compiler = measurer.machine.get("compilers", {}).get(kernel.task.language, "")
     task = dataclasses.replace(kernel.task, compiler=compiler)
@@ -76,12 +77,14 @@ def kernel_space(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> Us
         _logger.warning(
             "the first values are ruled out, so the default is %s", _spelt(task, default)
         )
-    return space
+    return task
 
 
-def prove_default(space: UserSpace, options: Options, measurer: Measurer, clock: Clock) -> None:
+def prove_default(
+    task: UserKernel, spaces: Spaces, options: Options, measurer: Measurer, clock: Clock
+) -> None:
     """Raise UsageError unless the default config builds and passes. Its timing is not wasted."""
-    task, config = space.task, space.default()
+    (config,) = spaces(task).defaults
     limit_s = max(options.time_budget_s or math.inf, _LEAST_PROOF_S)
     results = list(measurer.measure([Candidate(task, config)], clock.deadline(limit_s)))
     subject = f"the default config of {task.function} ({_spelt(task, config)})"
@@ -116,17 +119,15 @@ def _spelt(task: UserKernel, config: Config) -> str:
     return " ".join(f"{name}={value}" for name, value in task.values_of(config).items())
 
 
-def kernel_header(run: Run, kernel: UserWorkload, log: Path) -> Run:
-    """A kernel from Python is repeated from the archive beside its log."""
-    source = os.path.abspath(_archive_of(log)) if _needs_archive(run.options) else kernel.name
+def keep_kernel(run: Run, kernel: UserWorkload, log: Path) -> Run:
+    """Put a kernel from Python beside its log, for `resume` and for the command that repeats it."""
+    source = kernel.name
+    if _needs_archive(run.options):
+        source = os.path.abspath(_archive_of(log))
+        with replacing(Path(source), LogError) as file:
+            file.write(kernel.archive)
     command = repeat_command(replace(run.options, workload=source), run.target)
     return replace(run, format_version=FORMAT_VERSION, command=command)
-
-
-def keep_archive(options: Options, kernel: UserWorkload, log: Path) -> None:
-    if _needs_archive(options):
-        with replacing(_archive_of(log), LogError) as file:
-            file.write(kernel.archive)
 
 
 def kernel_again(log: Path, run: Run) -> UserWorkload | None:

@@ -110,10 +110,10 @@ class Judge:
     def _rewritten(self, places: Collection[int], integers: bool) -> list[int]:
         """Of arrays that look like inputs, those that only held their answer already.
 
-        Floats move by their last bit. Integers may be indices, and are disturbed only if asked.
+        Floats move by their last bits. Integers may be indices, and are disturbed only if asked.
         """
         nudged = {
-            place: _nudged(values) if is_floating(values) else _resampled(values)
+            place: _nudged(values, place) if is_floating(values) else _resampled(values)
             for place in places
             if (values := self._initial[place]).size
             and self._task.arguments[place].kind == "array"
@@ -145,8 +145,10 @@ class Judge:
         return None
 
 
-def _nudged(values: Array) -> Array:
-    flipped = (values.view(f"u{values.itemsize}") ^ 1).view(values.dtype)
+def _nudged(values: Array, seed: int) -> Array:
+    """At random, or an output that copies its input would move just as that does."""
+    bits = np.random.default_rng(seed).integers(1, 8, values.shape, np.uint8)
+    flipped = (values.view(f"u{values.itemsize}") ^ bits).view(values.dtype)
     return np.where(np.isfinite(values), flipped, values)
 
 

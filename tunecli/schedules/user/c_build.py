@@ -49,14 +49,14 @@ struct tunecli_pointer {{
 extern "C"
 #else
 #define tunecli_pointer(tunecli_given) tunecli_given
+#pragma GCC diagnostic error "-Wimplicit-function-declaration"
 #pragma GCC diagnostic error "-Wint-conversion"
 #endif
 __attribute__((visibility("default"))) {signature};
 {signature} {{
-    __typeof__({function}) *volatile tunecli_kernel = {function};
     (void)tunecli_places;
     tunecli_read(tunecli_clock, tunecli_start);
-    tunecli_kernel({arguments});
+    {function}({arguments});
     tunecli_read(tunecli_clock, tunecli_end);
 }}
 """

@@ -17,8 +17,10 @@ from tunecli.suggestions import suggestion
 _LONGEST_TEXT = 100_000
 _MOST_BITS = 1024
 _MOST_ITEMS = 100_000
+_MOST_COLUMN_STEPS = 2000
 _EXACT = 2.0**53
 """Below this, arithmetic on floats gives what Python's on whole numbers does."""
+_MISTAKES = (InvalidExpression, ArithmeticError, LookupError, TypeError, ValueError)
 _SYNTAX = (
     *(ast.Constant, ast.Name, ast.UnaryOp, ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp),
     *(ast.Call, ast.Subscript, ast.List, ast.Tuple, ast.ListComp, ast.GeneratorExp),
@@ -57,6 +59,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "list": list,
     "pow": _power,
     "range": _range,
+    "sum": lambda items: reduce(operator.add, map(operator.pos, items), 0),
     "sqrt": math.sqrt,
 }
 
@@ -104,16 +107,31 @@ class _Columnwise(EvalWithCompoundTypes):  # type: ignore[misc]
         }
         functions = {
             "abs": np.abs,
-            "min": lambda first, second, *more: reduce(np.minimum, (first, second, *more)),
-            "max": lambda first, second, *more: reduce(np.maximum, (first, second, *more)),
+            "ceil": np.ceil,
+            "floor": np.floor,
+            "int": np.trunc,
+            "log2": np.log2,
+            "pow": np.float_power,
+            "sqrt": np.sqrt,
+            "gcd": _on_integers(np.gcd),
+            "all": lambda items: reduce(np.logical_and, _listed(items), np.True_),
+            "any": lambda items: _either(_listed(items)),
+            "sum": lambda items: reduce(np.add, _listed(items), 0),
+            "min": lambda *items: reduce(np.minimum, items if items[1:] else _listed(*items)),
+            "max": lambda *items: reduce(np.maximum, items if items[1:] else _listed(*items)),
         }
         super().__init__(operators, functions, columns)
         self.doubtful: Any = False
         """The rows that divided by zero or left the exact range, even in a branch not taken."""
-        for node in (ast.ListComp, ast.GeneratorExp, ast.Subscript):
-            del self.nodes[node]
+        self._steps_left = _MOST_COLUMN_STEPS
 
     def _eval(self, node: ast.AST) -> Any:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise _TooCostlyError
+        # A column would be taken for the list, where each of its rows is a config of its own.
+        for part in (node.value,) if isinstance(node, ast.Subscript) else _loops(node):
+            _listed(self._eval(part))
         value = super()._eval(node)
         if isinstance(value, list | tuple):
             if any(isinstance(item, list | tuple) for item in value):
@@ -142,6 +160,20 @@ class _Columnwise(EvalWithCompoundTypes):  # type: ignore[misc]
 
     def _eval_ifexp(self, node: ast.IfExp) -> Any:
         return np.where(*map(self._eval, (node.test, node.body, node.orelse)))
+
+
+def _loops(node: ast.AST) -> list[ast.expr]:
+    """What a comprehension walks over."""
+    loops: list[ast.comprehension] = getattr(node, "generators", [])
+    if any(loop.ifs for loop in loops):
+        raise TypeError("a filter has no columnwise form")
+    return [loop.iter for loop in loops]
+
+
+def _listed(items: Any) -> Any:
+    if not isinstance(items, list | tuple):
+        raise TypeError("only a written list has a columnwise form")
+    return items
 
 
 def _either(tests: Any) -> Any:
@@ -173,6 +205,7 @@ class Expression:
                 raise self.refusal(f"{name.id} is unknown.{suggestion(name.id, list(known))}")
         self.names = tuple(dict.fromkeys(name.id for name in names if name.id in known))
         self._evaluator = _Bounded(_OPERATORS, dict(_FUNCTIONS))
+        self.steps_taken = 0
 
     def value(self, names: Mapping[str, Any]) -> Any:
         """Raises ZeroDivisionError, which may be one config's fault alone, or else UsageError."""
@@ -181,10 +214,12 @@ class Expression:
             return self._evaluator.eval(self.text, self.tree)
         except ZeroDivisionError:
             raise
-        except (InvalidExpression, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except _MISTAKES as error:
             raise self.refusal(str(error)) from error
         except RecursionError as error:
             raise self.refusal("it is nested too deeply") from error
+        finally:
+            self.steps_taken += self._steps - self._evaluator.steps_left
 
     def may_hold(self, columns: Mapping[str, Array]) -> Array | None:
         """False for rows where it is surely false. None where it has no columnwise form."""
@@ -192,7 +227,7 @@ class Expression:
         try:
             with np.errstate(all="ignore"):
                 truth = np.asarray(evaluator.eval(self.text, self.tree)).astype(bool)
-        except (InvalidExpression, ArithmeticError, TypeError, ValueError, RecursionError):
+        except (*_MISTAKES, RecursionError):
             return None
         return truth | evaluator.doubtful
 

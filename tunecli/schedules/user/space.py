@@ -1,6 +1,7 @@
 """The configs of a user's kernel: the product of its parameters, less what is ruled out."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -18,8 +19,11 @@ from tunecli.targets.target import CudaTarget, Target
 _MOST_POINTS = 1 << 18
 """Partial configs that are kept at once. A space with no more than this is listed whole."""
 _MOST_SLOW_TESTS = 20_000
+_MOST_SLOW_STEPS = 2_000_000
 """Of a condition that has no columnwise form, in one sieving."""
 _ATTEMPTS = 8
+_PATIENCE_S = 5.0
+_SAMPLES_A_STOCK = 4096
 _NO_FEATURES = Features()
 
 
@@ -34,19 +38,28 @@ class _Condition:
     def holds(self, config: Config) -> bool:
         return self._holds_for(*[config[name] for name in self._choices])
 
+    def quick_sieve(self, points: Array) -> Array | None:
+        """The points that may satisfy it, or None where it has no columnwise form."""
+        columns = (
+            column[points[:, at]] for at, column in zip(self.places, self._columns, strict=True)
+        )
+        kept = self.expression.may_hold(dict(zip(self._choices, columns, strict=True)))
+        return None if kept is None else points[np.broadcast_to(kept, len(points))]
+
     def sieve(self, points: Array) -> tuple[Array, bool]:
         """The points that may satisfy it, and whether none that does was left out."""
-        own = points[:, self.places]
-        columns = (column[own[:, at]] for at, column in enumerate(self._columns))
-        kept = self.expression.may_hold(dict(zip(self._choices, columns, strict=True)))
-        if kept is not None:
-            return points[np.broadcast_to(kept, len(points))], True
-        cases, case_of = np.unique(own, axis=0, return_inverse=True)
+        if (kept := self.quick_sieve(points)) is not None:
+            return kept, True
+        cases, case_of = np.unique(points[:, self.places], axis=0, return_inverse=True)
         tested = np.arange(len(cases))
         if len(cases) > _MOST_SLOW_TESTS:
             tested = np.unique(case_of[:_MOST_SLOW_TESTS])
         verdicts, choices = np.zeros(len(cases), bool), list(self._choices.values())
-        for case in tested:
+        steps = self.expression.steps_taken
+        for count, case in enumerate(tested):
+            if self.expression.steps_taken - steps > _MOST_SLOW_STEPS:
+                tested = tested[:count]
+                break
             values = (choices[at][index] for at, index in enumerate(cases[case]))
             verdicts[case] = self._holds_for(*values)
         return points[verdicts[case_of.ravel()]], len(tested) == len(cases)
@@ -95,6 +108,7 @@ class UserSpace(Space):
         (self.family,) = self.families.values()
         texts = (*task.conditions, *_device_limits(task, target))
         self._conditions = [_Condition(text, self.family.knobs) for text in texts]
+        self._culprit: str | None = None
         self._stock, self._whole = self._first_stock()
         if self._whole:
             self.size = len(self._stock)
@@ -115,17 +129,20 @@ class UserSpace(Space):
 
     def sieve(self, family: Family, points: Array) -> Array:
         for condition in self._conditions:
-            points = condition.sieve(points)[0]
+            if (kept := condition.quick_sieve(points)) is not None:
+                points = kept
         return points
 
     def samples(self, rng: np.random.Generator) -> Iterator[Config]:
+        """A vast space is sampled anew now and then, as that costs as much as many trials."""
         stock = self._stock
-        while True:
-            shuffled = stock[rng.permutation(len(stock))]
-            for start in range(0, len(shuffled), 256):
-                yield from self.family.configs(shuffled[start : start + 256])
+        while len(stock):
             if not self._whole and len(fresh := self._join(rng)[0]):
                 stock = fresh
+            for _ in range(math.ceil(_SAMPLES_A_STOCK / len(stock))):
+                shuffled = stock[rng.permutation(len(stock))]
+                for start in range(0, len(shuffled), 256):
+                    yield from self.family.configs(shuffled[start : start + 256])
 
     @cached_property
     def defaults(self) -> tuple[Config, ...]:
@@ -147,8 +164,8 @@ class UserSpace(Space):
         """Raises UsageError, naming the condition at fault, where the space is empty."""
         if self.defaults:
             return self.defaults[0]
-        culprit = self._join(np.random.default_rng(0))[2] or self.rejects(self.family[0])
-        scope = "no config" if self._whole else "no config among the millions that were sampled"
+        culprit = self._culprit or self.rejects(self.family[0])
+        scope = "no config" if self._whole else "no config among those that were sampled"
         raise UsageError(
             f"the conditions of {self.task.function} leave {scope}: {culprit!r} rules out all "
             "that the others allow; correct it, or give the parameters more values"
@@ -156,9 +173,10 @@ class UserSpace(Space):
 
     def _first_stock(self) -> tuple[Array, bool]:
         rng = np.random.default_rng(0)
+        give_up_at = time.monotonic() + _PATIENCE_S
         for _ in range(_ATTEMPTS):
-            points, whole, _ = self._join(rng)
-            if whole or len(points):
+            points, whole, self._culprit = self._join(rng)
+            if whole or len(points) or time.monotonic() > give_up_at:
                 break
         return points, whole
 

@@ -24,7 +24,12 @@ def parameters_of(given: Mapping[str, Iterable[Any]]) -> tuple[Parameter, ...]:
         raise UsageError('there are no parameters to tune; give some, as in {"TILE": [8, 16, 32]}')
     if len(given) > MOST_PARAMETERS:
         raise UsageError(f"there are {len(given):,} parameters; give at most {MOST_PARAMETERS}")
-    return tuple(_parameter(name, values) for name, values in given.items())
+    parameters = tuple(_parameter(name, values) for name, values in given.items())
+    if (count := sum(len(parameter.values) for parameter in parameters)) > MOST_VALUES:
+        raise UsageError(
+            f"the parameters have {count:,} values in all; give at most {MOST_VALUES:,}"
+        )
+    return parameters
 
 
 def require_identifiers(parameters: Sequence[Parameter]) -> None:
