@@ -193,6 +193,14 @@ MATMULS = {
         "a = MatMul(x, w1) b = Relu(a) y = MatMul(b, w2)",
         (1, 900, 50_000),
     ),
+    "Loop that carries its weights": Case(
+        "float[n,333] x, float[333,333] w",
+        f"{scalar('trips', 5000, 'int64')} {scalar('last', 19, 'int64')} "
+        'same, y = Loop(trips, "", w, x) <body = b (int64 i, bool c, float[333,333] v, '
+        "float[n,333] a) => (bool more, float[333,333] u, float[n,333] r) { more = Less(i, last) "
+        f"u = Identity(v) m = MatMul(a, v) {scalar('g', 0.5)} h = Mul(m, g) r = Tanh(h) }}>",
+        (1, 30, 400),
+    ),
     "Attention": Case(
         "float[1,5,n,48] q, float[1,5,n,48] k, float[1,5,n,48] v",
         "y = Attention(q, k, v)",
@@ -260,6 +268,13 @@ CONVOLUTIONS = {
     ),
     "ConvInteger": Case(
         "uint8[1,40,n,270] x, uint8[56,40,3,3] w", f"y = ConvInteger{PADDED}(x, w)", (2, 9, 45)
+    ),
+    "ConvInteger with a bias": Case(
+        "float[1,40,n,270] x, uint8[56,40,3,3] w, int32[1,56,1,1] wb",
+        f"{scalar('ws', 0.02)} {scalar('wz', 31, 'uint8')} q, s, z = DynamicQuantizeLinear(x) "
+        f"c = ConvInteger{PADDED}(q, w, z, wz) b = Add(c, wb) f = Cast<to=1>(b) t = Mul(s, ws) "
+        "y = Mul(f, t)",
+        SIDES,
     ),
     "QLinearConv": Case(
         "uint8[1,40,n,270] x, int8[56,40,3,3] w",

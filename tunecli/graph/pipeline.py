@@ -22,6 +22,7 @@ from tunecli.graph.passes.duplicates import merge_duplicates
 from tunecli.graph.passes.epilogues import fuse_epilogues
 from tunecli.graph.passes.experts import expand_experts
 from tunecli.graph.passes.norms import recognise_norms
+from tunecli.graph.passes.other_products import make_other_tasks
 from tunecli.graph.passes.padding import absorb_padding
 from tunecli.graph.passes.precision import widen_tasks
 from tunecli.graph.passes.products import unify_products
@@ -30,6 +31,7 @@ from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.stretches import raise_stretches
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
+from tunecli.graph.precision.bare_products import make_bare_tasks
 from tunecli.graph.precision.integer_tasks import fuse_quantisation, make_integer_tasks
 from tunecli.graph.precision.spelling import respell_quantised
 from tunecli.graph.program import Program
@@ -55,6 +57,8 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         make_tasks,
         absorb_padding,
         partial(make_integer_tasks, target=target),
+        partial(make_bare_tasks, target=target),
+        partial(make_other_tasks, target=target),
         fuse_epilogues,
         fuse_quantisation,
         merge_sibling_matmuls,

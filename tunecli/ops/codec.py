@@ -18,6 +18,7 @@ from tunecli.ops.narrow import NarrowConv, NarrowMatmul
 from tunecli.ops.separable import Separable
 from tunecli.ops.task import Task
 from tunecli.ops.user_kernel import UserKernel
+from tunecli.ops.varying_conv import VaryingConv
 
 _CLASSES: tuple[type[Task], ...] = (
     Append,
@@ -36,6 +37,7 @@ _CLASSES: tuple[type[Task], ...] = (
     RotatedMatmul,
     Separable,
     UserKernel,
+    VaryingConv,
 )
 _KINDS = {task_class.kind: task_class for task_class in _CLASSES}
 

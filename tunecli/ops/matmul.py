@@ -72,7 +72,7 @@ class BatchMatmul(Task):
     """`y[*batch, m, n] = epilogue(a[*batch, m, k] @ b[*batch, k, n])`.
 
     Both operands are flat buffers read through strides, so a transpose or a broadcast (stride 0)
-    costs no copy.
+    costs no copy. In float64 and in integers it has no epilogue, and is not tuned.
     """
 
     kind: ClassVar[str] = "batch_matmul"
@@ -84,6 +84,8 @@ class BatchMatmul(Task):
     b_strides: Shape
     epilogue: Epilogue = field(default_factory=Epilogue)
     dtype: str = "float32"
+    paired: bool = False
+    """Each int32 holds two int16, and both of their products are added."""
 
     @classmethod
     def dense(cls, batch: Shape, m: int, k: int, n: int, dtype: str = "float32") -> "BatchMatmul":
@@ -106,6 +108,7 @@ class BatchMatmul(Task):
             f"a{dimensions(self.a_strides)}" * (self.a_strides != dense_strides(self.a_shape)),
             f"b{dimensions(self.b_strides)}" * (self.b_strides != dense_strides(self.b_shape)),
             self.epilogue.name,
+            "paired" if self.paired else "",
             digest(self) if self.symbols else "",
             dtype=self.dtype,
         )
@@ -113,6 +116,10 @@ class BatchMatmul(Task):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.a_shape) * self.n
+
+    @property
+    def tunable(self) -> bool:
+        return self.dtype in ("float32", "float16")
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
@@ -132,4 +139,6 @@ class BatchMatmul(Task):
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         a = view(inputs["a"], self.a_shape, self.a_strides)
         b = view(inputs["b"], self.b_shape, self.b_strides)
+        if self.paired:
+            return {"y": (a >> 16) @ (b >> 16) + (a << 16 >> 16) @ (b << 16 >> 16)}
         return {"y": self.epilogue.reference(a @ b, inputs)}

@@ -41,6 +41,7 @@ class Formats:
     x: str = "float32"
     residual: str = "float32"
     y: str = "float32"
+    """As int32 it is the bare accumulator, with no scale and no epilogue."""
     rounded_sum: bool = False
     """The biased sum goes through uint8 before the residual is added, as in a QDQ model."""
     short_weights: bool = False
@@ -136,7 +137,7 @@ class Narrow(Task):
         dtypes = {"x": formats.x, "weight": formats.weight, "residual": formats.residual}
         scaling = formats.scaling if formats.integer else ""
         constants = (
-            ("scale", outputs, formats.integer),
+            ("scale", outputs, formats.integer and formats.y != "int32"),
             ("weight_sums", outputs, formats.integer),
             ("x_mean", inputs, scaling == "rows"),
             ("x_gain", inputs, scaling in ("fixed", "rows") and formats.x == "float32"),
@@ -211,16 +212,13 @@ class Narrow(Task):
         weight = _bell_shaped(largest, samples["weight"].shape, rng).astype(formats.weight)
         spread = 1 if formats.scaling == "tensor" else tops["x"] / 3 * math.sqrt(formats.mixed)
         scale = rng.uniform(0.5, 1.5, self.channels[1]) / (math.sqrt(depth) * largest / 4 * spread)
-        return samples | {
-            "weight": weight,
-            "weight_sums": self.weight_sums(weight),
-            "scale": scale.astype(np.float32),
-        }
+        scales = {"scale": scale.astype(np.float32)} if "scale" in samples else {}
+        return samples | {"weight": weight, "weight_sums": self.weight_sums(weight), **scales}
 
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         y, dtype = self._unrounded(inputs), self.formats.y
         if dtype not in TOPS:
-            return {"y": y}
+            return {"y": y.astype(np.int64).astype(dtype) if dtype == "int32" else y}
         steps, zero = y * inputs["y_gain"], inputs["y_zero"]
         if "y" not in self.formats.rescaled:
             return {"y": (steps_from_zero(steps, zero, dtype) + zero).astype(dtype)}
@@ -293,6 +291,10 @@ def unguarded(task: Task) -> Task:
     if isinstance(task, NarrowConv | NarrowMatmul) and task.formats.rescaled:
         return replace(task, formats=replace(task.formats, rescaled=()))
     return task
+
+
+def is_bare(task: Task) -> bool:
+    return isinstance(task, Narrow) and task.formats.y == "int32"
 
 
 def _range_of(role: str) -> Operand:

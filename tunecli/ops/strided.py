@@ -19,6 +19,7 @@ def span(shape: Shape, strides: Shape) -> int:
 
 
 def view(flat: Array, shape: Shape, strides: Shape) -> Array:
-    """The float64 values that a view of a flat operand holds."""
+    """The values that a view of a flat operand holds, with floats as float64."""
     steps = tuple(stride * flat.itemsize for stride in strides)
-    return np.lib.stride_tricks.as_strided(flat, shape, steps, writeable=False).astype(np.float64)
+    values = np.lib.stride_tricks.as_strided(flat, shape, steps, writeable=False)
+    return values.astype(flat.dtype if flat.dtype.kind == "i" else np.float64)

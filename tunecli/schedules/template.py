@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
-from tunecli.ops.narrow import unguarded
+from tunecli.ops.narrow import is_bare, unguarded
 from tunecli.ops.task import Array, Task
 from tunecli.targets.target import Target
 
@@ -72,6 +72,8 @@ class Template(ABC, Generic[TaskType, TargetType]):
     """It takes tasks whose calibrated scales a call's data may overrule."""
     widens: ClassVar[bool] = False
     """It takes tasks with a `storage`, whose operand it converts to float32 as it reads it."""
+    stores_accumulators: ClassVar[bool] = False
+    """It takes integer tasks whose output is the exact int32 sum."""
     open_sizes: ClassVar[bool] = False
     """It takes tasks with symbols, and its kernels are right at every size in their ranges.
 
@@ -112,6 +114,7 @@ def can_compute(template: Template[Any, Any], task: Task, target: Target) -> boo
         and (template.open_sizes or not task.symbols)
         and (template.rescales or unguarded(task) is task)
         and (template.widens or not task.widens)
+        and (template.stores_accumulators or not is_bare(task))
         and task.precision in template.precisions
         and template.supports(task, target)
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tunecli.graph.nodes import Graph, Node
+from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
 from tunecli.graph.passes.editor import Editor
 from tunecli.graph.semantics.folding import permutation
 from tunecli.graph.semantics.tensors import stored
@@ -39,7 +39,7 @@ class Site:
             value = view.inputs[0]
         node = editor.source(value)
         if node and editor.uses(value) == 1 and isinstance(node.task, Product):
-            floating = node.task.outputs[0].dtype == node.task.dtype
+            floating = node.task.outputs[0].dtype == node.task.dtype in TASK_DTYPES
             return cls(editor, node, node.task, tuple(views)) if floating else None
         return None
 

@@ -7,13 +7,15 @@ from tunecli.graph.nodes import TASK_DTYPES, Graph, Node, TensorType
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.semantics.einsum import einsum_labels
 
+_FLOATS = (*TASK_DTYPES, "float64")
+
 
 def unify_products(graph: Graph) -> None:
     rewrite(graph, _as_matmul)
 
 
 def _as_matmul(editor: Editor, node: Node) -> str | None:
-    if not node.is_a("Gemm", "Einsum") or editor.dtype(node.output) not in TASK_DTYPES:
+    if not node.is_a("Gemm", "Einsum") or editor.dtype(node.output) not in _FLOATS:
         return None
     return _gemm(editor, node) if node.is_a("Gemm") else _einsum(editor, node)
 
@@ -24,7 +26,7 @@ def _gemm(editor: Editor, node: Node) -> str:
     # Neither a factor nor the term that it scales need fit in float16 when the result does, and an
     # exact result is rounded only once.
     plain = alpha == 1 and beta in (0, 1) and not (beta and editor.exact)
-    dtype = result.dtype if plain else "float32"
+    dtype = result.dtype if plain or result.dtype == "float64" else "float32"
 
     def scaled(value: str, factor: float) -> str:
         if factor == 1:

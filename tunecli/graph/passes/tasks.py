@@ -10,7 +10,7 @@ from tunecli.ops.conv import Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.task import Array
-from tunecli.sizes import at_most
+from tunecli.sizes import at_most, symbols_in
 
 
 def make_tasks(graph: Graph) -> None:
@@ -23,22 +23,27 @@ def _as_task(editor: Editor, node: Node) -> str | None:
     return _convolution(editor, node) if node.is_a("Conv") else _product(editor, node)
 
 
-def _convolution(editor: Editor, node: Node) -> str | None:
-    (x, weight), bias = node.inputs[:2], node.input(2)
-    if weight not in editor.graph.constants:
+def plain_convolution(editor: Editor, node: Node) -> Conv | None:
+    """The float32 task of a node's sizes, with no epilogue, if there is one."""
+    (batch, channels, *sizes), weight = editor.shape(node.inputs[0]), editor.shape(node.inputs[1])
+    if symbols_in((channels, weight)):
         return None
-    batch, channels, *sizes = editor.shape(x)
-    axes = window_axes(node, tuple(sizes), editor.shape(weight)[2:])
+    axes = window_axes(node, tuple(sizes), weight[2:])
     pads = (pad for axis in axes for pad in (axis.pad_before, axis.pad_after))
     if len(axes) > 3 or not all(at_most(0, pad) for pad in pads):
+        return None
+    return Conv(batch, axes, channels, weight[0], node.attributes["group"])
+
+
+def _convolution(editor: Editor, node: Node) -> str | None:
+    (x, weight), bias = node.inputs[:2], node.input(2)
+    if weight not in editor.graph.constants or not (task := plain_convolution(editor, node)):
         return None
     # A kernel starts its sums from the bias, so they would be rounded at every step.
     apart = editor.exact and editor.dtype(x) == "float32"
     fused = bias in editor.graph.constants and not apart
-    shape, groups = editor.shape(node.output), node.attributes["group"]
-    task = Conv(
-        batch, axes, channels, shape[1], groups, Epilogue(bias=fused), dtype=editor.dtype(x)
-    )
+    shape, axes = editor.shape(node.output), task.axes
+    task = replace(task, epilogue=Epilogue(bias=fused), dtype=editor.dtype(x))
     if math.prod(task.kernel) > 1 and (editor.exact or _counts(editor.graph.constants[weight])):
         task = replace(task, exact=True)
     y = editor.emit_task(

@@ -47,6 +47,20 @@ def _as_integer_task(
         formats, (scale, zero) = Formats("int8", x="uint8"), found
     else:
         return None
+    fitting = integer_formats(task, weight, formats, target)
+    if fitting is None or not has_template(integer := narrowed(task, fitting), target):
+        return None
+    integers = weight.astype(fitting.weight)
+    arrays = {"weight": integers, "weight_sums": integer.weight_sums(integers)}
+    return _rebuilt(
+        editor, node, integer, {"x": x}, arrays | {"scale": scale, "x_zero": zero}, source
+    )
+
+
+def integer_formats(
+    task: Conv | Matmul, weight: Array, formats: Formats, target: Target
+) -> Formats | None:
+    """These int8 formats as a weight needs them. None unless it is whole, and no sum overflows."""
     low, high = float(weight.min()), float(weight.max())
     depth = task.depth if isinstance(task, Conv) else task.k
     if not 255 * max(-low, high) * depth < 2**31 or not np.array_equal(np.rint(weight), weight):
@@ -55,17 +69,10 @@ def _as_integer_task(
         return None
     if low < -128 or high > 127:
         # Unsigned weights, less a zero point that is off centre.
-        formats = replace(formats, precision="int16")
-    elif max(-low, high) <= SHORT_WEIGHT and wants_short_weights(target):
-        formats = replace(formats, short_weights=True)
-    integer = narrowed(task, formats)
-    if not has_template(integer, target):
-        return None
-    integers = weight.astype(formats.weight)
-    arrays = {"weight": integers, "weight_sums": integer.weight_sums(integers)}
-    return _rebuilt(
-        editor, node, integer, {"x": x}, arrays | {"scale": scale, "x_zero": zero}, source
-    )
+        return replace(formats, precision="int16")
+    if max(-low, high) <= SHORT_WEIGHT and wants_short_weights(target):
+        return replace(formats, short_weights=True)
+    return formats
 
 
 def _rebuilt(

@@ -73,10 +73,22 @@ def _from_integer_operator(editor: Editor, node: Node, dynamic: dict[str, Node])
         return None
     for value, factor in either_order(node):
         cast = editor.producer(value, "Cast")
-        product = cast and editor.producer(cast.inputs[0], "ConvInteger", "MatMulInteger")
-        if product and editor.graph.types[node.output] == _float_like(editor, product.output):
-            return _from_scaled_integers(editor, product, factor, dynamic.get(product.inputs[0]))
+        for total, bias in _terms(editor, cast.inputs[0]) if cast else ():
+            product = editor.producer(total, "ConvInteger", "MatMulInteger")
+            if not product or editor.graph.types[node.output] != _float_like(editor, total):
+                continue
+            y = _from_scaled_integers(editor, product, factor, dynamic.get(product.inputs[0]))
+            if y and bias:
+                scaled = editor.elementwise("Mul", editor.cast(bias, "float32"), factor)
+                return editor.elementwise("Add", y, scaled)
+            return y
     return None
+
+
+def _terms(editor: Editor, value: str) -> list[tuple[str, str]]:
+    """Each way to read an int32 value as a sum with a bias, which may be left out."""
+    add = editor.producer(value, "Add")
+    return list(either_order(add)) if add else [(value, "")]
 
 
 def _from_scaled_integers(
@@ -110,27 +122,35 @@ def _from_qlinear(editor: Editor, node: Node) -> str | None:
         return None
     if (y := _float_product(editor, node, (x, x_scale, x_zero), weight, zero)) is None:
         return None
-    y = _per_channel(editor, "Mul", y, editor.constant(scales, "float32"), node)
+    y = per_channel(editor, "Mul", y, editor.constant(scales, "float32"), node)
     if bias is not None:
         offsets = editor.constant(bias * scales * editor.graph.constants[x_scale], "float32")
-        y = _per_channel(editor, "Add", y, offsets, node)
+        y = per_channel(editor, "Add", y, offsets, node)
     return editor.emit("QuantizeLinear", (y, y_scale, y_zero), editor.graph.types[node.output])
 
 
 def _float_product(
     editor: Editor, node: Node, x: tuple[str, str, str], weight: str, zero: str
 ) -> str | None:
+    if (centred := centred_weight(editor, node, weight, zero)) is None:
+        return None
+    op_type = "Conv" if "Conv" in node.op_type else "MatMul"
+    whole = editor.constant(centred, "float32")
+    left = editor.emit("DequantizeLinear", tuple(filter(None, x)), _float_like(editor, x[0]))
+    output = editor.graph.new_value(node.output, _float_like(editor, node.output))
+    product = replace(node, op_type=op_type, opset=NEWEST_OPSET, origins=node.op_types)
+    return editor.add(with_defaults(replace(product, inputs=(left, whole), outputs=(output,))))
+
+
+def centred_weight(editor: Editor, node: Node, weight: str, zero: str) -> Array | None:
+    """An integer operator's weight less its zero points, if all are constants."""
     op_type = "Conv" if "Conv" in node.op_type else "MatMul"
     codes, zeros = editor.array(weight), editor.array(zero) if zero else np.zeros(1, np.int8)
     if codes is None or zeros is None or codes.dtype.name not in _BYTES or zeros.ndim > 1:
         return None
     if op_type == "MatMul" and codes.ndim != 2:
         return None
-    whole = editor.constant(_centred(codes, zeros, _OUTPUT_AXES[op_type]), "float32")
-    left = editor.emit("DequantizeLinear", tuple(filter(None, x)), _float_like(editor, x[0]))
-    output = editor.graph.new_value(node.output, _float_like(editor, node.output))
-    product = replace(node, op_type=op_type, opset=NEWEST_OPSET, origins=node.op_types)
-    return editor.add(with_defaults(replace(product, inputs=(left, whole), outputs=(output,))))
+    return _centred(codes, zeros, _OUTPUT_AXES[op_type])
 
 
 def _centred(codes: Array, zeros: Array, axis: int) -> Array:
@@ -138,7 +158,7 @@ def _centred(codes: Array, zeros: Array, axis: int) -> Array:
     return codes.astype(np.float32) - zeros.reshape(along).astype(np.float32)
 
 
-def _per_channel(editor: Editor, op_type: str, y: str, vector: str, product: Node) -> str:
+def per_channel(editor: Editor, op_type: str, y: str, vector: str, product: Node) -> str:
     spatial = len(editor.shape(y)) - 2 if "Conv" in product.op_type else 0
     size = editor.graph.size(vector)
     return editor.elementwise(op_type, y, editor.reshape(vector, (size, *(1,) * spatial)))
@@ -166,8 +186,8 @@ def _with_whole_weights(editor: Editor, node: Node) -> str | None:
         return None
     whole = _centred(codes, zeros[0] if zeros else np.zeros(1), axis).transpose(order)
     y = editor.repeat(node, (node.inputs[0], editor.constant(whole, "float32")))
-    y = _per_channel(editor, "Mul", y, editor.constant(scales, "float32"), node)
-    return _per_channel(editor, "Add", y, node.inputs[2], node) if node.input(2) else y
+    y = per_channel(editor, "Mul", y, editor.constant(scales, "float32"), node)
+    return per_channel(editor, "Add", y, node.inputs[2], node) if node.input(2) else y
 
 
 def _unsigned(editor: Editor, node: Node) -> str | None:

@@ -221,6 +221,10 @@ class OutputPanel:
     def write(self, row: Index, accumulators: Sequence[Value]) -> None:
         k, output, lanes = self._k, self._output, self._k.target.lanes
         scales, y = output.source.scale, output.element("y", row)
+        if y.dtype == "int32":
+            for start, total, mask in zip(self._starts, accumulators, self._masks, strict=True):
+                k.store(y + start, total, mask)
+            return
         row_scale = k.load(scales + (output.row + row)) if isinstance(scales, Pointer) else None
         scaled = [
             vector.epilogue.scaled(total, self._residual(row, at), row_scale)

@@ -121,7 +121,7 @@ def unrolled(
 class Tile:
     """A block of the product, held in registers from zero.
 
-    Operands are addressed as float32, and the depth counts those 32-bit words, whatever they hold.
+    Operands are addressed as the instruction's words, and the depth counts those.
     Only the right one may instead be floats of 16 bits, which are widened as they are loaded.
     """
 
@@ -165,7 +165,9 @@ class Tile:
 
     def _step(self, left: Sequence[Pointer], right: Pointer) -> None:
         k, lanes = self.k, self.lanes
-        columns = [load_floats(k, right + vector * lanes) for vector in range(self.vectors)]
+        starts = [right + vector * lanes for vector in range(self.vectors)]
+        is_whole = right.dtype == self.dot.word
+        columns = [k.load(at, lanes) if is_whole else load_floats(k, at) for at in starts]
         for pointer, sums in zip(left, self.sums, strict=True):
             value = k.broadcast(k.load(pointer), lanes)
             for column, total in zip(columns, sums, strict=True):

@@ -1,7 +1,8 @@
 """The instructions that multiply and add, for each precision and instruction set.
 
-Every operand is a vector of 32-bit words, each holding `group` neighbours along the depth. A lane's
+Every operand is a vector of words, each holding `group` neighbours along the depth. A lane's
 products are added to that lane's sum. In int8 the left operand is unsigned and the right signed.
+A word has 32 bits, except in the 64-bit types, whose vectors take two registers each.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from tunecli.targets.target import CpuTarget
 
 Emitter: TypeAlias = Callable[[Builder, Value, Value, Value], Value]
 
-GROUPS = {"float32": 1, "bfloat16": 2, "int16": 2, "int8": 4}
+GROUPS = {"float32": 1, "bfloat16": 2, "int16": 2, "int8": 4, "float64": 1, "int32": 1, "int64": 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,14 @@ class Dot:
 
     @property
     def sums(self) -> str:
+        if self.group == 1:
+            return self.precision
         return "int32" if self.precision.startswith("int") else "float32"
+
+    @property
+    def word(self) -> str:
+        """The dtype that its operands are addressed and loaded as."""
+        return self.precision if self.group == 1 else "float32"
 
 
 def dots_for(precision: str, target: CpuTarget, short_weights: bool = False) -> tuple[Dot, ...]:
@@ -99,6 +107,10 @@ def added_in_order(k: Builder, sums: Value, products: Value) -> Value:
 
 def _words(k: Builder, sums: Value, left: Value, right: Value) -> Value:
     return added_in_order(k, sums, word_pairs(k, left, right))
+
+
+def _whole_words(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    return sums + left * right
 
 
 def _short_bytes(k: Builder, sums: Value, left: Value, right: Value) -> Value:
@@ -167,3 +179,10 @@ DOTS = (
     Dot("portable", "bfloat16", {}, 0.8, _portable_bfloat16, spare=5),
 )
 """For each precision, the fastest first."""
+WHOLE_WORDS = {
+    "float32": FMA,
+    "float64": Dot("fma", "float64", {}, 0.5, FMA.add),
+    "int32": Dot("multiply", "int32", {}, 0.5, _whole_words, spare=1),
+    "int64": Dot("multiply", "int64", {}, 0.1, _whole_words, spare=4),
+}
+"""By dtype, for operands that have one element in each word."""

@@ -43,6 +43,7 @@ class Amx(Template[Narrow, CpuTarget]):
     precisions = tuple(PRODUCTS)
     open_sizes = True
     rescales = True
+    stores_accumulators = True
     proven = False
 
     def supports(self, task: Task, target: CpuTarget) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.ops.task import Task
@@ -12,9 +13,10 @@ from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.packing import pack_panel, panel_rows
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
-from tunecli.schedules.indexing import ceil_div, dot
+from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Template
 from tunecli.sizes import Size, Symbolic
+from tunecli.targets.cpu.dots import WHOLE_WORDS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -26,11 +28,11 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
     open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
-        return isinstance(task, BatchMatmul) and task.dtype == "float32"
+        return isinstance(task, BatchMatmul) and task.dtype in WHOLE_WORDS
 
     def knobs(self, task: BatchMatmul, target: CpuTarget) -> Knobs:
         return {
-            "tile": tile_choices(target, task.m, task.n),
+            "tile": _tile_choices(task, target),
             "tiles": doublings(ceil_div(task.m, 6)),
             "unroll": (1, 2, 4),
         }
@@ -40,7 +42,9 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         matrices, panels = math.prod(task.batch), ceil_div(task.n, width)
         *a_batch, a_row, a_step = task.a_strides
         *b_batch, b_step, b_column = task.b_strides
-        packed, scratch = k.thread_scratch(panel_rows(k, task.k) * width), Remembered(k)
+        instruction = _instruction(task, target)
+        word, scratch = instruction.word, Remembered(k)
+        packed = k.thread_scratch(panel_rows(k, task.k) * width, word)
         output = Output.of(k, task.epilogue, task.n)
 
         def multiply(tile: Tile, left: Pointer, right: Pointer) -> None:
@@ -56,8 +60,9 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         with k.parallel(matrices * panels * row_blocks.parts) as item:
             matrix, panel, row_block = unravel(item, (matrices, panels, row_blocks.parts))
             position = unravel(k.unify(matrix)[0], task.batch)
-            a = k.operands["a"] + dot(position, a_batch)
-            b = k.operands["b"] + (dot(position, b_batch) + panel * (width * b_column))
+            a = k.operands["a"].as_dtype(word) + dot(position, a_batch)
+            b = k.operands["b"].as_dtype(word) + dot(position, b_batch)
+            b += panel * (width * b_column)
             for columns in _columns(k, panel, task.n, width):
                 with scratch.unless_holding(matrix * panels + panel):
                     pack_panel(k, packed, width, b, (task.k, columns), (b_step, b_column))
@@ -66,13 +71,13 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
                     corner = output.at(matrix * task.m + first, panel * width)
                     for rows in k.cases(tiles.size(k, number), tiles.sizes):
                         if isinstance(columns, int):
-                            tile = Tile(k, rows, ceil_div(columns, target.lanes))
+                            tile = Tile(k, rows, ceil_div(columns, target.lanes), instruction)
                             corner.start(tile, columns)
                             multiply(tile, a + first * a_row, packed)
                             corner.finish(tile, columns)
                             continue
                         with k.loop(0, columns, target.lanes) as column:
-                            tile = Tile(k, rows, 1)
+                            tile = Tile(k, rows, 1, instruction)
                             multiply(tile, a + first * a_row, packed + column)
                             _finish_vector(k, tile, corner.at(0, column), columns - column)
 
@@ -80,9 +85,10 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         tiles, row_blocks, width = _blocks(task, config, target)
         panels = math.prod(task.batch) * ceil_div(task.n, width)
         height = task.m / tiles.parts
-        vectors = ceil_div(task.n, target.lanes) / ceil_div(task.n, width)
+        itemsize = Type(task.dtype).itemsize
+        vectors = ceil_div(task.n, target.lanes) / ceil_div(task.n, width) * itemsize / 4
         per_tile = task.k * step_cycles(height, vectors, config["unroll"]) + 30 + height * vectors
-        panel_bytes, left_bytes = 4 * task.k * width, 4 * task.m * task.k
+        panel_bytes, left_bytes = itemsize * task.k * width, itemsize * task.m * task.k
         packings = max(panels, min(target.threads, panels * row_blocks.parts))
         reloads = tiles.parts * spilled(panel_bytes, target.l1_bytes)
         l2_footprint = panel_bytes + left_bytes
@@ -101,6 +107,18 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         return demand.features(task.flops, target, tile_shape(config["tile"]), config["unroll"], 0)
 
 
+def _instruction(task: BatchMatmul, target: CpuTarget) -> Dot:
+    return dots_for("int16", target)[0] if task.paired else WHOLE_WORDS[task.dtype]
+
+
+def _tile_choices(task: BatchMatmul, target: CpuTarget) -> tuple[str, ...]:
+    """A vector of a 64-bit type takes two registers, so a tile has half as many."""
+    spare, registers = _instruction(task, target).spare, Type(task.dtype).itemsize // 4
+    columns = round_up(task.n, target.lanes) * registers
+    shapes = map(tile_shape, tile_choices(target, task.m, columns, spare))
+    return tuple(dict.fromkeys(f"{shape.rows}x{shape.vectors // registers}" for shape in shapes))
+
+
 def _columns(k: CpuKernel, panel: Index, total: Size, width: int) -> Iterator[Index]:
     """Specialises a `for` body to a panel's columns. The last of an open total has a value."""
     if not isinstance(total, Symbolic):
@@ -112,7 +130,7 @@ def _columns(k: CpuKernel, panel: Index, total: Size, width: int) -> Iterator[In
 
 def _finish_vector(k: CpuKernel, tile: Tile, corner: Output, columns: Index) -> None:
     """Write a tile one vector wide, of which only the call tells how many columns exist."""
-    sums, mask = k.local("float32", tile.rows * tile.lanes), k.lane_mask(columns, tile.lanes)
+    sums, mask = k.local(tile.dot.sums, tile.rows * tile.lanes), k.lane_mask(columns, tile.lanes)
     tile.store(sums, tile.lanes)
     with k.loop(tile.rows) as row:
         biased = k.load(sums + row * tile.lanes, tile.lanes) + corner.bias_vector(mask)

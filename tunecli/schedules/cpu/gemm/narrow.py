@@ -41,6 +41,7 @@ class NarrowDirect(Template[Narrow, CpuTarget]):
     precisions: ClassVar[tuple[str, ...]] = ("bfloat16", "int16", "int8")
     open_sizes = True
     rescales = True
+    stores_accumulators = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         if isinstance(task, Conv) and task.groups > 1:
