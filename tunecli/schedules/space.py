@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -14,10 +14,11 @@ from tunecli.errors import UnsupportedError
 from tunecli.ops.task import Array, Task, with_typical
 from tunecli.schedules.template import Config, Features, Knobs, KnobValue, Template, can_compute
 from tunecli.sizes import MOST_SIZE, substitute
-from tunecli.targets.target import Target
+from tunecli.targets.target import CpuTarget, Target
 
 _DEFAULT_STARTS = 4
 _DEFAULT_SCAN = 20_000
+_MANY_THREADS = 16
 _LARGE_CALL_BYTES = 4 << 20
 """A large call has this much more data than a typical one, which is more than a core's caches."""
 
@@ -225,7 +226,14 @@ class Space:
             stride += 1
         steps = range(min(family.size, _DEFAULT_SCAN))
         points = (family[step * stride % family.size] for step in steps)
-        starts = islice((point for point in points if self.rejects(point) is None), _DEFAULT_STARTS)
+        starts = [*islice((point for point in points if not self.rejects(point)), _DEFAULT_STARTS)]
+        if isinstance(self.target, CpuTarget) and self.target.threads > _MANY_THREADS:
+            # A kernel may leave threads idle, so it need never be slower than one for fewer.
+            fewer = Space(self.task, replace(self.target, threads=_MANY_THREADS), [family.template])
+            known = (fewer._descend(other) for other in fewer.families.values())
+            starts += [
+                start for start in known if start and start in self and not self.rejects(start)
+            ]
         ends = [self._improved(start, self._estimate) for start in starts]
         return min(ends, key=self._estimate, default=None)
 

@@ -21,7 +21,7 @@ _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
 _FAR_BYTES_PER_CYCLE = 9
 _MEMORY_BYTES_PER_CYCLE = 3.5
-_CORES_TO_FILL_MEMORY = 16
+CORES_TO_FILL_MEMORY = 16
 """More cores share the same bandwidth, here about 170 GB/s."""
 _ITEM_CYCLES = 80
 _BARRIER_CYCLES = 2000
@@ -97,7 +97,7 @@ class Demand:
         busiest = ceil_div(self.items, team) + (0.08 if team > 1 else 0)
         cached = _overlapped(self.cycles, self.l2_bytes / _L2_BYTES_PER_CYCLE)
         far = self.far_bytes / _FAR_BYTES_PER_CYCLE
-        cold = self.cold_bytes / _MEMORY_BYTES_PER_CYCLE * max(team / _CORES_TO_FILL_MEMORY, 1)
+        cold = self.cold_bytes / _MEMORY_BYTES_PER_CYCLE * max(team / CORES_TO_FILL_MEMORY, 1)
         stalled = 0.8 * self.exposed * cold + far
         total = _overlapped(cached + stalled, far + cold) + self.items * _ITEM_CYCLES
         barrier = _BARRIER_CYCLES + _ARRIVAL_CYCLES * max(team - 2, 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.cpu.blocks import Split
-from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
+from tunecli.schedules.cpu.cost import CORES_TO_FILL_MEMORY, Demand, spilled, step_cycles
 from tunecli.schedules.cpu.output import activation_cost
 from tunecli.schedules.cpu.tile import tile_shape
 from tunecli.schedules.cpu.windows import windows_of
@@ -101,7 +101,7 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget, y: int) -> D
     else:
         l2_footprint = (x + 2 * weights / columns.parts) / blocking.passes + y / columns.parts
         near = spilled(l2_footprint, target.l2_bytes)
-        sharers = min(columns.parts, threads)
+        sharers = min(columns.parts, threads, CORES_TO_FILL_MEMORY)
         # Rows that other cores wrote, or will read next, have to cross between their caches.
         far += 0.3 * x * (columns.parts - sharers) * near
         far += (0.5 * x * (sharers - 1) + y) * (threads > 1) + 0.7 * y * (blocking.passes - 1)
