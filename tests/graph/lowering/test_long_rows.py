@@ -42,6 +42,8 @@ def test_the_maximum_of_a_long_row_keeps_a_nan_in_any_slab():
         ),
         ("float[n,43] x, int64 a = {0}", "y = CumSum(x, a)"),
         ("float[n,43] x, int64[1] a = {0}", "y = ReduceMean(x, a)"),
+        ("float[3,43] x, int64[n,1] i, float[n,43] u", "y = ScatterND(x, i, u)"),
+        ("float[3,43] x, int64[n,1] i, float[n,43] u", 'y = ScatterND<reduction="add">(x, i, u)'),
         ("float[n,43] x", "q, y, z = DynamicQuantizeLinear(x)"),
     ],
 )

@@ -64,7 +64,7 @@ def grid_sample(
         """Worked out once for all channels."""
         shape = (x.shape[0], *window, *grid.shape[1:-1])
         tensor = Tensor(shape, dtype, lambda at: tap_of(at)[part], nodes=call.nodes)
-        return tensor if tensor.cheap else call.builder.store(tensor, row_major(len(shape)))
+        return call.builder.store(tensor, row_major(len(shape)))
 
     places, weights, inside = table(0, "int64"), table(1, dtype), table(2, "bool")
     flat = x.reshaped((*x.shape[:2], math.prod(sizes)))

@@ -161,12 +161,10 @@ def _width(nest: Nest, axis: int, lanes: int, unroll: int, least_steps: int) -> 
 
 def _may_repeat(nest: Nest) -> bool:
     """Whether storing a point twice does no harm, as in a scan that reads only earlier points."""
-    if not (nest.ordered or nest.overwrites):
-        return True
     store = nest.nodes[nest.index]
     assert isinstance(store, Index)
     loads = (node for node in nest.nodes if isinstance(node, Load) and node.operand == OUTPUT)
-    return not (nest.overwrites or store.terms or any(load.index == nest.index for load in loads))
+    return not any(nest.overwrites or store.terms or load.index == nest.index for load in loads)
 
 
 def _accesses(nest: Nest) -> list[int]:
