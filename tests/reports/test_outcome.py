@@ -45,7 +45,7 @@ def test_the_summary_leads_with_the_times_the_ratios_and_the_error(machine):
     lead, table = shown.split(" task weight ")
     assert "Latency 3.33 s untuned, 1.00 s tuned" in lead
     assert "3.33x over the untuned model, 5.00x over ONNX Runtime 1.2.3" in lead
-    assert "(5% allowed) Worst sample" in lead and "matmul 4x32x64, int8" in table
+    assert "(5% allowed) Worst sample" in lead and "matmul 4x32x64 int8" in table
     document = json.loads(command("report", "run.jsonl", "--json").stdout)
     assert (document["before_s"], document["after_s"]) == pytest.approx((2 / 0.6, 1))
     assert all(task["name"] in said("report", "run.jsonl")[0] for task in document["tasks"])
@@ -98,9 +98,9 @@ def test_labels_are_short_and_tell_tasks_apart():
     infos = [TaskInfo(name=t.name, weight=1, flops=1, definition=encode_task(t)) for t in tasks]
     infos.append(TaskInfo(name="newer", weight=1, flops=1, definition={"kind": "newer"}))
     assert list(task_labels(infos).values()) == [
-        "conv 3x3/2 on 7x7, 512 to 256",
-        "conv 3x3/2 on 7x7, 512 to 256, residual",
-        "conv 3x3/2 on 7x7, 512 to 256 (2)",
-        "depthwise 3x3/2 on 2x7x7, 32",
-        "matmul 1x512x1000, int8",
+        "3x3/2 conv 7x7 512->256",
+        "3x3/2 conv 7x7 512->256 +add",
+        "3x3/2 conv 7x7 512->256 (2)",
+        "3x3/2 depthwise 2x7x7 32",
+        "matmul 1x512x1000 int8",
     ]

@@ -9,6 +9,7 @@ from tunecli.ops.codec import decode_task
 from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Conv
 from tunecli.ops.fused_matmul import FusedMatmul
+from tunecli.ops.generic import Generic
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.separable import Separable
 from tunecli.ops.task import Task, dimensions
@@ -40,22 +41,21 @@ def _label(task: Task) -> str:
     if (shape := _shape(task)) is None:
         return task.name
     number_format = task.dtype if task.precision == "float32" else task.precision
-    return shape if number_format == "float32" else f"{shape}, {number_format}"
+    return shape if number_format == "float32" else f"{shape} {number_format}"
 
 
 def _shape(task: Task) -> str | None:
     match task:
         case Conv():
-            channels = f"{task.in_channels} to {task.out_channels}"
+            channels = f"{task.in_channels}->{task.out_channels}"
             kind = "grouped conv" if task.groups > 1 else "conv"
             if task.depthwise:
                 kind, channels = "depthwise", str(task.in_channels)
-            return f"{kind} {_window(task)}, {channels}"
+            return f"{_window(task, kind)} {channels}"
         case Separable():
             first, last = task.expand or task.depthwise, task.project or task.depthwise
-            return (
-                f"separable {_window(task.depthwise)}, {first.in_channels} to {last.out_channels}"
-            )
+            channels = f"{first.in_channels}->{last.out_channels}"
+            return f"{_window(task.depthwise, 'separable')} {channels}"
         case Matmul() | BlockwiseMatmul():
             return f"matmul {dimensions((task.m, task.k, task.n))}"
         case ConcatMatmul():
@@ -68,15 +68,17 @@ def _shape(task: Task) -> str | None:
         case Attention():
             sizes = task.batch, task.heads, task.queries, task.keys, task.key_depth
             return f"attention {dimensions(sizes)}"
+        case Generic():
+            return f"{task.title} {dimensions(task.outputs[0].shape)}"
     return None
 
 
-def _window(conv: Conv) -> str:
-    """`3x3/2 on 56x56`, where 2 is the stride."""
+def _window(conv: Conv, kind: str) -> str:
+    """`3x3/2 conv 56x56`, where 2 is the stride."""
     strides = tuple(dict.fromkeys(axis.stride for axis in conv.axes))
     stride = "" if strides == (1,) else f"/{dimensions(strides)}"
     sizes = conv.sizes if conv.batch == 1 else (conv.batch, *conv.sizes)
-    return f"{dimensions(conv.kernel)}{stride} on {dimensions(sizes)}"
+    return f"{dimensions(conv.kernel)}{stride} {kind} {dimensions(sizes)}"
 
 
 def _fused(task: Task) -> str:
@@ -86,5 +88,5 @@ def _fused(task: Task) -> str:
     if epilogue is None:
         return ""
     if epilogue.residual != "none":
-        return ", gate" if epilogue.residual == "times" else ", residual"
-    return "" if epilogue.activation == "none" else f", {epilogue.activation}"
+        return " +mul" if epilogue.residual == "times" else " +add"
+    return "" if epilogue.activation == "none" else f" +{epilogue.activation}"
