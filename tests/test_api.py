@@ -33,6 +33,6 @@ def test_a_misspelt_network_gets_a_suggestion():
 
 @pytest.mark.parametrize("function", ["tune", "compile"])
 @pytest.mark.parametrize("workload", [onnx.ModelProto(), b"\x08\x09", None])
-def test_a_model_in_memory_is_told_to_be_saved(function, workload):
-    with pytest.raises(tunecli.TunecliError, match=r"onnx\.save"):
+def test_a_model_in_memory_that_is_no_model_is_refused(function, workload):
+    with pytest.raises(tunecli.TunecliError, match=r"given as bytes|not a NoneType"):
         getattr(tunecli, function)(workload)

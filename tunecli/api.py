@@ -10,10 +10,11 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from contextlib import closing
+from functools import partial, wraps
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from tunecli.errors import UsageError, memory_for
 from tunecli.targets.forks import no_fork
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tunecli.records.types import Options, Record
     from tunecli.runtime.model import Model
     from tunecli.tuning.precision.error import Metric
+    from tunecli.tuning.precision.options import Given
     from tunecli.tuning.workload import ProgramLoader, Workload
     from tunecli.workloads.samples.sources import Samples, SampleSource
 
@@ -30,10 +32,31 @@ StrPath: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 Shapes: TypeAlias = str | Mapping[str, Sequence[int]]
 Dims: TypeAlias = Mapping[str, int | str | range | Sequence[int]]
+InMemory: TypeAlias = Any
+"""Bytes, a `ModelProto`, or what `torch.onnx.export` returns."""
+_Tune = TypeVar("_Tune", bound=Callable[..., "TuningSummary"])
 
 
+def _taking_a_model_in_memory(tune: _Tune) -> _Tune:
+    @wraps(tune)
+    def from_a_file(workload: Any, **options: Any) -> TuningSummary:
+        from tunecli.graph.loading.onnx_file import open_model
+        from tunecli.tuning.start import default_log
+        from tunecli.workloads.in_memory import saved_beside, serialised
+
+        if (model := serialised(workload)) is None:
+            return tune(workload, **options)
+        open_model(model)
+        log = Path(options.pop("output", None) or default_log("model"))
+        with saved_beside(log, model) as path:
+            return tune(path, output=log, **options)
+
+    return cast(_Tune, from_a_file)
+
+
+@_taking_a_model_in_memory
 def tune(
-    workload: StrPath,
+    workload: StrPath | InMemory,
     *,
     output: StrPath | None = None,
     overwrite: bool = False,
@@ -59,6 +82,8 @@ def tune(
     max_error: float | str | None = None,
     precision: str | Iterable[str] | None = None,
     metric: Metric | None = None,
+    score: str | None = None,
+    max_score_drop: float | None = None,
     text: StrPath | None = None,
     tokenizer: StrPath | None = None,
     max_kl: float | str | None = None,
@@ -70,18 +95,25 @@ def tune(
     `library` is a folder, True for the default one or False for none. `on_record` is called with
     each line once it is in the log. On SIGINT or SIGTERM the log is closed, and KeyboardInterrupt
     is raised. `metric(outputs, reference_outputs)`, averaged over the samples, takes the place of
-    the error that `max_error` bounds.
+    the error that `max_error` bounds. A model in memory is saved beside the log.
     """
     started = time.monotonic()
+    from tunecli.programs.tuning import Caller, start_program
     from tunecli.records.summary import summarize
     from tunecli.records.types import Options
     from tunecli.tuning.precision.options import Given, parse_allowance, parse_formats
     from tunecli.tuning.start import start_run
     from tunecli.workloads.resolve import workload_name
+    from tunecli.workloads.samples.recording import is_recording
 
     folder, name = _library_folder(library), workload_name(workload)
     allowed_error = parse_allowance(max_error, max_kl)
     formats = parse_formats(precision, str(target))
+    if is_recorded := is_recording(name):
+        name = os.path.abspath(name)
+        _refuse_for_a_recording(
+            name, samples=samples, input_shapes=input_shapes, dim=dims, tasks=tasks, text=text
+        )
     given = Given(_read_samples(name, samples, text, tokenizer, dims), metric)
     options = Options(
         workload=name,
@@ -107,20 +139,28 @@ def tune(
         max_error=allowed_error,
         precision=formats,
         metric=metric is not None,
+        score=score,
+        score_folder=None if score is None else os.getcwd(),
+        max_score_drop=max_score_drop,
         kl=max_kl is not None,
         text=None if text is None else os.path.abspath(text),
         tokenizer=None if tokenizer is None else os.path.abspath(tokenizer),
     )
     path = None if output is None else Path(output)
-    log = start_run(
-        _with_traffic(options, given.samples),
-        _loader(options),
-        path,
-        given,
-        overwrite=overwrite,
-        started=started,
-        watcher=on_record,
-    )
+    options = _with_traffic(options, given.samples)
+    if is_recorded or score is not None or max_score_drop is not None:
+        caller = Caller(_loader, partial(_given, None, metric), started, on_record)
+        log = start_program(options, given, path, overwrite, caller)
+    else:
+        log = start_run(
+            options,
+            _loader(options),
+            path,
+            given,
+            overwrite=overwrite,
+            started=started,
+            watcher=on_record,
+        )
     return summarize(log.absolute() if os.fspath(log) == "-" else log)
 
 
@@ -142,17 +182,13 @@ def resume(
     they are still in their folder.
     """
     started = time.monotonic()
+    from tunecli.programs.tuning import Caller, last_program, resume_program
+    from tunecli.records.reader import read_records
+    from tunecli.records.run_state import run_states
     from tunecli.records.summary import summarize
-    from tunecli.tuning.precision.options import Given
-    from tunecli.tuning.resume import Extension, resume_run
+    from tunecli.tuning.resume import Extension, reopened, resume_run
 
-    def given(options: Options) -> Given:
-        source = options.samples if samples is None else samples
-        read = _read_samples(
-            options.workload, source, options.text, options.tokenizer, options.dims
-        )
-        return Given(read, metric)
-
+    given = partial(_given, samples, metric)
     extension = Extension(
         _plain_int(trials),
         _seconds(time_budget),
@@ -160,7 +196,14 @@ def resume(
         _seconds(run_timeout),
         cluster,
     )
-    resume_run(Path(log), extension, _loader, given, started=started, watcher=on_record)
+    with closing(reopened(Path(log))) as writer:
+        runs = run_states(read_records(log, "resume"))
+        if program := last_program(runs):
+            if len(program.run.models) > 1:
+                _refuse_for_a_recording(program.options.workload, samples=samples)
+            resume_program(writer, program, extension, Caller(_loader, given, started, on_record))
+        else:
+            resume_run(writer, runs, extension, _loader, given, started=started, watcher=on_record)
     return summarize(log, -1)
 
 
@@ -188,7 +231,7 @@ def describe(log: StrPath | None = None, *, diff: bool = False) -> dict[str, Any
 
 @memory_for("compile the model")
 def compile(
-    workload: StrPath,
+    workload: StrPath | InMemory,
     *,
     records: Paths | None = (),
     library: StrPath | bool | None = True,
@@ -221,12 +264,14 @@ def compile(
     from tunecli.tuning.precision.choice import Request
     from tunecli.workloads.fallbacks import fallback_warning
     from tunecli.workloads.files_read import files_read
+    from tunecli.workloads.in_memory import serialised
     from tunecli.workloads.resolve import load_program, workload_text
     from tunecli.workloads.samples.text import text_files
 
     texts = [target] if isinstance(target, str) else list(target)
     targets, folder = parse_targets(texts, _plain_int(threads)), _library_folder(library)
-    source, logs = workload_text(workload), _paths(records)
+    model_bytes, logs = serialised(workload), _paths(records)
+    source = workload_text(workload) if model_bytes is None else model_bytes
     read = _read_samples(source, samples, text, tokenizer, dims)
     request = Request.of(max_error, precision, texts[0], read, max_kl)
     load_plugins(_paths(plugins))
@@ -291,8 +336,11 @@ def list_tasks(
     from tunecli.targets.parse import parse_target
     from tunecli.tuning.workload import Workload
     from tunecli.workloads.resolve import load_program, workload_text
+    from tunecli.workloads.samples.recording import is_recording
 
     source = workload_text(workload)
+    if is_recording(source):
+        _refuse_for_a_recording(source, tasks="list")
     shapes = _shapes_text(input_shapes)
     sizes = _sizes(source, _read_samples(source, samples, text, tokenizer, dims), dims, shapes)
     loader = partial(load_program, source, shapes, sizes)
@@ -303,6 +351,24 @@ def _loader(options: Options) -> ProgramLoader:
     from tunecli.workloads.resolve import load_program
 
     return partial(load_program, options.workload, options.input_shapes, options.dims)
+
+
+def _given(samples: SampleSource | None, metric: Metric | None, options: Options) -> Given:
+    from tunecli.tuning.precision.options import Given
+
+    source = options.samples if samples is None else samples
+    read = _read_samples(options.workload, source, options.text, options.tokenizer, options.dims)
+    return Given(read, metric)
+
+
+def _refuse_for_a_recording(recording: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None and value != {}:
+            raise UsageError(
+                f"--{name.replace('_', '-')} is for one model, and {recording} is a program's "
+                "recording; leave it out, or tune that model's file, with its folder in the "
+                "recording as --samples"
+            )
 
 
 def _plain_int(number: Any) -> Any:
@@ -338,7 +404,7 @@ def _shapes_text(shapes: Shapes | None) -> str | None:
 
 
 def _read_samples(
-    workload: str,
+    workload: str | bytes,
     source: SampleSource | None,
     text: StrPath | None,
     tokenizer: StrPath | None,
@@ -358,7 +424,7 @@ def _read_samples(
 
 
 def _sizes(
-    workload: str, samples: Samples | None, dims: Dims | None, shapes: str | None = None
+    workload: str | bytes, samples: Samples | None, dims: Dims | None, shapes: str | None = None
 ) -> dict[str, int | str]:
     """Those that are named, and for the other axes those of the samples."""
     from tunecli.graph.loading.inputs.flags import parse_dims, parse_input_shapes

@@ -14,6 +14,7 @@ from rich.text import Text
 from tunecli.cli.output import note, stderr_console
 from tunecli.records.limits import Limits
 from tunecli.records.precision import Variant
+from tunecli.records.program import ModelEnd, Scored
 from tunecli.records.reader import read_records
 from tunecli.records.run_state import RunState, run_states
 from tunecli.records.summary import ratio
@@ -34,6 +35,7 @@ from tunecli.reports.causes import Incident
 from tunecli.reports.failures import failure_view
 from tunecli.reports.labels import task_labels
 from tunecli.reports.precision import variant_text
+from tunecli.reports.program import scored_text
 from tunecli.reports.text import printable
 from tunecli.reports.units import counted, format_duration, format_ratio, format_time
 
@@ -51,6 +53,8 @@ class ProgressView:
         self._verbose, self._resumed = verbose, resumed
         self._console = stderr_console()
         self._run_state: RunState | None = None
+        self._runs: dict[int | None, RunState] = {}
+        """By their place in a program. None has the program's own, or the only one."""
         self._live: Live | None = None
         self._labels: dict[str, str] = {}
         self._failed = 0
@@ -65,19 +69,42 @@ class ProgressView:
     def __exit__(self, *error: object) -> None:
         if self._live:
             self._live.stop()
+            self._live = None
 
     def __call__(self, record: Record) -> None:
+        if isinstance(record, Resume) and self._resumed and not self._runs:
+            earlier = run_states(read_records(self._resumed, "resume", warn=lambda _: None))
+            self._runs = {state.options.member: state for state in earlier}
         if isinstance(record, Run):
-            self._begin(RunState(record), "Tuning")
+            self._runs[record.options.member] = RunState(record)
+            self._begin(self._runs[record.options.member], "Tuning")
+        elif isinstance(record, Resume):
+            self._runs[record.options.member].add(record)
+            self._begin(self._runs[record.options.member], "Resuming")
+        elif isinstance(record, Scored | ModelEnd):
+            self._follow_program(self._runs[None], record)
         elif self._run_state:
             self._follow(self._run_state, record)
-        elif isinstance(record, Resume) and self._resumed:
-            earlier = read_records(self._resumed, "resume", warn=lambda _: None)
-            self._begin(run_states(earlier)[-1], "Resuming")
+
+    def _follow_program(self, state: RunState, event: Scored | ModelEnd) -> None:
+        state.add(event)
+        self.__exit__()
+        if isinstance(event, Scored):
+            text = scored_text(event, state.program, state.options.max_score_drop)
+            note(f"[{format_duration(event.elapsed_s)}] {text}")
+        elif event.declined:
+            note(f"{state.run.models[event.model].name} stays on ONNX Runtime: {event.declined}")
 
     def _begin(self, run_state: RunState, verb: str) -> None:
         self._run_state, run = run_state, run_state.run
         self._earlier = run_state.trials, run_state.elapsed_s
+        self._failed, self._stage = 0, "searching"
+        self.__exit__()
+        if run.models:
+            note(f"{verb} {run.options.workload}: {counted(len(run.models), 'model')}")
+            if run.options.score:
+                note(f"The score command is: {run.options.score}")
+            return
         if not run_state.has_tasks:
             note(f"Choosing the precision of {run.options.workload} for {run.target}")
             return

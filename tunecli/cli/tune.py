@@ -23,6 +23,8 @@ _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples", "
     "tune",
     short_help="Search for a workload's fastest kernels.",
     epilog=examples(
+        "tunecli tune calls --max-error 1% -o run.jsonl",
+        'tunecli tune calls --score "python evaluate.py" --max-score-drop 0.01 -o run.jsonl',
         "tunecli tune resnet18 --max-error 2% --time-budget 60s",
         "tunecli tune model.onnx -o run.jsonl --samples inputs/ --max-error 1%",
         "tunecli tune decoder.onnx -o run.jsonl --text corpus.txt --max-kl 0.03",
@@ -98,6 +100,17 @@ _WORKLOAD_ARGUMENTS = ("target", "threads", "input_shapes", "dims", "samples", "
     metavar="LIST",
     help="The formats that the run may choose, such as int8,int16.  [default: all that pay]",
 )
+@click.option(
+    "--score",
+    metavar="COMMAND",
+    help="Choose precision by this shell command, which prints a number last. More is better.",
+)
+@click.option(
+    "--max-score-drop",
+    type=float,
+    metavar="X",
+    help="How far below that of the models as given the score may fall.",
+)
 @click.option("--target", default="llvm", show_default=True, metavar="TARGET", help=TARGET_HELP)
 @workload_options
 @tuning_options
@@ -112,10 +125,11 @@ def command(
 ) -> None:
     """Search for the fastest correct kernels of WORKLOAD on this hardware.
 
-    WORKLOAD is an ONNX file, a built-in network such as resnet18, an operator such as
-    matmul:m=128,k=384,n=1536, a T1 file that describes your own kernel, or a CSV or T4 file of
-    recorded times to replay. With neither --trials nor --time-budget, the run ends once every
-    task has converged, or after three minutes. A decoder with --text and --max-kl gets eight.
+    WORKLOAD is a folder from `tunecli record`, an ONNX file, a built-in network such as resnet18,
+    an operator such as matmul:m=128,k=384,n=1536, a T1 file that describes your own kernel, or a
+    CSV or T4 file of recorded times to replay. With neither --trials nor --time-budget, a model's
+    run ends once every task has converged, or after three minutes. A decoder with --text and
+    --max-kl gets eight.
     """
     from tunecli.graph.loading.inputs.flags import parse_dims
 

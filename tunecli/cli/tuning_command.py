@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tunecli.tuning.recorder import Watcher
 
 _SIGNALLED = 128
+_CUT_SHORT = "The time budget ended before a precision was chosen, so `compile` would not lower it."
+_PROGRAM_CUT_SHORT = "The time budget ended before every model had its turn and its precision."
 
 _OPTIONS = (
     click.option(
@@ -71,12 +73,8 @@ def run_tuning(
     failed = any(task.all_failed for task in summary.tasks)
     show = note if as_json else say
     show(f"\nLog: {summary.log}")
-    if any(
-        run.status != "complete" and run.reason == "time" for run in (summary, *summary.members)
-    ):
-        show(
-            "The time budget ended before a precision was chosen, so `compile` would not lower it."
-        )
+    if summary.status != "complete" and summary.reason == "time":
+        show(_PROGRAM_CUT_SHORT if summary.models else _CUT_SHORT)
         show(f"Next: {resume_command(Path(summary.log))} --time-budget 2m", "bold")
         return
     if not summary.tasks:
@@ -95,6 +93,8 @@ def _next_command(summary: TuningSummary) -> str:
     from tunecli.records.user_kernel import kernel_of
 
     options = summary.run.options
+    if summary.models:
+        return f"{shlex.join(['tunecli', 'exec', '--records', summary.log])} -- COMMAND"
     if kernel_of(summary.run):
         wanted = ["--emit", "."] if options.measure else ["--failures"]
         return shlex.join(["tunecli", "report", summary.log, *wanted])

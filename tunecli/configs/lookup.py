@@ -72,7 +72,7 @@ class Knowledge:
         self._recorded = _by_task(offer.entry for run in self._own_runs for offer in run.offers())
         self._stored = _by_task(library.entries(target) if library else ())
 
-    def runs_of(self, workload: str) -> list[RunState]:
+    def runs_of(self, workload: str | bytes) -> list[RunState]:
         """The logs' runs of this very file, built-in network or operator.
 
         It warns where the logs were meant to give a precision, and have none for this model.

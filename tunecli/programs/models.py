@@ -42,17 +42,6 @@ def check_program_options(options: Options, given: Given) -> None:
             )
         check_precision_options(_bounded(options), given)
         return
-    of_one_model = {
-        "--samples": given.samples,
-        "--input-shapes": options.input_shapes,
-        "--dim": options.dims,
-        "--tasks": options.tasks,
-    }
-    if flag := next((flag for flag, value in of_one_model.items() if value), None):
-        raise UsageError(
-            f"{flag} is for one model, and {options.workload} is a program's recording; leave it "
-            "out, or tune that model's file with its folder in the recording as --samples"
-        )
     check_precision_options(replace(_bounded(options), workload=""), given)
 
 

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import math
 import os
+import random
 import re
 import secrets
 import shutil
@@ -35,9 +36,14 @@ _logger = logging.getLogger(__name__)
 _DRAW_DIGITS, _HASH_DIGITS = 16, 12
 _SAYS_NOTHING = re.compile(r"model|onnx|snapshots|[0-9a-f]{32,}|tmp\w*")
 _LARGEST, _SMALLEST = "largest", "smallest"
-_TIME_SHARE, _FREE_S = 0.03, 0.02
-"""Samples wait in memory while writing has taken more than this share of the process's life."""
-_MOST_WAITING_BYTES = 64 << 20
+_TIME_SHARE, _FREE_S = 0.04, 0.02
+"""Of the process's life, for all models' samples."""
+_SMALL_BYTES = 128 << 10
+"""Samples up to this mean size wait in memory while there is no time to write them."""
+_WRITTEN_BYTES_PER_S = 1e9
+_SPREAD_CALLS = 64
+_ALWAYS_SAMPLED = 2
+_MOST_UNLISTED = 0.05
 _ALWAYS_COUNTED = 64
 """A worker may be killed at any time, so the counts are written after each of the first calls."""
 _COUNTING_SHARE = 0.005
@@ -61,13 +67,18 @@ class Recorder:
                 self._write_counts()
                 self._write_extremes()
                 self._write_waiting()
+                self._drop_greatest_draws()
 
     def _begin(self) -> None:
         self._lock, self._failed = threading.RLock(), False
         self._counts_file = self._folder / recording.CALLS.format(secrets.token_hex(6))
         self._calls: dict[tuple[Any, ...], list[float]] = {}
         """The count and the seconds, by the inputs' names and shapes."""
-        self._count_of_all, self._counts_due = 0, 0.0
+        self._count_of_all, self._seconds_of_all, self._bytes_of_all = 0, 0.0, 0
+        self._counts_due = 0.0
+        self._random = random.Random()
+        self._unlisted = 0.0
+        """The share of the limits that was written since the folder was last held to them."""
         self._greatest_draw = 1 << 4 * _DRAW_DIGITS
         self._waiting: dict[int, dict[str, Any]] = {}
         """Samples that there was no time to write yet, by their draws."""
@@ -92,6 +103,7 @@ class Recorder:
         totals[0] += 1
         totals[1] += seconds
         self._count_of_all += 1
+        self._seconds_of_all += seconds
         if self._count_of_all == 1 and (workers := sys.modules.get("multiprocessing.util")):
             # A worker of `multiprocessing` leaves without running `atexit`'s functions.
             workers.Finalize(None, self.finish, exitpriority=0)
@@ -109,28 +121,43 @@ class Recorder:
 
     def _sample(self, arrays: dict[str, Any]) -> None:
         waiting, started = self._waiting, time.monotonic()
-        has_time = self._count_of_all <= 2 or _allowance.is_left()
         if (nbytes := _bytes_of(arrays)) >= MOST_BYTES // 2:
             return  # Two must fit, so that one can be kept aside.
-        if has_time or nbytes * (len(waiting) + 1) <= _MOST_WAITING_BYTES:
+        self._bytes_of_all += nbytes
+        is_small = self._bytes_of_all <= _SMALL_BYTES * self._count_of_all
+        is_early, left_s = self._count_of_all <= _ALWAYS_SAMPLED, _allowance.left_s()
+        has_time = is_early or left_s > 0
+        if is_small or has_time:
             self._follow_extremes(arrays, has_time)
-            if (draw := secrets.randbits(4 * _DRAW_DIGITS)) < self._greatest_draw:
-                waiting[draw] = _copy_of(arrays)
-                if len(waiting) > MOST_SAMPLES:
-                    self._greatest_draw = max(waiting)
-                    del waiting[self._greatest_draw]
-        if has_time and waiting:
+        draw = self._random.getrandbits(4 * _DRAW_DIGITS)
+        if draw < self._greatest_draw and (is_small or is_early or self._is_affordable(left_s)):
+            waiting[draw] = _copy_of(arrays) if is_small else arrays
+            if len(waiting) > MOST_SAMPLES:
+                self._greatest_draw = max(waiting)
+                del waiting[self._greatest_draw]
+        if waiting and (has_time or not is_small):
             self._write_waiting()
         _allowance.spent_s += time.monotonic() - started
+
+    def _is_affordable(self, left_s: float) -> bool:
+        """By chance, from the means of all calls.
+
+        Taking a call whenever there is time would favour those that follow a slow one.
+        """
+        spare_s = _TIME_SHARE * self._seconds_of_all / self._count_of_all + left_s / _SPREAD_CALLS
+        cost_s = self._bytes_of_all / self._count_of_all / _WRITTEN_BYTES_PER_S
+        return self._random.random() * cost_s < spare_s
 
     def _write_waiting(self) -> None:
         while self._waiting:
             draw, arrays = self._waiting.popitem()
             self._write(f"{draw:0{_DRAW_DIGITS}x}", arrays)
-        self._drop_greatest_draws()
+            self._unlisted += 1 / MOST_SAMPLES + _bytes_of(arrays) / MOST_BYTES
+        if self._unlisted >= _MOST_UNLISTED:
+            self._drop_greatest_draws()
 
     def _drop_greatest_draws(self) -> None:
-        total = 0
+        total, self._unlisted = 0, 0.0
         for rank, path in enumerate(sorted(self._folder.glob("?" * _DRAW_DIGITS + ".npz"))):
             with suppress(FileNotFoundError, ValueError):  # Another process's doing, or the user's.
                 draw, total = int(path.stem, 16), total + path.stat().st_size
@@ -174,8 +201,8 @@ class _Allowance:
     def __init__(self) -> None:
         self._began, self.spent_s = time.monotonic() - time.process_time(), 0.0
 
-    def is_left(self) -> bool:
-        return self.spent_s < _FREE_S + _TIME_SHARE * (time.monotonic() - self._began)
+    def left_s(self) -> float:
+        return _FREE_S + _TIME_SHARE * (time.monotonic() - self._began) - self.spent_s
 
 
 def recorder_for(root: Path, model: Any, threads: int) -> Recorder | None:

@@ -256,7 +256,7 @@ def _array(value: Any) -> Any:
 
 
 def _ort_value(array: Any) -> Any:
-    return original.OrtValue.ortvalue_from_numpy(np.require(array, requirements="CW"))
+    return original.OrtValue.ortvalue_from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 @cache

@@ -30,12 +30,12 @@ from tunecli.records.program import Choices, ModelEnd, Scored
 from tunecli.records.reader import read_records
 from tunecli.records.run_state import RunState, run_states
 from tunecli.records.types import FORMAT_VERSION, End, Options, Resume
-from tunecli.records.writer import LogWriter, resume_command
+from tunecli.records.writer import LogWriter
 from tunecli.schedules.plugins import load_plugins
 from tunecli.tuning.options import check_options, measure_options
 from tunecli.tuning.precision.options import Given
 from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
-from tunecli.tuning.resume import Extension, continue_run, require_same_machine
+from tunecli.tuning.resume import Extension, require_same_machine, resume_run
 from tunecli.tuning.signals import Interrupted, Stop
 from tunecli.tuning.start import check_output, default_log, run_header, start_run
 from tunecli.tuning.workload import ProgramLoader
@@ -43,6 +43,8 @@ from tunecli.tuning.workload import ProgramLoader
 _logger = logging.getLogger(__name__)
 _EVEN_SHARE = 0.2
 """Of a budget. However little time a model took, it must still be built and measured."""
+_WORTH_A_TURN = 0.2
+"""Of a time budget. Less would all go to timing the whole model once more."""
 _VARIANTS_SHARE, _WALK_SHARE = 0.5, 0.8
 """Of the time that is left when each begins."""
 
@@ -132,7 +134,10 @@ class _Program:
         try:
             if self.state.options.score is not None:
                 self._choose_by_score()
-            self.recorder.record(End(status="complete", reason=self._tune_models()))
+            if self._tune_models():
+                self.recorder.record(End(status="complete", reason="models"))
+            else:
+                self.recorder.record(End(status="interrupted", reason="time"))
         except KeyboardInterrupt as stop:
             cause = stop.signal if isinstance(stop, Interrupted) else signal.SIGINT
             self.recorder.record(End(status="interrupted", reason=cause.name))
@@ -143,7 +148,8 @@ class _Program:
                 self.recorder.record(End(status="interrupted", reason=reason))
             raise
 
-    def _tune_models(self) -> str:
+    def _tune_models(self) -> bool:
+        """Whether each has had its turn and has its precision."""
         program, members = self.state.program, _members(self.writer.path)
         waiting = [
             index
@@ -154,13 +160,26 @@ class _Program:
         deadline = self._deadline(1.0)
         for place, index in enumerate(waiting):
             if time.monotonic() >= deadline:
-                names = ", ".join(self.state.run.models[late].name for late in waiting[place:])
-                self._warn_of_time(f"the turn of {names}")
-                return "time"
+                return False
             self._take_turn(index, self._share(waiting[place:], deadline))
             if index not in program.declined:
                 self.recorder.record(ModelEnd(model=index))
-        return "models"
+        self._spend_the_rest(deadline)
+        return all(runs[-1].has_tasks for runs in _members(self.writer.path).values())
+
+    def _spend_the_rest(self, deadline: float) -> None:
+        """What later models left over goes to the first that can use it."""
+        options, members = self.state.options, _members(self.writer.path)
+        has_time = deadline - time.monotonic() >= _WORTH_A_TURN * (options.time_budget_s or 0.0)
+        has_trials = options.trials is None or _trials(members) < options.trials
+        is_budgeted = options.trials is not None or options.time_budget_s is not None
+        for index, (*_, member) in members.items():
+            searched = (task for task in member.run.tasks if task.name not in member.reused)
+            is_open = any(not member.task_states.tasks[task.name].ending for task in searched)
+            is_cut = member.has_tasks and not member.complete
+            if is_cut or (is_open and is_budgeted and has_time and has_trials):
+                self._take_turn(index, self._share([index], deadline))
+                return
 
     def _choose_by_score(self) -> None:
         program, members = self.state.program, _members(self.writer.path)
@@ -199,8 +218,6 @@ class _Program:
         for index, formats in _formats(measured, best).items():
             choice = PrecisionChoice(formats=formats, elapsed_s=measured[index].elapsed_s)
             self.writer.for_member(index).append(choice)
-        if len(measured) < len(undecided):
-            self._warn_of_time("the score had chosen a precision")
 
     def _keeps(
         self, measured: dict[int, RunState], scratch: str, deadline: float, choices: Choices
@@ -251,7 +268,7 @@ class _Program:
         if not (self.has_new_budget or member.complete or was_just_chosen):
             # It was stopped in the middle of its share, and finishes that.
             share = replace_fields(share, trials=None, time_budget_s=None)
-        continue_run(
+        resume_run(
             self.writer.for_member(index),
             runs,
             share,
@@ -293,12 +310,6 @@ class _Program:
                 started=started,
                 watcher=caller.watcher,
             )
-
-    def _warn_of_time(self, missed: str) -> None:
-        _logger.warning(
-            f"the time budget ended before {missed}; to go on, run: "
-            f"{resume_command(self.writer.path)} --time-budget 2m"
-        )
 
 
 def _members(log: Path) -> dict[int, list[RunState]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
@@ -77,6 +78,8 @@ class Comparison:
 def compare(
     summary: TuningSummary, baseline: TuningSummary, max_regression: float | None = None
 ) -> Comparison:
+    if summary.models or baseline.models:
+        return _compare_programs(summary, baseline, max_regression)
     before = {task.name: task for task in baseline.tasks}
     after = {task.name: task for task in summary.tasks}
     # An edit to a user's kernel renames its task, and is just what the check is for.
@@ -102,6 +105,44 @@ def compare(
         )
     warnings = tuple(_warnings(summary, baseline, tasks, task_limit))
     return Comparison(summary.log, baseline.log, max_regression, tasks, model, warnings)
+
+
+def _compare_programs(
+    summary: TuningSummary, baseline: TuningSummary, limit: float | None
+) -> Comparison:
+    """Each model is held to the baseline's of the same name, and the worst of them leads."""
+    before, after = _by_model(baseline), _by_model(summary)
+    if len(before) == len(after) == 1:
+        before = dict(zip(after, before.values(), strict=True))
+    declined = {model.name for model in summary.models if model.declined}
+    tasks, models, warnings = list[Change](), list[Change](), list[str]()
+    for name, old in before.items():
+        if (new := after.get(name)) is not None:
+            compared = compare(new, old, limit)
+            tasks += compared.tasks
+            models += [replace(compared.model, task=f"model {name}")] if compared.model else []
+            warnings += compared.warnings
+        elif name in declined:
+            old_s = old.model.tuned_s if old.model else None
+            models.append(
+                Change(f"model {name}", old_s, None, "failed", regressed=limit is not None)
+            )
+        else:
+            warnings.append(f"{summary.log} has not tuned the baseline's model {name}")
+    if limit is not None and not tasks and not models:
+        raise UsageError(
+            f"{summary.log} and the baseline {baseline.log} have no tuned model in common, so "
+            "there is nothing to check; give a baseline that tuned the same program"
+        )
+    models.sort(key=lambda model: (model.regressed, bool(model.doubt), model.slowdown or 0.0))
+    worst = models.pop() if models else None
+    return Comparison(summary.log, baseline.log, limit, (*tasks, *models), worst, tuple(warnings))
+
+
+def _by_model(summary: TuningSummary) -> dict[str, TuningSummary]:
+    if not summary.models:
+        return {Path(summary.workload or "").stem: summary}
+    return {model.name: model.summary for model in summary.models if model.summary}
 
 
 def _corrected_change(

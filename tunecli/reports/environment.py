@@ -62,8 +62,11 @@ def describe(log: LogSource | None = None, *, diff: bool = False) -> dict[str, A
 
 
 def recorded_runs(log: LogSource) -> list[Run]:
+    """A program's run stands for its members."""
     runs: list[Run] = []
     for record in read_records(log, "describe"):
+        if isinstance(record, Run | Resume) and record.options.member is not None:
+            continue
         if isinstance(record, Run):
             runs.append(record)
         elif isinstance(record, Resume):
@@ -82,6 +85,8 @@ def describe_run(run: Run, *, diff: bool) -> dict[str, Any]:
         "format_version": run.format_version,
         "options": msgspec.json.decode(msgspec.json.encode(run.options)),
     }
+    if run.models:
+        facts["models"] = msgspec.to_builtins(run.models)
     description = {**run.environment, "run": facts}
     if diff:
         description["differences"] = [vars(one) for one in differences_today(run)]
@@ -96,6 +101,9 @@ def differences_today(run: Run) -> list[Difference]:
     found = list(_differences("", run.environment, _this_machine(used)))
     if run.model_sha256 and (current := _hash_today(run.options.workload)) != run.model_sha256:
         found.append(Difference("model_sha256", run.model_sha256, current))
+    for model in run.models:
+        if (current := _hash_today(model.path)) != model.sha256:
+            found.append(Difference(f"models.{model.name}.sha256", model.sha256, current))
     return found
 
 
@@ -115,6 +123,7 @@ def run_facts(run: Run) -> list[tuple[str, str]]:
     return [
         ("Workload", run.options.workload),
         ("Model SHA-256", run.model_sha256 or ""),
+        *((f"Model {model.name}", f"{model.path}, SHA-256 {model.sha256}") for model in run.models),
         ("Target", run.target),
         ("Seed", str(run.seed)),
         ("Started", run.started),

@@ -92,6 +92,8 @@ def write_outputs(
     if emit is not None:
         from tunecli.reports.kernels import write_kernels
 
+        if trial is None:
+            summaries = [run for summary in summaries for run in summary.members or (summary,)]
         for number, summary in enumerate(summaries, 1):
             folder = emit if len(summaries) == 1 else emit / f"run{number}"
             chosen = None if trial is None else find_trial(summary, trial)

@@ -12,7 +12,7 @@ from tunecli.reports.units import ABSENT, counted, format_error, format_ratio, f
 MODEL_HEADERS = ("calls", "of the time", "precision", "error", "over ONNX Runtime")
 
 
-def model_cells(summary: TuningSummary) -> Iterator[tuple[str, tuple[str, ...], str]]:
+def model_cells(summary: TuningSummary) -> Iterator[tuple[str, tuple[str, ...], list[str]]]:
     """Each model, with its figures under `MODEL_HEADERS`, and what else there is to say of it."""
     total_s = sum(model.seconds for model in summary.models)
     for model in summary.models:
@@ -25,7 +25,7 @@ def model_cells(summary: TuningSummary) -> Iterator[tuple[str, tuple[str, ...], 
             format_error(lowered.error if lowered else None),
             format_ratio(model.speedup),
         )
-        yield model.name, cells, _remark(model)
+        yield model.name, cells, [*filter(None, [_remark(model)])]
 
 
 def _remark(model: ModelInProgram) -> str:

@@ -16,6 +16,7 @@ from tunecli.reports.importance import Influence, influences
 from tunecli.reports.labels import task_labels
 from tunecli.reports.listing import Listing, Row, labelled, line
 from tunecli.reports.precision import LAYER_HEADERS, layer_cells, variant_cells, variant_headers
+from tunecli.reports.program import MODEL_HEADERS, model_cells, program_totals
 from tunecli.reports.side_by_side import run_labels, side_by_side
 from tunecli.reports.units import format_ratio, format_share
 
@@ -49,6 +50,8 @@ def report_view(
 
 
 def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
+    if summary.models:
+        return _program_view(summary, configs)
     # A user's kernel has no `compile` to follow: its config is the result.
     configs = configs or kernel_of(summary.run) is not None
     labels, rows = task_labels(summary.run.tasks), []
@@ -78,6 +81,19 @@ def _influence_view(found: Sequence[Influence]) -> RenderableType:
         for influence in found
     ]
     return Listing("parameter", ("importance", "worst value over best"), rows)
+
+
+def _program_view(summary: TuningSummary, in_full: bool) -> RenderableType:
+    rows = [Row(name, cells, details=remarks) for name, cells, remarks in model_cells(summary)]
+    members = (summary_view(member, configs=True) for member in summary.members if in_full)
+    return Group(
+        line(phrases.title(summary), "bold"),
+        Text(),
+        Listing("model", MODEL_HEADERS, rows).filled(),
+        Text(),
+        labelled(program_totals(summary)),
+        *(Group(Text(), member) for member in members),
+    )
 
 
 def _precision_view(precision: PrecisionSummary) -> RenderableType:

@@ -18,7 +18,7 @@ from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
 from tunecli.ops.codec import decode_task
 from tunecli.records.reader import read_records
-from tunecli.records.run_state import RunState, run_states
+from tunecli.records.run_state import RunState
 from tunecli.records.target_keys import is_for
 from tunecli.records.types import Event, Options, Resume, Run
 from tunecli.records.user_kernel import is_replay
@@ -77,23 +77,6 @@ def reopened(log: Path) -> LogWriter:
 
 
 def resume_run(
-    log: Path,
-    extension: Extension,
-    loader_for: Callable[[Options], ProgramLoader],
-    given_for: Callable[[Options], Given],
-    *,
-    started: float,
-    watcher: Watcher | None,
-) -> None:
-    """Of a log with several runs, the last goes on."""
-    with closing(reopened(log)) as writer:
-        runs = run_states(read_records(log, "resume"))
-        continue_run(
-            writer, runs, extension, loader_for, given_for, started=started, watcher=watcher
-        )
-
-
-def continue_run(
     writer: LogWriter,
     runs: Sequence[RunState],
     extension: Extension,

@@ -102,8 +102,8 @@ def _source(workload: Workload) -> Network | Spec | ModelSource:
 def workload_text(workload: str | os.PathLike[str]) -> str:
     if not isinstance(workload, str | os.PathLike):
         raise UsageError(
-            f"a workload is a path, a built-in network or a spec, not a {type(workload).__name__}; "
-            "save a model with onnx.save, and give its path"
+            f"a workload is a path, a built-in network, a spec or an ONNX model, not a "
+            f"{type(workload).__name__}; export the model to ONNX, and give the result"
         )
     return os.fspath(workload)
 

@@ -22,6 +22,7 @@ from tunecli.reports.html.search import curves_section, ranking_section
 from tunecli.reports.importance import influences
 from tunecli.reports.labels import task_labels
 from tunecli.reports.precision import error_format
+from tunecli.reports.program import MODEL_HEADERS, model_cells, program_totals
 from tunecli.reports.progress import progress
 from tunecli.reports.side_by_side import run_labels, side_by_side
 from tunecli.reports.units import (
@@ -76,6 +77,13 @@ def _run_parts(
         tag("h1", _heading(summary)),
         tag("p", phrases.title(summary), class_="note"),
     )
+    if summary.models:
+        rows = (row(name, *cells, remarks) for name, cells, remarks in model_cells(summary))
+        yield tag("section", definitions(program_totals(summary)))
+        yield section("Models", "", table(("model", *MODEL_HEADERS, ""), rows))
+        yield map(_baseline_section, comparisons)
+        yield (_run_parts(member, "one of its models", ()) for member in summary.members)
+        return
     yield tag("div", _cards(summary), class_="cards")
     yield tag("section", definitions([*phrases.outcome(summary), *phrases.totals(summary)]))
     yield map(_baseline_section, comparisons)

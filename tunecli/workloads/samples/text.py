@@ -41,27 +41,33 @@ class Text(Samples):
     decoder: Decoder = field(kw_only=True)
 
 
-def find_tokenizer(model: str, named: StrPath | None) -> Path | None:
+def find_tokenizer(model: str | bytes, named: StrPath | None) -> Path | None:
     """A folder stands for the `tokenizer.json` in it."""
     if named is not None:
         return Path(named, _TOKENIZER) if os.path.isdir(named) else Path(named)
+    if isinstance(model, bytes):
+        raise UsageError("a model in memory has no tokenizer beside it; name one with `tokenizer=`")
     folder = Path(os.path.abspath(model)).parent
     return next(filter(Path.is_file, (folder / _TOKENIZER, folder.parent / _TOKENIZER)), None)
 
 
-def text_files(model: str, text: StrPath | None, tokenizer: StrPath | None) -> tuple[Any, ...]:
+def text_files(
+    model: str | bytes, text: StrPath | None, tokenizer: StrPath | None
+) -> tuple[Any, ...]:
     """Those that `read_text` reads."""
     return () if text is None else (text, find_tokenizer(model, tokenizer))
 
 
-def read_text(model: str, text: StrPath, named_tokenizer: StrPath | None, dims: Dims) -> Text:
+def read_text(
+    model: str | bytes, text: StrPath, named_tokenizer: StrPath | None, dims: Dims
+) -> Text:
     decoder = Decoder.of(load_program(model, None, dims, parse_target("llvm"), open_axes=True))
     # The importer's objects form cycles, which would keep the weights for a long time yet.
     gc.collect()
     path, tokenizer_path = Path(text), find_tokenizer(model, named_tokenizer)
     if tokenizer_path is None:
         raise UsageError(
-            f"--text needs the model's tokenizer, and there is no {_TOKENIZER} beside {model} or "
+            f"--text needs the model's tokenizer, and there is no {_TOKENIZER} beside {model!s} or "
             "in the folder above; name one with --tokenizer"
         )
     tokenizer = read_tokenizer(tokenizer_path)
