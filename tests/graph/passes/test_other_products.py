@@ -74,3 +74,13 @@ def test_a_gemm_of_float64_scales_in_float64():
     proto = model("double[5,21] x, double[9,21] z, double[9] c", body)
     feed = sample(proto)
     np.testing.assert_allclose(generated(proto, feed)[0], run_peer(proto, feed)[0], atol=1e-13)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (18, 2), (18, 18)])
+def test_a_convolution_packs_the_weights_of_each_call(channels, groups):
+    m = Sketch()
+    x = m.feed(m.random(2, channels, 5, 7), (2, channels, "n", 7))
+    weight, bias = m.input(18, channels // groups, 3, 3), m.input(18)
+    proto = m.model(m.Conv(x, weight, bias, group=groups, **PADDED))
+    assert kinds(proto) == ["varying_conv"]
+    check_calls(proto, [m.feeds, m.feeds | {weight: m.random(*m.feeds[weight].shape)}])

@@ -18,6 +18,7 @@ from tunecli.schedules.cpu.gemm.concat import DirectConcat
 from tunecli.schedules.cpu.gemm.direct import Direct
 from tunecli.schedules.cpu.gemm.grouped import Grouped
 from tunecli.schedules.cpu.gemm.narrow import NarrowDirect
+from tunecli.schedules.cpu.varying import VaryingDepthwise, VaryingDirect
 from tunecli.schedules.cpu.winograd.integer_template import IntegerWinograd
 from tunecli.schedules.cpu.winograd.template import CompactWinograd, Winograd
 from tunecli.schedules.template import Template
@@ -39,6 +40,8 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     BlockwiseGather(),
     Grouped(),
     PackedBatchMatmul(),
+    VaryingDirect(),
+    VaryingDepthwise(),
     FusedAttention(),
     DecodingAttention(),
     CacheAppend(),
