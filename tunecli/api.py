@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tunecli.tuning.precision.options import Given
     from tunecli.tuning.workload import ProgramLoader, Workload
     from tunecli.workloads.samples.sources import Samples, SampleSource
+    from tunecli.workloads.user.definitions import Function, Kernel
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = StrPath | Iterable[StrPath]
@@ -56,7 +57,7 @@ def _taking_a_model_in_memory(tune: _Tune) -> _Tune:
 
 @_taking_a_model_in_memory
 def tune(
-    workload: StrPath | InMemory,
+    workload: StrPath | Kernel | Function | InMemory,
     *,
     output: StrPath | None = None,
     overwrite: bool = False,
@@ -103,10 +104,26 @@ def tune(
     from tunecli.records.types import Options
     from tunecli.tuning.precision.options import Given, parse_allowance, parse_formats
     from tunecli.tuning.start import start_run
+    from tunecli.tuning.user_kernel import own_kernel
     from tunecli.workloads.resolve import workload_name
     from tunecli.workloads.samples.recording import is_recording
 
-    folder, name = _library_folder(library), workload_name(workload)
+    kernel = own_kernel(
+        workload,
+        _plain_int(seed),
+        input_shapes=input_shapes,
+        dim=dims,
+        samples=samples,
+        text=text,
+        max_error=max_error,
+        max_kl=max_kl,
+        precision=precision,
+        score=score,
+        max_score_drop=max_score_drop,
+        plugin=_paths(plugins),
+    )
+    folder = _library_folder(library)
+    name = kernel.name if kernel else workload_name(cast(StrPath, workload))
     allowed_error = parse_allowance(max_error, max_kl)
     formats = parse_formats(precision, str(target))
     if is_recorded := is_recording(name):
@@ -154,7 +171,7 @@ def tune(
     else:
         log = start_run(
             options,
-            _loader(options),
+            kernel or _loader(options),
             path,
             given,
             overwrite=overwrite,
@@ -322,7 +339,7 @@ def patch_onnxruntime(records: Paths | None = None) -> None:
 
 
 def list_tasks(
-    workload: StrPath,
+    workload: StrPath | Kernel | Function,
     *,
     target: str = "llvm",
     threads: int | None = None,
@@ -334,11 +351,14 @@ def list_tasks(
 ) -> Workload:
     """What `tune --tasks list` shows."""
     from tunecli.targets.parse import parse_target
+    from tunecli.tuning.user_kernel import local_task, own_kernel
     from tunecli.tuning.workload import Workload
     from tunecli.workloads.resolve import load_program, workload_text
     from tunecli.workloads.samples.recording import is_recording
 
-    source = workload_text(workload)
+    if kernel := own_kernel(workload, 0, input_shapes=input_shapes, dim=dims, samples=samples):
+        return Workload.of_task(local_task(kernel))
+    source = workload_text(cast(StrPath, workload))
     if is_recording(source):
         _refuse_for_a_recording(source, tasks="list")
     shapes = _shapes_text(input_shapes)

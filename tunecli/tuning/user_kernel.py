@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from tunecli.records.user_kernel import kernel_of
 from tunecli.records.user_workload import ARCHIVE_SUFFIX, UserWorkload
 from tunecli.schedules.template import Config
 from tunecli.schedules.user.space import UserSpace
+from tunecli.targets.compilers import COMPILED_LANGUAGES, compiler_version
 from tunecli.targets.parse import split_target
 from tunecli.tuning.options import repeat_command
 from tunecli.tuning.recorder import Clock
@@ -29,10 +29,19 @@ _LEAST_PROOF_S = 30.0
 _QUOTED_LINES = 24
 
 
+def own_kernel(workload: object, seed: object, **for_models: object) -> UserWorkload | None:
+    """None for a model. With a kernel, the options `for_models` are refused where they are set."""
+    # A seed that cannot be used is refused with the other options.
+    kernel = user_workload(workload, abs(seed) if isinstance(seed, int) else 0)
+    for name, value in for_models.items():
+        if kernel and value is not None and value not in ({}, []):
+            flag = name.replace("_", "-")
+            raise UsageError(f"--{flag} is for models, and {kernel.name} is none; leave it out")
+    return kernel
+
+
 def kernel_options(options: Options, kernel: UserWorkload) -> Options:
-    """Those that follow from the kernel. Options that are for models are refused."""
-    if flag := next(_flags_for_models(options), None):
-        raise UsageError(f"{flag} is for models, and {kernel.name} is none; leave it out")
+    """With what follows from the kernel."""
     if options.trials is None and options.time_budget_s is None:
         options = replace(options, trials=kernel.trials, time_budget_s=kernel.time_budget_s)
     task = kernel.task
@@ -55,16 +64,11 @@ def kernel_options(options: Options, kernel: UserWorkload) -> Options:
     return replace(options, retune=True) if task.language == "python" else options
 
 
-def _flags_for_models(options: Options) -> Iterator[str]:
-    given = {
-        "--input-shapes": options.input_shapes,
-        "--dim": options.dims,
-        "--max-error": options.max_error is not None,
-        "--precision": options.precision,
-        "--text": options.text,
-        "--plugin": options.plugins,
-    }
-    return (flag for flag, value in given.items() if value)
+def local_task(kernel: UserWorkload) -> UserKernel:
+    """With this machine's compiler."""
+    language = kernel.task.language
+    compiler = compiler_version(language) if language in COMPILED_LANGUAGES else ""
+    return dataclasses.replace(kernel.task, compiler=compiler)
 
 
 def kernel_task(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> UserKernel:
