@@ -1,125 +1,134 @@
-"""A whole model on a GPU, beside ONNX Runtime's CUDA provider. It needs onnxruntime-gpu.
+"""Whole models in float16 on a GPU, beside eager PyTorch and `torch.compile`.
 
-    python examples/benchmarks/cuda_models.py minilm.onnx --dim sequence_length=128
+    python examples/benchmarks/cuda_models.py resnet50 minilm decoder
 
-Both take and return NumPy arrays, in interleaved bursts. ONNX Runtime gets the same fixed sizes,
-and is timed with and without its CUDA graph. A float32 model runs with TF32 off on both sides, and
-then with it on; only the first of those is tuned.
+Each side replays a CUDA graph whose tensors are on the GPU, in turn, between two events. ResNet-50
+and MiniLM run at batch 1 and 32. The decoder has 1.2 billion parameters and runs one token.
 """
 
 import argparse
+import statistics
 import sys
 import tempfile
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+import cuda_networks
 import numpy as np
-import onnx
-import onnxruntime
-from models import bindings
+import torch
+from cuda_graphs import graph_sampler, new_log, start
 from peers import largest_error
 
 import tunecli
-from tunecli.comparison.latency import interleave
+from tunecli.comparison.latency import wall_time
 from tunecli.errors import TunecliError
-from tunecli.targets.cuda.devices import detect_target, matching_gpus
-from tunecli.workloads.builtin import builtin_network
-from tunecli.workloads.samples.example_inputs import example_inputs
+from tunecli.measure.timing import time_in_turn
+from tunecli.runtime.cuda import open_executor
+from tunecli.runtime.model import Model
 
-PROVIDER = "CUDAExecutionProvider"
-TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 2e-2}
-
-
-def session_for(path, dims, **settings):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    for name, size in dims.items():
-        options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(str(path), options, providers=[(PROVIDER, settings)])
-    if PROVIDER not in session.get_providers():
-        sys.exit("ONNX Runtime has no CUDA provider here; run: pip install onnxruntime-gpu")
-    return session
+MODELS = ("resnet50", "minilm", "decoder")
+DEVICE = "cuda"
+TOLERANCE = 2e-2
+COLUMNS = "Model", "tunecli, ms", "Eager, ms", "torch.compile, ms", "Speed-up", "Error"
 
 
-def replaying(session, feeds, expected, ordinal):
-    """Its CUDA graph needs every input and output at one place on the GPU."""
-    binding, on_gpu = session.io_binding(), onnxruntime.OrtValue.ortvalue_from_numpy
-    inputs = {name: on_gpu(array, "cuda", ordinal) for name, array in feeds.items()}
-    outputs = [on_gpu(array, "cuda", ordinal) for array in expected]
-    for name, value in inputs.items():
-        binding.bind_ortvalue_input(name, value)
-    for output, value in zip(session.get_outputs(), outputs, strict=True):
-        binding.bind_ortvalue_output(output.name, value)
-
-    def run():
-        for name, value in inputs.items():
-            value.update_inplace(feeds[name])
-        session.run_with_iobinding(binding)
-        return [value.numpy() for value in outputs]
-
-    run()
-    return run
-
-
-def compare(path, dims, model, feeds, precision, ordinal, seconds):
-    settings = {"device_id": ordinal, "use_tf32": int(precision == "tf32")}
-    plain = session_for(path, dims, **settings)
-    runs = {"tunecli": lambda: model.run(None, feeds), "plain": lambda: plain.run(None, feeds)}
-    expected = runs["plain"]()
-    try:
-        recording = session_for(path, dims, enable_cuda_graph=1, **settings)
-        runs["graph"] = replaying(recording, feeds, expected, ordinal)
-    except Exception as refusal:  # Its errors have no common class.
-        print(f"ONNX Runtime has no CUDA graph for this model: {refusal}", file=sys.stderr)
-    error = largest_error(runs["tunecli"](), expected)
-    times = {name: one.median_s for name, one in interleave(runs, seconds).items()}
-    ours = times.pop("tunecli")
-    peer = min(times.values())
-    figures = f"{ours * 1e3:.3f} | {peer * 1e3:.3f} | {peer / ours:.2f} | {error:.0e}"
-    print(f"| {path.stem} | {precision} | {figures} |", flush=True)
-    return error <= TOLERANCES[precision]
+def tuned(name, module, inputs, options, folder, axes=None):
+    """The executor of a module that is exported and tuned. `axes` are open, and tuned as given."""
+    path, log = folder / "model.onnx", new_log(options.logs, name)
+    names = {"input_names": list(inputs), "dynamic_axes": axes}
+    torch.onnx.export(
+        module, tuple(inputs.values()), str(path), opset_version=18, dynamo=False, **names
+    )
+    common = {"target": "cuda", "library": False}
+    tunecli.tune(
+        path,
+        output=log,
+        time_budget=options.time_budget,
+        dims=axes and {"past": options.past},
+        **common,
+    )
+    ranges = axes and {"past": f"0..{2 * options.past}"}
+    model = tunecli.compile(path, records=[log], fallback=False, dims=ranges, **common)
+    return open_executor(model.artifact)
 
 
-def measure(path, options, folder):
-    ordinal, log = matching_gpus(detect_target())[0], folder / "run.jsonl"
-    dims = {"batch_size": 1} | {
-        name: int(size) for name, size in (one.split("=") for one in options.dim)
-    }
-    shapes, feeds = bindings(path, dims)
-    common = {"target": "cuda", "library": False, **shapes}
-    tunecli.tune(path, output=log, time_budget=options.time_budget, **common)
-    models = {"float32": tunecli.compile(path, records=[log], fallback=False, **common)}
-    feeds = feeds or example_inputs(models["float32"].artifact.plan, np.random.default_rng(0))
-    if any("float16" in task.name for task in models["float32"].tasks):
-        models = {"float16": models["float32"]}
-    else:
-        models["tf32"] = tunecli.compile(path, records=[log], precision="tf32", **common)
-    print("| Model | Precision | tunecli, ms | ONNX Runtime, ms | Speed-up | Error |")
-    print("|---|---|---|---|---|---|")
-    agreed = [
-        compare(path, shapes.get("dims", {}), model, feeds, precision, ordinal, options.seconds)
-        for precision, model in models.items()
-    ]
-    if not all(agreed):
-        sys.exit("the outputs differ from ONNX Runtime's")
+def compare(name, executor, model, feed, module, inputs, seconds):
+    """Prints a row, and gives tunecli's seconds. Speed-up is over the faster PyTorch."""
+
+    def sample():
+        with executor.timing_graphs() as times_s:
+            model.run(None, feed)
+        return sum(times_s)
+
+    # A graph is recorded on the second run.
+    for _ in range(2):
+        output = model.run(None, feed)[0]
+    error = largest_error([np.float32(output)], [module(*inputs).float().cpu().numpy()])
+    torch.compiler.reset()
+    peers = module, torch.compile(module, fullgraph=True, dynamic=False)
+    samplers = [sample, *(graph_sampler(partial(peer, *inputs)) for peer in peers)]
+    ours, *theirs = map(statistics.median, time_in_turn(samplers, seconds))
+    times = " | ".join(f"{time_s * 1e3:.3f}" for time_s in (ours, *theirs))
+    print(f"| {name} | {times} | {min(theirs) / ours:.2f} | {error:.0e} |", flush=True)
+    if not error <= TOLERANCE:
+        sys.exit(f"{name}: the output differs from PyTorch's")
+    return ours
+
+
+def measure_network(name, batch, options, folder):
+    module, x = getattr(cuda_networks, name)(batch)
+    module, feed, x = module.half().eval().to(DEVICE), {"x": x.numpy()}, x.to(DEVICE)
+    with closing(tuned(f"{name}-batch{batch}", module, {"x": x}, options, folder)) as executor:
+        model = Model(executor.artifact, lambda _: executor)
+        x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+        compare(f"{name}, batch {batch}", executor, model, feed, module, [x], options.seconds)
+
+
+def measure_decoder(sizes, options, folder):
+    with torch.device(DEVICE):
+        module = cuda_networks.Decoder(sizes).half().eval()
+        token = {"ids": torch.tensor([[7]]), "positions": torch.tensor([[options.past]])}
+        shape = 1, sizes.key_heads, options.past - 1, sizes.depth
+        past = {f"past{at}": torch.randn(shape).half() for at in range(2 * sizes.layers)}
+    axes = {name: {2: "past"} for name in past}
+    with closing(tuned("decoder", module, token | past, options, folder, axes)) as executor:
+        model = Model(executor.artifact, lambda _: executor)
+        feed = {name: value.cpu().numpy() for name, value in (token | past).items()}
+        # A past that the model itself returned stays on the GPU.
+        feed |= zip(past, model.run(None, feed)[1:], strict=True)
+        module.in_place = True
+        caches = (np.pad(feed[name], ((0, 0), (0, 0), (0, 1), (0, 0))) for name in past)
+        inputs = [*token.values(), *(torch.from_numpy(cache).to(DEVICE) for cache in caches)]
+        name = f"decoder, one token after {options.past}"
+        time_s = compare(name, executor, model, feed, module, inputs, options.seconds)
+        whole_s = statistics.median(wall_time(model.run, None, feed) for _ in range(20))
+    read = sum(tensor.nbytes for tensor in (*module.parameters(), *inputs))
+    block = torch.zeros(read // 4, device=DEVICE)
+    sum_s = min(time_in_turn([graph_sampler(block.sum, busy=True)], 0.2)[0])
+    print(f"\nThe token reads {read / time_s / 1e9:.0f} GB/s.")
+    print(f"That is {sum_s / time_s:.0%} of the rate of PyTorch's sum over as many bytes.")
+    print(f"A whole call from Python takes {whole_s * 1e3:.2f} ms.")
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", nargs="?", type=Path, help="the default is a seeded ResNet-18")
-    parser.add_argument("--dim", action="append", default=[], metavar="K=V")
-    parser.add_argument("--time-budget", type=float, default=60, help="seconds of tuning")
-    parser.add_argument("--seconds", type=float, default=4, help="of timing, for each precision")
-    options = parser.parse_args()
-    # From version 1.21 it can use the CUDA libraries that pip installed for PyTorch.
-    getattr(onnxruntime, "preload_dlls", lambda: None)()
-    with tempfile.TemporaryDirectory() as folder:
-        path = options.model or Path(folder, "resnet18.onnx")
-        if options.model is None:
-            onnx.save(builtin_network("resnet18").model(), path)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--time-budget", type=float, default=60, help="seconds for each row")
+    parser.add_argument("--seconds", type=float, default=2, help="of timing, for each row")
+    parser.add_argument("--past", type=int, default=512, help="the decoder's earlier tokens")
+    options, _ = start(parser)
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
-            measure(path, options, Path(folder))
+            for name in sorted(set(options.models), key=MODELS.index):
+                if name == "decoder":
+                    measure_decoder(cuda_networks.DecoderSizes(), options, Path(folder))
+                for batch in () if name == "decoder" else (1, 32):
+                    measure_network(name, batch, options, Path(folder))
         except TunecliError as error:
             sys.exit(str(error))
 

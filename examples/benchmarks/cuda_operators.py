@@ -8,17 +8,15 @@ PyTorch runs its layer with the bias and then a ReLU.
 import argparse
 import statistics
 import sys
-import tempfile
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
+from cuda_graphs import graph_sampler, new_log, start
 from torch.nn import functional
 
 import tunecli
-from tunecli.errors import TunecliError
 from tunecli.measure import cuda
 from tunecli.measure.buffers import GuardedBuffer
 from tunecli.measure.timing import time_in_turn
@@ -26,7 +24,7 @@ from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import Matmul
 from tunecli.schedules.backend import backend_for
 from tunecli.schedules.render import packers_for
-from tunecli.targets.cuda.devices import detect_target, matching_gpus
+from tunecli.targets.cuda.devices import matching_gpus
 from tunecli.workloads.operator_spec import parse_spec
 
 PLAIN = (
@@ -38,6 +36,7 @@ FUSED = (
     "matmul:m=128,k=384,n=1536",
     "matmul:m=197,k=768,n=3072,dtype=float16",
     "matmul:m=1,k=2048,n=1000",
+    "matmul:m=1,k=8192,n=8192,dtype=float16",
     "conv2d:h=56,w=56,ci=64,co=64,k=3,pad=1",
     "conv2d:h=7,w=7,ci=512,co=512,k=3,pad=1,dtype=float16",
     "conv2d:h=112,w=112,ci=32,co=32,k=3,pad=1,groups=32",
@@ -60,40 +59,11 @@ def pytorch_call(task, inputs, device):
     return lambda: finish(functional.conv2d(x, weight, *bias, **window)).permute(0, 2, 3, 1)
 
 
-def pytorch_sampler(call):
-    # Algorithms are chosen, and workspaces made, outside the capture and on another stream.
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            call()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(LAUNCHES):
-            call()
-
-    def sample():
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / LAUNCHES
-
-    return sample
-
-
-def tuned_config(spec, time_budget):
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "run.jsonl")
-        summary = tunecli.tune(
-            spec, output=log, target="cuda", time_budget=time_budget, library=False
-        )
-    return summary.tasks[0].config
-
-
-def compare(spec, target, device, time_budget):
-    config, task = tuned_config(spec, time_budget), parse_spec(spec).task
+def compare(spec, target, device, options):
+    task = parse_spec(spec).task
+    log, budget = new_log(options.logs, task.name), options.time_budget
+    summary = tunecli.tune(spec, output=log, target="cuda", time_budget=budget, library=False)
+    config = summary.tasks[0].config
     if spec in FUSED:
         task = replace(task, epilogue=Epilogue(bias=True, activation="relu"))
     inputs = task.sample_inputs(np.random.default_rng(0))
@@ -108,7 +78,9 @@ def compare(spec, target, device, time_budget):
         expected = call().float().cpu().numpy()
         if not np.abs(buffers["y"].array - expected).max() <= TOLERANCE * np.abs(expected).max():
             sys.exit(f"{spec}: the output differs from PyTorch's")
-        samples = time_in_turn([kernel.sample, pytorch_sampler(call)], duration_s=1)
+        samples = time_in_turn(
+            [kernel.sample, graph_sampler(call, LAUNCHES, busy=True)], duration_s=1
+        )
     ours, peer = map(statistics.median, samples)
     figures = (
         f"{ours * 1e6:.1f} | {peer * 1e6:.1f} | {task.flops / ours / 1e12:.1f} | {peer / ours:.2f}"
@@ -118,23 +90,13 @@ def compare(spec, target, device, time_budget):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--time-budget", type=float, default=12, help="seconds for each operator")
-    options = parser.parse_args()
-    try:
-        target = detect_target()
-    except TunecliError as error:
-        sys.exit(str(error))
-    ordinal = matching_gpus(target)[0]
-    torch.cuda.set_device(ordinal)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    print(f"{target.device}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
+    parser.add_argument("--time-budget", type=float, default=20, help="seconds for each operator")
+    options, target = start(parser)
     print("| Task | Template | tunecli, µs | PyTorch, µs | TFLOP/s | Speed-up |")
     print("|---|---|---|---|---|---|")
-    device = cuda.CudaDevice(target, ordinal)
+    device = cuda.CudaDevice(target, matching_gpus(target)[0])
     for spec in PLAIN + FUSED:
-        compare(spec, target, device, options.time_budget)
+        compare(spec, target, device, options)
 
 
 if __name__ == "__main__":
