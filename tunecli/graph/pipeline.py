@@ -28,6 +28,7 @@ from tunecli.graph.passes.precision import widen_tasks
 from tunecli.graph.passes.products import unify_products
 from tunecli.graph.passes.siblings import merge_sibling_matmuls
 from tunecli.graph.passes.simplify import simplify
+from tunecli.graph.passes.skip_sums import narrow_skip_sums
 from tunecli.graph.passes.stretches import raise_stretches
 from tunecli.graph.passes.tasks import make_tasks
 from tunecli.graph.passes.transposed_convolution import rewrite_transposed_convolutions
@@ -44,6 +45,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         partial(widen_bfloat16, target=target),
         partial(expand_experts, target=target),
         unify_products,
+        *([narrow_skip_sums] if target.computes_float16 else []),
         partial(make_blockwise_tasks, target=target),
         respell_quantised,
         rewrite_transposed_convolutions,

@@ -91,7 +91,7 @@ class Observer:
         for name, probe in self._probes.items():
             if probe.array in unread:
                 continue
-            x = np.asarray(arrays[probe.array])
+            x = np.asarray(arrays[probe.array], np.float32)
             x = (np.moveaxis(x, 1, -1) if probe.planar else x).reshape(-1, probe.channels)
             if len(x):
                 self._seen[name].append((x.min(0), x.max(0), x.mean(0), x.var(0), len(x)))

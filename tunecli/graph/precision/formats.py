@@ -24,18 +24,22 @@ _MOST_MIXED = 16
 def narrow_task(task: Task, precision: Any, target: Target, *, calibrated: bool) -> Task | None:
     """A float32 task in another format, with float32 on either side. None if it has no such form.
 
+    A float16 matmul can have its weights in blocks too, and keeps float16 on either side.
+
     A matmul's rows each find their own scale, which holds on any input. A convolution's window
     spans many pixels, so they share a scale, and a fixed one lets the layer before apply it. That
     needs kernels that can overrule it. Without those, each call finds its own.
     """
-    if task.precision != "float32" or task.dtype != "float32":
+    if task.precision != "float32":
         return None
     if FORMATS[precision].kind == "blocks":
         if not isinstance(task, Matmul):
             return None
         bits: Any = FORMATS[precision].bits
         epilogue = replace(task.epilogue, bias=True)
-        return RotatedMatmul(task.m, task.k, task.n, bits, epilogue=epilogue)
+        return RotatedMatmul(task.m, task.k, task.n, bits, epilogue=epilogue, dtype=task.dtype)
+    if task.dtype != "float32":
+        return None
     if isinstance(task, Attention):
         # Rounding a whole cache for each token would cost more than reading it.
         reads_cache = task.storage or SPARE in task.symbols

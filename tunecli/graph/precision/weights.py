@@ -106,7 +106,8 @@ def rotated_constants(
         levels, scales[:, strip] = rounder(rotated(part / (gain[:, None] * task.block)))
         codes[:, strip] = levels.view(np.uint8) + np.uint8(task.middle)
     release(weight)
-    return {"x_mean": mean, "x_gain": gain, "weight": codes, "scales": scales, "bias": offsets}
+    bias = offsets.astype(task.dtype)
+    return {"x_mean": mean, "x_gain": gain, "weight": codes, "scales": scales, "bias": bias}
 
 
 @cache

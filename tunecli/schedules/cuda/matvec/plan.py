@@ -168,7 +168,8 @@ class MatvecPlan:
         if self.on_tensor_cores:
             working = 8 * (self.panels + 1) * self._groups + 4 * self.panels
         else:
-            working = self.rows * (2 * self.panels + 8) + 8
+            # The assembler loads a whole round of `x` ahead.
+            working = self.rows * (2 * self.panels + 16 * self.unroll) + 8
         return held + working + _INDEX_REGISTERS
 
     def _step_instructions(self) -> float:
