@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from tunecli.artifact.plan import ConfigOrigin, TaskChoice
@@ -15,7 +15,7 @@ from tunecli.ops.task import Task
 from tunecli.runtime.model import Model
 from tunecli.schedules.registry import space_for
 from tunecli.schedules.template import Config
-from tunecli.targets.target import Target
+from tunecli.targets.target import CudaTarget, Target
 
 _NAMED_TASKS = 5
 
@@ -30,6 +30,8 @@ class Choice:
     """Why there is no config."""
     ranges: Ranges | None = None
     """For a task with open sizes, the kernels that run in place of the config's one."""
+    overlaps: bool = False
+    """A run found the whole model right and faster with programmatic dependent launch."""
 
 
 def compile_program(
@@ -43,6 +45,8 @@ def compile_program(
     """Build for any target, this machine's or not. Tasks without a choice run their defaults."""
     if not fallback:
         refuse_fallbacks(program)
+    if isinstance(target, CudaTarget) and any(choice.overlaps for choice in choices.values()):
+        target = replace(target, overlaps_launches=True)
     settled = []
     configs: dict[Task, Config | Ranges] = {}
     with Planner(program, target, built) as planner:

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import chain
 from pathlib import Path
@@ -15,6 +16,7 @@ from tunecli.configs.file_hash import file_hash
 from tunecli.configs.sized_tasks import current_config, ranges_of
 from tunecli.measure.open_sizes import typical_sizes
 from tunecli.ops.codec import decode_task
+from tunecli.ops.digest import digest
 from tunecli.ops.narrow import unguarded
 from tunecli.ops.task import Task, with_typical
 from tunecli.records.effort import Effort
@@ -61,6 +63,14 @@ def _lowers(run: RunState) -> bool:
     return bool(run.precision.chosen(run.options.max_error or 0.0))
 
 
+def tasks_digest(tasks: Iterable[Task]) -> str:
+    """Equal for a model's tasks whichever ranges and typical sizes its open axes are given."""
+    kinds = {
+        (task.kind, task.precision, task.dtype) if task.symbols else (task.name,) for task in tasks
+    }
+    return digest(tuple(sorted(kinds)))
+
+
 class Knowledge:
     """The results that hold for one target, from some logs and a library."""
 
@@ -77,8 +87,8 @@ class Knowledge:
 
         It warns where the logs were meant to give a precision, and have none for this model.
         """
-        if self._runs and (digest := file_hash(workload)):
-            own = [run for run in self._runs if run.run.model_sha256 == digest]
+        if self._runs and (sha256 := file_hash(workload)):
+            own = [run for run in self._runs if run.run.model_sha256 == sha256]
         else:
             named = (run for run in self._runs if not run.run.model_sha256)
             own = [run for run in named if run.options.workload.lower() == workload.lower()]
@@ -93,7 +103,12 @@ class Knowledge:
 
     def choices(self, tasks: Iterable[Task]) -> dict[Task, Choice]:
         """For each task the logs' config, or else the library's, or else why there is none."""
-        return {task: self._choice(space_for(task, self._target)) for task in tasks}
+        choices = {task: self._choice(space_for(task, self._target)) for task in tasks}
+        trials = [run.overlap for run in self._own_runs if run.overlap]
+        own = [overlap for overlap in trials if overlap.tasks == tasks_digest(choices)]
+        if own and own[-1].chosen:
+            return {task: replace(choice, overlaps=True) for task, choice in choices.items()}
+        return choices
 
     def _choice(self, space: Space) -> Choice:
         if space.task.symbols and (choice := self._choice_by_range(space)):

@@ -13,6 +13,7 @@ from tunecli.records.types import (
     End,
     Event,
     ModelTiming,
+    Overlap,
     Record,
     Resume,
     Reused,
@@ -45,6 +46,8 @@ class RunState:
         """Whether anything was tried since the whole model's last timing."""
         self.speedup_over_onnx_runtime: float | None = None
         """Of the tuned model, when the two were last timed in turn."""
+        self.overlap: Overlap | None = None
+        """The last trial of programmatic dependent launch."""
         self.reused: dict[str, Reused] = {}
         self.precision = PrecisionState()
         self.program = ProgramState()
@@ -72,6 +75,8 @@ class RunState:
             self.model_due = isinstance(event, Trial)
             if isinstance(event, ModelTiming) and event.peer:
                 self.speedup_over_onnx_runtime = event.peer.speedup
+            if isinstance(event, ModelTiming) and event.overlap:
+                self.overlap = event.overlap
         elif isinstance(event, TaskList):
             self.run, self.has_tasks = event.applied_to(self.run), True
             self.budget_start_s = event.elapsed_s

@@ -300,6 +300,17 @@ class Peer(Struct, frozen=True, kw_only=True):
         return median(self.times_s) / median(self.tuned_times_s) if timed else None
 
 
+class Overlap(Struct, frozen=True, kw_only=True):
+    """The tuned model on a GPU, with and without programmatic dependent launch."""
+
+    tasks: str = ""
+    """A digest of the model's tasks. The choice holds for no others."""
+    chosen: bool = False
+    times_s: tuple[float, ...] = ()
+    overlapped_times_s: tuple[float, ...] = ()
+    error: str | None = None
+
+
 class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     """The whole model, default against tuned, interleaved."""
 
@@ -315,6 +326,7 @@ class ModelTiming(Struct, frozen=True, kw_only=True, tag="model"):
     """With open sizes, every other time of the model is a mean over these calls."""
     peer: Peer | None = None
     """None where ONNX Runtime is not installed, refused the model, or ran out of time."""
+    overlap: Overlap | None = None
     skipped: str | None = None
     """Why there are no times."""
     error: Failure | None = None

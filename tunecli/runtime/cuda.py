@@ -62,6 +62,7 @@ class CudaExecutor:
         self.memory.reserve({WEIGHTS: artifact.weights.nbytes, TABLE: self.table.nbytes})
         gpu.upload(self.memory.starts[WEIGHTS], artifact.weights)
         gpu.wait()
+        self._graph_times: list[float] | None = None
         self._turn, self._process, self._closed = threading.Lock(), os.getpid(), False
         self._forget_calls()
 
@@ -91,6 +92,15 @@ class CudaExecutor:
                 with suppress(DeviceError):
                     self.memory.wait()
                 raise
+
+    @contextmanager
+    def timing_graphs(self) -> Iterator[list[float]]:
+        """The list gets the seconds of each graph that runs, by the GPU's own clock."""
+        self._graph_times = []
+        try:
+            yield self._graph_times
+        finally:
+            self._graph_times = None
 
     def empty(self, buffer: str, shape: Shape) -> Array:
         return np.empty(shape, numpy_type(self.artifact.plan.buffers[buffer].dtype))
@@ -124,8 +134,10 @@ class CudaExecutor:
         self._graphs[key] = graph
         if graph is None:
             sized.launch(gpu, starts, self._overlap)
-        else:
+        elif self._graph_times is None:
             gpu.replay(graph)
+        else:
+            self._graph_times += gpu.time([graph])
         if len(self._graphs) > KEPT_SIZES:
             oldest = self._graphs.pop(next(iter(self._graphs)))
             if oldest is not None:

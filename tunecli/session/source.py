@@ -244,7 +244,10 @@ class SessionSource:
 
 
 def _content(choices: Mapping["Task", "Choice"]) -> str:
-    settled = [(choice.source, choice.config, choice.ranges) for choice in choices.values()]
+    settled = [
+        (choice.source, choice.config, choice.ranges, choice.overlaps)
+        for choice in choices.values()
+    ]
     return _digest(msgspec.json.encode(settled, order="sorted"))
 
 

@@ -21,6 +21,7 @@ class CpuTarget:
     has_tensor_cores: ClassVar[bool] = False
     has_emulator: ClassVar[bool] = False
     """Whether kernels that are not timed are checked in an emulator."""
+    may_overlap_launches: ClassVar[bool] = False
     checks_on_first_use: ClassVar[bool] = False
     """Whether a model's kernels must pass their checks on each device before they run there."""
 
@@ -84,6 +85,10 @@ class CudaTarget:
     overlaps_launches: bool = False
     """Kernels are built for programmatic dependent launch. Only a run's timing of the whole model
     turns this on, so a target's text cannot."""
+
+    @property
+    def may_overlap_launches(self) -> bool:
+        return self.capability >= 90
 
     @property
     def last_cache_bytes(self) -> int:

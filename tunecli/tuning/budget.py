@@ -60,8 +60,8 @@ class Budget:
         enough_s = (
             _MODEL_SAMPLES * self._stage.sample_s(self._recorder.run_state) if self._stage else 0.0
         )
-        peer_s = self._stage.peer_s(self._recorder.run_state) if self._stage else 0.0
-        fixed_s = _MODEL_MARGIN * least_s + peer_s
+        rivals_s = self._stage.rivals_s(self._recorder.run_state) if self._stage else 0.0
+        fixed_s = _MODEL_MARGIN * least_s + rivals_s
         return fixed_s + max(timing_s, min(enough_s, _LONGEST_FOR_MODEL * run_s - fixed_s))
 
     def _end(self) -> float:

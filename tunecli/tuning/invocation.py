@@ -15,7 +15,6 @@ from tunecli.records.run_state import RunState
 from tunecli.records.types import End, Event, Final, ModelTiming, Trial
 from tunecli.records.writer import resume_command
 from tunecli.search.searcher import STRATEGIES, Searcher
-from tunecli.targets.target import CpuTarget
 from tunecli.tuning.budget import Budget
 from tunecli.tuning.finalists import retime_finalists
 from tunecli.tuning.loop import TrialLoop
@@ -81,9 +80,10 @@ class Invocation:
         tuner = "random" if options.tuner == "xgb" and not options.measure else options.tuner
         searcher = Searcher(STRATEGIES[tuner](options.seed, recorder.faults), recorder.faults)
         tasks = self._restore(searcher, earlier)
-        timeable = options.measure and isinstance(self.measurer.target, CpuTarget)
         stage = (
-            ModelStage(loader, run_state.run, tasks, self.samples) if loader and timeable else None
+            ModelStage(loader, run_state.run, tasks, self.samples)
+            if loader and options.measure
+            else None
         )
         budget = Budget(recorder, tasks, stage)
         loop = TrialLoop(tasks, searcher, self.measurer, recorder, self.stop)

@@ -9,7 +9,6 @@ from tunecli.targets.cuda.driver import Driver, open_driver, unavailable, versio
 from tunecli.targets.target import CudaTarget
 
 _NAME_BYTES = 256
-_FIRST_TO_OVERLAP = 90
 _FIRST_DRIVER_TO_OVERLAP = 12_030
 
 
@@ -62,7 +61,7 @@ def gpu_that_runs(target: CudaTarget) -> int:
 def can_overlap(target: CudaTarget, ordinal: int) -> bool:
     """Whether a GPU is of the target's model, and can record programmatic launches in a graph."""
     return (
-        target.capability >= _FIRST_TO_OVERLAP
+        target.may_overlap_launches
         and visible_gpus()[ordinal].device == target.device
         and open_driver().version >= _FIRST_DRIVER_TO_OVERLAP
     )

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tunecli.artifact.plan import Plan
+from tunecli.artifact.plan import NativeStage, Plan
 from tunecli.comparison.latency import Feed, Turn, step_times, time_turns
 from tunecli.compiler.planner import Planner, default_config
 from tunecli.compiler.ranges import Ranges
@@ -21,6 +21,7 @@ from tunecli.errors import InputError
 from tunecli.graph.program import Program
 from tunecli.measure.yardstick import Yardstick
 from tunecli.ops.task import Array, Task
+from tunecli.runtime.executor import Executor
 from tunecli.runtime.inputs import bind_inputs
 from tunecli.runtime.model import Model, open_device
 from tunecli.schedules.template import Config
@@ -68,7 +69,7 @@ class ModelVariants:
     def __init__(
         self, model: SizedModel, planner: Planner, seed: int, feeds: Sequence[Feed]
     ) -> None:
-        self._sized, self._planner = model, planner
+        self.sized, self._planner = model, planner
         self._artifact = planner.artifact(())
         target, rng = model.target, np.random.default_rng(seed)
         self._executor = open_device(self._artifact, target.host_threads)
@@ -97,9 +98,13 @@ class ModelVariants:
 
     def model(self, configs: Configs) -> Model:
         """It lasts as long as this object, and must not be closed."""
-        stages = self._planner.stages(self._sized.staged(configs))
+        stages = self._stages(configs)
         artifact = replace(self._artifact, plan=replace(self._artifact.plan, stages=stages))
         return Model(artifact, lambda _: self._executor.restaged(stages))
+
+    def executor(self, configs: Configs) -> Executor:
+        """As for `model`."""
+        return self._executor.restaged(self._stages(configs))
 
     def outputs(self, configs: Configs) -> list[Any]:
         model = self.model(configs)
@@ -111,7 +116,7 @@ class ModelVariants:
         """Seconds by set, round and step. On a CPU, also the yardstick's by round and step."""
         models = [self.model(configs) for configs in config_sets]
         with ExitStack() as stack:
-            beside, target = [], self._sized.target
+            beside, target = [], self.sized.target
             if isinstance(target, CpuTarget):
                 yardstick = stack.enter_context(closing(Yardstick(target)))
                 _start_apart(yardstick.sample, target.threads)
@@ -140,6 +145,9 @@ class ModelVariants:
     def call_times(self, times_s: Array) -> Array:
         """Each call's latency, in place of the last axis."""
         return (times_s / self.shares).reshape(*times_s.shape[:-1], len(self.calls), -1).sum(-1)
+
+    def _stages(self, configs: Configs) -> tuple[NativeStage, ...]:
+        return self._planner.stages(self.sized.staged(configs))
 
 
 def _inputs_near(

@@ -14,7 +14,7 @@ from tunecli.comparison.latency import Feed, Turn, time_turns, wall_time
 from tunecli.comparison.onnx_runtime import rival_session
 from tunecli.configs.traffic import traffic_bands
 from tunecli.ops.task import Task
-from tunecli.records.types import ModelTiming, Options, Peer
+from tunecli.records.types import ModelTiming, Options, Overlap, Peer
 from tunecli.runtime.fallback_engines import onnx_runtime
 from tunecli.schedules.template import Config
 from tunecli.targets.target import Target
@@ -50,6 +50,13 @@ def time_model(
         program, target, finalists, seconds - spent_s, seed, bands, feeds, most_s - spent_s
     )
     return _verdict.timing
+
+
+def time_overlap(seconds: float) -> Overlap | None:
+    """The model that `time_model` chose, with its launches in turn and overlapping."""
+    from tunecli.tuning.whole_model.overlap import try_overlap
+
+    return try_overlap(_verdict.variants, _verdict.chosen, seconds) if _verdict else None
 
 
 def time_peer(workload: str, seconds: float) -> Peer | None:
