@@ -7,6 +7,8 @@ from onnx import TensorProto
 from tests.graph.import_harness import Sketch, check_calls, compiled, run_peer
 from tests.graph.lowering.running import assert_same, generated, model, program_of, sample
 from tests.kernel_harness import host_targets
+from tunecli.compiler.compile import Choice, compile_program
+from tunecli.schedules.registry import space_for
 
 PADDED = {"pads": [1, 0, 1, 2], "strides": [1, 2]}
 
@@ -84,3 +86,14 @@ def test_a_convolution_packs_the_weights_of_each_call(channels, groups):
     proto = m.model(m.Conv(x, weight, bias, group=groups, **PADDED))
     assert kinds(proto) == ["varying_conv"]
     check_calls(proto, [m.feeds, m.feeds | {weight: m.random(*m.feeds[weight].shape)}])
+
+
+def test_winograd_takes_weights_that_vary_too():
+    m = Sketch()
+    proto = m.model(m.Conv(m.input(1, 16, 40, 41), m.input(24, 16, 3, 3), pads=[1, 1, 1, 1]))
+    program, target = program_of(proto), host_targets()[0]
+    (task,) = program.tasks()
+    configs = {config["template"]: config for config in space_for(task, target).defaults}
+    choices = {task: Choice(configs["varying_winograd"], "tuned")}
+    with compile_program(program, target, choices) as ours:
+        assert_same(ours.run(None, m.feeds), run_peer(proto, m.feeds))

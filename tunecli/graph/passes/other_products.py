@@ -57,7 +57,8 @@ def _varying_convolution(editor: Editor, node: Node, target: Target) -> str | No
     planar = conv.groups == 1 and conv.in_channels <= _MOST_PLANAR_CHANNELS
     # A kernel starts its sums from the bias, so they would be rounded at every step.
     fused = [bias] if bias and not editor.exact else []
-    task = VaryingConv(replace(conv, epilogue=Epilogue(bias=bool(fused)), planar_input=planar))
+    epilogue = Epilogue(bias=bool(fused))
+    task = VaryingConv(replace(conv, epilogue=epilogue, planar_input=planar, exact=editor.exact))
     if not has_template(task, target):
         return None
     rank = len(editor.shape(x))

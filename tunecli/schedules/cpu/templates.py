@@ -18,7 +18,7 @@ from tunecli.schedules.cpu.gemm.concat import DirectConcat
 from tunecli.schedules.cpu.gemm.direct import Direct
 from tunecli.schedules.cpu.gemm.grouped import Grouped
 from tunecli.schedules.cpu.gemm.narrow import NarrowDirect
-from tunecli.schedules.cpu.varying import VaryingDepthwise, VaryingDirect
+from tunecli.schedules.cpu.varying import VaryingDepthwise, VaryingDirect, VaryingWinograd
 from tunecli.schedules.cpu.winograd.integer_template import IntegerWinograd
 from tunecli.schedules.cpu.winograd.template import CompactWinograd, Winograd
 from tunecli.schedules.template import Template
@@ -41,6 +41,7 @@ TEMPLATES: tuple[Template[Any, Any], ...] = (
     Grouped(),
     PackedBatchMatmul(),
     VaryingDirect(),
+    VaryingWinograd(),
     VaryingDepthwise(),
     FusedAttention(),
     DecodingAttention(),
