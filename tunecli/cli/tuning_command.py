@@ -109,10 +109,12 @@ def _next_command(summary: TuningSummary) -> str:
     if options.target != "llvm" or options.threads or options.cluster:
         words += ["--target", summary.run.target]
     # The samples' sizes are many, and `compile` finds them in the log.
-    if not options.samples:
+    if not (options.samples or options.text):
         words += ["--input-shapes", options.input_shapes] if options.input_shapes else []
         for dimension, size in options.dims.items():
             words += ["--dim", f"{dimension}={size}"]
+    if options.text:
+        words.append("--last-logits")
     for plugin in options.plugins:
         words += ["--plugin", plugin]
     return shlex.join(words)

@@ -63,8 +63,8 @@ FORMATS = {
         NumberFormat("int6", "blocks", 6, ("uint8",), 2.0**-5, _BOTH),
         NumberFormat("int8_blocks", "blocks", 8, ("uint8",), 2.0**-6, _BOTH),
         NumberFormat("bfloat16", "float", 16, ("bfloat16",), 2.0**-8, _BOTH, _BFLOAT16),
-        NumberFormat("cache16", "cache", 16, ("int16",), 2.0**-15),
         NumberFormat("cache8", "cache", 8, ("int8",), 2.0**-7),
+        NumberFormat("cache16", "cache", 16, ("int16",), 2.0**-15),
     )
 }
 """Those that a layer may be given come in the order in which they are likely to be fastest."""

@@ -32,7 +32,7 @@ def cache_formats(program: Program, target: Target) -> tuple[str, ...]:
 
 def cache_kernels(program: Program) -> list[int]:
     """The positions of those that a format changes."""
-    return list(_packed_steps(program, CACHE_FORMATS[-1])[0])
+    return list(_packed_steps(program, CACHE_FORMATS[0])[0])
 
 
 def with_cache_format(program: Program, name: str) -> Program:
