@@ -18,6 +18,7 @@ FINISH = Epilogue(True, "before", "silu")
     "task",
     [
         Matmul(1, 1536, 384),
+        Matmul(1, 512, 1000),
         Matmul(128, 384, 384),
         Conv(1, (Axis(7, 3, 1, 1, 1),) * 2, 512, 512),
         Conv(1, (Axis(14, 1),) * 2, 384, 96),

@@ -117,6 +117,7 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget, y: int) -> D
     if conv.epilogue.residual != "none":
         far += y * spilled(2 * y / threads, target.l2_bytes)
     first_block = block * (1 if blocking.rows_first or rows.parts == 1 else columns.largest)
+    first_blocks = first_block * min(threads, CORES_TO_FILL_MEMORY)
     return Demand(
         cycles=cycles,
         multiplies=tiles * blocking.depth * height * vectors * target.lanes,
@@ -125,7 +126,7 @@ def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget, y: int) -> D
         l2_bytes=l2_bytes,
         far_bytes=far * (0.9 if prefetch in ("output", "both") else 1),
         cold_bytes=cold,
-        exposed=min(first_block * threads / cold, 1) if prefetch in ("weights", "both") else 1,
+        exposed=min(first_blocks / cold, 1) if prefetch in ("weights", "both") else 1,
         copied_bytes=x * windows.copied,
         l1_footprint=l1_footprint,
         l2_footprint=l2_footprint,
