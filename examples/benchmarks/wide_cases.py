@@ -185,6 +185,11 @@ MATMULS = {
         f"{SCALES} {scalar('t', 9.0)} y = QLinearMatMul(x, s, z, w, s, zero, t, z)",
         (1, 211, 5003),
     ),
+    "queries, then TopK": Case(
+        "float[4,384] x, float[n,384] z",
+        f"{ints('k', 10)} s = Gemm<transB=1>(x, z) y, i = TopK(s, k)",
+        (10, 900, 50_000),
+    ),
     "Einsum": Case(
         "float[n,6,40] x, float[n,40,9] z", 'y = Einsum<equation="bik,bkj->bji">(x, z)', ROWS
     ),

@@ -20,10 +20,12 @@ def pack_panel(
     shape: tuple[Size, Index],
     strides: tuple[Size, Size],
     scale: float = 1.0,
+    prefetch: bool = False,
 ) -> None:
     """Copy a strided `shape` into rows of `width`.
 
-    A row's last vector is filled with zeros or with its last column.
+    A row's last vector is filled with zeros or with its last column. `prefetch` asks for the
+    next panel's source meanwhile.
     """
     lanes, (depth, columns), (depth_stride, column_stride) = k.target.lanes, shape, strides
 
@@ -36,6 +38,8 @@ def pack_panel(
                 at = source + (row * depth_stride + first * column_stride)
                 if column_stride == 1:
                     value = k.load(at, lanes, mask)
+                    if prefetch:
+                        k.prefetch(at + width, level=2)
                 else:
                     value = k.gather(at, k.vector(range(lanes), "int64") * column_stride, mask)
                 k.store(panel + (row * width + first), scaled(value))
@@ -47,6 +51,9 @@ def pack_panel(
             for at in (column + lane for lane in range(lanes))
         ]
         for top, mask in vector_steps(k, depth):
+            # Short columns end before the hardware has taken them for streams.
+            for start in sources if prefetch else ():
+                k.prefetch(start + (width * column_stride + top), level=2)
             block = k.transpose([k.load(one + top, lanes, mask) for one in sources])
             for line, value in enumerate(block):
                 k.store(panel + ((top + line) * width + column), scaled(value))

@@ -153,7 +153,7 @@ class Tile:
         depth: Index,
         *,
         left_step: int = 1,
-        right_step: int,
+        right_step: Index,
         unroll: int = 1,
         ahead: Lookahead | None = None,
     ) -> None:

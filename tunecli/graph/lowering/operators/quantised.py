@@ -1,7 +1,5 @@
 """Quantised operators. Those with constant weights become integer tasks before they get here."""
 
-from typing import Literal
-
 import numpy as np
 
 from tunecli.graph.lowering.expression import Expr, apply, cast, constant, select
@@ -13,11 +11,11 @@ from tunecli.graph.lowering.operators.products import (
     convolution,
     matrix_product,
 )
-from tunecli.graph.lowering.operators.reductions import in_slabs
-from tunecli.graph.lowering.operators.rows import Row
+from tunecli.graph.lowering.operators.rows import Row, Slabs
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
+from tunecli.ops.nest import Reducer
 from tunecli.ops.task import Shape
 
 
@@ -73,11 +71,16 @@ def quantise_dynamically(call: Call) -> list[Tensor | None]:
     def scalar(value: Expr) -> Expr:
         return call.builder.store(Tensor((), "float32", lambda _: value, nodes=call.nodes))(())
 
-    def extreme(end: Literal["min", "max"]) -> Expr:
-        rest = in_slabs(call, x, range(x.rank), end)
-        return scalar(apply(end, Row(rest, (Index(),) * x.rank, range(x.rank)).reduce(end), 0))
+    ends: tuple[Reducer, Reducer] = ("min", "max")
+    rest = x
+    if slabs := Slabs.of(x, range(x.rank)):
+        # Both extremes of a slab are found while it is in the cache.
+        def extreme(at: Indices) -> Expr:
+            return select(at[-1].equals(0), *(slabs.reduce(end, at[:-1]) for end in ends))
 
-    low, high = extreme("min"), extreme("max")
+        rest = call.reusable(Tensor((*slabs.shape, 2), "float32", extreme))
+    everything = Row(rest, (Index(),) * rest.rank, range(rest.rank))
+    low, high = (scalar(apply(end, everything.reduce(end), 0)) for end in ends)
     scale = scalar(select(high.equals(low), constant(1, "float32"), (high - low) / 255))
     zero = scalar(apply("round", clip(apply("neg", low) / scale, 0, 255)))
     return call.results(

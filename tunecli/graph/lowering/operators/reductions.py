@@ -35,7 +35,7 @@ _REDUCTIONS: dict[str, Callable[[Row], Expr]] = {
 }
 
 
-def in_slabs(call: Call, x: Tensor, axes: Sequence[int], function: Reducer) -> Tensor:
+def _in_slabs(call: Call, x: Tensor, axes: Sequence[int], function: Reducer) -> Tensor:
     """A tensor that reduces along the axes to the same result, with less left to do."""
     slabs = Slabs.of(x, axes)
     if slabs is None or not x.dtype.startswith("float"):
@@ -47,7 +47,7 @@ def in_slabs(call: Call, x: Tensor, axes: Sequence[int], function: Reducer) -> T
 
 
 def _summed(call: Call, x: Tensor, axes: Sequence[int], average: bool) -> Tensor:
-    count, x = math.prod(x.shape[axis] for axis in axes), in_slabs(call, x, axes, "add")
+    count, x = math.prod(x.shape[axis] for axis in axes), _in_slabs(call, x, axes, "add")
     if not average:
         return reduced(call, x, axes, lambda row: row.reduce("add"))
     return reduced(call, x, axes, lambda row: row.reduce("add", as_float) / count)
@@ -73,7 +73,7 @@ def reduction(call: Call, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -
     if call.node.is_a("ReduceSum", "ReduceMean"):
         return _summed(call, x, axes, call.node.is_a("ReduceMean"))
     if call.node.is_a("ReduceMax", "ReduceMin"):
-        x = in_slabs(call, x, axes, "max" if call.node.is_a("ReduceMax") else "min")
+        x = _in_slabs(call, x, axes, "max" if call.node.is_a("ReduceMax") else "min")
     return reduced(call, x, axes, _REDUCTIONS[call.node.op_type])
 
 

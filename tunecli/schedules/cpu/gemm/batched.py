@@ -47,13 +47,13 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         packed = k.thread_scratch(panel_rows(k, task.k) * width, word)
         output = Output.of(k, task.epilogue, task.n)
 
-        def multiply(tile: Tile, left: Pointer, right: Pointer) -> None:
+        def multiply(tile: Tile, left: Pointer, right: Pointer, step: Index = width) -> None:
             tile.multiply(
                 [left + row * a_row for row in range(tile.rows)],
                 right,
                 k.size(task.k),
                 left_step=a_step,
-                right_step=width,
+                right_step=step,
                 unroll=1 if isinstance(task.k, Symbolic) else config["unroll"],
             )
 
@@ -64,8 +64,14 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
             b = k.operands["b"].as_dtype(word) + dot(position, b_batch)
             b += panel * (width * b_column)
             for columns in _columns(k, panel, task.n, width):
-                with scratch.unless_holding(matrix * panels + panel):
-                    pack_panel(k, packed, width, b, (task.k, columns), (b_step, b_column))
+                # A whole panel that only one tile reads is not worth packing.
+                whole = b_column == 1 and isinstance(columns, int) and columns % target.lanes == 0
+                packs = k.compare(">", tiles.parts, 1) if whole else k.constant(True, Type("bool"))
+                right, step = k.select(packs, packed, b), k.select(packs, width, b_step)
+                with k.when(packs), scratch.unless_holding(matrix * panels + panel):
+                    pack_panel(
+                        k, packed, width, b, (task.k, columns), (b_step, b_column), prefetch=True
+                    )
                 with row_blocks.loop(k, row_block) as number:
                     first = tiles.begin(k, number)
                     corner = output.at(matrix * task.m + first, panel * width)
@@ -73,7 +79,7 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
                         if isinstance(columns, int):
                             tile = Tile(k, rows, ceil_div(columns, target.lanes), instruction)
                             corner.start(tile, columns)
-                            multiply(tile, a + first * a_row, packed)
+                            multiply(tile, a + first * a_row, right, step)
                             corner.finish(tile, columns)
                             continue
                         with k.loop(0, columns, target.lanes) as column:
