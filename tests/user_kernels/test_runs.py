@@ -78,6 +78,20 @@ def test_a_faulty_space_from_python_to_the_shell_and_the_library(tmp_path, monke
     assert change.slowdown is not None
 
 
+def test_the_librarys_config_is_checked_on_todays_values():
+    text = """
+    void twice(float *y, const float *x, int n) {
+        for (volatile int idle = 0; idle < 500000 * (1 - CLAMPS); idle++);
+        for (int i = 0; i < n; i++) y[i] = CLAMPS && x[i] < 0 ? 0 : 2 * x[i];
+    }
+    """
+    for sign, winner in ((1, 1), (-1, 0)):
+        arguments = [np.zeros_like(VALUES), sign * VALUES, 64]
+        given = kernel(text, parameters={"CLAMPS": [0, 1]}, arguments=arguments)
+        summary = tunecli.tune(given, output=f"{winner}.jsonl", threads=1)
+        assert summary.tasks[0].config["CLAMPS"] == winner
+
+
 def test_a_default_that_fails_is_refused_with_the_compilers_words():
     with pytest.raises(UsageError, match=r"(?s)default config.*MODE=UNBUILDABLE.*is unfinished"):
         tunecli.tune(faulty(MODES[3:]), output="run.jsonl")

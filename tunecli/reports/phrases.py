@@ -60,9 +60,10 @@ def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str,
     """Each task, with its figures under `TASK_HEADERS`."""
     estimated_s, own = summary.estimated_s, summary.tvm_tool is None
     mixed = any(task.source != "tuned" for task in summary.tasks)
+    alone = kernel_of(summary.run) is not None
     for task in summary.tasks:
         cells = (
-            str(task.weight) if own else ABSENT,
+            str(task.weight) if own and not alone else ABSENT,
             f"{task.trials:,}",
             f"{task.failed:,}" if summary.counts.failed else ABSENT,
             format_time(task.default_s),
@@ -70,7 +71,7 @@ def task_cells(summary: TuningSummary) -> Iterator[tuple[TaskSummary, tuple[str,
             format_ratio(task.speedup),
             format_figure(task.gflops),
             format_share(task.peak_share),
-            format_share(time_share(task, estimated_s)),
+            ABSENT if alone else format_share(time_share(task, estimated_s)),
             "failed" if task.all_failed else task.source if own and mixed else ABSENT,
         )
         yield task, cells

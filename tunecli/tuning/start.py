@@ -15,7 +15,6 @@ from tunecli.configs.file_hash import file_hash
 from tunecli.files import require_unread
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
-from tunecli.ops.user_kernel import UserKernel
 from tunecli.records.precision import PrecisionState
 from tunecli.records.run_state import RunState
 from tunecli.records.types import Options, Run, format_version
@@ -32,7 +31,7 @@ from tunecli.tuning.recorder import Clock, Faults, Recorder, Watcher
 from tunecli.tuning.signals import Stop
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.task_list import list_tasks
-from tunecli.tuning.user_kernel import keep_kernel, kernel_options, kernel_task, prove_default
+from tunecli.tuning.user_kernel import keep_kernel, kernel_options, list_kernel
 from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.files_read import files_read
 from tunecli.workloads.operator_spec import is_spec
@@ -70,20 +69,16 @@ def start_run(
     measurer = open_measurer(options.target, options.threads, settings, stop, options.cluster)
     with closing(measurer):
         spaces = Spaces(measurer.target, faults, kernel)
-        source = (
-            kernel_task(workload, measurer, spaces)
-            if isinstance(workload, UserWorkload)
-            else workload
-        )
-        listed, reused = list_tasks(options, source, measurer.target, spaces)
+        if isinstance(workload, UserWorkload):
+            listed, reused = list_kernel(options, workload, measurer, spaces, clock)
+        else:
+            listed, reused = list_tasks(options, workload, measurer.target, spaces)
         if options.max_error is not None:
             # These were the float32 tasks. The run's own follow from its choice of precision.
             listed, reused = replace(listed, tasks=()), []
         busy = len(reused) < len(listed.tasks) and options.trials != 0
         if busy := busy or options.max_error is not None:
             measurer.start(listed.weight_bytes)
-            if isinstance(source, UserKernel):
-                prove_default(source, spaces, options, measurer, clock)
         run = listed.applied_to(run_header(options, measurer, clock, busy, kernel is None))
         choose = loader and precision_stage(
             options, given, loader, measurer, clock, PrecisionState()

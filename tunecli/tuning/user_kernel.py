@@ -5,14 +5,15 @@ import logging
 import math
 import os
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
 from tunecli.errors import LogError, UsageError
 from tunecli.files import replacing
-from tunecli.measure.protocol import Candidate, Measurer
+from tunecli.measure.protocol import Candidate, Measurement, Measurer
 from tunecli.ops.user_kernel import UserKernel
-from tunecli.records.types import FORMAT_VERSION, Failure, Options, Run
+from tunecli.records.types import FORMAT_VERSION, Failure, Options, Reused, Run, TaskList
 from tunecli.records.user_kernel import kernel_of
 from tunecli.records.user_workload import ARCHIVE_SUFFIX, UserWorkload
 from tunecli.schedules.template import Config
@@ -22,6 +23,7 @@ from tunecli.targets.parse import split_target
 from tunecli.tuning.options import repeat_command
 from tunecli.tuning.recorder import Clock
 from tunecli.tuning.spaces import Spaces
+from tunecli.tuning.task_list import list_tasks
 from tunecli.workloads.user.resolve import is_kernel_file, user_workload
 
 _logger = logging.getLogger(__name__)
@@ -71,38 +73,50 @@ def local_task(kernel: UserWorkload) -> UserKernel:
     return dataclasses.replace(kernel.task, compiler=compiler)
 
 
-def kernel_task(kernel: UserWorkload, measurer: Measurer, spaces: Spaces) -> UserKernel:
-    """With the compiler of the machine that measures. Raises UsageError if it has no config."""
+def list_kernel(
+    options: Options, kernel: UserWorkload, measurer: Measurer, spaces: Spaces, clock: Clock
+) -> tuple[TaskList, list[Reused]]:
+    """The one task, once its default or the library's config has passed. Raises UsageError."""
     compiler = measurer.machine.get("compilers", {}).get(kernel.task.language, "")
     task = dataclasses.replace(kernel.task, compiler=compiler)
-    space = spaces(task)
-    assert isinstance(space, UserSpace)
+    space = cast(UserSpace, spaces(task))
     if task.values_of(default := space.default()) != space.wanted_default:
-        _logger.warning(
-            "the first values are ruled out, so the default is %s", _spelt(task, default)
-        )
-    return task
-
-
-def prove_default(
-    task: UserKernel, spaces: Spaces, options: Options, measurer: Measurer, clock: Clock
-) -> None:
-    """Raise UsageError unless the default config builds and passes. Its timing is not wasted."""
-    (config,) = spaces(task).defaults
+        spelt = _spelt(task, default)
+        _logger.warning("the first values are ruled out, so the default is %s", spelt)
+    listed, reused = list_tasks(options, task, measurer.target, spaces)
+    if options.trials == 0 or kernel.recorded:
+        return listed, reused
+    measurer.start(0)
     limit_s = max(options.time_budget_s or math.inf, _LEAST_PROOF_S)
-    results = list(measurer.measure([Candidate(task, config)], clock.deadline(limit_s)))
-    subject = f"the default config of {task.function} ({_spelt(task, config)})"
-    if not results:
+
+    def trial(config: Config) -> Measurement | None:
+        results = list(measurer.measure([Candidate(task, config)], clock.deadline(limit_s)))
+        return results[0] if results else None
+
+    if reused:
+        # The arrays' values are no part of the key, so the entry was checked on others.
+        if (result := trial(reused[0].config)) and not result.error:
+            return listed, reused
+        listed, reused = list_tasks(replace(options, retune=True), task, measurer.target, spaces)
+    _require_pass(task, default, trial(default), limit_s)
+    return listed, reused
+
+
+def _require_pass(
+    task: UserKernel, default: Config, result: Measurement | None, limit_s: float
+) -> None:
+    subject = f"the default config of {task.function} ({_spelt(task, default)})"
+    if result is None:
         raise UsageError(
             f"{subject} did not finish in {limit_s:.0f} s; correct it, or raise --time-budget"
         )
-    if error := results[0].error:
+    if error := result.error:
         _logger.debug("%s failed:\n%s", subject, error.traceback)
         raise UsageError(
-            f"{subject} fails with {results[0].status}: {error.message}. Correct the kernel or its "
+            f"{subject} fails with {result.status}: {error.message}. Correct the kernel or its "
             f"arguments, or list first the values that work{_evidence(error)}"
         )
-    if results[0].checker == "none" and results[0].times_s and task.language != "recorded":
+    if result.checker == "none" and result.times_s:
         _logger.warning(
             "no result of %s is checked: give its expected values, or have it write an array",
             task.function,

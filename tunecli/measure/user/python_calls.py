@@ -48,8 +48,14 @@ class _Memory:
         self.wait: Callable[[], None] = lambda: None
         self._mirrors: list[tuple[Any, Any]] = []
         self._clean: list[tuple[Any, Any]] = []
+        on_gpu = any(argument.device == "cuda" for argument in arguments.task.arguments)
+        if on_gpu or (ordinal is not None and "torch" in sys.modules):
+            import torch
+
+            torch.cuda.set_device(ordinal)
+            self.wait = torch.cuda.synchronize
         arguments.restore()
-        self._arrays = {place: self._array(place, ordinal) for place in arguments.buffers}
+        self._arrays = {place: self._array(place) for place in arguments.buffers}
 
     def fresh(self) -> list[Any]:
         self.arguments.restore()
@@ -67,7 +73,7 @@ class _Memory:
         for host, mirror in self._mirrors:
             host.copy_(mirror)
 
-    def _array(self, place: int, ordinal: int | None) -> Any:
+    def _array(self, place: int) -> Any:
         argument, buffer = self.arguments.task.arguments[place], self.arguments.buffers[place]
         if not argument.device:
             return buffer.array.T if argument.column_major else buffer.array.view()
@@ -75,8 +81,6 @@ class _Memory:
 
         raw = torch.from_numpy(buffer.raw)
         if argument.device == "cuda":
-            torch.cuda.set_device(ordinal)
-            self.wait = torch.cuda.synchronize
             self._mirrors.append((raw, raw := raw.cuda()))
         own = raw[buffer.address - buffer.raw.ctypes.data :][: buffer.nbytes]
         if argument.device == "cuda" and place in self.arguments.written:

@@ -1,7 +1,9 @@
 """A folder for compilers' files that is removed however the run ends."""
 
+import os
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 
 from tunecli.errors import DeviceError
@@ -17,13 +19,15 @@ class Scratch:
     def __init__(self, archive: bytes) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="tunecli-")).absolute()
         # Its input ends when this process does, even by SIGKILL.
-        self._janitor = subprocess.Popen(
+        janitor = subprocess.Popen(
             ["/bin/sh", "-c", _JANITOR, self.folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        # A cluster's worker drops its measurer without closing it.
+        self.close = weakref.finalize(self, _dismiss, janitor, os.getpid())
         try:
             (self.folder / ARCHIVE).write_bytes(archive)
         except OSError as error:
@@ -33,7 +37,8 @@ class Scratch:
                 "make room there, or set TMPDIR to another folder"
             ) from error
 
-    def close(self) -> None:
-        if self._janitor.returncode is None:
-            # A forked child may hold the pipe too, so the end of the input is not waited for.
-            self._janitor.communicate(b"\n")
+
+def _dismiss(janitor: "subprocess.Popen[bytes]", owner: int) -> None:
+    # A forked child holds the pipe too, so the end of the input is not waited for.
+    if os.getpid() == owner:
+        janitor.communicate(b"\n")

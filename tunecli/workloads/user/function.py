@@ -28,7 +28,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """A Triton kernel holds locks and compiled code, so it is made anew from its function."""
         triton = sys.modules.get("triton")
         if triton and isinstance(value, triton.runtime.JITFunction):
-            return triton.jit, (value.fn,)
+            return partial(triton.jit, do_not_specialize=value.do_not_specialize), (value.fn,)
         return super().reducer_override(value)
 
 
