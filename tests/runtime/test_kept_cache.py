@@ -1,6 +1,7 @@
 """A decoder's cache is appended to in place, and no array that a caller holds ever changes."""
 
 import gc
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tunecli
+from tests.c_export.c_programs import build_example, run_example
 from tests.graph.import_harness import assert_close, compiled, run_peer
 from tests.graph.loading.inputs.test_branches import call, merged_decoder
 from tests.graph.loading.test_grouped_attention import grouped
@@ -139,6 +141,14 @@ def test_a_narrow_cache_gives_the_same_whether_it_is_kept_or_copied(name, tolera
     kept, copied = narrow.run(None, feed)[0], narrow.run(None, feed, outputs=given)[0]
     assert np.array_equal(kept, copied)
     assert np.abs(kept - run_peer(DECODER, feed)[0]).max() > tolerance / 500
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_c_export_copies_its_cache(tmp_path):
+    runnable, feed = compiled(DECODER), sample(DECODER, b=1, s=2, p=5)
+    runnable.export_c(tmp_path)
+    build_example(tmp_path)
+    assert_close(run_example(tmp_path, runnable, feed)[1], run_peer(DECODER, feed))
 
 
 def test_a_cache_that_anything_else_reads_stays_dense():

@@ -55,7 +55,7 @@ def passes(target: Target) -> tuple[Callable[[Graph], None], ...]:
         # Patterns come before epilogues, which would take their first operators away.
         recognise_activations,
         recognise_norms,
-        fuse_attention,
+        partial(fuse_attention, target=target),
         make_tasks,
         absorb_padding,
         partial(make_integer_tasks, target=target),

@@ -70,6 +70,10 @@ class Attention(Task):
     storage: str = ""
     """The dtype of `k` and `v`, if they have one of their own. Rows of integers lie side by side,
     and each is multiplied by its element of `k_scales` or `v_scales`."""
+    cap: float = 0.0
+    """If it is not zero, a score is `cap * tanh(scale * q @ k.T)` before it is masked."""
+    sinks: bool = False
+    """Each head's softmax has one more score, from the operand `sinks`, whose value is zero."""
 
     def __post_init__(self) -> None:
         require_elementwise(self.rounding)
@@ -82,6 +86,8 @@ class Attention(Task):
             dimensions(sizes),
             "mask" * (self.mask_strides is not None),
             "causal" * self.causal,
+            "capped" * bool(self.cap),
+            "sinks" * self.sinks,
             self.storage and f"kv_{self.storage}",
             self.precision * (self.precision != "float32"),
             digest(self),
@@ -119,6 +125,10 @@ class Attention(Task):
         return bool(self.storage)
 
     @property
+    def has_plain_softmax(self) -> bool:
+        return not (self.cap or self.sinks)
+
+    @property
     def is_scaled(self) -> bool:
         return self.storage.startswith("int")
 
@@ -137,6 +147,8 @@ class Attention(Task):
         }
         if self.mask_strides is not None:
             views["mask"] = ((*queries, self.keys), self.mask_strides)
+        if self.sinks:
+            views["sinks"] = ((self.heads,), (1,))
         if self.is_scaled:
             views |= {f"{name}_scales": (keys, self.scale_strides(name)) for name in "kv"}
         return views
@@ -169,7 +181,7 @@ class Attention(Task):
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         seen = {name: view(inputs[name], *layout) for name, layout in self._views().items()}
         for name in "kv" if self.is_scaled else ():
-            seen[name] *= seen[f"{name}_scales"][..., None]
+            seen[name] = seen[name] * seen[f"{name}_scales"][..., None]
         levels = self.levels
         if levels:
             seen["q"], seen["k"] = (_on_levels(seen[name], levels.scores, -1) for name in "qk")
@@ -184,11 +196,15 @@ class Attention(Task):
         for batch, head in np.ndindex(self.batch, self.heads):
             shared = batch, head // self.heads_per_key
             scores = self.scale * seen["q"][batch, head] @ seen["k"][shared].T
+            if self.cap:
+                scores = self.cap * np.tanh(scores)
             if "mask" in seen:
                 mask = seen["mask"][batch, head]
                 scores = np.where(self.mask_drops & (mask <= DROPPING), 0, scores) + mask
             if self.causal:
                 scores[~visible] = -np.inf
+            if self.sinks:
+                scores = np.pad(scores, ((0, 0), (0, 1)), constant_values=seen["sinks"][head])
             top = scores.max(axis=1, keepdims=True, initial=-np.inf)
             with np.errstate(invalid="ignore"):
                 weights = np.exp(scores - top)
@@ -199,7 +215,7 @@ class Attention(Task):
             weights /= weights.sum(axis=1, keepdims=True)
             if self.zero_masked_rows:
                 weights[np.isneginf(top[:, 0])] = 0
-            y[batch, :, head] = weights @ seen["v"][shared]
+            y[batch, :, head] = weights[:, : self.keys] @ seen["v"][shared]
         return {"y": y}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
+from tunecli.ops.attention import Attention
 from tunecli.ops.narrow import is_bare, unguarded
 from tunecli.ops.task import Array, Task
 from tunecli.targets.target import Target
@@ -72,6 +73,8 @@ class Template(ABC, Generic[TaskType, TargetType]):
     """It takes tasks whose calibrated scales a call's data may overrule."""
     widens: ClassVar[bool] = False
     """It takes tasks with a `storage`, whose operand it converts to float32 as it reads it."""
+    any_softmax: ClassVar[bool] = False
+    """It takes attention with capped scores or with sinks."""
     stores_accumulators: ClassVar[bool] = False
     """It takes integer tasks whose output is the exact int32 sum."""
     open_sizes: ClassVar[bool] = False
@@ -115,6 +118,7 @@ def can_compute(template: Template[Any, Any], task: Task, target: Target) -> boo
         and (template.rescales or unguarded(task) is task)
         and (template.widens or not task.widens)
         and (template.stores_accumulators or not is_bare(task))
+        and (template.any_softmax or not isinstance(task, Attention) or task.has_plain_softmax)
         and task.precision in template.precisions
         and template.supports(task, target)
     )

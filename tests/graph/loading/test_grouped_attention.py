@@ -16,7 +16,8 @@ from tests.graph.loading.test_microsoft import LOWEST, ms
 from tests.graph.lowering.running import interpreted
 from tunecli.errors import InputError
 from tunecli.graph.loading.load import load_graph
-from tunecli.graph.pipeline import optimise
+from tunecli.graph.passes import attention as attention_pass
+from tunecli.graph.pipeline import optimise, prepare
 
 HEADS = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3}
 
@@ -97,10 +98,24 @@ def test_a_total_beyond_the_past_and_the_new_is_refused():
         ours.run(None, call(1, 3, [6]))
 
 
-def test_it_is_one_attention_task_with_no_branch():
-    graph = optimise(load_graph(grouped(do_rotary=1)[0], open_axes=True), CPU)
+@pytest.mark.parametrize(
+    "settings",
+    [{"do_rotary": 1}, {"sinks": True}, {"smooth_softmax": 1}, {"softcap": 2.0}],
+    ids=str,
+)
+def test_it_is_one_attention_task_over_a_kept_cache(settings):
+    graph = optimise(load_graph(grouped(**settings)[0], open_axes=True), CPU)
     assert not any(node.bodies or node.binds for node in graph.nodes)
-    assert [task.kind for task in tasks(graph)].count("attention") == 1
+    assert [task.kind for task in tasks(graph)] == ["append", "attention"]
+    program = prepare(load_graph(grouped(**settings)[0], open_axes=True), CPU)
+    assert any(step.task.spare for step in program.kernels() if step.task.kind == "append")
+
+
+@pytest.mark.parametrize("settings", [{"sinks": True}, {"softcap": 2.0}], ids=str)
+def test_a_target_with_only_a_plain_softmax_gives_the_same(settings, monkeypatch):
+    monkeypatch.setattr(attention_pass, "has_template", lambda *_: False)
+    model, call = grouped(**settings)
+    check_calls(model, [call(5, 12, [5, 3]), call(1, 6, [7, 4])])
 
 
 @pytest.mark.parametrize(("fill", "softcap"), [(-np.inf, 0.0), (LOWEST, 0.0), (-np.inf, 3.0)])

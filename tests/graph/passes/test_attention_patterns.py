@@ -131,6 +131,21 @@ def test_a_softmax_in_higher_precision():
     assert the_task(m.check(y, target=CudaTarget(80), tolerance=5e-3)).dtype == "float16"
 
 
+def test_scores_that_are_capped_before_their_mask():
+    m = Sketch()
+    y = attend(m, lambda s: m.Add(m.Mul(m.Tanh(m.Div(s, 4.0)), 3.0), m.input(5, 7)))
+    task = the_task(m.check(y))
+    assert (task.scale, task.cap) == (0.25, 3.0)
+
+
+@pytest.mark.parametrize(("shape", "kinds"), [((1, 3, 1, 1), 1), ((2, 3, 5, 1), 2)])
+def test_a_column_beside_the_scores_is_a_sink_if_it_goes_by_head(shape, kinds):
+    m = Sketch()
+    column = m.Expand(m.input(*shape), [2, 3, 5, 1])
+    y = attend(m, lambda s: m.Concat(s, column, axis=3), lambda w: m.Slice(w, [0], [-1], [3]))
+    assert len(tasks(m.check(y))) == kinds
+
+
 @pytest.mark.parametrize(
     "adjust",
     [
@@ -140,7 +155,8 @@ def test_a_softmax_in_higher_precision():
         lambda m, s: m.Mul(s, m.random(3, 1, 1)),
         lambda m, s: m.Add(s, m.input(2, 2, 3, 5, 7)),
         lambda m, s: m.Add(s, s),
-        lambda m, s: m.Tanh(s),
+        lambda m, s: m.Tanh(m.Tanh(s)),
+        lambda m, s: m.Tanh(m.Add(s, m.input(5, 7))),
     ],
 )
 def test_lookalikes_stay_as_two_products(adjust):

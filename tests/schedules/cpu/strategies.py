@@ -228,6 +228,8 @@ def attentions(draw, opened=False, few=False):
         heads_per_key=sharing,
         mask_drops=draw(st.booleans()),
         storage=storage,
+        cap=draw(st.sampled_from([0.0, 0.0, 2.5])),
+        sinks=draw(st.booleans()),
     )
 
 
@@ -254,7 +256,10 @@ def appends(draw, opened=False):
     )
 
 
+PLAIN_SOFTMAX = {"cap": 0.0, "sinks": False}
+
+
 @st.composite
 def narrow_attentions(draw, opened=False):
-    task = draw(attentions(opened).filter(lambda task: not task.storage))
+    task = replace(draw(attentions(opened).filter(lambda task: not task.storage)), **PLAIN_SOFTMAX)
     return replace(task, rounding=draw(st.sampled_from(["int8", "int16", "bfloat16"])))

@@ -27,7 +27,11 @@ PRODUCTS = {
     "batch_matmul": strategies.batch_matmuls(),
     "conv": strategies.convs(),
 }
-ATTENTIONS = strategies.attentions().filter(lambda task: not task.storage)
+ATTENTIONS = (
+    strategies.attentions()
+    .filter(lambda task: not task.storage)
+    .map(lambda task: replace(task, **strategies.PLAIN_SOFTMAX))
+)
 CASES = {
     **{f"{kind}-float": ("cuda_gemm", tasks) for kind, tasks in PRODUCTS.items()},
     **{f"{kind}-tensor": ("cuda_tensor_gemm", tasks) for kind, tasks in PRODUCTS.items()},

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,16 +14,22 @@ from tunecli.graph.semantics.tensors import stored
 from tunecli.ops.attention import NEGLIGIBLE, Attention
 from tunecli.ops.strided import dense_strides
 from tunecli.ops.task import Shape
+from tunecli.schedules.registry import has_template
 from tunecli.sizes import symbols_in
+from tunecli.targets.target import Target
 
 
-def fuse_attention(graph: Graph) -> None:
-    rewrite(graph, _fused)
+def fuse_attention(graph: Graph, target: Target) -> None:
+    rows = 0, 0, 1
+    unusual = Attention(1, 1, 1, 1, 1, 1, 1.0, rows, rows, rows, cap=1.0, sinks=True)
+    rewrite(graph, partial(_fused, any_softmax=has_template(unusual, target)))
 
 
-def _fused(editor: Editor, node: Node) -> str | None:
+def _fused(editor: Editor, node: Node, any_softmax: bool) -> str | None:
     match, dtype = match_attention(editor, node), editor.dtype(node.output)
     if match is None or dtype not in TASK_DTYPES or editor.dtype(match.product.output) != dtype:
+        return None
+    if not (any_softmax or match.has_plain_softmax):
         return None
     (q, k), v = match.product.inputs, node.inputs[1]
     *stack, queries, keys = editor.shape(match.product.output)
@@ -34,15 +41,18 @@ def _fused(editor: Editor, node: Node) -> str | None:
         return None
     (q, q_scale), (k, k_scale) = _unscaled(editor, q), _unscaled(editor, k)
     lead = _batch_and_heads(editor, match, q)
+    sinks = match.sinks and _by_head(editor, match.sinks, lead)
+    if sinks is None:
+        return None
     q = _stacked(editor, q, tuple(stack), lead)
     k = _stacked(editor, _transposed(editor, k), tuple(stack), lead)
     v = _stacked(editor, v, result[:-2], lead)
     (shared_k, repeats), (shared_v, value_repeats) = _shared(editor, k), _shared(editor, v)
     k, v, repeats = (shared_k, shared_v, repeats) if repeats == value_repeats else (k, v, 1)
 
-    scale, mask = _scale_and_mask(editor, match, lead, dtype)
+    scale, cap, mask = _scale_and_mask(editor, match, lead, dtype)
     causal = _is_causal(editor, mask, queries, keys)
-    inputs = (q, k, v, mask) if mask and not causal else (q, k, v)
+    inputs: tuple[str, ...] = (q, k, v, mask) if mask and not causal else (q, k, v)
     task = Attention(
         *(lead[0], lead[1], queries, keys, editor.shape(q)[-1], result[-1]),
         scale=float(np.float32(scale * q_scale * k_scale)),
@@ -52,6 +62,8 @@ def _fused(editor: Editor, node: Node) -> str | None:
         causal=causal,
         heads_per_key=repeats,
         dtype=dtype,
+        cap=float(np.float32(cap)),
+        sinks=bool(sinks),
     )
     if len(inputs) == 4:
         shape = editor.shape(mask)
@@ -62,6 +74,8 @@ def _fused(editor: Editor, node: Node) -> str | None:
         task = replace(
             task, mask_strides=strides, zero_masked_rows=match.guards_nan, mask_drops=drops
         )
+    if sinks:
+        inputs += (editor.cast(sinks, dtype),)
     origins = (*match.product.op_types, *(("Softmax",) * (not node.origins)), *node.op_types)
     y = editor.emit_task(task, inputs, (*lead, *result[-2:]), node.name, origins)
     if guard := match.zeroed_rows:
@@ -132,9 +146,19 @@ def _shared(editor: Editor, value: str) -> tuple[str, int]:
     return editor.reshape(repeat.inputs[0], (batch, heads // after[-3], *matrix)), after[-3]
 
 
-def _scale_and_mask(editor: Editor, match: Match, lead: Shape, dtype: str) -> tuple[float, str]:
-    """The steps as one factor, and one term of four axes that is empty if there is none."""
-    scale, mask = 1.0, ""
+def _by_head(editor: Editor, column: str, lead: Shape) -> str | None:
+    """A column of scores as one number for each head, or None if it varies in other ways."""
+    compact = _as_mask(editor, column, editor.shape(column)[:-2], lead)
+    if editor.shape(compact)[::2] != (1, 1):
+        return None
+    return editor.reshape(editor.expand(compact, (1, lead[1], 1, 1)), lead[1:])
+
+
+def _scale_and_mask(
+    editor: Editor, match: Match, lead: Shape, dtype: str
+) -> tuple[float, float, str]:
+    """The steps as a factor, a cap or 0, and a term of four axes that is empty if there is none."""
+    scale, before_cap, mask = 1.0, None, ""
     for step in match.steps:
         node = step.node
         stack = editor.shape(node.output)[:-2]
@@ -144,6 +168,8 @@ def _scale_and_mask(editor: Editor, match: Match, lead: Shape, dtype: str) -> tu
                 mask = editor.elementwise(
                     "Mul", mask, editor.constant(scaled[1], editor.dtype(mask))
                 )
+        elif node.is_a("Tanh"):
+            before_cap, scale = scale, 1.0
         elif node.is_a("Add"):
             (term,) = (name for name in node.inputs if name != step.scores)
             term = editor.cast(_as_mask(editor, term, stack, lead), "float32")
@@ -155,7 +181,8 @@ def _scale_and_mask(editor: Editor, match: Match, lead: Shape, dtype: str) -> tu
             mask = editor.elementwise(
                 "Where", _as_mask(editor, node.inputs[0], stack, lead), *branches
             )
-    return scale, mask and editor.cast(mask, dtype)
+    scale, cap = (scale, 0.0) if before_cap is None else (before_cap, scale)
+    return scale, cap, mask and editor.cast(mask, dtype)
 
 
 def _as_mask(editor: Editor, value: str, stack: Shape, lead: Shape) -> str:

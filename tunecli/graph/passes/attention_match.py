@@ -32,6 +32,12 @@ class Match:
     """Weights that are NaN, as a wholly masked row's are, become zero."""
     zeroed_rows: Node | None
     """A Where that zeroes whole rows of the weights."""
+    sinks: str
+    """A last column of the scores, whose weight is then cut off. Empty if there is none."""
+
+    @property
+    def has_plain_softmax(self) -> bool:
+        return not self.sinks and not any(step.node.is_a("Tanh") for step in self.steps)
 
 
 def match_attention(editor: Editor, last: Node) -> Match | None:
@@ -58,13 +64,44 @@ def match_attention(editor: Editor, last: Node) -> Match | None:
         weights = _unwrapped(editor, wrapper)
         if editor.uses(weights) != 1:
             return None
-    softmax = editor.producer(weights, "Softmax")
-    if softmax is None or softmax.attributes["axis"] not in (-1, len(editor.shape(weights)) - 1):
+    cut = editor.producer(weights, "Slice")
+    softmax = editor.producer(cut.inputs[0] if cut else weights, "Softmax")
+    if softmax is None or not _is_along_keys(editor, softmax):
         return None
-    path = _path_to_product(editor, softmax.inputs[0], _MOST_STEPS)
-    if path is None or not _masks_are_additive(editor, *path):
+    scores, sinks = softmax.inputs[0], ""
+    if cut:
+        join = editor.sole_producer(scores, "Concat")
+        is_private = editor.uses(softmax.output) == 1 and not guards_nan
+        if join is None or not is_private or not _adds_column(editor, join, cut):
+            return None
+        scores, sinks = join.inputs
+    path = _path_to_product(editor, scores, _MOST_STEPS)
+    if path is None or not _masks_are_additive(editor, *path) or not _caps_first(editor, path[1]):
         return None
-    return Match(*path, guards_nan, zeroed_rows)
+    return Match(*path, guards_nan, zeroed_rows, sinks)
+
+
+def _is_along_keys(editor: Editor, node: Node) -> bool:
+    return node.attributes["axis"] in (-1, len(editor.shape(node.output)) - 1)
+
+
+def _adds_column(editor: Editor, join: Node, cut: Node) -> bool:
+    """Whether the Concat adds one last column, and the Slice takes just that off."""
+    if len(join.inputs) != 2 or not _is_along_keys(editor, join):
+        return False
+    scores, column = map(editor.shape, join.inputs)
+    starts, steps = editor.array(cut.inputs[1]), editor.array(cut.input(4))
+    is_start = starts is not None and not starts.any()
+    is_start &= not cut.input(4) or (steps is not None and bool((steps == 1).all()))
+    return is_start and column[-1] == 1 and editor.shape(cut.output) == scores
+
+
+def _caps_first(editor: Editor, steps: tuple[ScoreNode, ...]) -> bool:
+    """Whether any Tanh comes before all masks, alone, and is not then multiplied by zero."""
+    kinds = [step.node.op_type for step in steps if step.node.is_a("Add", "Where", "Tanh")]
+    factors = (scaling(editor, step.node) for step in steps)
+    vanishes = any(scaled and scaled[1] == 0 for scaled in factors)
+    return "Tanh" not in kinds[1:] and not (vanishes and "Tanh" in kinds)
 
 
 def fill_of(editor: Editor, step: ScoreNode) -> float | None:
@@ -105,6 +142,8 @@ def _path_to_product(
     candidates: tuple[str, ...] = ()
     if inner := _wrapper(editor, node):
         candidates = (inner,)
+    elif node.is_a("Tanh"):
+        candidates = node.inputs
     elif node.is_a("Add", "Where"):
         candidates = tuple(name for name in node.inputs[-2:] if _keeps_size(editor, node, name))
     elif (scaled := scaling(editor, node)) and _keeps_size(editor, node, scaled[0]):

@@ -119,15 +119,14 @@ def _softmax_beside(w: Writer, scores: str, sinks: str) -> str:
     return w.cut(w.emit("Softmax", w.emit("Concat", scores, column, axis=3)), 3, 0, keys)
 
 
-def _softmax_or_zeros(w: Writer, scores: str, is_fused: bool) -> str:
-    """A query that sees no key gives zeros."""
+def _softmax_or_zeros(w: Writer, scores: str, visible: str) -> str:
+    """A query that sees no key gives zeros. With no `visible`, this must be fused."""
     weights = w.emit("Softmax", scores)
-    if is_fused:
+    if visible:
+        is_empty = w.emit("Not", w.emit("ReduceMax", visible, w.integers([3])))
+    else:
         # The attention task reads this guard as one for such rows alone, and keeps any other NaN.
         is_empty = w.emit("IsNaN", weights)
-    else:
-        largest = w.emit("ReduceMax", scores, w.integers([3]))
-        is_empty = w.emit("Equal", largest, w.number(-np.inf, scores))
     return w.emit("Where", is_empty, w.number(0, weights), weights)
 
 
@@ -209,13 +208,13 @@ def _group_query_attention(
         room, starts = w.emitter.block.assume.maximum(total, earlier), w.reshape(first_key, batch)
         k, v = _placed(w, past_key, k, starts, room), _placed(w, past_value, v, starts, room)
     presents = [k, v]
-    has_sinks = sinks or smooth_softmax == 1
-    if earlier != 0 and new != 0 and not (softcap or has_sinks):
+    if earlier != 0 and new != 0:
         # Writing the cache checks that no sequence is longer.
         k, v = (w.cut(present, 2, 0, total) for present in presents)
 
     # ONNX Runtime has two kernels, which differ on padding. In the one that it calls flash, a
     # window moves on past the last real token, and the lowest float32 in a bias hides a key.
+    has_sinks = sinks or smooth_softmax == 1
     is_flash = w.dtype(query) == "float32" and not (softcap or has_sinks)
     keys, seen = w.shape(k)[2], own if is_flash else w.emit("Min", own, lasts)
     visible = _visible(w, seen, lasts, keys, causal, local_window_size)
@@ -226,15 +225,18 @@ def _group_query_attention(
     if attention_bias and is_flash:
         is_lowest = w.emit("LessOrEqual", attention_bias, w.number(_LOWEST, attention_bias))
         visible = w.emit("And", visible, w.emit("Not", is_lowest))
-    # Capped scores are stored, and before their cap they may be beyond the range of float16.
+    if attention_bias and softcap:
+        is_infinite = w.emit("IsInf", attention_bias, detect_positive=0)
+        visible = w.emit("And", visible, w.emit("Not", is_infinite))
+    # Capped scores may be stored, and before their cap they may be beyond the range of float16.
     dtype = "float32" if softcap else w.dtype(query)
-    scores = scores_of(w, w.cast(q, dtype), w.cast(_repeated(w, k, num_heads), dtype), scale)
+    k, v = (_repeated(w, w.cast(rows, dtype), num_heads) for rows in (k, v))
+    scores = scores_of(w, w.cast(q, dtype), k, scale)
     if softcap:
         scores = w.scaled(w.emit("Tanh", w.scaled(scores, 1 / softcap)), softcap)
     scores = hidden(w, w.add(scores, attention_bias and w.cast(attention_bias, dtype)), visible)
     if has_sinks:
         weights = _softmax_beside(w, scores, sinks or w.number([0], scores))
     else:
-        weights = _softmax_or_zeros(w, scores, is_fused=not softcap)
-    y = w.emit("MatMul", w.cast(weights, w.dtype(query)), _repeated(w, v, num_heads))
-    return [merge_heads(w, y), *presents]
+        weights = _softmax_or_zeros(w, scores, visible if softcap else "")
+    return [merge_heads(w, w.cast(w.emit("MatMul", weights, v), w.dtype(query))), *presents]

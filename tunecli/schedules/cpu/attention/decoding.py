@@ -13,7 +13,7 @@ from tunecli.ir.types import Type
 from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.attention import Attention
 from tunecli.schedules.cpu.attention.rows import KeyRows
-from tunecli.schedules.cpu.attention.softmax import LOWEST, masked, share, weight
+from tunecli.schedules.cpu.attention.softmax import LOWEST, capped, masked, share, weight
 from tunecli.schedules.cpu.blocks import Split, edge_mask, fold_each, unravel, vector_steps
 from tunecli.schedules.cpu.floats import load_floats
 from tunecli.schedules.cpu.tile import Tile
@@ -127,6 +127,7 @@ class Decoding:
             score = k.load(scores + key, lanes) * task.scale
             if key_scales:
                 score *= k.load(key_scales + key, lanes, edge)
+            score = capped(k, task, score)
             if (strides := task.mask_strides) is not None:
                 at = k.operands["mask"] + dot([*position, start[2] + key], strides)
                 added = k.load(at, lanes, edge) if strides[3] else k.broadcast(k.load(at), lanes)
@@ -187,6 +188,7 @@ class Decoding:
             rescale = weight(k, k.load(at), largest.get())
             total.set(k.fma(k.load(at + 1), rescale, total.get()))
             k.store(at, rescale)
+        factor = share(k, task, row % task.heads, largest.get(), total.get())
         for start, mask in vector_steps(k, task.value_depth):
             sums = k.variable(k.vector([0.0] * lanes, "float32"))
             with k.loop(self.chunks) as chunk:
@@ -194,4 +196,4 @@ class Decoding:
                 rescale = k.load(partial + self.value_pitch)
                 sums.set(k.fma(k.load(partial + start, lanes), rescale, sums.get()))
             y = k.operands["y"] + (row * task.value_depth + start)
-            k.store(y, sums.get() * share(k, task, total.get()), mask)
+            k.store(y, sums.get() * factor, mask)

@@ -13,7 +13,7 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.attention import SUMMED_KEYS, Attention
 from tunecli.schedules.cpu.attention.mask import PackedMask, query_block
 from tunecli.schedules.cpu.attention.rows import KeyRows
-from tunecli.schedules.cpu.attention.softmax import LOWEST, share
+from tunecli.schedules.cpu.attention.softmax import LOWEST, capped, share
 from tunecli.schedules.cpu.blocks import Remembered, Split, fill, unravel, vector_steps
 from tunecli.schedules.cpu.packing import panel_rows
 from tunecli.schedules.cpu.tile import LINE_FLOATS, Tile, tile_shape
@@ -95,7 +95,7 @@ class AttentionNest(ABC):
                 stop = k.minimum(stop, first + queries + (task.keys - task.queries))
             self._plan_prefetches(image, head, first)
             self.attend(first, queries, stop)
-            self._write(self._y(image, head, first), queries)
+            self._write(self._y(image, head, first), head, queries)
 
     def _y(self, image: Index, head: Index, query: Index) -> Pointer:
         task = self.task
@@ -149,7 +149,7 @@ class AttentionNest(ABC):
             for vector, column in enumerate(range(0, vectors * lanes, lanes)):
                 largest = k.load(self.largest + column, lanes)
                 for row, score in enumerate(one[vector] for one in products):
-                    score = self.mask.apply(score, key + row, column)
+                    score = self.mask.apply(capped(k, task, score), key + row, column)
                     if task.causal:
                         lead = k.cast(key - first_query - (task.keys - task.queries), "int32")
                         query = k.vector(range(column - row, column - row + lanes), "int32")
@@ -167,10 +167,13 @@ class AttentionNest(ABC):
             for height in k.cases(k.select(queries - query > lower, rows, lower), (rows, lower)):
                 yield query, column, Tile(k, height, blocking.values.vectors, blocking.dot)
 
-    def _write(self, first_row: Pointer, queries: Value) -> None:
+    def _write(self, first_row: Pointer, head: Index, queries: Value) -> None:
         k, task = self.k, self.task
         with k.loop(0, queries, self.lanes) as column:
-            k.store(self.total + column, share(k, task, k.load(self.total + column, self.lanes)))
+            largest, total = (
+                k.load(own + column, self.lanes) for own in (self.largest, self.total)
+            )
+            k.store(self.total + column, share(k, task, head, largest, total))
         with k.loop(queries) as query:
             y = first_row + query * (task.heads * task.value_depth)
             sums, factor = self.sums + query * self.blocking.value_pitch, k.load(self.total + query)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from tunecli.ir.values import Value
+from tunecli.ir.math import tanh
+from tunecli.ir.values import Index, Value
 from tunecli.ops.attention import DROPPING, Attention
 from tunecli.targets.cpu.kernel import CpuKernel
 
@@ -16,6 +17,10 @@ _POWER_OF_TWO = (1.0, 0.693146977, 0.240222420, 0.0555073384, 0.00967152139, 0.0
 _ROUGH_POWER_OF_TWO = (1.0, 0.693282970, 0.242211375, 0.0550089590)
 """The same within 1e-4, for weights that are about to be rounded to 12 bits or fewer."""
 _BIAS, _FRACTION_BITS = 127, 23
+
+
+def capped(k: CpuKernel, task: Attention, score: Value) -> Value:
+    return tanh(k, score) * task.cap if task.cap else score
 
 
 def masked(k: CpuKernel, task: Attention, score: Value, mask: Value) -> Value:
@@ -38,7 +43,13 @@ def weight(
     return total * k.bitcast(k.bitcast(shifted, "int32") << _FRACTION_BITS, "float32")
 
 
-def share(k: CpuKernel, task: Attention, total: Value) -> Value:
-    """What a query's sums are multiplied by, given the total of its weights."""
+def share(k: CpuKernel, task: Attention, head: Index, largest: Value, total: Value) -> Value:
+    """What a query's sums are multiplied by, given its largest score and its total weight."""
+    factor: Value | float = 1.0
+    if task.sinks:
+        sink = k.broadcast(k.load(k.operands["sinks"] + head), largest.type.lanes)
+        top = k.maximum(largest, sink)
+        factor = weight(k, largest, top)
+        total = k.fma(total, factor, weight(k, sink, top))
     empty = k.compare("==", task.keys, 0) | task.zero_masked_rows
-    return k.select(total.eq(0) & empty, 0.0, 1 / total)
+    return k.select(total.eq(0) & empty, 0.0, factor / total)

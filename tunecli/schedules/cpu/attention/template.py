@@ -29,6 +29,7 @@ class FusedAttention(Template[Attention, CpuTarget]):
 
     name = "attention"
     open_sizes = True
+    any_softmax = True
     widens = True
     precisions = ("float32", "bfloat16", "int16", "int8")
 
@@ -36,7 +37,7 @@ class FusedAttention(Template[Attention, CpuTarget]):
         return (
             isinstance(task, Attention)
             and task.dtype == "float32"
-            and (not task.storage or task.precision == "float32")
+            and (task.precision == "float32" or (task.has_plain_softmax and not task.storage))
         )
 
     def knobs(self, task: Attention, target: CpuTarget) -> Knobs:
@@ -106,6 +107,7 @@ class DecodingAttention(Template[Attention, CpuTarget]):
 
     name = "decoding_attention"
     open_sizes = True
+    any_softmax = True
     widens = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
