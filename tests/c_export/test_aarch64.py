@@ -20,6 +20,7 @@ from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import Formats, narrowed
 from tunecli.ops.separable import Separable
+from tunecli.ops.varying_conv import VaryingConv
 from tunecli.runtime.model import Model, load
 from tunecli.schedules.registry import built_in_templates
 from tunecli.targets.cpu.host import is_host_platform
@@ -53,6 +54,8 @@ AWKWARD_TASKS = [
     ConcatMatmul(13, (16, 32), (16, 40), 23, FUSED),
     Conv(1, (Axis(9, 3, 2, 1, 1), Axis(11, 3, 2, 1, 1)), 7, 7, groups=7, epilogue=FUSED),
     Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 18, 19, epilogue=FUSED),
+    VaryingConv(Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 18, 19)),
+    VaryingConv(Conv(1, (Axis(9, 3, 2, 1, 1), Axis(11, 3, 2, 1, 1)), 7, 7, groups=7)),
     Separable(
         Conv(1, (Axis(9), Axis(11)), 5, 14, epilogue=Epilogue(activation="silu")),
         Conv(1, (Axis(9, 3, 1, 1, 1), Axis(11, 3, 1, 1, 1)), 14, 14, groups=14),

@@ -25,6 +25,16 @@ def test_a_packing_larger_than_the_room_keeps_what_was_placed():
     transposed = np.arange(6, dtype=np.float32).reshape(2, 3).T
     weights = WeightPacker({"a": transposed, "one": np.float32(7).reshape(())})
     weights.place("a")
-    offset = weights.sections[weights.place("one", Repeat(1000), (1,))].offset
+    section = weights.place("one", Repeat(100_000), (1,))
+    offset = weights.sections[section].offset
     assert weights.packed[:24].view(np.float32).tolist() == [0, 3, 1, 4, 2, 5]
     assert (weights.packed[offset : offset + 4000].view(np.float32) == 7).all()
+
+
+def test_large_weights_keep_their_order_though_threads_pack_them():
+    arrays = {str(at): np.full(50_000 - 3000 * at, at, np.float32) for at in range(16)}
+    weights = WeightPacker(arrays)
+    for name, array in arrays.items():
+        weights.place(name, Repeat(4), array.shape)
+    expected = np.concatenate([np.tile(array, 4) for array in arrays.values()])
+    np.testing.assert_array_equal(weights.packed.view(np.float32), expected)

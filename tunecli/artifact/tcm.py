@@ -62,7 +62,7 @@ class _Header:
     variants: tuple[_Variant, ...]
 
 
-def write_artifacts(artifacts: Sequence[Artifact], path: Path) -> None:
+def write_artifacts(artifacts: Sequence[Artifact], path: Path, *, durable: bool = True) -> None:
     variants, pieces = [], []
     objects: list[bytes] = []
     offsets: dict[str, int] = {}
@@ -86,7 +86,7 @@ def write_artifacts(artifacts: Sequence[Artifact], path: Path) -> None:
     header, code = msgspec.json.encode(_Header(tuple(variants))), b"".join(objects)
     front = _PREAMBLE.pack(_MAGIC, FORMAT_VERSION, len(header), len(code), size) + header + code
     front += bytes(-(len(front) + _CHECKSUM_BYTES) % _PAGE)
-    with replacing(path) as file:
+    with replacing(path, durable=durable) as file:
         file.writelines(_in_huge_pages([front, xxhash.xxh3_128_digest(front), *pieces]))
 
 
@@ -112,12 +112,15 @@ def is_worth_mapping(path: Path) -> bool:
     return version > 1 and weight_bytes >= _LEAST_MAPPED_BYTES
 
 
-def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
+def _in_huge_pages(pieces: Iterable[bytes | memoryview]) -> Iterator[bytearray | memoryview]:
     """Linux caches a file in pages no larger than its writes; models run faster from huge ones."""
     page = bytearray()
     for whole in pieces:
         piece = memoryview(whole)
         while piece:
+            if not page and (whole_pages := len(piece) - len(piece) % HUGE_PAGE):
+                yield piece[:whole_pages]
+                piece = piece[whole_pages:]
             room = HUGE_PAGE - len(page)
             page += piece[:room]
             piece = piece[room:]

@@ -4,9 +4,11 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from statistics import median_high
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -16,15 +18,16 @@ import msgspec
 import xxhash
 
 from tunecli.artifact.cache import Build, Cache
-from tunecli.artifact.tcm import is_compiled
+from tunecli.artifact.tcm import is_compiled, write_artifacts
 from tunecli.configs.file_hash import file_hash
 from tunecli.errors import ModelError, TunecliError, UsageError, memory_for
 from tunecli.records.library import Library, default_folder
 from tunecli.records.run_state import RunState
 from tunecli.runtime.model import Model, load
 from tunecli.session.logs import LogPaths, checked_logs, precision_identity, runs_in
+from tunecli.targets.cpu.interpreter_code import runtime_object
 from tunecli.targets.parse import target_text
-from tunecli.targets.target import Target
+from tunecli.targets.target import CpuTarget, Target
 from tunecli.workloads.in_memory import serialised
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ Axes: TypeAlias = tuple[tuple[str, tuple[int | str | None, ...]], ...]
 _Fact = TypeVar("_Fact")
 
 _logger = logging.getLogger(__name__)
+_SETTLED_S = 3
 _PACKAGE = Path(__file__).parents[1]
 _RANDOM_OPERATORS = (b"RandomNormal", b"RandomUniform", b"Multinomial", b"Bernoulli")
 
@@ -112,9 +116,13 @@ class SessionSource:
         store, key = Cache(), _digest(repr(settings).encode())
         if model := self._cached(store, key, target):
             return model
-        with store.building(key):
+        with store.building(key), ThreadPoolExecutor(1) as spare_core:
             if model := self._cached(store, key, target):
                 return model
+            # These two are mostly LLVM's work, which goes on while Python imports the model.
+            spelt_target = spare_core.submit(target_text, target)
+            if isinstance(target, CpuTarget):
+                spare_core.submit(runtime_object, target)
             stamp = self._stamp(target)
             model, choices = self._compile(target, dims, fed, axes)
             if _digest(self._model) != self._digest:
@@ -126,9 +134,11 @@ class SessionSource:
             from tunecli.ops.codec import encode_task
 
             tasks, content = list(map(encode_task, choices)), _content(choices)
-            build = _Build(self.name, target_text(target), tasks, stamp, content)
+            build = _Build(self.name, spelt_target.result(), tasks, stamp, content)
+            # An entry that a power cut damages fails its checksums, and is built again.
+            write = partial(write_artifacts, model.artifacts(), durable=False)
             try:
-                store.store(key, content, build, model.artifact.weights.size, model.save)
+                store.store(key, content, build, model.artifact.weights.size, write)
             except TunecliError as error:
                 # It costs only the next start's time.
                 _logger.warning(
@@ -277,15 +287,25 @@ def _digest(data: Path | bytes) -> str:
     if not os.path.isfile(data):
         return ""
     try:
-        # Some file systems cannot map a file, and one that shrinks while mapped ends the process.
-        with data.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        status = data.stat()
+        # A file's times are coarse, so a second change to a new file might not show in them.
+        is_settled = time.time() - status.st_ctime > _SETTLED_S
+        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return _file_digest(data, version if is_settled else object())
     except OSError:
         return ""
+
+
+@lru_cache(maxsize=16)
+def _file_digest(path: Path, version: Hashable) -> str:
+    # Some file systems cannot map a file, and one that shrinks while mapped ends the process.
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @cache
 def _own_digest() -> str:
     """Of the source, since a checkout or a git URL changes without a new version number."""
-    source = b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+    paths = sorted(_PACKAGE.rglob("*.py"), key=str)
+    source = b"".join(path.read_bytes() for path in paths)
     return _digest(source + llvmlite.__version__.encode())

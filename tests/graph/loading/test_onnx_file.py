@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -195,3 +196,17 @@ def test_weights_give_the_same_task_however_they_are_stored(way):
     assert graph.inputs == ("x0",)
     assert [task.name for task in tasks(graph)] == ["matmul_2x20x30"]
     np.testing.assert_array_equal(the_weight(model), WEIGHT)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_large_initializers_are_read_beside_protobuf(tmp_path, in_memory):
+    m = Sketch(21)
+    arrays = [m.random(41, 33), m.random(3), m.random(5001).astype(ml_dtypes.bfloat16), WEIGHT > 9]
+    arrays.append(m.rng.integers(99, size=(1025, 1)))
+    data = m.model(*(m.Identity(array) for array in arrays)).SerializeToString()
+    (tmp_path / "model.onnx").write_bytes(data)
+    graph = load_graph(data if in_memory else tmp_path / "model.onnx")
+    for value, array in zip(graph.outputs.values(), arrays, strict=True):
+        np.testing.assert_array_equal(graph.constants[value], array, strict=True)
+    with pytest.raises(ModelError, match="truncated"):
+        load_graph(data[: len(data) // 2])

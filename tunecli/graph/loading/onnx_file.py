@@ -7,11 +7,14 @@ import math
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto
 
@@ -22,6 +25,7 @@ from tunecli.graph.loading.wire import Span, split_weights
 from tunecli.graph.semantics.protos import subgraphs
 from tunecli.graph.semantics.tensors import TensorReader, dtype_name, external_tensors, location_of
 from tunecli.ops.task import Array, numpy_type
+from tunecli.targets.cpu.cores import usable_cores
 from tunecli.targets.memory import aligned_zeros
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
@@ -40,6 +44,7 @@ _OTHER_FORMATS = (
 # The tag of `ir_version`, which every writer puts first.
 _FIRST_BYTE = b"\x08"
 _ALIGNMENT = 64
+_MOST_READERS = 4
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,11 @@ def open_model(source: ModelSource, *, weights: bool = True) -> OpenedModel:
             file.seek(0)
             data, spans = file.read(), {}
         model = _parse(data, name)
-        return OpenedModel(model, path, _read_weights(file, model, spans, name) if weights else {})
+        if not weights:
+            return OpenedModel(model, path)
+        with memory_for(f"read {name}"):
+            pieces = _read_spans(file, list(spans.values()), name)
+    return OpenedModel(model, path, _as_arrays(model, dict(zip(spans, pieces, strict=True))))
 
 
 def model_hash(path: str | os.PathLike[str]) -> str:
@@ -98,25 +107,34 @@ def _external_tensors(path: Path) -> Iterable[TensorProto]:
     return ()
 
 
-def _read_weights(
-    file: io.BufferedIOBase, model: ModelProto, spans: Mapping[int, Span], path: Path
-) -> dict[str, Array]:
-    """Those that NumPy takes as they are. The others are put back in the model."""
-    with memory_for(f"read {path}"):
-        block = aligned_zeros(sum(span.size + _ALIGNMENT for span in spans.values()))
-    weights, offset = {}, 0
-    for position, span in spans.items():
-        tensor, data = model.graph.initializer[position], block[offset : offset + span.size]
-        file.seek(span.start)
-        if file.readinto(data.data) < span.size:
+def _read_spans(file: io.BytesIO | io.BufferedReader, spans: list[Span], path: Path) -> list[Array]:
+    """Each as aligned bytes. Touching new memory is most of the time, so threads share it."""
+    starts = list(accumulate((span.size + -span.size % _ALIGNMENT for span in spans), initial=0))
+    block = aligned_zeros(starts[-1])
+
+    def read(start: int, span: Span) -> Array:
+        piece = block[start : start + span.size]
+        if isinstance(file, io.BytesIO):
+            piece[:] = np.frombuffer(file.getvalue(), np.uint8, span.size, span.start)
+        elif os.preadv(file.fileno(), [piece.data], span.start) < span.size:
             raise ModelError(f"{path} changed while it was being read. Try again.")
+        piece.flags.writeable = False
+        return piece
+
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_READERS)) as readers:
+        return list(readers.map(read, starts, spans))
+
+
+def _as_arrays(model: ModelProto, pieces: Mapping[int, Array]) -> dict[str, Array]:
+    """The initializers that NumPy takes as they are. The others get their data back."""
+    weights = {}
+    for position, data in pieces.items():
+        tensor = model.graph.initializer[position]
         dtype, shape = numpy_type(dtype_name(tensor.data_type)), tuple(tensor.dims)
         check_shape(shape, f"The tensor {tensor.name!r}")
         is_plain = dtype.kind in "biuf" and dtype.isbuiltin == 1 and not tensor.data_location
-        if is_plain and math.prod(shape) * dtype.itemsize == span.size:
-            data.flags.writeable = False
+        if is_plain and math.prod(shape) * dtype.itemsize == data.size:
             weights[tensor.name] = data.view(dtype).reshape(shape)
-            offset += span.size + -span.size % _ALIGNMENT
         else:
             tensor.raw_data = data.tobytes()
     return weights

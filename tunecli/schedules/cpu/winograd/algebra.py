@@ -69,9 +69,9 @@ class Transform:
 
         def vanishing(values: Sequence[Value], roots: list[float]) -> Value:
             """Every other value, times the coefficients of a polynomial with these roots."""
-            lower = np.atleast_1d(np.poly(roots))[1:]
+            lower = _coefficients(tuple(roots))
             chosen = values[: 2 * len(roots) + 1 : 2][::-1]
-            return _sum(k, chosen[0], *zip(chosen[1:], map(float, lower), strict=True))
+            return _sum(k, chosen[0], *zip(chosen[1:], lower, strict=True))
 
         values = [vanishing(x, squares)]
         for point in self.pairs:
@@ -100,6 +100,12 @@ class Transform:
             (value, factor), *rest = terms
             values.append(_sum(k, value if factor == 1 else value * factor, *rest))
         return values
+
+
+@cache
+def _coefficients(roots: tuple[float, ...]) -> tuple[float, ...]:
+    """Of the polynomial with these roots, after its leading 1."""
+    return tuple(map(float, np.atleast_1d(np.poly(roots))[1:]))
 
 
 @cache

@@ -263,12 +263,18 @@ class WinogradWeights:
         down, along = (axis.weight_matrix(evaluated) for axis, evaluated in pairs)
         out_channels, in_channels = weight.shape[:2]
         by_channel = weight.reshape(out_channels, in_channels, -1)
-        taps = to_panels(by_channel.transpose(2, 1, 0), self.width)
+        taps = to_panels(by_channel.transpose(1, 2, 0), self.width)
         both = np.kron(down[:, 0], along.reshape(-1, along.shape[-1])).astype(np.float32)
-        values = both @ taps.reshape(len(taps), both.shape[1], -1)
-        values = values.reshape(-1, len(down), *along.shape[:2], in_channels, self.width)
-        channel_axis = 3 if self.evaluated[1] else 2 if self.evaluated[0] else 1
-        parts = [np.moveaxis(values, 4, channel_axis)]
+        guarded = np.empty(0)
         if self.evaluated[0]:
-            parts.append(to_panels(by_channel.transpose(1, 2, 0), self.lanes))
-        return np.concatenate(parts, axis=None)
+            guarded = to_panels(by_channel.transpose(1, 2, 0), self.lanes)
+        size = len(taps) * in_channels * len(both) * self.width
+        packed = np.empty(size + guarded.size, np.float32)
+        packed[size:] = guarded.ravel()
+        channel_axis = 2 if self.evaluated[1] else 1 if self.evaluated[0] else 0
+        # A panel stays in the cache, and a channel's product is too small to wake BLAS's threads.
+        for panel, own in zip(packed[:size].reshape(len(taps), -1), taps, strict=True):
+            values = (both @ own).reshape(in_channels, len(down), *along.shape[:2], self.width)
+            values = np.moveaxis(values, 0, channel_axis)
+            panel.reshape(values.shape)[...] = values
+        return packed
