@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import tunecli
 from tests.made_up_logs import tunecli as command
@@ -15,10 +16,12 @@ from tunecli.ops.codec import encode_task
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.narrow import Formats, NarrowMatmul
-from tunecli.records.types import Peer, TaskInfo
+from tunecli.records.summary import summarize_records
+from tunecli.records.types import Options, Peer, Run, TaskInfo, Trial
 from tunecli.reports.labels import task_labels
 
 TUNE = "tune model.onnx --samples inputs --max-error 5% --precision int8 --threads 1 -o run.jsonl"
+INT8 = Formats("int8", "rows")
 COMPILE = "compile model.onnx --records run.jsonl --threads 1 -o model.tcm"
 
 
@@ -42,7 +45,7 @@ def said(*words):
 def test_the_summary_leads_with_the_times_the_ratios_and_the_error(machine):
     machine.peer = Peer(version="1.2.3", times_s=(5.0,), tuned_times_s=(1.0,))
     shown, _ = said(*TUNE.split(), "--trials", "0")
-    lead, table = shown.split(" task weight ")
+    lead, table = shown.split(" task ")
     assert "Latency 3.33 s untuned, 1.00 s tuned" in lead
     assert "3.33x over the untuned model, 5.00x over ONNX Runtime 1.2.3" in lead
     assert "(5% allowed) Worst sample" in lead and "matmul 4x32x64 int8" in table
@@ -86,6 +89,29 @@ def test_the_command_that_repeats_a_run_has_the_budgets_that_resume_added(
     assert whole.count("--trials") + whole.count("--time-budget") == 1
 
 
+def test_a_tasks_share_of_the_peak_counts_its_format_its_algorithm_and_its_weights():
+    conv, row = Conv(1, (Axis(12, 3),) * 2, 50, 50), NarrowMatmul(1, 500, 1000, formats=INT8)
+    run = Run(
+        format_version=3,
+        options=Options(workload="model"),
+        target="llvm",
+        weight_bytes=10**6,
+        peak_flops=1e9,
+        format_peak_flops={"int8": 4e9},
+        read_rates=((10**5, 1e10), (10**7, 1e9)),
+    )
+
+    def share(task, time_s, work=1.0):
+        info = TaskInfo(name=task.name, weight=1, flops=task.flops, definition=encode_task(task))
+        trial = Trial(task=task.name, config={}, status="ok", times_s=(time_s,), work=work)
+        (summary,) = summarize_records([replace(run, tasks=(info,)), trial], "log")
+        return summary.tasks[0].peak_share
+
+    assert share(conv, 9e-3) == pytest.approx(0.5) == share(conv, 3e-3, work=1 / 3)
+    assert share(NarrowMatmul(100, 500, 1000, formats=INT8), 0.05) == pytest.approx(0.5)
+    assert share(row, 1e-3) == pytest.approx(0.5, rel=0.05)
+
+
 def test_labels_are_short_and_tell_tasks_apart():
     axes = (Axis(7, 3, 2, 1, 1),) * 2
     tasks = [
@@ -93,7 +119,7 @@ def test_labels_are_short_and_tell_tasks_apart():
         Conv(1, axes, 512, 256, epilogue=Epilogue(residual="before")),
         Conv(1, axes, 512, 256, epilogue=Epilogue(bias=True)),
         Conv(2, axes, 32, 32, groups=32),
-        NarrowMatmul(1, 512, 1000, formats=Formats("int8", "rows")),
+        NarrowMatmul(1, 512, 1000, formats=INT8),
     ]
     infos = [TaskInfo(name=t.name, weight=1, flops=1, definition=encode_task(t)) for t in tasks]
     infos.append(TaskInfo(name="newer", weight=1, flops=1, definition={"kind": "newer"}))

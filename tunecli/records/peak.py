@@ -10,15 +10,14 @@ NEAR_PEAK = 0.75
 """From this share of the peak, searching seldom finds more."""
 
 
-def peak_share(info: TaskInfo, run: Run, time_s: float | None) -> float | None:
-    """Above 1 for an algorithm that saves multiplications, as Winograd does."""
+def peak_share(info: TaskInfo, run: Run, time_s: float | None, work: float) -> float | None:
     if not (run.peak_flops and time_s):
         return None
     try:
-        least_s = peak_time_s(decode_task(info.definition), run)
+        least_s = peak_time_s(decode_task(info.definition), run, work)
     except ValueError:
         # Of a task from another release, only the arithmetic is known.
-        least_s = info.flops / run.peak_flops
+        least_s = work * info.flops / run.peak_flops
     return least_s / time_s if least_s else None
 
 

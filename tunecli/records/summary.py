@@ -38,6 +38,7 @@ from tunecli.records.types import (
     ModelTiming,
     Record,
     Resume,
+    Reused,
     Run,
     SizeTiming,
     StoredConfig,
@@ -302,6 +303,7 @@ class _Tally:
         self._failed: Counter[str] = Counter()
         self._rejections: dict[str, dict[str, int]] = {}
         self._profile_s = {"import": run.import_s, "search": 0.0, "build": 0.0, "run": 0.0}
+        self._works: dict[bytes, float] = {}
         self._model: ModelTiming | None = None
         self._precision = PrecisionState()
         self.program = ProgramState()
@@ -313,6 +315,8 @@ class _Tally:
         self._last = event
         if event.elapsed_s > self._elapsed_s:
             self._elapsed_s = event.elapsed_s
+        if isinstance(event, Trial | Reused) and 0 < event.work < 1:
+            self._works[_kernel_key(event.task, event.config)] = event.work
         if isinstance(event, Trial):
             self._add_trial(event)
             return
@@ -380,6 +384,7 @@ class _Tally:
     def _task(self, name: str, info: TaskInfo | None, state: TaskState) -> TaskSummary:
         choice = state.choice
         best_s = plausible_time(choice.best_s) if choice else None
+        work = self._works.get(_kernel_key(name, choice.config), 1.0) if choice else 1.0
         return TaskSummary(
             name=name,
             weight=info.weight if info else 1,
@@ -395,8 +400,12 @@ class _Tally:
             rejections=self._rejections.get(name, {}),
             share=min(max(info.share, 0.0), 1.0) if info else 1.0,
             sizes=info.sizes if info else {},
-            peak_share=peak_share(info, self.run, best_s) if info else None,
+            peak_share=peak_share(info, self.run, best_s, work) if info else None,
         )
+
+
+def _kernel_key(task: str, config: StoredConfig) -> bytes:
+    return msgspec.json.encode((task, config), order="sorted")
 
 
 def _model_summary(timing: ModelTiming) -> ModelSummary:

@@ -196,6 +196,8 @@ class Trial(Struct, frozen=True, kw_only=True, tag="trial", omit_defaults=True, 
     """The time with the machine's drift taken out, which is what ranks a task's trials."""
     predicted_s: float | None = None
     """The cost model's forecast of `corrected_s`."""
+    work: float = 1.0
+    """The share of the direct algorithm's arithmetic that it does, where it saves some."""
     checked: str | None = None
     """Where the output was checked: `native` or `emulator`."""
     worker: str | None = None
@@ -237,6 +239,7 @@ class Reused(Struct, frozen=True, kw_only=True, tag="reused"):
     """Those that the entry came from. They are not this run's."""
     retimed: bool = False
     effort: Effort = field(default_factory=Effort)
+    work: float = 1.0
     elapsed_s: float = 0.0
 
 

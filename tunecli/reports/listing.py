@@ -1,6 +1,6 @@
 """A terminal table that loses no figure and cuts no name, however narrow the terminal is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len
@@ -32,12 +32,12 @@ class Listing:
     headers: Sequence[str]
     rows: Sequence[Row]
 
-    def filled(self) -> "Listing":
-        """Without the columns in which no row has a figure."""
+    def filled(self, without: Container[str] = ()) -> "Listing":
+        """Without these columns, and those in which no row has a figure."""
         kept = [
             index
-            for index in range(len(self.headers))
-            if any(row.cells[index] != ABSENT for row in self.rows)
+            for index, header in enumerate(self.headers)
+            if header not in without and any(row.cells[index] != ABSENT for row in self.rows)
         ]
         rows = [
             Row(row.name, [row.cells[index] for index in kept], row.style, row.details)

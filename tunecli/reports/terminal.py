@@ -22,6 +22,8 @@ from tunecli.reports.units import format_ratio, format_share
 
 _LONGEST_CONFIG = 400
 """TVM's configs are whole traces. `--trial` shows one in full."""
+_FOR_REPORTS = ("weight", "default", "GFLOP/s")
+"""The columns that `tune` leaves out, so that a task fits on a line of 80."""
 
 
 def report_view(
@@ -58,7 +60,9 @@ def summary_view(summary: TuningSummary, *, configs: bool) -> RenderableType:
     for task, cells in phrases.task_cells(summary):
         label, style = labels.get(task.name, task.name), "red" if task.all_failed else ""
         rows.append(Row(label, cells, style, _detail(task, label, configs)))
-    table = Group(Listing("task", phrases.TASK_HEADERS, rows).filled(), Text()) if rows else Group()
+    brief = not configs and any(task.peak_share for task in summary.tasks)
+    tasks = Listing("task", phrases.TASK_HEADERS, rows).filled(_FOR_REPORTS if brief else ())
+    table = Group(tasks, Text()) if rows else Group()
     if sizes := [Row(label, cells) for label, cells in phrases.size_cells(summary)]:
         table = Group(table, Listing("whole model at", phrases.SIZE_HEADERS, sizes), Text())
     if found := influences(summary):

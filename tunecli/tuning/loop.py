@@ -11,7 +11,7 @@ from tunecli.records.types import TaskEnd, Trial
 from tunecli.search.history import ConfigKey, config_key
 from tunecli.search.scheduler import next_task
 from tunecli.search.searcher import Searcher, batch_size, most_in_flight
-from tunecli.tuning.progress import TaskProgress
+from tunecli.tuning.progress import TaskProgress, work_of
 from tunecli.tuning.recorder import Recorder
 
 _LEAST_COST_S = 1e-4
@@ -127,6 +127,7 @@ class TrialLoop:
             default=config == progress.default,
             corrected_s=_optional(progress.corrected_s(measurement)),
             predicted_s=_optional(self._forecasts.pop((progress.info.name, config_key(config)))),
+            work=work_of(progress.history.space, config) if measurement.times_s else 1.0,
             checked=None if measurement.checker == "none" else measurement.checker,
             worker=measurement.worker or None,
             search_s=round(self._unbilled_s, 5),

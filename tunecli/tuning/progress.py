@@ -99,10 +99,8 @@ class TaskProgress:
     def stop_near_peak(self, run: Run) -> None:
         """From now on it ends once it has little left to give, in its thriftiest algorithm."""
         space = self.history.space
-        works = (space.features(config).work for config in space.defaults)
-        self._peak_s = peak_time_s(
-            self.task, run, min([1.0, *(work for work in works if work > 0)])
-        )
+        work = min((work_of(space, config) for config in space.defaults), default=1.0)
+        self._peak_s = peak_time_s(self.task, run, work)
 
     def _patience_near_peak(self) -> float:
         share = self._peak_s / self.best_s if self._peak_s and self.best_s else 0.0
@@ -153,6 +151,12 @@ class TaskProgress:
         for observation in past.observations:
             if observation.config not in self.history.openers:
                 self.history.take(observation.config)
+
+
+def work_of(space: Space, config: Config) -> float:
+    """The share of the direct algorithm's arithmetic that it does. Padding is no part of a peak."""
+    work = space.features(config).work
+    return round(work, 3) if 0 < work < 1 else 1.0
 
 
 def _typical(times_s: Sequence[float]) -> float:

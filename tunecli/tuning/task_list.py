@@ -16,6 +16,7 @@ from tunecli.records.types import Options, Reused, TaskInfo, TaskList
 from tunecli.schedules.space import Space
 from tunecli.schedules.template import Config
 from tunecli.targets.target import Target
+from tunecli.tuning.progress import work_of
 from tunecli.tuning.spaces import Spaces
 from tunecli.tuning.workload import ProgramLoader, Workload, select_tasks
 
@@ -68,7 +69,11 @@ def _finished_tasks(
     if not tasks or not options.measure:
         return []
     asked = Limits.of(options).per_task(len(tasks))
-    found = (knowledge.finished(one.space, asked) for one in tasks)
+    found = (
+        (sized.space, *finished)
+        for sized in tasks
+        if (finished := knowledge.finished(sized.space, asked))
+    )
     return [
         Reused(
             task=entry.task,
@@ -78,8 +83,9 @@ def _finished_tasks(
             trials=entry.trials,
             retimed=entry.retimed,
             effort=entry.effort,
+            work=work_of(space, config),
         )
-        for entry, config in filter(None, found)
+        for space, entry, config in found
     ]
 
 
