@@ -69,7 +69,8 @@ def _shape(task: Task) -> str | None:
             sizes = task.batch, task.heads, task.queries, task.keys, task.key_depth
             return f"attention {dimensions(sizes)}"
         case Generic():
-            return f"{task.title} {dimensions(task.outputs[0].shape)}"
+            sizes_text = task.name.removeprefix(f"{task.title}_").partition("_")[0]
+            return f"{task.title} {sizes_text}"
     return None
 
 

@@ -12,7 +12,7 @@ from tunecli.ops.task import Operand
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.cpu.loader import LoadedCode
-from tunecli.targets.cpu.peak import measure_peak_flops
+from tunecli.targets.cpu.peak import measure_peak_flops, measure_peaks
 from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
 
 COUNTS = (0, 1, 2, 7, 1000)
@@ -133,3 +133,9 @@ def test_an_unresolved_symbol_is_an_error_not_a_crash():
 
 def test_the_peak_is_a_finite_rate():
     assert 0 < measure_peak_flops(host_targets()[0]) < np.inf
+
+
+def test_there_is_a_peak_for_each_format_and_each_level_of_memory():
+    flops, reads = measure_peaks(replace(host_targets()[-1], threads=1, l3_bytes=4 << 20))
+    assert flops.keys() >= {"float32", "bfloat16", "int16", "int8"} and len(reads) > 1
+    assert all(0 < rate < np.inf for rate in (*flops.values(), *dict(reads).values()))

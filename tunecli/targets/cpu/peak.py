@@ -10,7 +10,7 @@ from tunecli.ir.values import Pointer
 from tunecli.ops.task import Operand
 from tunecli.targets.cpu.compile import compile_object
 from tunecli.targets.cpu.cores import threads_kept_apart
-from tunecli.targets.cpu.dots import FMA, GROUPS, Dot, dots_for
+from tunecli.targets.cpu.dots import DOTS, FMA, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.cpu.loader import LoadedCode
 from tunecli.targets.cpu.pool import Pool, StepTable, pool_object
@@ -27,7 +27,8 @@ _LARGEST_READ = 128 << 20
 
 def measure_peaks(target: CpuTarget) -> tuple[dict[str, float], list[tuple[int, float]]]:
     """FLOP/s by format, and bytes/s by the size read: half of L2, half of L3, and far more."""
-    fastest = {name: dots_for(name, target, short_weights=True)[0] for name in GROUPS}
+    formats = dict.fromkeys(dot.precision for dot in DOTS)
+    fastest = {name: dots_for(name, target, short_weights=True)[0] for name in formats}
     sizes = target.l2_bytes * target.threads // 2, target.l3_bytes // 2, 4 * target.l3_bytes
     with closing(Pool(pool_object(target), target.threads)) as pool:
         with threads_kept_apart(target.threads):
