@@ -1,6 +1,7 @@
 """Whole runs, with real workers and the machine's compiler."""
 
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -102,13 +103,14 @@ def test_a_closure_is_tuned_in_the_workers_and_resumed():
     factor = 2
 
     def scale(result, values, offset):
-        result[:] = factor * values + offset
+        result[:] = factor * values + math.sqrt(offset)
 
     arguments = [np.zeros_like(VALUES), VALUES]
-    given = tunecli.Function(scale, parameters={"offset": [0.0, 0.5]}, arguments=arguments)
+    given = tunecli.Function(scale, parameters={"offset": [0.0, 0.5, -1.0]}, arguments=arguments)
     tunecli.tune(given, output="run.jsonl", trials=1)
     summary = tunecli.resume("run.jsonl", trials=5)
-    assert summary.failures == {"wrong_answer": 1}
+    assert summary.failures == {"wrong_answer": 1, "run_error": 1}
+    assert any("math.sqrt(offset)" in trial.error.traceback for trial in summary.errors)
     tunecli.report("run.jsonl", emit=".")
     assert json.loads(Path("scale.tuned.json").read_text()) == {"offset": 0.0}
 

@@ -29,6 +29,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     has_expected: bool = False
     module_path: tuple[str, ...] = ()
     """Where a function's imports are found."""
+    bytecode: str | None = None
+    """The kind of Python that can run a function, such as `cpython-311`."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class UserWorkload:
 
 
 def pack(manifest: Manifest, members: Mapping[str, bytes | memoryview]) -> bytes:
-    """A zip file. Members are `files/N`, `arguments/N`, `expected/N` and `function`."""
+    """A zip file of `files/N`, `arguments/N`, `expected/N`, `function`, `sources`."""
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         archive.writestr(_MANIFEST, msgspec.json.encode(manifest))

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tunecli.measure.device import WrongAnswerError
@@ -36,7 +37,9 @@ class Answer:
         self._rtol, self._atol = 0.0, atol or 0.0
         if self._inexact:
             self._type = np.promote_types(wanted.dtype, np.float32)
-            usual = tolerances_of(self._wanted.real.dtype.name).result
+            real = self._wanted.real.dtype
+            # The answer may be rounded too, so two right results can be a whole step apart.
+            usual = max(tolerances_of(real.name).result, 2 * float(ml_dtypes.finfo(real).eps))
             self._rtol = usual if rtol is None else rtol
             self._atol = self._rtol * _typical_size(wanted, self._type) if atol is None else atol
 

@@ -1,6 +1,8 @@
 """The call of a user's Python function."""
 
 import copy
+import json
+import linecache
 import pickle
 import sys
 import time
@@ -26,6 +28,9 @@ class PythonHost:
 
     def __init__(self, archive: Archive, ordinal: int | None) -> None:
         sys.path += [folder for folder in archive.manifest.module_path if folder not in sys.path]
+        for name, lines in json.loads(archive.read("sources")).items():
+            # An entry without a date is kept, whatever has become of the file.
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
         self._ordinal = ordinal
         self._function, self._objects, self.returns = pickle.loads(archive.read("function"))
         self._memory: _Memory | None = None

@@ -2,6 +2,9 @@
 
 import inspect
 import io
+import json
+import linecache
+import marshal
 import os
 import site
 import sys
@@ -11,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -24,8 +27,17 @@ from tunecli.workloads.user.definitions import Function
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.sources: dict[str, list[str]] = {}
+        """The lines of each file whose code was pickled. Tracebacks and Triton read them."""
+
     def reducer_override(self, value: Any) -> Any:
-        """A Triton kernel holds locks and compiled code, so it is made anew from its function."""
+        if isinstance(value, CodeType):
+            self.sources[value.co_filename] = linecache.getlines(value.co_filename)
+            # cloudpickle's own way drops the name of the file.
+            return marshal.loads, (marshal.dumps(value),)
+        # A Triton kernel holds locks and compiled code, so it is made anew from its function.
         triton = sys.modules.get("triton")
         if triton and isinstance(value, triton.runtime.JITFunction):
             return partial(triton.jit, do_not_specialize=value.do_not_specialize), (value.fn,)
@@ -49,10 +61,11 @@ def function_workload(given: Function) -> UserWorkload:
     manifest = Manifest(
         task=task,
         origin=f"{getattr(module, '__name__', '__main__')}.{name}",
+        bytecode=sys.implementation.cache_tag,
         has_expected=given.expected is not None,
         module_path=tuple(os.path.abspath(folder) for folder in sys.path if _is_own(folder)),
     )
-    archive = pack(manifest, {"function": pickled, **packed.members})
+    archive = pack(manifest, {**pickled, **packed.members})
     script = getattr(module, "__file__", None)
     return UserWorkload(task, manifest.origin, archive, (Path(script),) if script else ())
 
@@ -77,22 +90,22 @@ def _source(function: Any) -> str:
     return ""
 
 
-def _pickled(value: object, module: ModuleType | None) -> bytes:
+def _pickled(value: object, module: ModuleType | None) -> dict[str, bytes]:
     """The user's own module travels whole, so that a worker need not be able to import it."""
-    pickled = io.BytesIO()
+    pickler = _Pickler(pickled := io.BytesIO())
     with ExitStack() as registered:
         own = _is_own(script) if (script := getattr(module, "__file__", None)) else False
         if module and own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             registered.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            _Pickler(pickled).dump(value)
+            pickler.dump(value)
         except Exception as error:  # An object's own reducer may raise anything.
             raise UsageError(
                 f"the function and its arguments cannot be sent to a worker: {error}; "
                 "make such objects inside the function, or import them there from a module"
             ) from error
-    return pickled.getvalue()
+    return {"function": pickled.getvalue(), "sources": json.dumps(pickler.sources).encode()}
 
 
 def _is_own(path: str) -> bool:

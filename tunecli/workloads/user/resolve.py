@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import sys
 import zipfile
 import zlib
 from pathlib import Path
@@ -99,6 +100,10 @@ def _archived(path: Path) -> UserWorkload:
             "the kernel again from Python"
         ) from error
     manifest = archive.manifest
+    if manifest.bytecode not in (None, sys.implementation.cache_tag):
+        raise UsageError(
+            f"{path} holds a function for {manifest.bytecode}; use that Python, or tune it again"
+        )
     for name, kept in archive.files().items():
         source = Path(manifest.origin).parent / name
         if source.is_file() and source.read_bytes() != kept:
