@@ -69,7 +69,7 @@ else:
 
 def _arithmetic(function: Callable[[int, int], Any]) -> Callable[[int, int], Any]:
     def apply(self: int, other: int) -> Any:
-        if isinstance(other, Symbolic):
+        if type(other) is int or isinstance(other, Symbolic):
             return function(self, other)
         return function(self, int(other)) if isinstance(other, Integral) else NotImplemented
 

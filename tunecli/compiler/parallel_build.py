@@ -6,6 +6,9 @@ llvmlite lets one thread at a time into LLVM, so the other cores are used throug
 import logging
 import math
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tunecli.compiler.build_service import Compiler
 from tunecli.measure.serve import Reply
@@ -20,6 +23,27 @@ _WORTH_STARTING = 50_000
 """Characters of IR, after which there are likely to be many more."""
 _WORTH_WAITING = 300_000
 """LLVM gets through these in about the time that a worker takes to start."""
+_started: ContextVar[dict[Target, list[Worker]]] = ContextVar("started")
+
+
+def _workers_for(target: Target) -> list[Worker]:
+    service, compiler = f"{Compiler.__module__}:{Compiler.__name__}", backend_for(target).compiler
+    return [Worker(service, [compiler]) for _ in range(min(usable_cores() - 1, _MOST_WORKERS))]
+
+
+@contextmanager
+def workers_started(target: Target) -> Iterator[None]:
+    """The first build in the block finds its workers ready, rather than starting them itself."""
+    workers = _workers_for(target)
+    token = _started.set({target: list(workers)})
+    try:
+        for worker in workers:
+            worker.start()
+        yield
+    finally:
+        _started.reset(token)
+        for worker in workers:
+            worker.close()
 
 
 class ParallelBuild:
@@ -32,16 +56,13 @@ class ParallelBuild:
         """Each with its place among the objects."""
         self._characters = 0
         self._batches: dict[Worker, dict[int, str]] = {}
-        self._workers = [
-            Worker(f"{Compiler.__module__}:{Compiler.__name__}", [self._backend.compiler])
-            for _ in range(min(usable_cores() - 1, _MOST_WORKERS))
-        ]
+        self._workers = _started.get({}).pop(target, None) or _workers_for(target)
 
     def add(self, text: str) -> None:
         self._characters += len(text)
         self._waiting.append((len(self._objects), text))
         self._objects.append(b"")
-        self._share_out(len(self._workers))
+        self._share_out(len(self._workers) + 1)
 
     def objects(self) -> tuple[bytes, ...]:
         """One for every module so far, in order."""

@@ -18,6 +18,8 @@ MAX_FILE_BYTES = (1 << 31) - 1
 
 # Checking a kernel holds its operands, and float64 copies of them for the reference.
 _COPIES_TO_CHECK = 4
+_SURE_TO_FIT = 64 << 20
+"""Finding the memory that there is takes several files, and every kernel asks."""
 
 
 def check_shape(shape: Shape, what: str) -> None:
@@ -36,7 +38,7 @@ def check_memory(needed: int, what: str) -> None:
     """An open size is judged at its typical value if it has a range. A call checks its own."""
     guessed = (symbol for symbol in symbols_in(needed) if symbol.most == MOST_SIZE)
     needed = typical(substitute(needed, {symbol.name: symbol.least for symbol in guessed}))
-    if needed > (present := memory_bytes()):
+    if needed > _SURE_TO_FIT and needed > (present := memory_bytes()):
         raise ModelError(
             f"{what} is too large for memory: it needs about {needed / 2**30:,.1f} GiB, and this "
             f"machine has {present / 2**30:,.1f} GiB. Use smaller shapes or a smaller batch."

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
@@ -41,6 +42,8 @@ _Fact = TypeVar("_Fact")
 
 _logger = logging.getLogger(__name__)
 _SETTLED_S = 3
+_LARGE_MODEL_BYTES = 1 << 20
+"""A model beyond these has kernels enough for several cores."""
 _PACKAGE = Path(__file__).parents[1]
 _RANDOM_OPERATORS = (b"RandomNormal", b"RandomUniform", b"Multinomial", b"Bernoulli")
 
@@ -124,7 +127,10 @@ class SessionSource:
             if isinstance(target, CpuTarget):
                 spare_core.submit(runtime_object, target)
             stamp = self._stamp(target)
-            model, choices = self._compile(target, dims, fed, axes)
+            from tunecli.compiler.parallel_build import workers_started
+
+            with workers_started(target) if self._is_large() else nullcontext():
+                model, choices = self._compile(target, dims, fed, axes)
             if _digest(self._model) != self._digest:
                 raise ModelError(
                     f"{self.name} has changed since the session began; start a new one"
@@ -160,6 +166,11 @@ class SessionSource:
         from tunecli.graph.loading.load import load_graph
 
         return load_graph(self._model, open_axes=True, fed=fed, redeclared=dict(axes))
+
+    def _is_large(self) -> bool:
+        with suppress(OSError):  # Whatever reads it will say what is wrong.
+            return (self.path.stat().st_size if self.path else self.bytes_held) > _LARGE_MODEL_BYTES
+        return False
 
     def _cached(self, store: Cache, key: str, target: Target) -> Model | None:
         if (build := store.recall(key, _Build)) is None:
