@@ -41,15 +41,10 @@ def tuned(name, module, inputs, options, folder, axes=None):
         module, tuple(inputs.values()), str(path), opset_version=18, dynamo=False, **names
     )
     common = {"target": "cuda", "library": False}
-    tunecli.tune(
-        path,
-        output=log,
-        time_budget=options.time_budget,
-        dims=axes and {"past": options.past},
-        **common,
-    )
-    ranges = axes and {"past": f"0..{2 * options.past}"}
-    model = tunecli.compile(path, records=[log], fallback=False, dims=ranges, **common)
+    # Two sizes keep the axis open, as a cache that is appended to needs.
+    dims = axes and {"past": f"{options.past - 1},{options.past}"}
+    tunecli.tune(path, output=log, time_budget=options.time_budget, dims=dims, **common)
+    model = tunecli.compile(path, records=[log], fallback=False, **common)
     return open_executor(model.artifact)
 
 
@@ -116,7 +111,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--time-budget", type=float, default=60, help="seconds for each row")
+    parser.add_argument("--time-budget", type=float, default=90, help="seconds for each row")
     parser.add_argument("--seconds", type=float, default=2, help="of timing, for each row")
     parser.add_argument("--past", type=int, default=512, help="the decoder's earlier tokens")
     options, _ = start(parser)

@@ -5,9 +5,12 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import cycle
 
+from tunecli.ops.attention import Attention
 from tunecli.ops.task import Task, with_typical
+from tunecli.sizes import symbols_in
 
 _PRIMES = (7, 3, 13, 5, 11)
+_LONG_PAST = 601
 
 
 def typical_sizes(task: Task) -> dict[str, int]:
@@ -37,3 +40,7 @@ def _awkward_sizes(task: Task) -> Iterator[dict[str, int]]:
         yield {**primes, name: 0}
     yield dict.fromkeys(usual, 1)
     yield {name: size + 1 for name, size in usual.items()}
+    if isinstance(task, Attention) and task.keys != task.queries:
+        # A decoder's token after a long past takes a path of its own, with its keys in parts.
+        long = {symbol.name: _LONG_PAST for symbol in symbols_in(task.keys)}
+        yield usual | long | {symbol.name: 1 for symbol in symbols_in(task.queries)}
