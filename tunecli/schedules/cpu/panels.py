@@ -30,12 +30,22 @@ class WeightPanels:
     order: tuple[int, ...]
     """The weight's axes, outermost depth first and the output channels last."""
     groups: int = 1
+    lanes: int = 1
+    """In bfloat16, each two vectors of this many columns alternate, so they share their words."""
 
     def __call__(self, weight: Array) -> Array:
         ordered = weight.transpose(self.order)
         if self.groups == 1:
-            return to_panels(ordered, self.width, weight.dtype)
+            panels = to_panels(ordered, self.width, weight.dtype)
+            return self._woven(panels) if weight.dtype.name == "bfloat16" else panels
         return np.stack([to_panels(one, self.width) for one in np.split(ordered, self.groups, -1)])
+
+    def _woven(self, panels: Array) -> Array:
+        bits, pair = panels.view(np.uint16), 2 * self.lanes
+        for start in range(0, self.width - pair + 1, pair):
+            both = bits[..., start : start + pair]
+            both[..., 0::2], both[..., 1::2] = np.split(both.copy(), 2, axis=-1)
+        return panels
 
 
 def panel_cases(k: CpuKernel, panel: Index, total: int, width: int) -> Iterator[int]:

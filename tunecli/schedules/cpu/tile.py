@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tunecli.ir.types import Type
-from tunecli.ir.values import Index, Pointer
+from tunecli.ir.values import Index, Pointer, Value
 from tunecli.schedules.cpu.blocks import Split
 from tunecli.schedules.cpu.floats import load_floats
 from tunecli.schedules.indexing import ceil_div
@@ -161,13 +161,23 @@ class Tile:
         columns = Cursor(self.k, right, right_step)
         for first, step in unrolled(self.k, depth, unroll, [columns], ahead):
             along = first * left_step
-            self._step([row + along + step * left_step for row in left], columns.at(step))
+            self._step(
+                [row + along + step * left_step for row in left], columns.at(step), right_step
+            )
 
-    def _step(self, left: Sequence[Pointer], right: Pointer) -> None:
+    def _column(self, row: Pointer, vector: int, width: int) -> Value:
         k, lanes = self.k, self.lanes
-        starts = [right + vector * lanes for vector in range(self.vectors)]
-        is_whole = right.dtype == self.dot.word
-        columns = [k.load(at, lanes) if is_whole else load_floats(k, at) for at in starts]
+        if row.dtype == self.dot.word:
+            return k.load(row + vector * lanes, lanes)
+        if row.dtype != "bfloat16" or (vector | 1) * lanes >= width:
+            return load_floats(k, row + vector * lanes)
+        # `WeightPanels` has woven two vectors together, so each takes one instruction.
+        words = k.load((row + (vector & ~1) * lanes).as_dtype("int32"), lanes)
+        return k.bitcast(words & -65536 if vector % 2 else words << 16, "float32")
+
+    def _step(self, left: Sequence[Pointer], right: Pointer, width: int) -> None:
+        k, lanes = self.k, self.lanes
+        columns = [self._column(right, vector, width) for vector in range(self.vectors)]
         for pointer, sums in zip(left, self.sums, strict=True):
             value = k.broadcast(k.load(pointer), lanes)
             for column, total in zip(columns, sums, strict=True):

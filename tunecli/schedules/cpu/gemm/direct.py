@@ -69,7 +69,7 @@ class Direct(Template[Conv | Matmul, CpuTarget]):
         windows = windows_of(task)
         order = (0, 1) if isinstance(task, Matmul) else Windows(task).weight_order
         width = tile_shape(config["tile"]).vectors * target.lanes
-        return {"weight": WeightPanels(width, order, windows.conv.groups)}
+        return {"weight": WeightPanels(width, order, windows.conv.groups, target.lanes)}
 
     def emit(self, k: CpuKernel, task: Conv | Matmul, config: Config, target: CpuTarget) -> None:
         blocking = Blocking(task, config, target)

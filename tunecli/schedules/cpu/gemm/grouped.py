@@ -60,7 +60,7 @@ class Grouped(Template[GroupedMatmul, CpuTarget]):
     ) -> Mapping[str, Packer]:
         product, width = task.product, _VECTORS * target.lanes
         if not isinstance(product, BlockwiseMatmul):
-            return {"weight": EachGroup(WeightPanels(width, (0, 1)))}
+            return {"weight": EachGroup(WeightPanels(width, (0, 1), 1, target.lanes))}
         return {
             name: EachGroup(packer, product.bits if name == "weight" else 0)
             for name, packer in weight_packers(product, width).items()
