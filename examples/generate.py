@@ -4,7 +4,8 @@
     python examples/generate.py smollm2/model.onnx smollm2 "Once upon a time"
 
 export_decoder.py writes such a folder. The loop is the one that ONNX Runtime's users have: it runs
-unchanged on a session of either.
+unchanged on a session of either. Because the presents go back as they came, tunecli appends to them
+in place.
 """
 
 import argparse
@@ -14,18 +15,23 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import tunecli
+
+DTYPES = {
+    "tensor(float)": np.float32,
+    "tensor(float16)": np.float16,
+    "tensor(bfloat16)": ml_dtypes.bfloat16,
+}
 
 
 def greedy_tokens(session: Any, prompt: Sequence[int]) -> Iterator[int]:
     """The likeliest token at each step, without end. The first costs the whole prompt."""
     inputs = {one.name: one for one in session.get_inputs()}
     cache = {
-        name: np.zeros(
-            (1, one.shape[1], 0, one.shape[3]), np.float16 if "16" in one.type else np.float32
-        )
+        name: np.zeros((1, one.shape[1], 0, one.shape[3]), DTYPES[one.type])
         for name, one in inputs.items()
         if name.startswith("past_key_values.")
     }
