@@ -13,7 +13,7 @@ Clock: TypeAlias = Callable[[], float]
 _LOSES_ABOVE = (1.5, 1.25, 1.08, 1.04, 1.0, 1.0, 0.0)
 """After each round, the ratio to the yardstick above which more samples would change nothing."""
 _ROUNDS_ALONE = 5
-_TRIAL_S = 0.25
+TRIAL_S = 0.25
 _LEAST_ROUNDS = 3
 _MOST_ROUNDS = 60
 
@@ -37,7 +37,10 @@ def time_in_turn(
 
 
 def time_trial(
-    candidate: Sampler, yardstick: Sampler | None, clock: Clock = time.monotonic
+    candidate: Sampler,
+    yardstick: Sampler | None,
+    clock: Clock = time.monotonic,
+    most_s: float = TRIAL_S,
 ) -> tuple[Samples, Samples]:
     """Samples of both, in turn. Only a candidate that might win gets many."""
     began, ours, theirs = clock(), [], []
@@ -49,7 +52,7 @@ def time_trial(
         # One disturbed sample can only be too slow, so a candidate is judged by its best.
         if theirs and min(ours) > limit * min(theirs):
             break
-        if len(ours) > 1 and clock() - began > _TRIAL_S:
+        if len(ours) > 1 and clock() - began > most_s:
             break
     return tuple(ours), tuple(theirs)
 

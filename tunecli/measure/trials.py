@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from cachetools import LRUCache
 
 from tunecli.measure.protocol import Checker
-from tunecli.measure.timing import Sampler, Samples, time_in_turn, time_trial
+from tunecli.measure.timing import TRIAL_S, Sampler, Samples, time_in_turn, time_trial
 from tunecli.ops.task import Task
 from tunecli.schedules.backend import Binary
 from tunecli.schedules.template import Config
@@ -35,8 +35,9 @@ class Timings:
 class TrialRunner(ABC, Generic[Loaded]):
     """A method that raises has set the board's subject to the kernel which is at fault."""
 
-    def __init__(self, timed: bool) -> None:
-        self._timed = timed
+    def __init__(self, timed: bool, trial_s: float = TRIAL_S) -> None:
+        """After `trial_s`, a trial that has two samples takes no more."""
+        self._timed, self._trial_s = timed, trial_s
         self._timings = LRUCache[Hashable, Timings](_REMEMBERED_TIMINGS)
 
     def trial(self, task: Task, kernels: Sequence[Built], weight_bytes: int) -> Timings:
@@ -50,11 +51,11 @@ class TrialRunner(ABC, Generic[Loaded]):
             self._check(candidate)
             samples: list[Samples] = [() for _ in kernels]
             if self._timed:
-                yardstick = self._sampler(others[0]) if others else None
-                ours, theirs = time_trial(self._sampler(candidate), yardstick)
+                yardstick = self._yardstick(others[0]) if others else None
+                ours, theirs = time_trial(self._sampler(candidate), yardstick, most_s=self._trial_s)
                 samples = [ours, theirs or ours][: len(kernels)]
                 # A race may not show in one run, so a kernel that could win has to pass twice.
-                if len(ours) > 2:
+                if len(ours) > 2 or min(ours) < min(theirs, default=0):
                     self._check(candidate)
         self._note_pass(task, kernels[0].binary)
         timings = Timings(self._checker, samples)
@@ -93,6 +94,9 @@ class TrialRunner(ABC, Generic[Loaded]):
 
     @abstractmethod
     def _sampler(self, loaded: Loaded) -> Sampler: ...
+
+    def _yardstick(self, loaded: Loaded) -> Sampler:
+        return self._sampler(loaded)
 
     def _check_other_sizes(self, task: Task, built: Built, subject: int) -> None:
         """For a task with open sizes."""

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import resource
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,9 @@ import numpy as np
 from tunecli.measure.user.arguments import Arguments
 from tunecli.schedules.backend import Binary
 from tunecli.schedules.user.c_build import ENTRY_POINT
+
+_PAGE_FAULT_S = 2e-6
+_FAIR_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,11 @@ class _CCall:
         )
 
     def run(self) -> Outcome:
-        return Outcome(self.time())
+        before = _page_faults()
+        seconds = self.time()
+        # A first call may have had to fill the kernel's own buffers with pages.
+        faulting_s = (_page_faults() - before) * _PAGE_FAULT_S
+        return Outcome(seconds if faulting_s < _FAIR_SHARE * seconds else None)
 
     def time(self) -> float:
         self._arguments.restore()
@@ -86,3 +94,7 @@ class _CCall:
 
     def close(self) -> None:
         """It holds nothing of its own."""
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
 
+from cachetools import LRUCache
 from threadpoolctl import threadpool_limits
 
 from tunecli.measure.protocol import Checker, MeasureOptions
@@ -35,8 +36,11 @@ _SLOWEST = 10
 """Times the default's first call, beyond which a call counts as hung."""
 _SAMPLE_S = 2e-3
 _MOST_REPEATS = 200
-_WARM_ENOUGH_S = 0.02
-"""Cold caches and page faults are little beside this, so a checked call is a sample too."""
+_TRIAL_S = 5e-3
+"""The search needs only a rough ranking, and gains more from further trials than from samples."""
+_YARDSTICK_SHARE = 0.1
+"""Of the wall clock. The machine drifts little within ten calls."""
+_REMEMBERED = 64
 _SHORTEST_S = 1e-9
 
 
@@ -49,6 +53,13 @@ class _Loaded:
     checked_s: float | None = None
 
 
+@dataclass(frozen=True)
+class _Recent:
+    taken_at: float
+    times_s: tuple[float, ...]
+    """A kernel's last two samples."""
+
+
 class UserRunner(TrialRunner[_Loaded]):
     def __init__(
         self,
@@ -59,7 +70,7 @@ class UserRunner(TrialRunner[_Loaded]):
         default: Config,
         index: int,
     ) -> None:
-        super().__init__(options.timed)
+        super().__init__(options.timed, _TRIAL_S)
         self._board, self._options, self._default = board, options, default
         self._archive = Archive(folder / ARCHIVE)
         self._task = self._archive.manifest.task
@@ -71,6 +82,7 @@ class UserRunner(TrialRunner[_Loaded]):
         self._judge: Judge | None = None
         self._called: set[Hashable] = set()
         """The configs that a Python function has had the chance to compile."""
+        self._recent = LRUCache[Binary, _Recent](_REMEMBERED)
 
     @property
     def held_bytes(self) -> int:
@@ -119,10 +131,7 @@ class UserRunner(TrialRunner[_Loaded]):
             self._check(loaded)
         limit_s = self._limit_s(self._judged(), compiles=False)
 
-        def sample() -> float:
-            checked_s, loaded.checked_s = loaded.checked_s, None
-            if checked_s and checked_s > _WARM_ENOUGH_S:
-                return checked_s
+        def timed() -> float:
             times_s: list[float] = []
             until = time.monotonic() + _SAMPLE_S
             while not times_s or (time.monotonic() < until and len(times_s) < _MOST_REPEATS):
@@ -130,7 +139,31 @@ class UserRunner(TrialRunner[_Loaded]):
                 times_s.append(loaded.call.time())
             return max(median_low(times_s), _SHORTEST_S)
 
+        def sample() -> float:
+            checked_s, loaded.checked_s = loaded.checked_s or 0.0, None
+            time_s = checked_s if checked_s > _SAMPLE_S else timed()
+            earlier_s = (
+                self._recent[loaded.binary].times_s[-1:] if loaded.binary in self._recent else ()
+            )
+            self._recent[loaded.binary] = _Recent(time.monotonic(), (*earlier_s, time_s))
+            return time_s
+
         return sample
+
+    def _yardstick(self, loaded: _Loaded) -> Sampler:
+        """Neighbouring trials share the samples of a long one, which would take half their time."""
+        sample = self._sampler(loaded)
+
+        def shared() -> float:
+            recent = self._recent.get(loaded.binary)
+            if recent is None or min(recent.times_s) < _SAMPLE_S:
+                return sample()
+            if time.monotonic() - recent.taken_at > min(recent.times_s) / _YARDSTICK_SHARE:
+                sample()
+            # One disturbed sample would flatter every trial that shares it.
+            return min(self._recent[loaded.binary].times_s)
+
+        return shared
 
     def _judged(self) -> Judge:
         if self._judge is None:
