@@ -45,6 +45,12 @@ def test_axes_of_one_name_may_differ_and_one_more_build_serves_all_such_calls(tm
     assert len(list((tmp_path / "cache").rglob("*.tcm"))) == 2
 
 
+def test_a_scalar_may_be_given_as_an_array():
+    proto = model("float[n] x, float rate", "y = Mul(x, rate)")
+    feed = sample(proto, n=3) | {"rate": np.float32([2])}
+    assert_same(session_of(proto).run(None, feed), run_peer(proto, feed))
+
+
 def test_an_output_that_is_listed_twice_keeps_its_places():
     proto = model("float[n] x", "y = Relu(x) z = Neg(x)", "y, y, z")
     session, feed = session_of(proto), sample(proto, n=3)

@@ -56,7 +56,8 @@ class ParallelBuild:
         """Each with its place among the objects."""
         self._characters = 0
         self._batches: dict[Worker, dict[int, str]] = {}
-        self._workers = _started.get({}).pop(target, None) or _workers_for(target)
+        started = _started.get({})
+        self._workers = started.pop(target) if target in started else _workers_for(target)
 
     def add(self, text: str) -> None:
         self._characters += len(text)

@@ -81,7 +81,7 @@ def bind_inputs(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
             isinstance(size, int) and size != given
             for size, given in zip(wanted, shape, strict=True)
         ):
-            raise (SizeError if len(shape) == len(wanted) else InputError)(
+            raise (SizeError if len(wanted) in (0, len(shape)) else InputError)(
                 f"input {name!r} has shape {list(shape)} but the model was compiled for "
                 f"{list(wanted)}; reshape it, or compile again with {_flag_for(plan, name, shape)}"
             )

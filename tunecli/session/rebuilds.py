@@ -68,7 +68,8 @@ class Rebuilds:
             for name, shape in shapes
             for axis, size in zip(self._declared[name], shape, strict=False)
         )
-        has_ranks = all(len(shape) == len(self._declared[name]) for name, shape in shapes)
+        # ONNX Runtime takes any array for a scalar.
+        has_ranks = all(len(self._declared[name]) in (0, len(shape)) for name, shape in shapes)
         return has_ranks and all(axis == size for axis, size in wanted if isinstance(axis, int))
 
     def _like(self, shapes: Shapes) -> Axes:
@@ -81,7 +82,7 @@ class Rebuilds:
             return declared and names.setdefault((declared, size), f"size{len(names)}")
 
         return tuple(
-            (name, tuple(map(axis, self._declared[name], shape))) for name, shape in shapes
+            (name, tuple(map(axis, self._declared[name] or shape, shape))) for name, shape in shapes
         )
 
 

@@ -88,6 +88,10 @@ def test_a_guessed_size_is_never_too_large_for_memory():
     check(model("float[1,d,h,w] x", body), [{"d": 2, "h": 3, "w": 2}])
 
 
+def test_the_mean_of_no_elements_is_zero():
+    check(model(f"float[n,2] x, {END}", "y = ReduceMean(x, zero)"), [{"n": 0}, {"n": 3}])
+
+
 def test_many_strided_slices_of_an_open_axis():
     lines = (
         f"a{at} = Slice(x{at}, zero, end, zero, two) b{at} = Slice(x{at}, one, end, zero, two) "

@@ -20,6 +20,7 @@ from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Order, Tensor, natural_order
 from tunecli.ops.nest import Function, Reducer
+from tunecli.sizes import maximum
 
 _SEARCHED_SLAB = 128
 """The extreme of a long row is found among its slabs' extremes, and then within one slab."""
@@ -50,6 +51,8 @@ def _summed(call: Call, x: Tensor, axes: Sequence[int], average: bool) -> Tensor
     count, x = math.prod(x.shape[axis] for axis in axes), _in_slabs(call, x, axes, "add")
     if not average:
         return reduced(call, x, axes, lambda row: row.reduce("add"))
+    if call.node.is_a("ReduceMean"):
+        count = maximum(count, 1)  # The mean of no elements is 0, as in ONNX Runtime.
     return reduced(call, x, axes, lambda row: row.reduce("add", as_float) / count)
 
 
