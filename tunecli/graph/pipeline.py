@@ -26,6 +26,7 @@ from tunecli.graph.passes.other_products import make_other_tasks
 from tunecli.graph.passes.padding import absorb_padding
 from tunecli.graph.passes.precision import widen_tasks
 from tunecli.graph.passes.products import unify_products
+from tunecli.graph.passes.short_weights import shorten_weights
 from tunecli.graph.passes.siblings import merge_sibling_matmuls
 from tunecli.graph.passes.simplify import simplify
 from tunecli.graph.passes.skip_sums import narrow_skip_sums
@@ -76,6 +77,7 @@ def optimise(graph: Graph, target: Target) -> Graph:
     """The graph with its heavy operators as fused nodes. The one given is left as it is."""
     graph = graph.copy()
     _run_passes(graph, target)
+    shorten_weights(graph, target)
     return graph
 
 
