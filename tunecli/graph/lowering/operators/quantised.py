@@ -1,5 +1,7 @@
 """Quantised operators. Those with constant weights become integer tasks before they get here."""
 
+from typing import Literal
+
 import numpy as np
 
 from tunecli.graph.lowering.expression import Expr, apply, cast, constant, select
@@ -15,7 +17,6 @@ from tunecli.graph.lowering.operators.rows import Row, Slabs
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor
-from tunecli.ops.nest import Reducer
 from tunecli.ops.task import Shape
 
 
@@ -71,7 +72,7 @@ def quantise_dynamically(call: Call) -> list[Tensor | None]:
     def scalar(value: Expr) -> Expr:
         return call.builder.store(Tensor((), "float32", lambda _: value, nodes=call.nodes))(())
 
-    ends: tuple[Reducer, Reducer] = ("min", "max")
+    ends: tuple[Literal["min", "max"], ...] = ("min", "max")
     rest = x
     if slabs := Slabs.of(x, range(x.rank)):
         # Both extremes of a slab are found while it is in the cache.
