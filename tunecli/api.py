@@ -41,12 +41,14 @@ _Tune = TypeVar("_Tune", bound=Callable[..., "TuningSummary"])
 def _taking_a_model_in_memory(tune: _Tune) -> _Tune:
     @wraps(tune)
     def from_a_file(workload: Any, **options: Any) -> TuningSummary:
-        from tunecli.graph.loading.onnx_file import open_model
-        from tunecli.tuning.start import default_log
         from tunecli.workloads.in_memory import saved_beside, serialised
 
         if (model := serialised(workload)) is None:
             return tune(workload, **options)
+        # The time budget starts inside `tune`, and must count these imports.
+        from tunecli.graph.loading.onnx_file import open_model
+        from tunecli.tuning.start import default_log
+
         open_model(model)
         log = Path(options.pop("output", None) or default_log("model"))
         with saved_beside(log, model) as path:
