@@ -1,8 +1,9 @@
 """The kernel builder: memory, variables and control flow on top of the arithmetic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from tunecli.ir.arithmetic import Arithmetic
 from tunecli.ir.types import INDEX, INT32, Type
@@ -214,6 +215,20 @@ class Builder(Arithmetic):
         yield last
         self.statement(f"br label %{done}")
         self.label(done)
+
+    def side_by_side(self, pieces: Iterable[Value]) -> list[Value]:
+        """Evaluate a generator, with the instructions for its values taking turns.
+
+        A core looks only so far ahead, so long chains of arithmetic overlap better this way. Each
+        value's code must be without branches, and independent of the others'.
+        """
+        start, values, codes = len(self.lines), [], []
+        for value in pieces:
+            values.append(value)
+            codes.append(self.lines[start:])
+            del self.lines[start:]
+        self.lines += [line for turn in zip_longest(*codes) for line in turn if line]
+        return values
 
     def define(self, header: str, result: Value | None = None) -> str:
         """The function's text. `header` is what stands between `define` and the brace."""

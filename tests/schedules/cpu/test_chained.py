@@ -48,11 +48,20 @@ def test_random_configs_match_the_reference(target, data):
 def test_inputs_parallel_to_their_weights_are_exact_on_both_sides_of_the_bound(target):
     task = narrowed(Matmul(3, 76, 2), Formats("int8", x="uint8"))
     for zero in (0, 128, 255):
-        for weight in (8, 16, 17, 64, 65, 127, -128):
-            bound = 2**15 // (16 * abs(weight))
-            for step in (bound - 1, bound, bound + 1, 255):
+        for weight in (8, 17, 64, 65, -128):
+            steps = (bound // (16 * abs(weight)) for bound in (2**15, 40_000, 48_000, 2**16))
+            for step in {step + more for step in steps for more in (-1, 0, 1)}:
                 for x in (zero - step, zero + step):
                     assert_exact(task, target, np.clip(x, 0, 255), zero, [weight, -abs(weight)])
+
+
+@on_each_target
+def test_a_chain_that_might_wrap_around_is_kept_only_if_it_did_not(target):
+    task, rng = narrowed(Matmul(3, 76, 2), Formats("int8", x="uint8")), np.random.default_rng(0)
+    for zero in (0, 128):
+        for agreeing in np.linspace(0, 1, 30):
+            weight = np.where(rng.random((76, 1)) < agreeing, 50, -50)
+            assert_exact(task, target, zero + 52, zero, weight)
 
 
 @on_each_target

@@ -48,10 +48,11 @@ def floats_with_a_guard(task):
 
 
 def unusual_inputs(task, rng):
-    for gain in (4, 1 / 40):
+    for gains in [(4, 4), (1 / 40, 1 / 40), (1, 1e9)]:
         inputs = task.sample_inputs(rng)
-        for name in {"x_gain", "y_gain"} & inputs.keys():
-            inputs[name] *= np.float32(gain)
+        for name, gain in zip(("x_gain", "y_gain"), gains, strict=True):
+            if name in inputs:
+                inputs[name] *= np.float32(gain)
         for role in task.ranges_read:
             inputs[f"{role}_range"][0] = 1.5
         yield inputs

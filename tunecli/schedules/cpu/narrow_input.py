@@ -17,6 +17,7 @@ from tunecli.schedules.narrow_epilogue import ROUNDER, Encoding, to_levels
 from tunecli.sizes import Size
 from tunecli.targets.cpu.dots import GROUPS
 from tunecli.targets.cpu.kernel import CpuKernel
+from tunecli.targets.cpu.packs import has_packs, in_order, packed_bytes
 
 _ELEMENTS_PER_ITEM = 4096
 
@@ -192,14 +193,24 @@ class _Conversion:
                 low, high = self._range(self._smoothed(row, held))
                 spread = high - low
             gain = (ROW_NORM if wide else ROW_STEPS) / k.maximum(spread, LEAST_SPREAD)
-            k.store(scales + row, 1 / gain)
+            # An infinite row has no levels, so its scale is NaN.
+            k.store(scales + row, 1 / gain + spread * 0.0)
             zero = k.bitcast(-low * gain + ROUNDER, "int32") & 255
             if zeros:
                 k.store(zeros + row, zero)
-            for column, mask in vector_steps(k, self.channels):
-                steps = k.bitcast(k.load(held + column, lanes) * gain + ROUNDER, "int32")
-                self._store(row, column, steps if wide else steps + zero, mask)
+            self._round_row(row, held, gain, k.constant(0, zero.type) if wide else zero)
         return NarrowInput(self.result.as_dtype("float32"), zeros, scales)
+
+    def _round_row(self, row: Value, held: Pointer, gain: Value, zero: Value) -> None:
+        k, lanes, step = self.k, self.lanes, self.group * self.lanes
+        packed = self.channels // step * step if has_packs(k.target) else 0
+        offset = k.broadcast(k.cast(zero, "int16"), 2 * lanes)
+        with k.loop(0, packed, step) as column:
+            steps = [k.load(held + (column + at), lanes) * gain for at in range(0, step, lanes)]
+            self._store(row, column, in_order(k, packed_bytes(k, steps, offset)), None)
+        for start, mask in vector_steps(k, self.channels - packed):
+            rounded = k.bitcast(k.load(held + (start + packed), lanes) * gain + ROUNDER, "int32")
+            self._store(row, start + packed, rounded + zero, mask)
 
     def _smoothed(self, row: Value, held: Pointer) -> Iterator[Value]:
         """Emits a `for` body with each vector of a row as it is to be rounded, and holds it."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import product
 
 from tunecli.ir.half import from_bfloat16_bits
 from tunecli.ir.types import Type
@@ -18,11 +19,12 @@ from tunecli.schedules.cpu.rescaling import Extremes, Stored, attempts, pass_on_
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.schedules.indexing import round_up
 from tunecli.schedules.narrow_epilogue import Encoding, NarrowEpilogue
-from tunecli.targets.cpu.dots import GROUPS
+from tunecli.targets.cpu.dots import GROUPS, fenced
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.cpu.packs import has_packs, in_order, packed_bytes
 
 _LINE_BYTES = 64
+_VECTORS_TOGETHER = 6
 
 
 @contextmanager
@@ -125,7 +127,7 @@ class NarrowOutput:
         if activation_cost(self.task.epilogue) == 1:
             with self.panel(columns) as panel:
                 for row, sums in enumerate(tile.sums):
-                    panel.write(row, [total.get() for total in sums])
+                    panel.write([row], [[total.get() for total in sums]])
             return
         held = k.local(tile.dot.sums, tile.rows * tile.vectors * lanes)
         tile.store(held, tile.vectors * lanes)
@@ -145,18 +147,21 @@ class NarrowOutput:
 
 
 class ChannelVector:
-    """A vector's epilogue, which keeps its least and greatest results.
+    """A vector's epilogue, which keeps its least and greatest results if the output is guarded.
 
     An activation's bounds are applied to those two only at the end, and not to every result.
     """
 
     def __init__(self, k: CpuKernel, epilogue: NarrowEpilogue, lanes: int) -> None:
         self.k, self.epilogue = k, epilogue
+        self.guarded = "y" in epilogue.formats.rescaled
         self._low, self._high = (k.variable(0, Type("float32", lanes)) for _ in range(2))
 
     def seen(self, scaled: Value) -> Value:
-        self._low.set(self.k.minimum(self._low.get(), scaled))
-        self._high.set(self.k.maximum(self._high.get(), scaled))
+        if self.guarded:
+            self._high.set(self.k.maximum(self._high.get(), scaled))
+        if self.guarded and self.epilogue.may_be_negative:
+            self._low.set(self.k.minimum(self._low.get(), scaled))
         return scaled
 
     def ends(self) -> tuple[Value, Value]:
@@ -164,21 +169,29 @@ class ChannelVector:
 
 
 class PackedLevels:
-    """Turns four vectors of results into one of uint8, or two into one of uint16, in word order.
+    """Turns four vectors of results into one of uint8, or two into one of uint16, in word order."""
 
-    The activation's bounds take fewer instructions once the results are packed.
-    """
-
-    def __init__(self, k: CpuKernel, epilogues: Sequence[NarrowEpilogue]) -> None:
-        self._k, self._zero, self._dtype = k, epilogues[0].zero, epilogues[0].formats.y
-        pending = zip(*(epilogue.pending_bounds for epilogue in epilogues), strict=True)
-        self._ends = [self._packed(ends) for ends in pending]
+    def __init__(self, k: CpuKernel, vectors: Sequence[ChannelVector], lanes: int) -> None:
+        epilogue = vectors[0].epilogue
+        self._k, self._vectors, self._dtype = k, vectors, epilogue.formats.y
+        self._zero = fenced(k, k.broadcast(k.cast(epilogue.zero, "int16"), 2 * lanes))
+        bounds = [vector.epilogue.pending_bounds for vector in vectors]
+        # The lower bound takes fewer instructions once the results are packed.
+        floors = [_below_overflow(k, reduce(k.minimum, own)) for own in bounds if own]
+        self._floor = self._packed(floors) if floors else None
+        self._ceilings = [_below_overflow(k, own[1]) if own[1:] else None for own in bounds]
 
     def __call__(self, scaled: Sequence[Value]) -> Value:
-        k, levels = self._k, self._packed(scaled)
-        for limit, end in zip((k.maximum, k.minimum), self._ends, strict=False):
-            levels = limit(levels, end)
-        return levels
+        k, capped = self._k, []
+        for vector, value, ceiling in zip(self._vectors, scaled, self._ceilings, strict=True):
+            vector.seen(value)
+            if ceiling is not None:
+                capped.append(k.minimum(value, ceiling))
+            else:
+                # A guard rescales whatever is large enough to overflow.
+                capped.append(value if vector.guarded else _below_overflow(k, value))
+        levels = self._packed(capped)
+        return levels if self._floor is None else k.maximum(levels, self._floor)
 
     def _packed(self, scaled: Sequence[Value]) -> Value:
         k, dtype = self._k, self._dtype
@@ -186,6 +199,10 @@ class PackedLevels:
         if dtype == "uint8":
             return levels
         return k.cast(k.minimum(k.maximum(levels, 0), TOPS[dtype]), dtype)
+
+
+def _below_overflow(k: CpuKernel, scaled: Value) -> Value:
+    return k.minimum(scaled, 32767.0)
 
 
 def _packed_vectors(dtype: str) -> int:
@@ -208,34 +225,48 @@ class OutputPanel:
         self._packs: dict[int, PackedLevels] = {}
         """By their first vector."""
         if dtype in TOPS and has_packs(k.target) and not self._marks_nans:
-            epilogues, count = [one.epilogue for one in self.vectors], _packed_vectors(dtype)
-            for first in range(0, len(epilogues), count):
-                self._packs[first] = PackedLevels(k, epilogues[first : first + count])
+            count = _packed_vectors(dtype)
+            for first in range(0, len(self.vectors), count):
+                vectors = self.vectors[first : first + count]
+                self._packs[first] = PackedLevels(k, vectors, k.target.lanes)
 
     def write_stored(self, first_row: Index, rows: Index, sums: Pointer, pitch: int) -> None:
         k, lanes = self._k, self._k.target.lanes
-        with k.loop(rows) as row:
-            loaded = [k.load(sums + (row * pitch + start), lanes) for start in self._starts]
-            self.write(row + first_row, loaded)
+        together = max(_VECTORS_TOGETHER // len(self.vectors), 1)
+        with k.loop(0, rows, together) as first:
+            # At the end, the last row may be written more than once.
+            group = [first, *(k.minimum(first + more, rows - 1) for more in range(1, together))]
+            self.write(
+                [row + first_row for row in group],
+                [
+                    [k.load(sums + (row * pitch + start), lanes) for start in self._starts]
+                    for row in group
+                ],
+            )
 
-    def write(self, row: Index, accumulators: Sequence[Value]) -> None:
-        k, output, lanes = self._k, self._output, self._k.target.lanes
-        scales, y = output.source.scale, output.element("y", row)
-        if y.dtype == "int32":
-            for start, total, mask in zip(self._starts, accumulators, self._masks, strict=True):
-                k.store(y + start, total, mask)
-            return
+    def write(self, rows: Sequence[Index], accumulators: Sequence[Sequence[Value]]) -> None:
+        """Some rows, whose arithmetic overlaps."""
+        k, vectors = self._k, range(len(self.vectors))
+        results = [total for totals in accumulators for total in totals]
+        if self._output.task.formats.y != "int32":
+            results = k.side_by_side(
+                self._scaled(row, vector, total)
+                for (row, vector), total in zip(product(rows, vectors), results, strict=True)
+            )
+        for at, row in enumerate(rows):
+            self._store(row, results[at * len(vectors) : (at + 1) * len(vectors)])
+
+    def _scaled(self, row: Index, vector: int, total: Value) -> Value:
+        k, output, scales = self._k, self._output, self._output.source.scale
         row_scale = k.load(scales + (output.row + row)) if isinstance(scales, Pointer) else None
-        scaled = [
-            vector.epilogue.scaled(total, self._residual(row, at), row_scale)
-            for at, (vector, total) in enumerate(zip(self.vectors, accumulators, strict=True))
-        ]
+        return self.vectors[vector].epilogue.scaled(total, self._residual(row, vector), row_scale)
+
+    def _store(self, row: Index, scaled: Sequence[Value]) -> None:
+        k, y, lanes = self._k, self._output.element("y", row), self._k.target.lanes
         if not self._packs:
             for at, value in enumerate(scaled):
                 k.store(y + at * lanes, self._stored(self.vectors[at], value), self._masks[at])
             return
-        if output.extremes:
-            scaled = [one.seen(value) for one, value in zip(self.vectors, scaled, strict=True)]
         count = _packed_vectors(y.dtype)
         for first, pack in self._packs.items():
             levels = in_order(k, pack(scaled[first : first + count]))
@@ -249,7 +280,7 @@ class OutputPanel:
             scaled, lost = extremes.without_lost(epilogue.bounded(scaled))
             return k.select(lost, TOPS[dtype], epilogue.levels(vector.seen(scaled)))
         if dtype in TOPS:
-            return epilogue.levels(vector.seen(scaled) if extremes else scaled)
+            return epilogue.levels(vector.seen(scaled))
         return k.to_bfloat16(scaled) if dtype == "bfloat16" else scaled
 
     def _residual(self, row: Index, vector: int) -> Value | None:

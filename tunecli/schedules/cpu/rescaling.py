@@ -113,6 +113,8 @@ def attempts(
         too_wide = k.maximum(under, over) > 0.5
         if clippable:
             at_bottom, at_top = _count_ends(k, clippable, top)
+            # A value beyond int32 may have been stored as the lowest level.
+            at_top = k.maximum(at_top, 1)
             clipped = at_bottom * under * under + at_top * over * over
             too_wide &= clipped * CLIPPED_WEIGHT > clippable.size
         spread = high - low

@@ -99,10 +99,16 @@ def joined_pairs(k: Builder, halves: Value) -> Value:
     return word_pairs(k, halves, k.constant(1, halves.type))
 
 
+def fenced(k: Builder, vector: Value) -> Value:
+    """The same integers, where LLVM cannot see how they were made."""
+    return k.bitcast(
+        k.intrinsic("arithmetic.fence", k.bitcast(vector, "float32")), vector.type.dtype
+    )
+
+
 def added_in_order(k: Builder, sums: Value, products: Value) -> Value:
     """LLVM would regroup an unrolled loop's integer additions, and spill the sums to do it."""
-    fenced = k.intrinsic("arithmetic.fence", k.bitcast(sums + products, "float32"))
-    return k.bitcast(fenced, "int32")
+    return k.bitcast(fenced(k, sums + products), "int32")
 
 
 def _words(k: Builder, sums: Value, left: Value, right: Value) -> Value:

@@ -46,11 +46,12 @@ def _woven(k: Builder, first: Value, second: Value) -> list[Value]:
     ]
 
 
-def packed_bytes(k: Builder, values: Sequence[Value], zero: Value) -> Value:
-    """`round(value) + zero`, saturated: four float32 vectors as uint8, or two as int16."""
-    lanes = values[0].type.lanes
-    steps = [_nearest(k, k.minimum(value, 32767.0)) for value in values]
-    offset = k.broadcast(k.cast(zero, "int16"), 2 * lanes)
+def packed_bytes(k: Builder, values: Sequence[Value], offset: Value) -> Value:
+    """`round(value) + offset`, saturated: four float32 vectors as uint8, or two as int16.
+
+    `offset` is a whole vector of int16. A value of 2^31 or more gives the least result.
+    """
+    steps = [_nearest(k, value) for value in values]
     halves = [
         k.intrinsic("sadd.sat", _pack(k, "packssdw", "int16", *pair), offset)
         for pair in zip(steps[::2], steps[1::2], strict=True)

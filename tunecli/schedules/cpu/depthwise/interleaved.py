@@ -7,6 +7,7 @@ that it reaches.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import TileShape
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
-from tunecli.targets.cpu.dots import GROUPS, Dot, dots_for
+from tunecli.targets.cpu.dots import GROUPS, Dot, dot_named, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.cpu.packs import PART_WORDS, has_packs, interleaved
 from tunecli.targets.target import CpuTarget
@@ -48,13 +49,20 @@ class InWordOrder:
 
 @dataclass(frozen=True)
 class ColumnWeights:
-    """Packs a weight as `[block, column, word of the column, vector of words, lane]`."""
+    """Packs a weight as `[block, column, word of the column, vector of words, lane]`.
+
+    If `widened`, a word becomes two of int16: its even bytes, and its odd ones.
+    """
 
     order: InWordOrder
+    widened: bool
 
     def __call__(self, weight: Array) -> Array:
         columns = weight[:, 0].swapaxes(1, 2)
         padded = np.pad(columns, [(0, 0), (0, 0), (0, -columns.shape[2] % self.order.group)])
+        if self.widened:
+            by_word = padded.reshape(*padded.shape[:2], -1, 2, 2).swapaxes(-1, -2)
+            padded = by_word.reshape(padded.shape).astype(np.int16)
         return self.order(np.ascontiguousarray(padded).view(np.int32))
 
 
@@ -88,7 +96,7 @@ class InterleavedDepthwise(Template[NarrowConv, CpuTarget]):
     def packers(self, task: NarrowConv, config: Config, target: CpuTarget) -> Mapping[str, Packer]:
         order = InWordOrder(target.lanes, GROUPS[task.precision])
         by_channel = {one.name: order for one in task.inputs if one.name in _BY_CHANNEL}
-        return {**by_channel, "weight": ColumnWeights(order)}
+        return {**by_channel, "weight": ColumnWeights(order, _is_widened(_dot(task, target)))}
 
     def emit(self, k: CpuKernel, task: NarrowConv, config: Config, target: CpuTarget) -> None:
         lines, blocks = _splits(task, config, target)
@@ -140,6 +148,11 @@ def _dot(conv: NarrowConv, target: CpuTarget) -> Dot:
     return dots_for(conv.precision, target, conv.formats.short_weights)[0]
 
 
+def _is_widened(dot: Dot) -> bool:
+    """Whether it multiplies bytes as int16, so that the weights are better packed as those."""
+    return dot is dot_named("int8", "pmaddwd")
+
+
 def _splits(conv: NarrowConv, config: Config, target: CpuTarget) -> tuple[Split, Split]:
     blocks = ceil_div(conv.out_channels, target.lanes * GROUPS[conv.precision])
     lines = conv.batch * conv.axes[0].output
@@ -167,7 +180,7 @@ class _Block:
         weight_sums = self._vectors(k.operands["weight_sums"] + first)
         self.first_sums = [sums * -x_zero for sums in weight_sums]
         self.vectors = [output.vector(at * k.target.lanes, self.lanes) for at in range(dot.group)]
-        self.packed = PackedLevels(k, [vector.epilogue for vector in self.vectors])
+        self.packed = PackedLevels(k, self.vectors, self.lanes)
 
     def _vectors(self, start: Pointer) -> list[Value]:
         k = self.k
@@ -203,7 +216,8 @@ class _Block:
         """Add a column that is this tap of the first output, and an earlier one of the others."""
         k, conv, group = self.k, self.conv, self.dot.group
         offset, position = column * conv.in_channels, k.cast(column, "uint64")
-        words = conv.kernel[1] * self.column_words
+        parts = 1 + _is_widened(self.dot)
+        words = conv.kernel[1] * self.column_words * parts
         weights = k.operands["weight"].as_dtype("float32") + self.first * words
         for word in range(self.column_words):
             pixels = [
@@ -214,11 +228,21 @@ class _Block:
             ]
             # Weights are zero where a word has no pixel.
             left = interleaved(k, pixels + pixels[-1:] * (group - len(pixels)))
-            for output, own_tap in zip(sums, range(tap, -1, -conv.axes[1].stride), strict=False):
-                at = (own_tap * self.column_words + word) * group * k.target.lanes
+            dot, lefts = self.dot, [left]
+            if parts == 2:
+                pairs, dot = (
+                    [k.bitcast(one, "uint16") for one in left],
+                    dot_named("int16", "pmaddwd"),
+                )
+                lefts = [[pair & 255 for pair in pairs], [pair >> 8 for pair in pairs]]
+            outputs = zip(sums, range(tap, -1, -conv.axes[1].stride), strict=False)
+            for (output, own_tap), (part, values) in product(outputs, enumerate(lefts)):
+                at = ((own_tap * self.column_words + word) * parts + part) * group * k.target.lanes
                 for vector, right in enumerate(self._vectors(weights + at)):
-                    output[vector] = self.dot.add(k, output[vector], left[vector], right)
+                    output[vector] = dot.add(k, output[vector], values[vector], right)
 
     def _finished(self, sums: list[Value]) -> Value:
         pairs = zip(self.vectors, sums, strict=True)
-        return self.packed([vector.seen(vector.epilogue.scaled(total)) for vector, total in pairs])
+        return self.packed(
+            self.k.side_by_side(vector.epilogue.scaled(total) for vector, total in pairs)
+        )

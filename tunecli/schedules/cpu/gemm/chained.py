@@ -8,14 +8,15 @@ from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.narrow import Narrow
 from tunecli.ops.task import Array, Task
 from tunecli.schedules.cpu.blocks import Remembered, unravel
-from tunecli.schedules.cpu.gemm.chains import CHAIN, LIMITS, ChainedPanels, Chains
+from tunecli.schedules.cpu.cost import spilled
+from tunecli.schedules.cpu.gemm.chains import CHAIN, LIMITS, Chain, ChainedPanels, Chains
 from tunecli.schedules.cpu.gemm.direct import product_knobs
 from tunecli.schedules.cpu.gemm.narrow import NarrowDirect, in_words, whole_depth
 from tunecli.schedules.cpu.gemm.plan import Blocking, demand_of
 from tunecli.schedules.cpu.narrow_input import narrow_input
-from tunecli.schedules.cpu.narrow_output import NarrowOutput, OutputPanel, narrow_output
+from tunecli.schedules.cpu.narrow_output import NarrowOutput, narrow_output
 from tunecli.schedules.cpu.panels import panel_cases
-from tunecli.schedules.cpu.tile import Lookahead, Tile, share_of
+from tunecli.schedules.cpu.tile import LINE_FLOATS, Lookahead, Tile, share_of
 from tunecli.schedules.cpu.windows import Padding, WindowReader, windows_of
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer
@@ -27,8 +28,12 @@ from tunecli.targets.target import CpuTarget
 _MIDDLE = 128
 """The centre of rows that each have a zero point of their own."""
 _FROM_MIDDLE = replace(dot_named("int8", "pmaddubsw"), left_offset=_MIDDLE)
-_SLOWNESS = 1.35
+_SLOWNESS = 1.2
 """Of a step in a chain, over one in float32."""
+_ROW_OVERHEAD = 0.6
+"""What checking and starting a chain costs, in rows of a tile."""
+_TILES_TOGETHER = 12
+"""Their sums are finished in one loop, which has the registers to itself."""
 _MEASURING_CYCLES = 4
 """For each row of each chain."""
 
@@ -59,7 +64,7 @@ class Chained(NarrowDirect):
         padding = Padding(word, counts=k.constant(False, Type("bool")))
         reader = WindowReader(k, blocking.windows, source.words, padding)
         short = task.formats.short_weights
-        chains = Chains(k, centre, blocking.shape.rows, blocking.width, short_weights=short)
+        chains = Chains(k, centre, blocking.shape, blocking.unroll, short_weights=short)
         nest = _Nest(k, blocking, reader, chains, config["prefetch"])
         rows, columns = blocking.row_blocks, blocking.column_blocks
         with (
@@ -82,10 +87,15 @@ class Chained(NarrowDirect):
         turns = min(columns.parts, 1 + (target.threads - 1) / rows.parts)
         turns = turns if blocking.rows_first or rows.parts == 1 else columns.parts
         measuring = windows.pixels * chains * max(turns, windows.conv.groups)
-        spread = 1 + chains / blocking.depth
+        spread, y = 1 + chains / blocking.depth, task.outputs[0]
+        slowness = _SLOWNESS * spread * (1 + _ROW_OVERHEAD / blocking.shape.rows)
+        # Each panel writes a few bytes of every row, so a large block's lines are fetched again.
+        passes = max(4 * LINE_FLOATS / (blocking.width * Type(y.dtype).itemsize), 1)
+        refetched = y.nbytes * passes * spilled(y.nbytes / rows.parts, target.l2_bytes // 2)
         demand = replace(
             demand,
-            cycles=demand.cycles * _SLOWNESS * spread + measuring * _MEASURING_CYCLES,
+            cycles=demand.cycles * slowness + measuring * _MEASURING_CYCLES,
+            far_bytes=demand.far_bytes + refetched / 2,
             cold_bytes=demand.cold_bytes * spread,
         )
         return self._features(task, config, target, blocking, demand)
@@ -112,6 +122,9 @@ class _Nest:
         self.norms = k.thread_scratch(blocking.row_blocks.largest * self.tile_chains, "int32")
         """Of each chain of each tile in the row block that this thread last measured."""
         self.measured = Remembered(k)
+        self.sums = k.thread_scratch(
+            _TILES_TOGETHER * blocking.shape.rows * blocking.width, "int32"
+        )
 
     def panel(self, output: NarrowOutput, row_block: Index, panel: Value) -> None:
         k, blocking = self.k, self.blocking
@@ -122,10 +135,18 @@ class _Nest:
             self._measure(member + top, group, self.norms + member * self.tile_chains)
         output = output.at(0, group * blocking.group_columns + own * blocking.width)
         for columns in panel_cases(k, own, blocking.group_columns, blocking.width):
-            with output.panel(columns) as written, k.loop(tiles) as member:
-                ahead = self._lookahead(panel, member, tiles)
-                place = _Place(member + top, group, panel, self.norms + member * self.tile_chains)
-                self._tile(place, output, written, columns, ahead)
+            with k.loop(0, tiles, _TILES_TOGETHER) as begin:
+                end = k.minimum(begin + _TILES_TOGETHER, tiles)
+                first = blocking.tiles.begin(k, begin + top)
+                with k.loop(begin, end) as member:
+                    sums = (
+                        self.sums + (blocking.tiles.begin(k, member + top) - first) * blocking.width
+                    )
+                    norms = self.norms + member * self.tile_chains
+                    place = _Place(member + top, group, panel, norms, sums)
+                    self._tile(place, output, columns, self._lookahead(panel, member, tiles))
+                count = blocking.tiles.begin(k, end + top) - first
+                output.at(first, 0).finish_stored(self.sums, blocking.width, count, columns)
 
     def _chains(
         self, tile: Index, height: int, group: Index
@@ -156,13 +177,12 @@ class _Nest:
         k, tiles = self.k, self.blocking.tiles
         for height in k.cases(tiles.size(k, tile), tiles.sizes):
             for number, _, left, words in self._chains(tile, height, group):
-                k.store(norms + number, self.chains.squared_norm(left, words))
+                k.store(norms + number, self.chains.norm(left, words))
 
     def _tile(
         self,
         place: "_Place",
         output: NarrowOutput,
-        written: OutputPanel,
         columns: int,
         ahead: Lookahead | None,
     ) -> None:
@@ -171,20 +191,29 @@ class _Nest:
         vectors, weights = ceil_div(columns, k.target.lanes), self._weights(place.panel)
         limits = self._weights(blocking.column_blocks.total).as_dtype("int32")
         limits += place.panel * (self.tile_chains * LIMITS)
+        offsets = isinstance(output.source.zero, Pointer)
+        is_whole = self.tile_chains == 1 and not (offsets or blocking.windows.checked)
         for height in k.cases(rows, blocking.tiles.sizes):
             start = Tile(k, height, vectors, _FROM_MIDDLE)
-            if isinstance(output.source.zero, Pointer):
+            if offsets:
                 output.at(first, 0).start(start, columns)
-            start.store(chains.sums, blocking.width)
+            if not is_whole:
+                start.store(place.sums, blocking.width)
             if self.prefetch in ("output", "both"):
                 output.at(first, 0).prefetch(height, columns)
             for number, row, left, words in self._chains(place.tile, height, place.group):
-                fits = chains.fits(k.load(place.norms + number), limits + number * LIMITS)
-                own, unroll = weights + row * blocking.width, blocking.unroll
-                chains.add(
-                    left, own, (words, vectors), fits, unroll, ahead and ahead.moved(row - number)
+                chain = Chain(
+                    place.sums,
+                    left,
+                    weights + row * blocking.width,
+                    words,
+                    vectors,
+                    k.load(place.norms + number),
+                    limits + number * LIMITS,
+                    ahead and ahead.moved(row - number),
+                    is_whole,
                 )
-        written.write_stored(first, rows, chains.sums, blocking.width)
+                chains.add(chain)
 
     def _weights(self, panel: Index) -> Pointer:
         start = self.k.operands["weight"].as_dtype("float32")
@@ -205,3 +234,4 @@ class _Place:
     group: Index
     panel: Value
     norms: Pointer
+    sums: Pointer

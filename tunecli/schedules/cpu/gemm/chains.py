@@ -6,8 +6,12 @@ as fast.
 
 Take `centre` to be a usual value of `x`. By Cauchy and Schwarz, an int16 lane's sum over a chain is
 at most the norm of its `x - centre` times that of its weights. The weights' norms are packed with
-them, and those of `x` are measured once for all the columns. Where the product is too large, the
-chain is multiplied as int16 by `pmaddwd`. In trained networks that is rare.
+them, and those of `x` are measured once for all the columns. Their product is the chain's *bound*.
+
+- Below 2^15, nothing can overflow. In trained networks that is usual.
+- Below 2^16, a sum that wrapped around must lie within the bound of 2^16, so a look at the sums
+  shows whether they can be kept.
+- Otherwise the chain is multiplied as int16, by `pmaddwd`.
 """
 
 import operator
@@ -18,19 +22,23 @@ from functools import partial, reduce
 import numpy as np
 
 from tunecli.ir.builder import Builder
+from tunecli.ir.math import any_lane
+from tunecli.ir.types import Type
 from tunecli.ir.values import Pointer, Value
 from tunecli.ops.task import Array
-from tunecli.schedules.cpu.tile import Lookahead, Tile
+from tunecli.schedules.cpu.tile import Lookahead, Tile, TileShape
 from tunecli.schedules.indexing import ceil_div
 from tunecli.targets.cpu.dots import added_in_order, byte_pairs, dot_named, joined_pairs, word_pairs
 from tunecli.targets.cpu.kernel import CpuKernel
 
 CHAIN = 8
 """The most words in one."""
-LIMITS = 3
+LIMITS = 4
 """The int32 that `ChainedPanels` packs for each chain of a panel."""
-_MOST_SQUARES, _PAIR_SUM, _PAIR_SQUARES = range(LIMITS)
+_NORM, _ONE_SIDED_NORM, _PAIR_SUM, _PAIR_NORM = range(LIMITS)
 _TOP = 2**15 - 1
+_WORTH_TRYING = 48_000
+"""Above this bound, the look at the sums would fail more often than not."""
 _SAFE_PAIR = 128
 """Two weights of one sign that sum to no more cannot saturate, whatever `x` is."""
 _WORDS = dot_named("int16", "pmaddwd")
@@ -41,8 +49,8 @@ class ChainedPanels:
     """Repacks panels of words `[..., depth, width]`, whose depth is made of runs of `run` words.
 
     Each chain is preceded by a row with its int16 lanes' negated sums of weights. After all the
-    panels come each chain's limits: the largest squared norm of `x - centre` that it allows, and of
-    the pairs of weights that could saturate, the largest sum and the largest squared norm.
+    panels come each chain's limits, each the largest over its lanes: the norm of the weights, that
+    of the weights of one sign, and of the pairs that could saturate, the sum and the norm.
     """
 
     run: int
@@ -54,31 +62,56 @@ class ChainedPanels:
         words = words.reshape(-1, CHAIN, width)
         pairs = words.view(np.int16)
         first, second = pairs << 8 >> 8, pairs >> 8
-        sums = first + second
-        squares = (first * first).view(np.uint16) + (second * second).view(np.uint16)
+        sums, squares = first + second, _squares(first, second)
+        both = squares.sum(1, np.int32)
+        positive = _squares(first.clip(0), second.clip(0)).sum(1, np.int32)
         unsafe = np.abs(sums) > _SAFE_PAIR
-        largest = squares.sum(1, np.int32).max(1, initial=1)
-        of_pairs = ((part * unsafe).max((1, 2)) for part in (np.abs(sums), squares))
-        limits = np.stack([_TOP**2 // largest, *of_pairs], 1).astype(np.int32)
+        pair_sum, pair = ((part * unsafe).max((1, 2)) for part in (np.abs(sums), squares))
+        largest = both.max(1), np.maximum(positive, both - positive).max(1), pair
+        norm, one_sided, pair_norm = (np.ceil(np.sqrt(part, dtype=float)) for part in largest)
+        limits = np.stack([norm, one_sided, pair_sum, pair_norm], 1).astype(np.int32)
         rows = np.concatenate([(-sums.sum(1, np.int16, keepdims=True)).view(np.int32), words], 1)
         rows = rows.reshape(-1, chains * (CHAIN + 1), width)[:, : self.run + chains]
         return np.concatenate([rows, limits], axis=None).view(np.float32)
 
 
+def _squares(first: Array, second: Array) -> Array:
+    return (first * first).view(np.uint16) + (second * second).view(np.uint16)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One chain of one register tile."""
+
+    sums: Pointer
+    left: Sequence[Pointer]
+    weights: Pointer
+    words: int
+    vectors: int
+    norm: Value
+    """What `Chains.norm` gave for `left`."""
+    limits: Pointer
+    ahead: Lookahead | None
+    is_whole: bool
+    """It is all of the tile's sums, so there are none to add to."""
+
+
 class Chains:
-    """Adds `(x - centre) * weight` to a tile of int32 sums that lies in memory."""
+    """Adds `(x - centre) * weight` to tiles of int32 sums, which lie in memory."""
 
     def __init__(
-        self, k: CpuKernel, centre: Value, rows: int, width: int, *, short_weights: bool
+        self, k: CpuKernel, centre: Value, shape: TileShape, unroll: int, *, short_weights: bool
     ) -> None:
-        self._k, self._centre, self._width, self._short = k, centre, width, short_weights
-        # Scratch, since LLVM would give a local array the registers that the chain needs.
-        self.sums = k.thread_scratch(rows * width, "int32")
+        rows, width = shape.rows, shape.vectors * k.target.lanes
+        self._k, self._centre, self._width, self._unroll = k, centre, width, unroll
+        self._short = short_weights
+        # Where no input is below the centre, weights of opposite signs can only cancel.
+        self._own_norm = k.select(centre.eq(0), k.constant(_ONE_SIDED_NORM), _NORM)
         self._widened = k.thread_scratch(2 * rows * CHAIN)
         self._centres = k.thread_scratch(4 * CHAIN, "int16")
         k.store(self._centres, k.broadcast(k.cast(centre, "int16"), 4 * CHAIN))
 
-    def squared_norm(self, left: Sequence[Pointer], words: int) -> Value:
+    def norm(self, left: Sequence[Pointer], words: int) -> Value:
         """Of `x - centre`, the largest that an int16 lane meets in any of these rows."""
         k, lanes, norms = self._k, self._k.target.lanes, []
         for row in left:
@@ -91,81 +124,78 @@ class Chains:
             # The two int16 lanes of a word take turns, so they are added up as halves of an int64.
             norms.append(k.bitcast(reduce(operator.add, squares), "int64"))
         both = _lane_sums(k, norms)
-        return k.fold_lanes(k.bitcast(both, "int32"), k.maximum)
+        largest = k.cast(k.fold_lanes(k.bitcast(both, "int32"), k.maximum), "float32")
+        return k.cast(k.intrinsic("sqrt", largest), "int32") + 1
 
-    def add(
-        self,
-        left: Sequence[Pointer],
-        weights: Pointer,
-        shape: tuple[int, int],
-        fits: Value,
-        unroll: int,
-        ahead: Lookahead | None,
-    ) -> None:
-        """One chain, whose `shape` is its words and its vectors."""
-        for narrow in self._k.cases(self._k.cast(fits, "int64"), (1, 0)):
-            if narrow:
-                self._add_in_int16(left, weights, *shape, unroll, ahead)
-            else:
-                self._add_in_int32(left, weights + self._width, *shape, ahead)
+    def add(self, chain: Chain) -> None:
+        k, limits = self._k, chain.limits
+        bound, done = chain.norm * k.load(limits + self._own_norm), k.variable(False, Type("bool"))
+        hopeful = bound <= _WORTH_TRYING
+        if not self._short:
+            # `pmaddubsw` saturates on `x` itself, where the additions only wrap around.
+            of_centre = self._centre * k.load(limits + _PAIR_SUM)
+            hopeful &= of_centre + chain.norm * k.load(limits + _PAIR_NORM) <= _TOP
+        with k.when(hopeful), k.forever() as attempt:
+            halves = self._sum_in_int16(chain)
+            with k.when(bound > _TOP):
+                sizes = (k.cast(_absolute(k, half), "uint16") for half in halves.values())
+                limit = k.cast(2**16 - bound, "uint16")
+                attempt.leave_if(any_lane(k, reduce(k.maximum, sizes) >= limit))
+            for offset, half in halves.items():
+                total = joined_pairs(k, half)
+                if not chain.is_whole:
+                    total += k.load(chain.sums + offset, k.target.lanes)
+                k.store(chain.sums + offset, total)
+            done.set(True)
+            attempt.leave_if(done.get())
+        with k.when(~done.get()):
+            self._add_in_int32(chain)
 
-    def fits(self, squared_norm: Value, limits: Pointer) -> Value:
-        k = self._k
-        fits = squared_norm <= k.load(limits + _MOST_SQUARES)
-        if self._short:
-            return fits
-        # `pmaddubsw` saturates on `x` itself, where the additions only wrap around.
-        room = k.cast(k.maximum(_TOP - self._centre * k.load(limits + _PAIR_SUM), 0), "int64")
-        pair = k.cast(k.load(limits + _PAIR_SQUARES), "int64")
-        return fits & (k.cast(squared_norm, "int64") * pair < room * room)
-
-    def _add_in_int16(
-        self,
-        left: Sequence[Pointer],
-        weights: Pointer,
-        words: int,
-        vectors: int,
-        unroll: int,
-        ahead: Lookahead | None,
-    ) -> None:
+    def _sum_in_int16(self, chain: Chain) -> dict[int, Value]:
+        """By their offsets in `sums`."""
         k, width, lanes = self._k, self._width, self._k.target.lanes
-        tile = Tile(k, len(left), vectors, replace(_WORDS, add=_add_halves))
-        negated = (weights.as_dtype("int16") + 2 * lanes * vector for vector in range(vectors))
-        starts = [k.load(one, 2 * lanes) * k.load(self._centres, 2 * lanes) for one in negated]
-        for row, vector in tile.cells():
-            tile.sums[row][vector].set(k.bitcast(starts[vector], "int32"))
-        tile.multiply(left, weights + width, words, right_step=width, unroll=unroll, ahead=ahead)
-        for row, vector in tile.cells():
-            total, halves = self.sums + (row * width + vector * lanes), tile.sums[row][vector].get()
-            k.store(total, k.load(total, lanes) + joined_pairs(k, k.bitcast(halves, "int16")))
+        tile = Tile(k, len(chain.left), chain.vectors, replace(_WORDS, add=_add_halves))
+        for vector in range(chain.vectors):
+            negated = k.load((chain.weights + vector * lanes).as_dtype("int16"), 2 * lanes)
+            start = k.bitcast(negated * k.load(self._centres, 2 * lanes), "int32")
+            for row in tile.sums:
+                row[vector].set(start)
+        tile.multiply(
+            chain.left,
+            chain.weights + width,
+            chain.words,
+            right_step=width,
+            unroll=self._unroll,
+            ahead=chain.ahead,
+        )
+        return {
+            row * width + vector * lanes: k.bitcast(tile.sums[row][vector].get(), "int16")
+            for row, vector in tile.cells()
+        }
 
-    def _add_in_int32(
-        self,
-        left: Sequence[Pointer],
-        weights: Pointer,
-        words: int,
-        vectors: int,
-        ahead: Lookahead | None,
-    ) -> None:
+    def _add_in_int32(self, chain: Chain) -> None:
         """The even bytes of every word, and then the odd ones."""
-        k, tile = self._k, Tile(self._k, len(left), vectors, _WORDS)
+        k, width = self._k, self._width
+        tile = Tile(k, len(chain.left), chain.vectors, _WORDS)
         halves = [
             [self._widened + (2 * row + odd) * CHAIN for row in range(tile.rows)] for odd in (0, 1)
         ]
-        for row, *destinations in zip(left, *halves, strict=True):
-            pairs = k.load(row.as_dtype("uint16"), 2 * words)
+        for row, *destinations in zip(chain.left, *halves, strict=True):
+            pairs = k.load(row.as_dtype("uint16"), 2 * chain.words)
             for destination, values in zip(destinations, (pairs & 255, pairs >> 8), strict=True):
                 k.store(destination.as_dtype("int16"), self._centred(k.cast(values, "int16")))
-        tile.load(self.sums, self._width)
+        if not chain.is_whole:
+            tile.load(chain.sums, width)
         for odd, rows in enumerate(halves):
-            tile.dot = replace(_WORDS, add=partial(_add_bytes, odd))
-            tile.multiply(
-                rows, weights, words, right_step=self._width, ahead=None if odd else ahead
+            tile.dot, ahead = (
+                replace(_WORDS, add=partial(_add_bytes, odd)),
+                None if odd else chain.ahead,
             )
-        tile.store(self.sums, self._width)
+            tile.multiply(rows, chain.weights + width, chain.words, right_step=width, ahead=ahead)
+        tile.store(chain.sums, width)
 
     def _centred(self, values: Value) -> Value:
-        return values - self._k.cast(self._centre, "int16")
+        return values - self._k.load(self._centres, values.type.lanes)
 
 
 def _lane_sums(k: CpuKernel, vectors: list[Value]) -> Value:
@@ -182,6 +212,10 @@ def _lane_sums(k: CpuKernel, vectors: list[Value]) -> Value:
             both = k.shuffle(both, both, low) + k.shuffle(both, both, high)
         found.append(k.bitcast(both, "int32"))
     return reduce(k.maximum, found)
+
+
+def _absolute(k: Builder, x: Value) -> Value:
+    return k.maximum(x, -x)
 
 
 def _add_halves(k: Builder, sums: Value, left: Value, right: Value) -> Value:

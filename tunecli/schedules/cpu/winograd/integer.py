@@ -166,4 +166,4 @@ class IntegerNest(PatchNest):
                     k.load(sums + vector * self.lanes, self.lanes) + start
                     for vector, start in enumerate(starts)
                 ]
-                panel.write((image * height + y) * width + x, totals)
+                panel.write([(image * height + y) * width + x], [totals])

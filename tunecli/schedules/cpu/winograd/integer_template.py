@@ -21,6 +21,8 @@ from tunecli.targets.target import CpuTarget
 _FLOAT = Winograd()
 _MOST_CHUNK = 256
 """Channels, whose words and weights then stay in the first cache."""
+_REREAD_BYTES = 16
+"""Of weights in a cycle, for each block of patches after the first."""
 
 
 class IntegerWinograd(Template[NarrowConv, CpuTarget]):
@@ -41,7 +43,7 @@ class IntegerWinograd(Template[NarrowConv, CpuTarget]):
         )
 
     def knobs(self, task: NarrowConv, target: CpuTarget) -> Knobs:
-        knobs = patch_knobs(task, target, dots_for("int16", target)[0].spare)
+        knobs = patch_knobs(task, target, spare=2)
         return {name: choices for name, choices in knobs.items() if name != "depth"}
 
     def rejects(self, task: NarrowConv, config: Config, target: CpuTarget) -> str | None:
@@ -66,9 +68,10 @@ class IntegerWinograd(Template[NarrowConv, CpuTarget]):
         demand, dot = plan.demand(), dots_for("int16", target)[0]
         vectors = plan.panels * plan.shape.vectors
         restoring = plan.patches * vectors * plan.points * 2 * (plan.depths.parts - 1)
+        rereading = 4 * plan.panel_floats * plan.panels * (plan.blocks.parts - 1) / _REREAD_BYTES
         demand = replace(
             demand,
-            cycles=demand.cycles * dot.group / dot.rate + restoring,
+            cycles=demand.cycles * dot.group / dot.rate + restoring + rereading,
             multiplies=demand.multiplies * dot.group,
         )
         demand = with_conversion(demand, task, target)
