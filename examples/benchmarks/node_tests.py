@@ -14,6 +14,7 @@ from collections import Counter
 import numpy as np
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 
 import tunecli.backend
 from tunecli.errors import TunecliError
@@ -38,7 +39,7 @@ def outcome(case) -> tuple[str, str]:
             for got, wanted in zip(outputs, map(as_array, expected), strict=True):
                 assert np.shape(got) == np.shape(wanted) and got.dtype == wanted.dtype
                 if not is_random:
-                    np.testing.assert_allclose(got, wanted, rtol=case.rtol, atol=case.atol)
+                    Runner.assert_similar_outputs([wanted], [got], case.rtol, case.atol)
     except TunecliError as error:
         return "refused", str(error)
     except AssertionError as error:

@@ -23,9 +23,6 @@ FAMILIES = [
 ]
 REFUSED = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_einsum_batch_matmul_bfloat16",
-    "test_einsum_sum_bfloat16",
-    "test_einsum_transpose_bfloat16",
     "test_scatter_elements_mean",
     "test_scatter_elements_mean_integer",
 }
