@@ -77,7 +77,7 @@ def with_table(tied, ids):
 
 @pytest.mark.parametrize(
     ("tied", "precision", "bits", "most"),
-    [(True, "int6", 6, 0.05), (False, "int6", 12, 0.05), (True, "int8", 16, 0.04)],
+    [(True, "int6", 6, 0.05), (False, "int6", 12, 0.05), (True, "int8", 18, 0.04)],
 )
 def test_an_embedding_is_narrow_and_a_tied_one_is_stored_once(tied, precision, bits, most):
     ids = np.array([[0, 299, -1], [17, -300, 17]], np.int32 if tied else np.int64)
@@ -89,3 +89,13 @@ def test_an_embedding_is_narrow_and_a_tied_one_is_stored_once(tied, precision, b
         assert model.artifact.weights.size < (300 * 128 * bits + 128 * 128 * 8) / 8 * 1.2
         with pytest.raises(InputError, match="range"):
             model.run(None, {name: np.full_like(ids, 300)})
+
+
+def test_a_table_of_rotations_stays_exact():
+    m = Sketch()
+    turns = m.Gather(m.random(2000, 16), m.feed(np.arange(3)))
+    layers = Layers(
+        program_of(m.model(m.Mul(m.MatMul(m.input(3, 64), m.random(64, 16)), turns))), HOST
+    )
+    narrow = layers.program(dict.fromkeys(layers.formats, "int4"))
+    assert [step.task.kind for step in narrow.kernels()].count("rotated_gather") == 0

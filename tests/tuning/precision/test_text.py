@@ -161,3 +161,24 @@ def test_a_classifiers_divergence_is_that_of_its_distributions(form):
     same = np.count_nonzero(logits.argmax(1) == reference.argmax(1))
     gap = Distribution.of(form(reference)).gap(form(logits))
     assert (gap.difference, gap.whole, gap.agreed) == (pytest.approx(expected, rel=1e-3), 40, same)
+
+
+def test_a_classifier_is_rounded_on_samples_that_its_divergence_is_not_measured_on(
+    monkeypatch, tmp_path
+):
+    simulate(monkeypatch)
+    m, path, log = Sketch(), tmp_path / "model.onnx", tmp_path / "run.jsonl"
+    weight, basis = m.random(128, 10) / 30, m.random(8, 128)
+    path.write_bytes(m.model(m.MatMul(m.input(16, 128), weight)).SerializeToString())
+    *feeds, unseen = ({"x0": m.random(16, 8) @ basis + m.random(16, 128) / 4} for _ in range(41))
+    options = {"max_kl": 1e-3, "precision": "int4", "trials": 0, **SETTINGS}
+    summary = tunecli.tune(path, output=log, samples=feeds, **options).precision
+    assert summary.layers == {"int4": 1} and summary.samples == 30
+    fitted, nearest = (
+        divergence(model.run(None, unseen)[0], unseen["x0"] @ weight).mean()
+        for model in (
+            tunecli.compile(path, records=log, **SETTINGS),
+            tunecli.compile(path, precision="int4", **SETTINGS),
+        )
+    )
+    assert fitted == pytest.approx(summary.kl, rel=0.5) and fitted < nearest / 10

@@ -190,7 +190,6 @@ class Layers:
         formats = [FORMATS[chosen.get(name, "float32")] for name in self._matmuls]
         widest = max((row.bits for row in formats), default=32)
         in_blocks = any(row.kind == "blocks" for row in formats)
-        total = sum(array.nbytes for array in self._program.constants.values())
         replaced: dict[int, tuple[KernelStep, ...]] = {}
         for name, lookups in self._tables.items():
             table, tied = self._constants.arrays[name], self._tied.get(name, "")
@@ -198,7 +197,7 @@ class Layers:
             if chosen.get(tied) in BLOCK_FORMATS:
                 constants = operands_of(self._layer(tied, chosen[tied], calibration)[0])
                 bits = FORMATS[chosen[tied]].bits
-            elif widest <= 8 and (tied or in_blocks) and table.nbytes >= _LARGE_TABLE * total:
+            elif widest <= 8 and (tied or in_blocks) and self._is_embedding(table):
                 constants = self._own_table(name, bits)
             else:
                 continue
@@ -207,6 +206,11 @@ class Layers:
                 if constants and has_template(steps[0].task, self._target):
                     replaced[position], self._buffers[rows.name] = steps, rows
         return replaced
+
+    def _is_embedding(self, table: Array) -> bool:
+        """Whether it is large, with rows as wide as a layer's input, unlike a rotary table."""
+        feeds = any(len(weight) == table.shape[1] for weight in self._matmuls.values())
+        return feeds and table.size >= _LARGE_TABLE * self.parameters
 
     def _own_table(self, name: str, bits: Bits) -> dict[str, Slot]:
         """Empty for a table that is not finite."""

@@ -20,7 +20,7 @@ from tunecli.ops.task import Array, numpy_type
 _SCALES_TRIED = 8
 _STRIP = 1008
 """The columns that are rounded at a time. Rows of a power of two would share their cache sets."""
-_LOOKUP_SHARE = 0.2
+_LOOKUP_SHARE = 0.05
 """How much an embedding's error weighs beside that of the output layer with the same table."""
 
 
@@ -81,6 +81,9 @@ def rotated_constants(
 ) -> dict[str, Array]:
     """By operand name. If `looked_up`, an embedding reads the columns too, and no error cancels."""
     mean, gain = smoothing(seen, weight)
+    if looked_up:
+        # A channel that the output layer hardly uses is worth as much as any to the embedding.
+        gain = np.ones_like(gain)
     # Signs at random keep a pattern in the channels from landing on one coefficient.
     gain = gain * np.random.default_rng(0).choice(np.array([-1, 1], np.float32), task.k)
     transform = hadamard(np.eye(task.block, dtype=np.float32), task.block)
