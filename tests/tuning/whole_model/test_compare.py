@@ -1,6 +1,3 @@
-from contextlib import nullcontext
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -11,7 +8,6 @@ from tests.simulation import layers_model
 from tunecli.compiler.planner import default_config
 from tunecli.configs.sized_tasks import sized_tasks
 from tunecli.configs.traffic import traffic_bands
-from tunecli.runtime.cpu import CpuExecutor
 from tunecli.schedules.registry import register, space_for, unregister
 from tunecli.schedules.template import Template
 from tunecli.targets.cpu.host import host_target
@@ -37,22 +33,12 @@ def other_configs(task, count):
 
 def script_times(monkeypatch, times_of):
     """`times_of` is given the numbers of a model's kernels."""
-    restaged = CpuExecutor.restaged
 
-    def scripted(self, stages):
-        def profile(stage, buffers, sizes):
-            return [
-                (time_s, 1) for time_s in times_of([call.kernel for call in stages[stage].calls])
-            ]
+    def scripted(model, feed):
+        (stage,) = model.artifact.plan.stages
+        return np.array(times_of([call.kernel for call in stage.calls]))
 
-        executor = restaged(self, stages)
-        context = SimpleNamespace(
-            profile=profile, empty=lambda _, shape: np.empty(shape, np.float32)
-        )
-        executor.context = lambda: nullcontext(context)
-        return executor
-
-    monkeypatch.setattr(CpuExecutor, "restaged", scripted)
+    monkeypatch.setattr(variants, "step_times", scripted)
     monkeypatch.setattr(variants, "_MOST_ROUNDS", 6)
 
 
