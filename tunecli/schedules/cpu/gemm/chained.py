@@ -98,7 +98,9 @@ class Chained(NarrowDirect):
             far_bytes=demand.far_bytes + refetched / 2,
             cold_bytes=demand.cold_bytes * spread,
         )
-        return self._features(task, config, target, blocking, demand)
+        features = self._features(task, config, target, blocking, demand)
+        # A chain widens its sums once, where the dot product multiplies to do so at every step.
+        return replace(features, work=features.work * (CHAIN + 1) / (2 * CHAIN))
 
 
 @dataclass(frozen=True)
