@@ -59,6 +59,8 @@ def test_a_table_as_a_spreadsheet_saves_it_is_the_same_task(saved):
         ("a,time_ms\n\n1,fast\n", "line 3 .* the time 'fast'"),
         ("a,time_ms\n1,0\n", "above zero"),
         ("a,b,time_ms\n1,,2\n", "has no b"),
+        ("a,time_ms\n#REF!,2\n", "line 2 .* has '#REF!'"),
+        ("a,time_ms\ncafé,2\n".encode("cp1252"), "as UTF-8"),
         ("a,a,time_ms\n1,1,2\n", "two columns"),
         ("a;time_ms\n1;2,5\n2;2.5\n", "one decimal mark"),
         ("a\ttime_ms\n1\t2,500\n", "decimal comma or a thousands separator"),

@@ -10,6 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 import tunecli
+from tests.measure.cluster.processes import Cluster
+from tests.measure.faults import eventually
 from tests.user_kernels.harness import DOUBLING, VALUES, kernel
 from tunecli.cli.main import main
 from tunecli.errors import TunecliError, UsageError
@@ -91,6 +93,19 @@ def test_the_librarys_config_is_checked_on_todays_values():
         given = kernel(text, parameters={"CLAMPS": [0, 1]}, arguments=arguments)
         summary = tunecli.tune(given, output=f"{winner}.jsonl", threads=1)
         assert summary.tasks[0].config["CLAMPS"] == winner
+
+
+def test_a_cluster_builds_with_its_own_compiler_and_keeps_no_files(tmp_path, monkeypatch):
+    pytest.importorskip("distributed")
+    (scratch := tmp_path / "scratch").mkdir()
+    with Cluster(tmp_path) as cluster:
+        cluster.add_workers("far", environment={"TMPDIR": str(scratch)})
+        monkeypatch.setenv("CC", "absent-cc")
+        given = faulty(["SLOW", "WRONG", "QUICK"])
+        summary = tunecli.tune(given, output="run.jsonl", threads=1, cluster=cluster.address)
+        eventually(lambda: not list(scratch.glob("tunecli-*")))
+    assert {trial.worker for trial in summary.trials} == {"far"}
+    assert (summary.tasks[0].config["MODE"], summary.failures) == ("QUICK", {"wrong_answer": 1})
 
 
 def test_a_default_that_fails_is_refused_with_the_compilers_words():

@@ -114,7 +114,7 @@ class _File(_Part):
 
 def t1_workload(path: Path, document: Mapping[str, Any], seed: int) -> UserWorkload:
     try:
-        file = msgspec.convert(document, _File)
+        file = msgspec.convert(document, _File, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"{path} is no valid T1 file: {error}; correct it") from error
     spec, space = file.kernel_specification, file.configuration_space

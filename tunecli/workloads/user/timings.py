@@ -25,6 +25,8 @@ Row: TypeAlias = tuple[tuple[Value, ...], RecordedTrial]
 MOST_ROWS = 1_000_000
 _HEADER = re.compile(r'(?i)([,;\t|]) *"? *time_ms *"?[,;\t| ]*$', re.M)
 _NO_TIME = {"", "nan", "inf", "n/a", "#n/a", "na", "null", "none", "-"}
+_SPOILT = re.compile("^#(?:N/A|[A-Z/0]+[!?]|#+)$|[\\udc80-\\udcff]")
+"""A spreadsheet's error, or bytes of another encoding."""
 _BOOLS = {"true": True, "false": False}
 _FAILED = RecordedTrial("run_error")
 _NUMBERS = {
@@ -53,6 +55,7 @@ def table_workload(path: Path, text: str) -> UserWorkload:
         raise UsageError(f"{path} has two columns of one name; rename one")
     distinct = {cell for _, cells in rows for cell in cells}
     point = _decimal_mark(path, distinct, header[1])
+    spoilt = set(filter(_SPOILT.search, distinct))
     values = {cell: _value(cell, point) for cell in distinct}
 
     def recorded(number: int, cells: list[str]) -> Row:
@@ -63,6 +66,11 @@ def table_workload(path: Path, text: str) -> UserWorkload:
             )
         cells += [""] * (len(titles) - len(cells))
         *config, time = (cells[at] for at in columns)
+        if spoilt.intersection(config):
+            raise UsageError(
+                f"line {number} of {path} has {min(spoilt.intersection(config))!r} for a value; "
+                "correct the cell, and save the file as UTF-8"
+            )
         if "" in config:
             raise UsageError(
                 f"line {number} of {path} has no {names[config.index('')]}; fill it in"
