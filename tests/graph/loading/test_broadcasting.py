@@ -40,7 +40,7 @@ def test_axes_that_do_not_broadcast_are_named():
     proto = model("float[n] x, float[m] z", "y = Add(x, z)")
     with compiled(proto) as ours:
         assert ours.run(None, sample(proto, n=0, m=1))[0].shape == (0,)
-        with pytest.raises(InputError, match=r"needs \w and \w to be equal or 1, but m is 3"):
+        with pytest.raises(InputError, match=r"needs \w to be 1 or to equal \w, but m is 3"):
             ours.run(None, sample(proto, n=2, m=3))
 
 
@@ -51,6 +51,15 @@ def test_a_mask_with_axes_of_its_own_leaves_attention_whole():
     assert [type(task) for task in program_of(proto).tasks()] == [Attention]
     calls = [(3, 5, 3, 5), (3, 5, 1, 5), (1, 5, 3, 1)]
     check(proto, [dict(zip("bsct", sizes, strict=True)) for sizes in calls])
+
+
+def test_so_does_one_beside_several_other_inputs_with_their_own():
+    body = """x = Add(u, v) t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, t)
+        masked = Add(s, mask) p = Softmax(masked) y = MatMul(p, x)"""
+    proto = model("float[a,2,s,8] u, float[b,2,r,8] v, float[c,1,1,t] mask", body)
+    assert [type(task) for task in program_of(proto).tasks()] == [Attention]
+    calls = [(3, 5, 1, 5, 3, 5), (1, 1, 1, 5, 3, 1)]
+    check(proto, [dict(zip("asbrct", sizes, strict=True)) for sizes in calls])
 
 
 def test_a_carried_value_may_start_as_one_row():

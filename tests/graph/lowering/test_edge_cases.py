@@ -120,6 +120,11 @@ def test_integer_division_never_traps(dtype):
     assert [list(one) for one in results] == [[-3, least], [1, 0], [-1, 0]]
 
 
+def test_adding_zero_clears_the_sign_of_a_zero_that_is_divided_by():
+    proto = model("float[2] x, float[2] z = {0, 0}", "a = Add(x, z) n = Neg(a) y = Reciprocal(n)")
+    assert list(generated(proto, {"x": np.float32([-0.0, 0])})[0]) == [-np.inf, -np.inf]
+
+
 SPECIAL = np.array(
     [np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 3e38, -3e38, 1e-30, 89, -89], np.float32
 )

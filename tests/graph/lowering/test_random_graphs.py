@@ -1,7 +1,7 @@
 """Random graphs against ONNX Runtime. For a longer run, set TUNECLI_TEST_EXAMPLES to 1000 or so."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -76,4 +76,7 @@ def test_open_axes_broadcast_as_in_onnx_runtime(seed):
             with suppress(InputError):
                 session.model.run(None, feed)
             continue
-        assert_same(session.run(None, feed), expected, str(sizes))
+        # ONNX Runtime lets an empty input of a Concat have any shape, which ONNX does not.
+        is_lenient = 0 in sizes.values() and any("Concat" in line for line in graph.lines)
+        with suppress(InputError) if is_lenient else nullcontext():
+            assert_same(session.run(None, feed), expected, str(sizes))

@@ -5,12 +5,38 @@ import numpy as np
 from tunecli.graph.nodes import Graph, Node
 from tunecli.graph.passes.algebra import either_order
 from tunecli.graph.passes.editor import Editor, rewrite
-from tunecli.graph.semantics.folding import permutation
+from tunecli.graph.semantics.folding import REARRANGING, permutation
 from tunecli.graph.semantics.tensors import stored
+
+_SHOWING_SIGNS = {"BitCast": 0, "Div": 1, "Pow": 0, "Reciprocal": 0}
+"""Each with the input in which -0 and 0 give different results."""
+# fmt: off
+_KEEPING_ZEROS = (
+    *REARRANGING, "Cast", "Div", "Mul", "Neg", "Split", "Sqrt", "Tanh", "Where",
+)
+# fmt: on
 
 
 def simplify(graph: Graph) -> None:
-    rewrite(graph, _simplified)
+    signed = _signed_zeros(graph)
+
+    def simplified(editor: Editor, node: Node) -> str | None:
+        # Adding 0 is how a model turns -0 into 0.
+        is_needed = node.is_a("Add", "Sub") and node.output in signed
+        return None if is_needed else _simplified(editor, node)
+
+    rewrite(graph, simplified)
+
+
+def _signed_zeros(graph: Graph) -> set[str]:
+    """The values that may pass a zero on to an operator which shows its sign."""
+    signed = set()
+    for node in reversed(graph.nodes):
+        if node.is_a(*_SHOWING_SIGNS):
+            signed.add(node.inputs[_SHOWING_SIGNS[node.op_type]])
+        if node.is_a(*_KEEPING_ZEROS) and not signed.isdisjoint(node.outputs):
+            signed.update(node.inputs)
+    return signed
 
 
 def _simplified(editor: Editor, node: Node) -> str | None:

@@ -77,23 +77,28 @@ class Broadcasts:
         return size
 
     def settling(self, size: int) -> Iterable[tuple[int, int, int]]:
-        """Each result in a size, one of its members, and the size if the two were equal."""
+        """Each result in a size, a part of it, and the size if the two were equal.
+
+        A part is one of its members, or the result of some of them.
+        """
         for result, members in self.members.items():
             if set(symbols_in(result)) <= set(symbols_in(size)):
-                for member in members:
-                    yield result, member, _replaced(size, result, member)
+                fewer = (other for other, own in self.members.items() if {*own} < {*members})
+                for part in (*members, *fewer):
+                    yield result, part, _replaced(size, result, part)
 
     def learnt(self, conditions: Iterable[Condition]) -> frozenset[tuple[str, str]]:
-        """`widest` for the next import: a condition may hold only if a result is one member."""
+        """`widest` for the next import: a condition may hold only if a result is a part of it."""
         equalities = (each for each in conditions if each.relation == "==" and not each.is_choice)
         gaps = (each.left - each.right for each in equalities)
         found = {
             (str(member), str(other))
             for gap in (gaps if self.members else ())
-            for result, member, rest in self.settling(gap)
+            for result, part, rest in self.settling(gap)
             if rest == 0
+            for member in self.atoms(part)
             for other in self.members[result]
-            if other != member
+            if other not in self.atoms(part)
         }
         return self.widest | found
 

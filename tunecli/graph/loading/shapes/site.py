@@ -144,8 +144,10 @@ class Site:
             return False
         if (key := ("fits", size, result)) not in self.emitter.block.seen:
             broadcasts = self.emitter.broadcasts
-            sizes = dict.fromkeys(map(str, (*broadcasts.atoms(size), *broadcasts.atoms(result))))
-            reason = f"{describe(self.node)} needs {' and '.join(sizes)} to be equal or 1"
+            own = broadcasts.atoms(size)
+            others = [atom for atom in broadcasts.atoms(result) if atom not in own]
+            first, second = (" and ".join(map(str, atoms)) for atoms in (own, others))
+            reason = f"{describe(self.node)} needs {first} to be 1 or to equal {second or result}"
             self.assume.add(broadcast_condition(size, result, reason))
             self.emitter.block.seen[key] = True
             broadcasts.stretched.append((size, result))
