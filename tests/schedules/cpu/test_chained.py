@@ -88,6 +88,22 @@ def test_a_convolution_whose_chains_are_of_both_kinds(target):
 
 
 @on_each_target
+@pytest.mark.parametrize(
+    ("channels", "axes"),
+    [
+        (3, (Axis(20, 7, 2, 3, 3), Axis(23, 7, 2, 3, 3))),
+        (2, (Axis(9, 3, 1, 1, 0), Axis(9, 2, 1, 0, 2, 3))),
+        (1, (Axis(90, 10, 5),)),
+    ],
+)
+def test_windows_of_a_few_channels_are_gathered(target, channels, axes):
+    task = narrowed(Conv(2, axes, channels, 20), Formats("int8", x="uint8"))
+    rng = np.random.default_rng(0)
+    x, weight = (rng.integers(-99, 99, operand.shape) for operand in task.inputs[:2])
+    assert_exact(task, target, x + 100, 90, weight)
+
+
+@on_each_target
 def test_a_matmul_of_any_size(target):
     task = narrowed(Matmul(Symbol("m", 0, 999, 128).size, 70, 50), Formats("int8", "rows"))
     config = random_config(task, target, "chained", 1)

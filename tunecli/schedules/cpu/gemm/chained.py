@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tunecli.ir.types import INT32, Type
 from tunecli.ir.values import Index, Pointer, Value
@@ -10,6 +11,7 @@ from tunecli.ops.task import Array, Task
 from tunecli.schedules.cpu.blocks import Remembered, unravel
 from tunecli.schedules.cpu.cost import spilled
 from tunecli.schedules.cpu.gemm.chains import CHAIN, LIMITS, Chain, ChainedPanels, Chains
+from tunecli.schedules.cpu.gemm.dense_windows import DenseWindows, as_gathered, window_matrix
 from tunecli.schedules.cpu.gemm.direct import product_knobs
 from tunecli.schedules.cpu.gemm.narrow import NarrowDirect, in_words, whole_depth
 from tunecli.schedules.cpu.gemm.plan import Blocking, demand_of
@@ -17,7 +19,7 @@ from tunecli.schedules.cpu.narrow_input import narrow_input
 from tunecli.schedules.cpu.narrow_output import NarrowOutput, narrow_output
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import LINE_FLOATS, Lookahead, Tile, share_of
-from tunecli.schedules.cpu.windows import Padding, WindowReader, windows_of
+from tunecli.schedules.cpu.windows import Padding, Reader, WindowReader, windows_of
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer
 from tunecli.targets.cpu.dots import dot_named
@@ -34,6 +36,8 @@ _ROW_OVERHEAD = 0.6
 """What checking and starting a chain costs, in rows of a tile."""
 _TILES_TOGETHER = 12
 """Their sums are finished in one loop, which has the registers to itself."""
+_GATHERED_SIZES = 6
+"""The smallest choices of `tiles`, whose gathered windows stay in the nearer caches."""
 _MEASURING_CYCLES = 4
 """For each row of each chain."""
 
@@ -48,21 +52,32 @@ class Chained(NarrowDirect):
         return super().supports(task, target) and wants_short_weights(target)
 
     def knobs(self, task: Narrow, target: CpuTarget) -> Knobs:
-        knobs = dict(product_knobs(in_words(task), target, spare=2))
+        knobs = dict(product_knobs(in_words(as_gathered(task)), target, spare=2))
         del knobs["depth"]
+        if as_gathered(task) != task:
+            knobs["tiles"] = knobs["tiles"][:_GATHERED_SIZES]
         return knobs | {"order": ("rows", "columns"), "unroll": (2, 4, CHAIN)}
 
+    def rejects(self, task: Narrow, config: Config, target: CpuTarget) -> str | None:
+        return super().rejects(as_gathered(task), config, target)
+
     def packers(self, task: Narrow, config: Config, target: CpuTarget) -> Mapping[str, Packer]:
-        panels = super().packers(task, config, target)["weight"]
-        return {"weight": _InTurn(panels, ChainedPanels(windows_of(in_words(task)).run))}
+        product = as_gathered(task)
+        panels = super().packers(product, config, target)["weight"]
+        chained = _InTurn(panels, ChainedPanels(windows_of(in_words(product)).run))
+        return {"weight": chained if product == task else _InTurn(window_matrix, chained)}
 
     def emit(self, k: CpuKernel, task: Narrow, config: Config, target: CpuTarget) -> None:
-        blocking = Blocking(in_words(task), whole_depth(task, config), target)
+        blocking = _blocking(task, config, target)
         source = narrow_input(k, task)
         centre = source.zero if isinstance(source.zero, Value) else k.constant(_MIDDLE, INT32)
         word = k.bitcast(centre * 0x01010101, "float32")
         padding = Padding(word, counts=k.constant(False, Type("bool")))
-        reader = WindowReader(k, blocking.windows, source.words, padding)
+        windows = WindowReader(k, windows_of(in_words(task)), source.words, padding)
+        reader: WindowReader | DenseWindows = windows
+        if as_gathered(task) != task:
+            most = blocking.row_blocks.largest * blocking.shape.rows
+            reader = DenseWindows(k, windows, task.channels[0], most)
         short = task.formats.short_weights
         chains = Chains(k, centre, blocking.shape, blocking.unroll, short_weights=short)
         nest = _Nest(k, blocking, reader, chains, config["prefetch"])
@@ -79,7 +94,7 @@ class Chained(NarrowDirect):
                 nest.panel(output, row_block, panel)
 
     def features(self, task: Narrow, config: Config, target: CpuTarget) -> Features:
-        blocking = Blocking(in_words(task), whole_depth(task, config), target)
+        blocking = _blocking(task, config, target)
         rows, columns, windows = blocking.row_blocks, blocking.column_blocks, blocking.windows
         demand = demand_of(blocking, config["prefetch"], target, task.outputs[0].nbytes)
         chains = len(windows.offsets) * ceil_div(windows.run, CHAIN)
@@ -87,6 +102,7 @@ class Chained(NarrowDirect):
         turns = min(columns.parts, 1 + (target.threads - 1) / rows.parts)
         turns = turns if blocking.rows_first or rows.parts == 1 else columns.parts
         measuring = windows.pixels * chains * max(turns, windows.conv.groups)
+        measuring *= 1 if as_gathered(task) == task else 2
         spread, y = 1 + chains / blocking.depth, task.outputs[0]
         slowness = _SLOWNESS * spread * (1 + _ROW_OVERHEAD / blocking.shape.rows)
         # Each panel writes a few bytes of every row, so a large block's lines are fetched again.
@@ -103,6 +119,10 @@ class Chained(NarrowDirect):
         return replace(features, work=features.work * (CHAIN + 1) / (2 * CHAIN))
 
 
+def _blocking(task: Narrow, config: Config, target: CpuTarget) -> Blocking:
+    return Blocking(in_words(as_gathered(task)), whole_depth(task, config), target)
+
+
 @dataclass(frozen=True)
 class _InTurn:
     first: Packer
@@ -114,7 +134,7 @@ class _InTurn:
 
 class _Nest:
     def __init__(
-        self, k: CpuKernel, blocking: Blocking, reader: WindowReader, chains: Chains, prefetch: str
+        self, k: CpuKernel, blocking: Blocking, reader: Reader[Any], chains: Chains, prefetch: str
     ) -> None:
         self.k, self.blocking, self.reader, self.chains = k, blocking, reader, chains
         self.prefetch, windows = prefetch, blocking.windows
@@ -133,8 +153,12 @@ class _Nest:
         groups, rows = blocking.windows.conv.groups, blocking.row_blocks
         group, own = unravel(panel, (groups, blocking.group_panels))
         top, tiles = rows.begin(k, row_block), rows.size(k, row_block)
-        with self.measured.unless_holding(row_block * groups + group), k.loop(tiles) as member:
-            self._measure(member + top, group, self.norms + member * self.tile_chains)
+        with self.measured.unless_holding(row_block * groups + group):
+            if isinstance(self.reader, DenseWindows):
+                first = blocking.tiles.begin(k, top)
+                self.reader.gather(first, blocking.tiles.begin(k, top + tiles) - first)
+            with k.loop(tiles) as member:
+                self._measure(member + top, group, self.norms + member * self.tile_chains)
         output = output.at(0, group * blocking.group_columns + own * blocking.width)
         for columns in panel_cases(k, own, blocking.group_columns, blocking.width):
             with k.loop(0, tiles, _TILES_TOGETHER) as begin:
