@@ -248,8 +248,17 @@ class PrecisionState:
             for variant in self.variants
             if variant.bound <= max_error and beats(variant.times_s, variant.float32_times_s)
         )
-        best = max(good, key=lambda variant: variant.speedup or 0.0, default=None)
+        best = max(good, key=self._merit, default=None)
         return best.formats if best else {}
+
+    def _merit(self, variant: Variant) -> float:
+        """A decoder's variants differ by less than a machine drifts between their timings.
+
+        Its layers' savings were all timed in turn with each other, so their sum ranks them better.
+        """
+        if self.layers and self.layers.contexts and self.savings_s:
+            return sum(self.savings_s.get(pair, 0.0) for pair in variant.formats.items())
+        return variant.speedup or 0.0
 
     def chosen(self, max_error: float) -> Formats:
         """For a run that was stopped before it chose, the best so far."""

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from tunecli.records.precision import (
     ComparedVariant,
@@ -166,3 +167,12 @@ def test_a_gain_that_noise_hides_is_timed_for_longer():
     model = Noisy()
     Chooser(model.state, model, 0.01, time.monotonic() + 1000).search()
     assert model.steady and "int8" in model.state.fastest_within(0.01).values()
+
+
+def test_a_decoders_variants_are_ranked_by_their_layers_savings():
+    model = MadeUp()
+    model.state.add(structs.replace(model.state.layers, contexts=((1, 2),)))
+    chosen, model.luck = model.choose(1.0), lambda formats: 0.1
+    lucky = model.measure({**chosen, "layer0": "int16"})
+    assert lucky.speedup > model.state.variant(chosen).speedup
+    assert model.state.fastest_within(1.0) == chosen == dict.fromkeys(model.names, "int8")

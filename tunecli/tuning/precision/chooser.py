@@ -86,7 +86,7 @@ class Chooser:
                 self._approach(factor * self._max_error, 1)
         if not self._state.has_final_times and (finalists := self._finalists()):
             self._measurements.compare(finalists, by_layer=False)
-            if doubtful := self._doubtful():
+            if not self._layers.contexts and (doubtful := self._doubtful()):
                 self._measurements.compare(doubtful, by_layer=False, seconds=_DOUBT_S)
         if self._has_time() and not self._layers.contexts:
             # The report shows them.
@@ -121,6 +121,11 @@ class Chooser:
         """Those within the error, the fastest first, and for a quick model the others too."""
         timed = [one for one in self._state.variants if one.times_s and one.bound < math.inf]
         timed.sort(key=lambda one: (one.bound > self._max_error, -(one.speedup or 0)))
+        if self._layers.contexts:
+            # Memory holds only the first ones, and those of other budgets are the smallest.
+            timed[_FEWEST_FINALISTS:] = sorted(
+                timed[_FEWEST_FINALISTS:], key=lambda variant: -(variant.speedup or 0)
+            )
         round_s = accumulate(median(one.times_s) for one in timed)
         quick = sum(total_s < _FINAL_ROUND_S for total_s in round_s)
         allowed = sum(one.bound <= self._max_error for one in timed)
