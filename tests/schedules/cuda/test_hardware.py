@@ -59,6 +59,9 @@ TASKS = {
     "bfloat16": lambda: narrowed(Conv(8, SAME, 128, 128, 1, FUSED), Formats(y="bfloat16")),
     "int8 rows": lambda: narrowed(Matmul(2048, 1024, 4096, GELU), Formats("int8", "rows")),
     "int8 conv": lambda: narrowed(Conv(8, SAME, 128, 128, 1, FUSED), Formats("int8", "tensor")),
+    "calibrated conv": lambda: narrowed(
+        Conv(1, SAME, 128, 128, 1, FUSED), Formats("int8", rescaled=("x",))
+    ),
     "small half": lambda: narrowed(Matmul(128, 384, 1536, GELU), Formats("float16")),
     "half token": lambda: Matmul(ROWS, 2048, 2048, dtype="float16"),
     "rotated layer": lambda: fused(RotatedMatmul(ROWS, 2048, 8192)),

@@ -57,6 +57,7 @@ def test_random_configs_match_the_reference(real, precision, target, data):
 B, H = (Symbol(name, 0, 99, 9).size for name in "bh")
 CONV = Conv(B, (Axis(H + 1, 3, 2, 1, 1), Axis(5, 3, 1, 1, 1)), 32, 12, 2, Epilogue(True, "before"))
 OPEN = {
+    "calibrated": narrowed(CONV, Formats("int8", rescaled=("x",))),
     "rows": narrowed(Matmul(B * H, 134, 9, Epilogue(True)), Formats("int8", "rows")),
     "tensor": narrowed(CONV, Formats("int8", "tensor")),
     "bytes": narrowed(CONV, Formats("int8", x="uint8", y="uint8", rounded_sum=True)),

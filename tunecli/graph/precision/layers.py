@@ -118,7 +118,7 @@ class Layers:
         for name, position in labels if labelled else ():
             steps = replaced.get(position, (self._kernels[position],))
             replaced[position] = tuple(replace(step, label=name) for step in steps)
-        program = keep_narrow(self._with_steps(replaced), self._constants, touched)
+        program = keep_narrow(self._with_steps(replaced), self._constants, touched, self._target)
         program = self._constants.given_to(program, list(program.steps))
         if chosen.get(CACHE, "float32") != "float32":
             program = with_cache_format(program, chosen[CACHE])

@@ -21,6 +21,8 @@ from tunecli.graph.program import (
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow, NarrowConv, NarrowMatmul
 from tunecli.ops.task import Array
+from tunecli.schedules.registry import has_template
+from tunecli.targets.target import Target
 
 _RANGES = "calibrated.ranges"
 """One buffer holds them all, since small ones between the activations would fragment the arena."""
@@ -28,7 +30,9 @@ _RANGE_PITCH = 16
 """A cache line."""
 
 
-def keep_narrow(program: Program, constants: Constants, allowed: Container[str]) -> Program:
+def keep_narrow(
+    program: Program, constants: Constants, allowed: Container[str], target: Target
+) -> Program:
     """The writer of an allowed buffer then converts for its readers, in place of their doing it."""
     kernels, buffers = program.kernels(), dict(program.buffers)
     # Only a kernel can use a narrow buffer. Of a branch or a loop, its own steps are in the list.
@@ -48,16 +52,20 @@ def keep_narrow(program: Program, constants: Constants, allowed: Container[str])
         if not _can_share(name, users) or (found := _encoding(name, users, constants)) is None:
             continue
         dtype, encoding = found
-        buffers[name] = replace(buffers[name], dtype=dtype)
         slots = {}
         if encoding:
             arrays = {**encoding, "scale": np.reciprocal(encoding["gain"])}
             slots = {part: constants.add(f"{name}.{part}", array) for part, array in arrays.items()}
             slots["range"] = Slot(_RANGES, ranges * _RANGE_PITCH)
+        changed = {at: _stored_as(steps[at], name, dtype, slots) for at in (writer, *readers[name])}
+        if not all(has_template(step.task, target) for step in changed.values()):
+            continue
+        buffers[name] = replace(buffers[name], dtype=dtype)
+        if encoding:
             ranges += 1
             buffers[_RANGES] = Buffer(_RANGES, "temporary", (ranges * _RANGE_PITCH,), "float32")
-        for position in (writer, *readers[name]):
-            steps[position] = _stored_as(steps[position], name, dtype, slots)
+        for position, step in changed.items():
+            steps[position] = step
     replaced = {position: (step,) for position, step in enumerate(steps[: len(kernels)])}
     return replace(program, steps=with_kernels(program.steps, replaced), buffers=buffers)
 

@@ -3,6 +3,7 @@
 The product is the tensor cores' own. Only its two ends differ from a float16 model's.
 """
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 from typing import cast
@@ -39,6 +40,7 @@ class NarrowGemm(TensorGemm):
 
     name = "cuda_narrow_gemm"
     version = 2
+    rescales = True
     precisions = ("tf32", "float16", "bfloat16", "int8")
 
     def supports(self, task: Task, target: CudaTarget) -> bool:
@@ -46,6 +48,7 @@ class NarrowGemm(TensorGemm):
             isinstance(task, NarrowMatmul | NarrowConv)
             and not (isinstance(task, Conv) and task.depthwise)
             and task.formats.mixed == 1
+            and (not task.formats.rescaled or _rescales_only_floats(task))
             and mma_for(narrow_input.dtype(task), task.formats.weight, target.capability)
             is not None
         )
@@ -81,6 +84,13 @@ class NarrowGemm(TensorGemm):
             source = narrow_input.emit(k, cast(Narrow, task))
         finish = _finishing(k, cast(Narrow, task), source)
         emit_product(k, plan, partial, Ends(source.elements, source.padding, finish))
+
+
+def _rescales_only_floats(task: Narrow) -> bool:
+    """A tensor that is stored in a calibrated scale would need a second launch of its writer."""
+    formats = task.formats
+    is_convolution = isinstance(task, Conv) and formats.y not in TOPS
+    return is_convolution and (formats.rescaled, formats.x) == (("x",), "float32")
 
 
 @lru_cache(maxsize=256)
@@ -121,6 +131,12 @@ def _finishing(k: GpuKernel, task: Narrow, source: NarrowInput) -> Finish:
         epilogue = NarrowEpilogue(k, task, operands, of_channels)
         row_scale = of_row(source.scale) if source.scale else None
         value = epilogue.scaled(accumulator, residual, row_scale)
+        if source.lost:
+            groups, group = narrow_input.channels(task)[0], channel // _product(task).output.columns
+            reached = k.load(
+                source.lost + (row * groups + group + 1), mask=k.load(source.lost).ne(0)
+            )
+            value = k.select(reached.ne(0), math.nan, value)
         return epilogue.levels(value) if formats.y in TOPS else rounded(k, value, formats.y)
 
     return finish

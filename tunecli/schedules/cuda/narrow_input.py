@@ -4,8 +4,11 @@ Launches of their own convert it into scratch, unless it can be read where it li
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +18,10 @@ from tunecli.ir.values import Pointer, Value
 from tunecli.ops.conv import Conv
 from tunecli.ops.narrow import Narrow
 from tunecli.ops.quantisation import LEAST_SPREAD, ROW_STEPS, TOPS
+from tunecli.ops.rescaling import LEAST_FACTOR, LEAST_USED, MOST_STEPS, SPARE_LEVELS
 from tunecli.ops.task import Array
 from tunecli.schedules.cuda.floats import load_floats, rounded
-from tunecli.schedules.cuda.sources import unravel
+from tunecli.schedules.cuda.sources import Windows, unravel
 from tunecli.schedules.cuda.staging import VECTOR_BYTES
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.sizes import maximum, minimum
@@ -40,6 +44,9 @@ class NarrowInput:
     """The scale that was found at run time, or each row's."""
     padded: bool = False
     """The zero point is laid out by `with_padding`."""
+    lost: Pointer | None = None
+    """An int32 that is set if `x` had a value with no level. In that case it is followed by one
+    for each output pixel and group, which is set if its window has such a value."""
 
     def padding(self) -> Pointer | None:
         """What windows read outside the image, if not zeros."""
@@ -63,7 +70,8 @@ def launches(task: Narrow) -> int:
     _, own, padded = channels(task)
     if task.formats.x == dtype(task) and own == padded and not _is_planar(task):
         return 0
-    return 1 + (task.formats.integer and task.formats.scaling == "tensor")
+    finds_range = task.formats.scaling == "tensor" or "x" in task.formats.rescaled
+    return 2 if task.formats.integer and finds_range else 1
 
 
 def only_rounds(task: Narrow) -> bool:
@@ -83,6 +91,8 @@ def with_padding(zero: Array) -> Array:
 def emit(k: GpuKernel, task: Narrow) -> NarrowInput:
     known = k.operands.get("x_zero")
     elements = _Conversion(k, task) if launches(task) else None
+    if elements and "x" in task.formats.rescaled:
+        return elements.by_calibration()
     if elements and task.formats.integer and known is None:
         return elements.by_rows() if task.formats.scaling == "rows" else elements.by_tensor()
     source = elements.by_constants() if elements else k.operands["x"]
@@ -140,32 +150,101 @@ class _Conversion:
         return NarrowInput(self.result, zeros, scales)
 
     def by_tensor(self) -> NarrowInput:
-        """As DynamicQuantizeLinear. Warps find the ranges of their shares, and then all of them."""
+        """As DynamicQuantizeLinear."""
         k = self.k
-        blocks = minimum(ceil_div(self.runs, _THREADS), _MOST_RANGE_BLOCKS)
-        ends = k.scratch(2 * _WARPS * _MOST_RANGE_BLOCKS)
         zeros, scales = k.scratch(2 * _PADDING, "int32"), k.scratch(1)
-
-        def shared_out(at: Position) -> tuple[Value, int, int]:
-            return at.block * _THREADS + at.thread, self.runs, blocks * _THREADS
-
-        with k.launch(blocks, _THREADS, prepares=True) as at:
-            found = k.joined(self._range(self._x, *shared_out(at)))
-            k.store(ends + 2 * (at.block * _WARPS + at.warp), found, at.lane.eq(0))
-        # An empty image may still have padding to read.
-        with k.launch(maximum(blocks, 1), _THREADS, prepares=True) as at:
-            warps = (at.lane, blocks * _WARPS, WARP)
-            low, high = self._range(lambda warp: k.load(ends + 2 * warp, 2), *warps)
+        for at, low, high in self._with_range(self._x):
             scale = (high - low) / TOPS["uint8"]
             scale = k.select(scale.eq(0), 1.0, scale)
             zero = to_levels(k, -low / scale, k.constant(0), "uint8")
-            with k.when((at.block | at.thread).eq(0)):
-                k.store(zeros, zero)
-                k.store(zeros + _PADDING, k.broadcast(zero * _EVERY_BYTE, _PADDING))
-                k.store(scales, scale)
-            with k.loop(*shared_out(at)) as run:
+            self._publish(at, zeros, zero, scales, scale)
+            with self._shared_out(at, self.runs) as run:
                 self._store(run, to_levels(k, self._x(run) / scale, zero, "uint8"))
         return NarrowInput(self.result, zeros, scales, padded=True)
+
+    def by_calibration(self) -> NarrowInput:
+        """With the calibrated scale where it suits the call, by the rules of `ops/rescaling.py`."""
+        k, task, top = self.k, self.task, TOPS["uint8"]
+        assert isinstance(task, Conv)
+        windows = Windows(task)
+        zeros, scales = k.scratch(2 * _PADDING, "int32"), k.scratch(1)
+        lost = k.scratch(1 + windows.edge * self.groups, "int32")
+
+        def steps(run: Value) -> Value:
+            return self._x(run) * self._of_channels("x_gain", run)
+
+        def is_kept(values: Value) -> Value:
+            return k.intrinsic("fabs", values) < MOST_STEPS
+
+        def kept_steps(run: Value) -> Value:
+            values = steps(run)
+            return k.select(is_kept(values), values, 0.0)
+
+        def count_of_lost(run: Value) -> Value:
+            return k.select(is_kept(steps(run)), 0.0, 1.0)
+
+        for at, low, high, _, most_lost in self._with_range(kept_steps, count_of_lost):
+            calibrated, any_lost = k.load(k.operands["x_zero"]), most_lost > 0
+            low, high, offset = (k.cast(own, "float64") for own in (low, high, calibrated))
+            too_wide = k.maximum(-low - offset, high + offset - top) > 0.5
+            too_narrow = (high > low) & (high - low < LEAST_USED["uint8"])
+            unfit = any_lost | too_wide | too_narrow
+            factor = k.maximum((high - low) / (top - SPARE_LEVELS), LEAST_FACTOR)
+            zero = k.select(unfit, k.cast(k.intrinsic("ceil", -low / factor), "int32"), calibrated)
+            scale = k.select(unfit, k.cast(factor, "float32"), 1.0)
+            self._publish(at, zeros, zero, scales, scale)
+            k.store(lost, k.cast(any_lost, "int32"), (at.block | at.thread).eq(0))
+            with self._shared_out(at, self.runs) as run:
+                self._store(run, to_levels(k, kept_steps(run) / scale, zero, "uint8"))
+            # An integer sum cannot carry a NaN, so this finds the outputs that one reaches.
+            with k.when(any_lost), self._shared_out(at, windows.edge * self.groups) as item:
+                pixel, group = unravel(item, (windows.edge, self.groups))
+                reached = k.variable(False, any_lost.type)
+                with k.loop(k.constant(0, k.index), windows.depth) as depth:
+                    place, inside = windows.locate(group, pixel, depth)
+                    gain = k.load(k.operands["x_gain"] + (group * self.own + depth % self.own))
+                    x = k.load(k.operands["x"] + place, mask=inside)
+                    reached.set(reached.get() | ~is_kept(x * gain))
+                k.store(lost + (item + 1), k.cast(reached.get(), "int32"))
+        return NarrowInput(self.result, zeros, scales, padded=True, lost=lost)
+
+    def _with_range(self, *sources: Callable[[Value], Value]) -> Iterator[tuple[Any, ...]]:
+        """Emits a `for` body as a launch that has its position, and both ends of each source.
+
+        Warps first find the ranges of their shares, in a launch before it.
+        """
+        k, count = self.k, len(sources)
+        ends = k.scratch(2 * count * _WARPS * _MOST_RANGE_BLOCKS)
+        with k.launch(self._blocks, _THREADS, prepares=True) as at:
+            shares = at.block * _THREADS + at.thread, self.runs, self._blocks * _THREADS
+            for number, source in enumerate(sources):
+                found, warp = k.joined(self._range(source, *shares)), at.block * _WARPS + at.warp
+                k.store(ends + 2 * (warp * count + number), found, at.lane.eq(0))
+        # An empty image may still have padding to read.
+        with k.launch(maximum(self._blocks, 1), _THREADS, prepares=True) as at:
+            ranges: list[Value] = []
+            for number in range(count):
+                pairs = partial(_pair_of_warp, k, ends + 2 * number, count)
+                ranges += self._range(pairs, at.lane, self._blocks * _WARPS, WARP)
+            yield at, *ranges
+
+    @property
+    def _blocks(self) -> int:
+        return minimum(ceil_div(self.runs, _THREADS), _MOST_RANGE_BLOCKS)
+
+    def _shared_out(self, at: Position, count: int) -> AbstractContextManager[Value]:
+        return self.k.loop(
+            at.block * _THREADS + at.thread, count, maximum(self._blocks, 1) * _THREADS
+        )
+
+    def _publish(
+        self, at: Position, zeros: Pointer, zero: Value, scales: Pointer, scale: Value
+    ) -> None:
+        k = self.k
+        with k.when((at.block | at.thread).eq(0)):
+            k.store(zeros, zero)
+            k.store(zeros + _PADDING, k.broadcast(zero * _EVERY_BYTE, _PADDING))
+            k.store(scales, scale)
 
     def _range(
         self, values: Callable[[Value], Value], first: Value, end: Value | int, step: int
@@ -210,6 +289,10 @@ class _Conversion:
     def _store(self, run: Value, values: Value) -> None:
         stored = rounded(self.k, values, self.result.dtype)
         self.k.store((self.result + run * _RUN).as_dtype(stored.type.dtype), stored)
+
+
+def _pair_of_warp(k: GpuKernel, first: Pointer, pairs: int, warp: Value) -> Value:
+    return k.load(first + 2 * pairs * warp, 2)
 
 
 def _is_planar(task: Narrow) -> bool:
