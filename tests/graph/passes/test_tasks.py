@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.graph.import_harness import Sketch, tasks, work
+from tests.graph.import_harness import Sketch, check_calls, tasks, work
 from tunecli.ops.conv import Conv
 from tunecli.targets.target import CudaTarget
 
@@ -35,7 +35,7 @@ def test_convolutions(axes, groups, auto_pad):
 
 @settings(max_examples=120)
 @given(AXES, st.integers(1, 2), PADDING, st.booleans())
-def test_a_transposed_convolution_is_one_ordinary_task(axes, groups, auto_pad, extra):
+def test_a_transposed_convolution_is_ordinary_tasks(axes, groups, auto_pad, extra):
     sizes, kernel, strides, dilations, before, after = zip(*axes, strict=True)
     assume(all((n - 1) * s + (k - 1) * d + 1 > b + a for n, k, s, d, b, a in axes))
     m = Sketch()
@@ -53,18 +53,29 @@ def test_a_transposed_convolution_is_one_ordinary_task(axes, groups, auto_pad, e
         **window,
     )
     graph = m.check(m.Relu(y))
-    assert [(type(task), task.epilogue.name) for task in tasks(graph)] == [(Conv, "bias_relu")]
-    assert not work(graph)
+    if all(s == 1 or (k % s == 0 and d == 1) for _, k, s, d, _, _ in axes):
+        assert [(type(task), task.epilogue.name) for task in tasks(graph)] == [(Conv, "bias_relu")]
+        assert not work(graph)
+    else:
+        assert {type(task) for task in tasks(graph)} == {Conv}
+        assert work(graph).keys() <= {"Concat", "Add", "Relu"}
+
+
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), [(3, 2, 1), (2, 3, 1), (3, 2, 3)])
+def test_a_transposed_convolution_keeps_a_nan_within_its_reach(kernel, stride, dilation):
+    m = Sketch()
+    x = m.random(1, 4, 6, 7)
+    x[0, 1, 2, 2], x[0, 0, 4, 5] = np.nan, np.inf
+    window = {"strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [1, 0, 1, 1]}
+    y = m.ConvTranspose(m.feed(x, (1, 4, "h", "w")), m.random(4, 3, kernel, kernel), **window)
+    check_calls(m.model(y), [m.feeds])
 
 
 @pytest.mark.parametrize("size", [8, 9, 10])
 def test_a_transposed_convolution_with_an_output_shape(size):
     m = Sketch()
-    assert not work(
-        m.check(
-            m.ConvTranspose(m.input(1, 2, 4), m.random(2, 3, 3), strides=[2], output_shape=[size])
-        )
-    )
+    y = m.ConvTranspose(m.input(1, 2, 4), m.random(2, 3, 3), strides=[2], output_shape=[size])
+    assert work(m.check(y)) == {"Concat": 1}
 
 
 @pytest.mark.parametrize(
