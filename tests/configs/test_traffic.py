@@ -5,6 +5,8 @@ import pytest
 from tests.simulation import layers_model
 from tunecli.configs.traffic import FIXED, traffic_bands
 from tunecli.ops.conditions import Condition
+from tunecli.ops.matmul import Matmul
+from tunecli.records.types import Calls
 from tunecli.targets.cpu.host import host_target
 from tunecli.workloads.resolve import load_program
 
@@ -35,6 +37,14 @@ def test_every_listed_size_is_tuned():
 
 def test_samples_weigh_the_bands():
     assert shares("any:" + "12," * 7 + "300") == {12: 7 / 8, 300: 1 / 8}
+
+
+def test_rare_calls_with_an_empty_axis_have_a_band_of_their_own():
+    dims, traffic = {"rows": "any:0,1,1"}, (Calls({"rows": 0}, 1), Calls({"rows": 1}, 19))
+    program = program_of(dims["rows"])
+    idle = replace(program.kernels()[0], task=Matmul(1500, 64, 64))
+    bands = traffic_bands(replace(program, steps=(*program.steps, idle)), dims, traffic)
+    assert [(band.sizes["rows"], band.share) for band in bands] == [(0, 0.05), (1, 0.95)]
 
 
 def test_sizes_too_large_to_time_are_left_out():

@@ -12,6 +12,7 @@ from tests import models
 from tests.cuda_harness import AMPERE, doubled_driver, real_gpu
 from tests.programs import WIDTH, counted_rows, evaluated
 from tests.runtime.test_cuda_steps import chain, rows
+from tunecli import InferenceSession
 from tunecli.compiler.compile import compile_program
 from tunecli.errors import InputError
 from tunecli.targets.memory import aligned_zeros
@@ -81,6 +82,17 @@ def test_kernels_read_and_write_the_arrays_where_they_lie(driver, model):
     assert not [call for call in driver.calls if "Memcpy" in call]
     assert x.streams[0] in driver.objects
     assert [step.runs for step in model.profile({"x": x})] == [1, 1]
+
+
+def test_a_session_binds_pointers_into_the_gpus_memory(driver, model, tmp_path):
+    model.save(tmp_path / "model.tcm")
+    session = InferenceSession(tmp_path / "model.tcm")
+    x, y = OnGpu(driver, rows(5)).array, OnGpu(driver, np.zeros_like(rows(5))).array
+    binding = session.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_output(session.get_outputs()[0].name, "cuda", 0, np.float32, y.shape, y.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert y == expected(rows(5)) and binding.copy_outputs_to_cpu()[0] == expected(rows(5))
 
 
 def test_an_output_is_the_next_input_and_memory_is_reused_only_once_it_is_let_go(driver, model):

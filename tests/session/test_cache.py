@@ -79,6 +79,15 @@ def test_the_next_session_takes_the_tuned_configs(compiled, monkeypatch):
     assert sources() == sources() == ["library"] and len(compiled) == 2
 
 
+def test_tuning_another_model_compiles_nothing_again(compiled, monkeypatch):
+    answer(save("a.onnx"))
+    with monkeypatch.context() as patch:
+        SimulatedMachine(patch)
+        patch.setattr("tests.simulation.true_time_s", lambda task, config: 1e-6)
+        tunecli.tune("matmul:m=7,k=9,n=11", trials=2, tuner="random")
+    assert answer("a.onnx") == 1 and len(compiled) == 1
+
+
 @pytest.mark.parametrize("suffix", ["tcm", "json"])
 def test_a_damaged_entry_is_built_again(compiled, suffix):
     answer(save("a.onnx"))

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -52,7 +53,7 @@ class _Call:
 def traffic_bands(
     program: Program, dims: Mapping[str, int | str], traffic: Sequence[Calls] = ()
 ) -> tuple[Band, ...]:
-    """In rising order. The axes in `traffic` have sizes that occurred together.
+    """By their smallest calls. The axes in `traffic` have sizes that occurred together.
 
     Any others are taken to grow with them, which spans the sizes that any kernel meets.
     """
@@ -62,8 +63,12 @@ def traffic_bands(
     if not calls:
         return FIXED
     listed = [symbol.name for symbol, named in ranges.items() if named.sizes and named.is_limited]
-    runs = groupby(calls, lambda call: [call.sizes[name] for name in listed])
-    parts, total = [list(part) for _, part in runs], _weight(calls)
+    by_kind: dict[object, list[_Call]] = defaultdict(list)
+    for call in calls:
+        # A merged decoder's first call has an empty cache, and takes a far slower branch.
+        empty = tuple(name for name, size in call.sizes.items() if traffic and size == 0)
+        by_kind[empty, *(call.sizes[name] for name in listed)].append(call)
+    parts, total = list(by_kind.values()), _weight(calls)
     return tuple(
         Band(_at(band, Fraction(1, 2)), _spread_out(band), float(_weight(band) / total))
         for part in parts
