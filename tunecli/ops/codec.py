@@ -46,13 +46,18 @@ def encode_task(task: Task) -> dict[str, Any]:
     return {"kind": task.kind, **msgspec.json.decode(msgspec.json.encode(task))}
 
 
+def is_retired(data: Mapping[str, Any]) -> bool:
+    """Whether a release stored it, and no model has such a task today."""
+    return data.get("kind") == Attention.kind and bool(data.get("cache"))
+
+
 def decode_task(data: Mapping[str, Any]) -> Task:
     """The task that `encode_task` wrote. Raises ValueError for anything else."""
     kind = data.get("kind")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(f"unknown kind of task {kind!r}")
     # Decoding would drop the field, and give a task with another meaning.
-    if kind == Attention.kind and data.get("cache"):
+    if is_retired(data):
         raise ValueError("attention no longer appends to a decoder's cache itself")
     try:
         return msgspec.convert(data, _KINDS[kind])

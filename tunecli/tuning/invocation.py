@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunecli.errors import DeviceError, LibraryError, LogError
 from tunecli.measure.protocol import Measurer
-from tunecli.ops.codec import decode_task
+from tunecli.ops.codec import decode_task, is_retired
 from tunecli.records.library import Library
 from tunecli.records.run_state import RunState
 from tunecli.records.types import End, Event, Final, ModelTiming, Trial
@@ -108,7 +108,7 @@ class Invocation:
                 run_state.options.seed,
             )
             for info in run_state.run.tasks
-            if info.name not in run_state.reused
+            if info.name not in run_state.reused and not is_retired(info.definition)
         }
         # A user who counts trials, in all or since a gain, has said when a task is to end.
         if run_state.options.trials is None and run_state.options.early_stopping is None:

@@ -16,7 +16,7 @@ from tunecli.configs.file_hash import file_hash
 from tunecli.errors import LogError, TargetError, TunecliError
 from tunecli.measure.connect import open_measurer
 from tunecli.measure.protocol import Measurer
-from tunecli.ops.codec import decode_task
+from tunecli.ops.codec import decode_task, is_retired
 from tunecli.records.reader import read_records
 from tunecli.records.run_state import RunState
 from tunecli.records.target_keys import is_for
@@ -152,7 +152,14 @@ def _events(log: Path, run_number: int) -> Iterator[Event]:
 
 
 def _check_tasks(log: Path, run: Run) -> None:
-    for task in run.tasks:
+    current = [task for task in run.tasks if not is_retired(task.definition)]
+    if len(current) < len(run.tasks):
+        _logger.warning(
+            "other kernels now do the work of the decoder's attention in %s, so it is left out; "
+            "a new run of `tunecli tune` tunes them",
+            log,
+        )
+    for task in current:
         try:
             decode_task(task.definition)
         except ValueError as error:

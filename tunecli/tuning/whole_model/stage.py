@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tunecli.configs.traffic import CALLS_A_BAND
 from tunecli.measure.protocol import Measurer
-from tunecli.ops.codec import decode_task
+from tunecli.ops.codec import decode_task, is_retired
 from tunecli.ops.task import Array
 from tunecli.records.run_state import RunState
 from tunecli.records.target_keys import run_target
@@ -92,6 +92,7 @@ class ModelStage:
         finalists = {
             decode_task(task.definition): _contenders(states[task.name])[:count]
             for task in self.run.tasks
+            if not is_retired(task.definition)
         }
         limit = min(deadline, started + _PATIENCE * wanted_s)
         most_s = 0.8 * (limit - started) - _WORKER_START_S
