@@ -1,3 +1,4 @@
+import ctypes
 import platform
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ import pytest
 
 from tests import models
 from tests.c_export.c_programs import build_example, run_example
+from tests.graph import import_harness
+from tests.graph.import_harness import Sketch
 from tests.models import FLOAT, assert_close, compiled, expected_outputs, inputs_of, node
 from tests.programs import TARGET, WIDTH, counted_rows, evaluated
 from tunecli.c_export.cpu_check import ARM_BITS, X86_BITS
@@ -68,6 +71,21 @@ def test_open_sizes_and_sizes_from_the_data_in_c(tmp_path):
         ({"x": x[:, :3]}, "axis 1 of input 'x' must be 4"),
     ):
         assert message in run_example(tmp_path, model, {**feed, **change})[0].stderr
+
+
+@needs_compiler
+def test_seeded_noise_goes_on_from_run_to_run_in_c(tmp_path):
+    m = Sketch()
+    with import_harness.compiled(m.model(m.RandomUniform(shape=[4], seed=1.0))) as model:
+        model.export_c(tmp_path)
+        library, instance = ctypes.CDLL(str(tmp_path / "libmodel.so")), ctypes.c_void_p()
+        assert not library.model_create(
+            ctypes.byref(instance), bytes(tmp_path / "model.weights"), 1
+        )
+        for y in np.zeros((3, 4), np.float32):
+            assert not library.model_run(instance, None, (ctypes.c_void_p * 1)(y.ctypes.data))
+            np.testing.assert_array_equal(y, model.run(None, {})[0])
+        library.model_destroy(instance)
 
 
 CONTEXTS = r"""

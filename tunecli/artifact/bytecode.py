@@ -13,6 +13,7 @@ from tunecli.artifact.plan import ALIGNMENT, NativeStage, Plan, Section
 from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step, symbols_set
 from tunecli.ops.cache import CACHE_SYMBOLS, SPARE, STORE
 from tunecli.ops.conditions import Condition
+from tunecli.ops.generic import RUN
 from tunecli.ops.task import Array, numpy_type
 from tunecli.sizes import Size, Symbol, minimum, symbols_in, terms_of
 from tunecli.targets.cpu.interpreter_code import Op, Register
@@ -168,6 +169,8 @@ class _Writer:
                 self._shape(name)
                 place = self._address(Address("arena", 0, name))
                 self._out.emit(Op.ADD, self._buffers[name].register, *place)
+            if RUN.name in self._out.symbol_registers:
+                self._out.set_symbol(RUN, self._out.symbol(RUN), 1)
         return entry
 
     def _shape(self, name: str) -> None:

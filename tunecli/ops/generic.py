@@ -11,7 +11,10 @@ from tunecli.ops.digest import digest
 from tunecli.ops.interpreter import run_nest
 from tunecli.ops.nest import OUTPUT, Checked, Load, Nest
 from tunecli.ops.task import Array, Operand, Task, dimensions, join_name
-from tunecli.sizes import Size
+from tunecli.sizes import MOST_SIZE, Size, Symbol
+
+RUN = Symbol("model:run", 0, MOST_SIZE, 0)
+"""Counts a model's runs, so that a seeded operator draws other numbers in each."""
 
 _SAMPLE_INTEGERS = ((1, 5), (0, 1), (1, 1), (0, 0))
 _ROUNDINGS = 4

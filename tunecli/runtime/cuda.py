@@ -1,13 +1,13 @@
 """Runs a compiled model on a GPU: kernels as CUDA graphs, and the steps between on the host."""
 
 import copy
+import itertools
 import os
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ from tunecli.artifact.steps import Address, Call, Check, If, Loop, SetSize, Step
 from tunecli.errors import DeviceError, InputError
 from tunecli.ir.gpu.launch import OPERAND_ALIGNMENT
 from tunecli.ops.cache import CACHE_SYMBOLS
+from tunecli.ops.generic import RUN
 from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.cuda_calls import KEPT_SIZES, TABLE, WEIGHTS, CallGroup, Layout, SizedCalls
 from tunecli.runtime.cuda_checks import checked, launches_of
@@ -62,6 +63,7 @@ class CudaExecutor:
         self.memory.reserve({WEIGHTS: artifact.weights.nbytes, TABLE: self.table.nbytes})
         gpu.upload(self.memory.starts[WEIGHTS], artifact.weights)
         gpu.wait()
+        self.runs = itertools.count()
         self._graph_times: list[float] | None = None
         self._turn, self._process, self._closed = threading.Lock(), os.getpid(), False
         self._forget_calls()
@@ -177,6 +179,7 @@ class _StageRun:
             name for name in self._stage.writes if self._plan.buffers[name].kind == "fault"
         ]
         self._sizes = sizes
+        sizes[RUN.name] = next(executor.runs)
         for symbol in (*self._stage.sets, *CACHE_SYMBOLS):
             sizes.setdefault(symbol.name, symbol.least)
 
@@ -220,7 +223,7 @@ class _StageRun:
             self._executor.gpu.copy(array.address, start, array.nbytes)
 
     def _walk(self, steps: Sequence[Step]) -> None:
-        for are_calls, group in groupby(steps, lambda step: isinstance(step, Call)):
+        for are_calls, group in itertools.groupby(steps, lambda step: isinstance(step, Call)):
             calls = cast(list[Call], list(group))
             if not are_calls:
                 for step in calls:

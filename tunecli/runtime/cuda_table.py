@@ -6,6 +6,7 @@ import numpy as np
 
 from tunecli.artifact.plan import Plan
 from tunecli.ops.cache import CACHE_SYMBOLS
+from tunecli.ops.generic import RUN
 from tunecli.ops.task import Array
 from tunecli.sizes import symbols_in
 from tunecli.targets.cuda.gpu import LoadedKernel
@@ -14,16 +15,16 @@ _ENTRY_BYTES = 8
 
 
 class SymbolTable:
-    """Reading it delays a kernel, so it serves only those that depend on a decoder's past."""
+    """Reading it delays a kernel, so it serves only those whose sizes change in every run."""
 
     def __init__(self, plan: Plan, kernels: Sequence[LoadedKernel]) -> None:
-        self.growing: set[str] = set()
-        """The symbols that differ from one token to the next."""
+        self.growing = {RUN.name}
+        """The symbols that differ from one run or token to the next."""
         if plan.cache:
             lengths = {*symbols_in((plan.cache.past, plan.cache.keys)), *CACHE_SYMBOLS}
             of_tokens = symbols_in(plan.buffers[plan.inputs[0]].shape)
-            self.growing = {symbol.name for symbol in lengths.difference(of_tokens)}
-        known = {symbol.name for symbol in (*plan.symbols, *CACHE_SYMBOLS)}
+            self.growing |= {symbol.name for symbol in lengths.difference(of_tokens)}
+        known = {symbol.name for symbol in (*plan.symbols, *CACHE_SYMBOLS, RUN)}
         self._names: list[str] = []
         self.entries: dict[int, int] = {}
         """By a kernel's number, the offset of its symbols."""

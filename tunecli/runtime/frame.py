@@ -1,10 +1,11 @@
 """One context's registers for one plan, and the native calls that run it."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from tunecli.artifact.bytecode import Bytecode
 from tunecli.artifact.plan import Plan
 from tunecli.errors import InputError
 from tunecli.ops.cache import CACHE_SYMBOLS, SPARE, STORE
+from tunecli.ops.generic import RUN
 from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.runtime.arrays import OutputMemory, address_of
 from tunecli.runtime.cache import KeptCache, Lease, Store
@@ -43,6 +45,8 @@ class LoadedPlan:
     weights: Array
     memory_bytes: int
     cache: KeptCache | None
+    runs: Iterator[int] = field(default_factory=itertools.count)
+    """A context's own count would give two threads the same seeded numbers."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ class Frame:
         self._sizes = self._registers[first : first + len(plan.symbols)]
         self._last_sizes: tuple[bytes, bool] | None = None
         self._cache_symbols = [bytecode.symbols[own.name] for own in CACHE_SYMBOLS if plan.cache]
+        self._run_register = bytecode.symbols.get(RUN.name)
         self._all_outputs = _Outputs.of(plan, [])
         self._unstored_outputs = _Outputs.of(plan, loaded.cache.positions if loaded.cache else [])
         self._memory: dict[str, OutputMemory] = {}
@@ -173,9 +178,7 @@ class Frame:
                     outputs[position], registers[register] = memory.array(shape, nbytes)
                 except MemoryError as error:
                     raise self._error(NO_MEMORY) from error
-        registers[_POOL] = pool.address()
-        if status := self._interpret(self._address, self._bytecode.stages[0]):
-            self._finish(status)
+        self._run_stage(pool, 0)
         for position, buffer in wanted.late:
             outputs[position] = self._result(buffer)
         if given and wanted.late:
@@ -198,9 +201,7 @@ class Frame:
             registers[bytecode.buffers[name]] = address_of(array)
         self._last_sizes = None
         self._set_room(sum(used[name].nbytes for name in steps.writes if name in used))
-        registers[_POOL] = pool.address()
-        if status := self._interpret(self._address, bytecode.stages[stage]):
-            self._finish(status)
+        self._run_stage(pool, stage)
         sizes.update((one.name, registers[bytecode.symbols[one.name]]) for one in steps.sets)
         buffers.update((name, self._result(name)) for name in steps.results)
 
@@ -234,8 +235,11 @@ class Frame:
         memory = self._memory_of(buffer)
         return memory.array(shape, math.prod(shape) * memory.dtype.itemsize)[0]
 
-    def _finish(self, status: int) -> None:
-        """Go on with a run that has paused, or raise what ended it."""
+    def _run_stage(self, pool: Pool, stage: int) -> None:
+        self._registers[_POOL] = pool.address()
+        if self._run_register is not None:
+            self._registers[self._run_register] = next(self._loaded.runs)
+        status = self._interpret(self._address, self._bytecode.stages[stage])
         while status == PAUSED:
             check_termination()
             status = self._interpret(self._address, self._registers[Register.RESUME])

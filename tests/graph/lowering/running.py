@@ -13,6 +13,7 @@ from tunecli.graph.loading.load import load_graph
 from tunecli.graph.pipeline import prepare
 from tunecli.graph.program import IfStep, KernelStep, LoopStep, SizeStep, Slot
 from tunecli.ops.cache import CACHE_SYMBOLS
+from tunecli.ops.generic import RUN
 from tunecli.sizes import substitute, symbols_in
 
 
@@ -62,7 +63,7 @@ def interpreted(proto, feed):
 
 class Interpreter:
     def __init__(self, program, feed):
-        self.program, self.sizes = program, {symbol.name: 0 for symbol in CACHE_SYMBOLS}
+        self.program, self.sizes = program, {symbol.name: 0 for symbol in (*CACHE_SYMBOLS, RUN)}
         self.memory = {name: np.ravel(one) for name, one in {**program.constants, **feed}.items()}
         for name, array in feed.items():
             for axis, size in zip(program.buffers[name].shape, array.shape, strict=True):

@@ -11,6 +11,7 @@ from tunecli.graph.lowering.operators.reductions import scanned
 from tunecli.graph.lowering.operators.rows import Row
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, row_major
+from tunecli.ops.generic import RUN
 
 # The constants of SplitMix64.
 _INCREMENT = 0x9E3779B97F4A7C15
@@ -31,6 +32,7 @@ def _bits(call: Call, seed: float | None) -> Callable[[Indices], Expr]:
         state = apply("clock", constant(0, "uint64")) + (len(call.builder.buffers) << 40)
     else:
         state = constant(int.from_bytes(struct.pack("<d", seed), "little"), "uint64")
+        state = _mixed(state) + constant(RUN.size, "uint64")
     for counter in call.builder.counters:
         state = _mixed(state) + constant(counter.size, "uint64")
     start = Tensor((), "uint64", lambda _: _mixed(state), nodes=(call.node,))
