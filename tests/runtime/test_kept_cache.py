@@ -206,7 +206,9 @@ def test_a_bad_call_leaves_the_past_as_it_was(grouped_session):
     feed = make_call(1, 4, [5]) | {"x3": past[0], "x4": past[1]}
     with pytest.raises(InputError):
         session.run(None, feed | {"x5": 2 * feed["x5"]})
-    assert_close(session.run(None, feed), run_peer(proto, feed))
+    outputs = session.run(None, feed)
+    assert_close(outputs, run_peer(proto, feed))
+    assert in_place(past, outputs[1:])
 
 
 def test_a_buffer_that_is_bound_as_past_and_present_gets_only_its_new_rows(grouped_session):

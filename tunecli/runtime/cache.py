@@ -10,13 +10,15 @@ want the same rows, at most one gets them.
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from tunecli.artifact.plan import CachePlan, Plan
+from tunecli.errors import InputError
 from tunecli.ops.task import Array, numpy_type
 from tunecli.targets.memory import aligned_zeros
 
@@ -38,6 +40,20 @@ class Store:
         """The positions of each lease that lives, by its id."""
         self.is_ragged = False
         """Its sequences differ in length, so a run would change rows that a caller can see."""
+
+    @contextmanager
+    def found_ragged(self) -> Iterator[None]:
+        """Around a second try of a run that failed in place.
+
+        A padded sequence's new rows may belong among the past ones, which must not change. Any
+        other error comes again, and must not make every later run copy.
+        """
+        self.is_ragged = True
+        try:
+            yield
+        except InputError:
+            self.is_ragged = False
+            raise
 
     def held_beyond(self, positions: int) -> int:
         """How many leases are longer."""

@@ -120,12 +120,10 @@ class CachedRuns:
             except InputError:
                 if source is None or not is_in_place:
                     raise
-                # A padded sequence's new rows may belong among the past ones, which must not
-                # change. Any other error comes again.
-                source.is_ragged = True
                 if times:
                     times.clear()
-                results = self._run(arrays, sizes, self._kept.lease(source, *lengths), 0, times)
+                with source.found_ragged():
+                    results = self._run(arrays, sizes, self._kept.lease(source, *lengths), 0, times)
         pairs = zip(plan.outputs, results, strict=True)
         return [filled_output(name, outputs, result) for name, result in pairs]
 

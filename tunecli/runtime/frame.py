@@ -152,10 +152,8 @@ class Frame:
         except InputError:
             if lease is None or lease.store is not source:
                 raise
-            # A padded sequence's new rows may belong among the past ones, which must not change.
-            # Any other error comes again.
-            source.is_ragged = True
-            return self._run_cached(pool, given, cache, source)
+            with source.found_ragged():
+                return self._run_cached(pool, given, cache, source)
         if lease is not None:
             for position, present in zip(cache.positions, cache.presents(lease), strict=True):
                 outputs[position] = present
