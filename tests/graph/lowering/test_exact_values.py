@@ -56,6 +56,7 @@ def test_a_partial_convolution_is_zero_where_no_pixel_is_valid(of_holes):
     assert not any(output[:, :, 5:16, 6:13].any() for output in got)
 
 
+TINY = np.full(3, 1e-40, "f")
 SUBNORMALS = {
     "entropy": lambda m, x: m.Mul(m.Log(m.Add(x, 1e-38)), x),
     "softmax": lambda m, x: m.Div(e := m.Exp(m.Sub(x, 91.0)), m.ReduceSum(e)),
@@ -63,6 +64,10 @@ SUBNORMALS = {
     "remainder": lambda m, x: m.Mul(m.Mod(m.Mul(x, 1e-38), 3e-39, fmod=1), 1e38),
     "bias": lambda m, x: m.Log(m.Add(m.MatMul(x, np.eye(3, dtype="f")), 1e-40)),
     "bound": lambda m, x: m.Log(m.Clip(m.MatMul(x, np.eye(3, dtype="f")), 1e-40)),
+    "residual": lambda m, x: m.Log(m.Add(m.MatMul(x, np.eye(3, dtype="f")), m.feed(TINY[None]))),
+    "own bias": lambda m, x: m.Log(
+        m.Conv(m.Unsqueeze(x, [2]), np.eye(3, dtype="f")[..., None], TINY)
+    ),
 }
 
 

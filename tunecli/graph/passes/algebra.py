@@ -21,6 +21,11 @@ def either_order(node: Node) -> Iterator[tuple[str, str]]:
         yield second, first
 
 
+def is_subnormal(constant: Array | float, dtype: str = "float32") -> bool:
+    """A task reads such a constant as zero, though a model may add it to keep a log finite."""
+    return bool(0 < np.abs(constant).max() < np.finfo(dtype).tiny)
+
+
 def with_scalar(editor: Editor, node: Node) -> tuple[str, float] | None:
     """A binary node's variable operand, and the one number that is its second."""
     for variable, other in either_order(node):

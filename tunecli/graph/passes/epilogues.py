@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from tunecli.graph.nodes import Graph, Node
-from tunecli.graph.passes.algebra import either_order
+from tunecli.graph.passes.algebra import either_order, is_subnormal
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.epilogue_site import Site
 from tunecli.graph.semantics.tensors import stored
@@ -22,14 +23,24 @@ _PLAIN: dict[str, Activation] = {
     "Tanh": "tanh",
 }
 _GELUS: dict[str, Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
+_STEEP_AT_ZERO = {"Div": 1, "Log": 0, "Reciprocal": 0}
+"""With the position of that input."""
 
 
 def fuse_epilogues(graph: Graph) -> None:
-    rewrite(graph, _fused)
+    steep = {
+        node.inputs[_STEEP_AT_ZERO[node.op_type]]
+        for node in graph.nodes
+        if node.is_a(*_STEEP_AT_ZERO)
+    }
+    rewrite(graph, partial(_fused, steep))
 
 
-def _fused(editor: Editor, node: Node) -> str | None:
+def _fused(steep: set[str], editor: Editor, node: Node) -> str | None:
     if editor.exact and not _rounds_alike(editor, node):
+        return None
+    # A task would flush a subnormal, such as one that is added to keep a log finite.
+    if node.output in steep and editor.graph.constants.keys().isdisjoint(node.inputs):
         return None
     if node.is_a("Add", "Sub", "Mul", "Div"):
         for value, other in either_order(node):
@@ -128,10 +139,10 @@ def _affine(site: Site, node: Node, scale: Array | None, shift: Array | None) ->
             along = (-1, *(1,) * (weight.ndim - 1)) if isinstance(task, Conv) else (-1,)
             arrays[scaled] = weight * factor.reshape(along).astype(np.float32)
             # Subnormal weights have few digits, though their products with large inputs have all.
-            if _is_subnormal(arrays[scaled], task.dtype):
+            if is_subnormal(arrays[scaled], task.dtype):
                 return None
         if shift is not None:
-            if (term := site.per_channel(shift)) is None or _is_subnormal(term):
+            if (term := site.per_channel(shift)) is None or is_subnormal(term):
                 return None
             arrays["bias"] = term + arrays.get("bias", 0)
         arrays = {name: array.astype(task.dtype, copy=False) for name, array in arrays.items()}
@@ -161,13 +172,8 @@ def _activation(editor: Editor, node: Node) -> tuple[Activation, tuple[float, ..
             found = "hard_sigmoid", (attributes["alpha"], attributes["beta"])
         case "Clip":
             found = _clip(editor, node)
-    usable = found and all(math.isfinite(value) and not _is_subnormal(value) for value in found[1])
+    usable = found and all(math.isfinite(value) and not is_subnormal(value) for value in found[1])
     return found if usable else None
-
-
-def _is_subnormal(constant: Array | float, dtype: str = "float32") -> bool:
-    """A task reads such a constant as zero, though a model may add it to keep a log finite."""
-    return bool(0 < np.abs(constant).max() < np.finfo(dtype).tiny)
 
 
 def _clip(editor: Editor, node: Node) -> tuple[Activation, tuple[float, ...]] | None:

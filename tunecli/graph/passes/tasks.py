@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from tunecli.graph.nodes import TASK_DTYPES, Graph, Node
+from tunecli.graph.passes.algebra import is_subnormal
 from tunecli.graph.passes.editor import Editor, broadcast_shape, rewrite
 from tunecli.graph.semantics.windows import window_axes
 from tunecli.ops.conv import Conv
@@ -42,6 +43,7 @@ def _convolution(editor: Editor, node: Node) -> str | None:
     # A kernel starts its sums from the bias, so they would be rounded at every step.
     apart = editor.exact and editor.dtype(x) == "float32"
     fused = bias in editor.graph.constants and not apart
+    fused = fused and not is_subnormal(editor.graph.constants[bias])
     shape, axes = editor.shape(node.output), task.axes
     task = replace(task, epilogue=Epilogue(bias=fused), dtype=editor.dtype(x))
     if math.prod(task.kernel) > 1 and (editor.exact or _counts(editor.graph.constants[weight])):
