@@ -1,5 +1,8 @@
 """What `--max-error` promises, held to inputs that the run never saw."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -145,3 +148,12 @@ def test_sizes_that_are_all_measured_or_all_beyond_need_only_one_precision(tune,
 
     assert precisions("6..9") == {"int8"} and precisions("6..10") == {"int8", "float32"}
     assert precisions(64) == {"float32"} and "error at length=6..9" in caplog.text
+
+
+def test_int4_that_an_earlier_release_measured_on_other_weights_is_not_applied(tune, caplog):
+    tune(classifier(lambda m, logits, x: logits), 12, 0.05)
+    log = Path("run.jsonl")
+    earlier = re.sub(r'("format_version": ?)3', r"\g<1>2", log.read_text())
+    log.write_text(earlier.replace('"int8"', '"int4"'))
+    np.testing.assert_array_equal(*first_outputs(rows(3)))
+    assert "earlier form of int4" in caplog.text

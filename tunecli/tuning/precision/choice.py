@@ -168,10 +168,14 @@ class Request:
             _logger.warning(
                 f"the log has no faster choice within {within}, so the model stays in float32"
             )
+        if run.run.format_version < _ROTATED_SINCE and "int4" in formats.values():
+            formats = {layer: name for layer, name in formats.items() if name != "int4"}
+            _logger.warning(
+                "the log measured its error with an earlier form of int4, so those layers stay in "
+                "float32; tune again to lower them"
+            )
         if not formats:
             return loader(target)
-        if run.run.format_version < _ROTATED_SINCE and "int4" in formats.values():
-            _logger.warning("the log measured its error with an earlier form of int4; tune again")
         calibration, own = self._logged_calibration(state, loader), loader(target)
         if state.layers and state.layers.contexts:
             # A decoder's calls are of every length, and it must not hold its weights twice.
