@@ -1,8 +1,10 @@
 """`--text` and `--max-kl`, on a small decoder whose errors are measured and whose times are not."""
 
 import json
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from scipy.special import log_softmax, softmax
@@ -15,6 +17,7 @@ from tests.tuning.precision.made_up_times import simulate
 from tunecli.compiler import parallel_build
 from tunecli.errors import TunecliError
 from tunecli.tuning.precision.divergence import Distribution
+from tunecli.workloads.samples.text import read_text
 
 SETTINGS = {"threads": 1, "library": False}
 MAX_KL = 0.004
@@ -149,6 +152,46 @@ def test_bad_input_is_refused_before_any_tuning(folder, tmp_path, fault, message
     with pytest.raises(TunecliError, match=message):
         tunecli.tune(inner / "model.onnx", text=text, max_kl=0.03, output=output, overwrite=True)
     assert text.read_bytes() == before and not (inner / "run.jsonl").exists()
+
+
+def with_last_logits_only(graph):
+    for node in graph.node:
+        node.output[:] = ["every" if name == "logits" else name for name in node.output]
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1]), "last"))
+    graph.node.append(onnx.helper.make_node("Gather", ["every", "last"], ["logits"], axis=1))
+
+
+def with_a_branch_for_tokens(graph):
+    graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", 9, [1]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(with_last_logits_only, "every position"), (with_a_branch_for_tokens, "other layers")],
+)
+def test_a_decoder_whose_divergence_text_cannot_show_is_refused(
+    folder, monkeypatch, change, message
+):
+    simulate(monkeypatch)
+    change((proto := decoder(int4=False)).graph)
+    onnx.save(proto, "model.onnx")
+    text = {"text": folder / "corpus.txt", "tokenizer": folder}
+    with pytest.raises(TunecliError, match=message):
+        tunecli.tune("model.onnx", max_kl=0.03, output="run.jsonl", **text, **SETTINGS)
+    assert not Path("run.jsonl").exists()
+
+
+def test_contexts_and_timed_tokens_keep_to_the_range_of_the_past(folder):
+    text = read_text(
+        str(folder / "onnx/model.onnx"), folder / "corpus.txt", None, {"past": "0..40"}
+    )
+    assert text.decoder.positions == 40
+
+
+def test_text_rounds_the_weights_of_a_model_for_other_sizes(folder):
+    options = {"text": folder / "corpus.txt", "precision": "int6", "dims": {"batch": 3, "new": 1}}
+    model = tunecli.compile(folder / "onnx/model.onnx", **options, **SETTINGS)
+    assert model.get_inputs()[0].shape == [3, 1]
 
 
 @pytest.mark.parametrize("form", [lambda logits: logits, lambda logits: softmax(logits, -1)])

@@ -235,7 +235,7 @@ class Bench:
 
     def _layers_run(self, sample: Sample) -> set[str]:
         if all(isinstance(step, KernelStep) for step in self._program.steps):
-            return set(self._layers.steps)
+            return set(self._layers.formats)
         return {step.label for step in self._float32.profile(sample.feed) if step.runs}
 
     def _list_layers(self) -> LayerList:

@@ -26,7 +26,7 @@ from tunecli.tuning.precision.options import parse_allowance, parse_formats
 from tunecli.tuning.workload import ProgramLoader
 from tunecli.workloads.samples.decoder import Decoder
 from tunecli.workloads.samples.sources import Sample, Samples
-from tunecli.workloads.samples.text import context_samples
+from tunecli.workloads.samples.text import Text, context_samples
 
 _logger = logging.getLogger(__name__)
 _ROTATED_SINCE = 3
@@ -116,6 +116,8 @@ class Request:
     samples: Sequence[Sample]
     kl: bool = False
     """Whether the error is a KL divergence."""
+    of_text: bool = False
+    """Whether the samples are contexts, which need not have the sizes that are built for."""
     _from_text: dict[object, Calibration] = field(default_factory=dict)
     """By the log's contexts. It serves every target."""
 
@@ -135,7 +137,8 @@ class Request:
         if formats and allowed is not None:
             raise UsageError(f"--precision promises no error, and {flag} does; give one of them")
         only = formats[0] if formats else None
-        return cls(allowed, only, samples.kept if samples else (), max_kl is not None)
+        kept = samples.kept if samples else ()
+        return cls(allowed, only, kept, max_kl is not None, isinstance(samples, Text))
 
     def applied(self, loader: ProgramLoader, runs: Sequence[RunState], target: Target) -> Program:
         """`runs` are this model's. The last that chose a precision counts, this target's first.
@@ -186,7 +189,7 @@ class Request:
         return kept_to_sizes(own, sizes, partial(_lowered, own, formats, calibration, target))
 
     def _uniform(
-        self, name: str, loader: ProgramLoader, run: RunState | None, target: Target
+        self, name: str, loader: Callable[..., Program], run: RunState | None, target: Target
     ) -> Program:
         layers = Layers(loader(target), target, deferred=True)
         formats = {layer: name for layer, offered in layers.formats.items() if name in offered}
@@ -195,7 +198,8 @@ class Request:
         if self.samples and formats:
             # The ranges are those of float32, so this machine can find them for any other.
             host = parse_target("llvm")
-            own = layers if host == target else Layers(loader(host), host)
+            is_same = host == target and not self.of_text
+            own = layers if is_same else Layers(loader(host, any_sizes=self.of_text), host)
             build = partial(compile_program, target=host)
             calibration = calibrate(own, self.samples, build, FORMATS[name].bits <= 8)
         else:

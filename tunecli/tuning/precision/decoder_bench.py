@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from tunecli.comparison.latency import Feed, wall_time
-from tunecli.graph.precision.cache import CACHE
+from tunecli.errors import ModelError
 from tunecli.graph.precision.calibration import Calibration
 from tunecli.ops.formats import BLOCK_FORMATS, CACHE_FORMATS
 from tunecli.ops.task import Array, numpy_type
@@ -19,7 +19,7 @@ from tunecli.tuning.precision.choice import calibrate
 from tunecli.tuning.precision.divergence import logits_of
 from tunecli.tuning.precision.division import Division
 from tunecli.tuning.precision.error import Outputs
-from tunecli.workloads.samples.decoder import IDS
+from tunecli.workloads.samples.decoder import IDS, MERGED
 from tunecli.workloads.samples.sources import Sample
 from tunecli.workloads.samples.text import FEWEST_CONTEXTS
 
@@ -33,6 +33,11 @@ _PROBED_TOKENS, _TIMED_PAST = 256, 1024
 class DecoderBench(Bench):
     def __init__(self, job: Job) -> None:
         assert job.decoder is not None
+        if MERGED in job.decoder.inputs:
+            raise ModelError(
+                f"--max-kl measures prompts, and this decoder's {MERGED} runs other layers for its "
+                "tokens; export it as one graph that takes an empty cache, or leave out --max-kl"
+            )
         self._decoder = job.decoder
         self._length = job.samples[0].feed[IDS].shape[1]
         super().__init__(job)
@@ -64,11 +69,16 @@ class DecoderBench(Bench):
         return self._job.allowed or (*BLOCK_FORMATS, *CACHE_FORMATS)
 
     def _layers_run(self, sample: Sample) -> set[str]:
-        return super()._layers_run(self._prefix(sample, 2)) | {CACHE}
+        return super()._layers_run(self._prefix(sample, 2))
 
     def _list_layers(self) -> LayerList:
         probe = self._prefix(self._samples[0])
         ids, logits = probe.feed[IDS][0], logits_of(run_sample(self._float32, probe))[0]
+        if len(logits) != len(ids):
+            raise ModelError(
+                "--max-kl needs the logits of every position, and this decoder gives the last; "
+                "export it with all of them, and later compile it with --last-logits"
+            )
         logits = logits[:-1].astype(np.float32) - logits[:-1].max(1, keepdims=True)
         losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), ids[1:]]
         return structs.replace(

@@ -14,12 +14,13 @@ from tunecli.ops.task import Array, Shape, numpy_type
 from tunecli.sizes import Symbolic, bounds
 
 IDS = "input_ids"
+MERGED = "use_cache_branch"
 _OTHER_INPUTS = (
     "attention_mask",
     "position_ids",
     "cache_position",
     "token_type_ids",
-    "use_cache_branch",
+    MERGED,
     "num_logits_to_keep",
 )
 _FEWEST_POSITIONS = 16
@@ -52,9 +53,9 @@ class Decoder:
                 f"{IDS!r} has a fixed length, and must take both a prompt and a token"
             )
         vocabulary = int(logits[2])
-        return cls(
-            inputs, presents, vocabulary, min(bounds(ids[1])[1], _table_rows(program, vocabulary))
-        )
+        lengths = (size for shape, _ in inputs.values() for size in shape[1:] if size != ids[0])
+        ends = (bounds(size)[1] for size in lengths if isinstance(size, Symbolic))
+        return cls(inputs, presents, vocabulary, min(*ends, _table_rows(program, vocabulary)))
 
     def prompt(self, ids: Array) -> dict[str, Array]:
         """The first call, for `[batch, position]` tokens."""
@@ -91,7 +92,7 @@ class Decoder:
             np.broadcast_to(positions, ids.shape),
             positions,
             np.zeros_like(ids),
-            np.full((1,) * len(self.inputs.get("use_cache_branch", ((),))[0]), past > 0),
+            np.full((1,) * len(self.inputs.get(MERGED, ((),))[0]), past > 0),
             np.full((1,) * len(self.inputs.get("num_logits_to_keep", ((),))[0]), new),
         )
         known = {IDS: ids, **dict(zip(_OTHER_INPUTS, values, strict=True))}

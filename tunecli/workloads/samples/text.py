@@ -61,7 +61,9 @@ def text_files(
 def read_text(
     model: str | bytes, text: StrPath, named_tokenizer: StrPath | None, dims: Dims
 ) -> Text:
-    decoder = Decoder.of(load_program(model, None, dims, parse_target("llvm"), open_axes=True))
+    """The contexts keep to the ranges in `dims`. A fixed size is for the build alone."""
+    ranges = {name: size for name, size in dims.items() if not isinstance(size, int)}
+    decoder = Decoder.of(load_program(model, None, ranges, parse_target("llvm"), open_axes=True))
     # The importer's objects form cycles, which would keep the weights for a long time yet.
     gc.collect()
     path, tokenizer_path = Path(text), find_tokenizer(model, named_tokenizer)
