@@ -15,7 +15,9 @@ from tunecli.measure.checking import Expectation, tolerance_for
 from tunecli.measure.emulation import EmulatedDevice
 from tunecli.ops.task import with_typical
 from tunecli.schedules.cuda.backend import CudaBackend, EmulatorBackend
+from tunecli.schedules.cuda.render import render_cuda
 from tunecli.targets.cuda.architectures import architecture_target
+from tunecli.targets.cuda.compile import compile_ptx
 from tunecli.targets.cuda.devices import detect_target, matching_gpus
 from tunecli.targets.cuda.driver import open_driver
 
@@ -131,3 +133,7 @@ def real_gpu():
         return detect_target()
     except DeviceError as error:
         pytest.skip(str(error))
+
+
+def render_ptx(task, config, target):
+    return compile_ptx(render_cuda(task, config, target).text, target)

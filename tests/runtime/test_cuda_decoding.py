@@ -6,10 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from examples.benchmarks.cuda_launches import host_steps, launches
 from examples.generate import greedy_tokens
 from tests.cuda_harness import AMPERE, doubled_driver, doubled_everywhere, real_gpu
-from tests.graph.import_harness import assert_close, run_peer
+from tests.graph.import_harness import Sketch, assert_close, run_peer
 from tests.graph.loading.test_grouped_attention import grouped
+from tests.graph.loading.test_microsoft import ms
+from tests.graph.precision.test_blockwise import nbits
 from tests.runtime.test_kept_cache import DECODER, in_place, step
 from tests.test_decoding import VOCABULARY, decoder
 from tunecli.compiler.compile import compile_program
@@ -57,6 +60,39 @@ def test_onnx_runtimes_tokens_come_from_one_graph_that_is_sent_no_past(tmp_path)
     # The attention takes two launches, and every other kernel takes one.
     assert len(driver.launched) == len(tasks) + 1
     assert tasks[-4:] == ["blockwise", "fused", "blockwise", "fused"] and "append" in tasks
+
+
+def optimised_decoder(layers, width=128):
+    """In the operators of `com.microsoft`."""
+    m = Sketch()
+    x = m.Gather(m.random(VOCABULARY, width), m.feed(np.int64([[1]]), ("batch", "new")))
+    mask = m.feed(np.int64([[1]]), ("batch", "total"))
+    lengths = m.Sub(m.ReduceSum(mask, [1]), 1), m.Gather(m.Shape(mask), 1)
+    shared = [m.Cast(length, to=6) for length in lengths]
+    shared += [m.constant(m.random(512, 16)) for _ in ("cos", "sin")]
+
+    def added(x, y):
+        results = ms(m, "SkipSimplifiedLayerNormalization", x, y, m.random(width), outputs=4)
+        m.nodes[-1].output[1:3] = "", ""
+        return results[0], results[3]
+
+    hidden, presents = m.SimplifiedLayerNormalization(x, m.random(width)), []
+    for _ in range(layers):
+        inputs = [nbits(m, hidden, width, n) for n in (width, 64, 64)]
+        inputs += [m.feed(m.random(1), ("batch", 2, "past", 32)) for _ in "kv"]
+        heads = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3}
+        attended, *present = ms(m, "GroupQueryAttention", *inputs, *shared, **heads)
+        hidden, x = added(x, nbits(m, attended, width, width))
+        gate, up = (nbits(m, hidden, width, 256) for _ in range(2))
+        hidden, x = added(x, nbits(m, m.Mul(m.Mul(gate, m.Sigmoid(gate)), up), 256, width))
+        presents += present
+    return m.model(nbits(m, hidden, width, VOCABULARY), *presents)
+
+
+def test_a_layer_takes_seven_launches_for_a_token():
+    plans = [on_gpu(optimised_decoder(layers), AMPERE).artifact.plan for layers in (2, 3)]
+    fewer, more = (launches(plan, {"past": 256, "total": 257}).total() for plan in plans)
+    assert more - fewer == 7 and not any(map(host_steps, plans))
 
 
 def test_a_cache_is_appended_to_in_place_and_no_held_array_changes(any_gpu):

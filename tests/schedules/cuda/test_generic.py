@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.cuda_harness import HOPPER, check_kernel, real_gpu
+from tests.cuda_harness import HOPPER, check_kernel, real_gpu, render_ptx
 from tests.models import FLOAT, INT64, make_model, node, program_of
 from tunecli.measure.cuda import CudaDevice
-from tunecli.schedules.cuda.render import render_cuda, render_ptx
+from tunecli.schedules.cuda.render import render_cuda
 from tunecli.schedules.registry import space_for
 from tunecli.targets.cuda.devices import matching_gpus
 

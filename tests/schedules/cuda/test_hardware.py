@@ -11,7 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cuda_harness import AMPERE, HOPPER, TARGETS, TURING, buffers_for, check_kernel
+from tests.cuda_harness import (
+    AMPERE,
+    HOPPER,
+    TARGETS,
+    TURING,
+    buffers_for,
+    check_kernel,
+    render_ptx,
+)
 from tests.kernel_harness import random_config
 from tests.models import FLOAT, make_model, node, program_of
 from tests.schedules.cuda.test_matvec import ROWS, fused
@@ -23,7 +31,7 @@ from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import Formats, narrowed
-from tunecli.schedules.cuda.render import render_cuda, render_emulation, render_ptx
+from tunecli.schedules.cuda.render import render_cuda, render_emulation
 from tunecli.schedules.registry import space_for
 from tunecli.targets.cuda.architectures import architecture_target
 from tunecli.targets.cuda.compile import compile_for_emulator

@@ -13,7 +13,6 @@ from tunecli.schedules.registry import template_named
 from tunecli.schedules.template import Config
 from tunecli.sizes import typical
 from tunecli.targets.cuda.architectures import why_not_launchable
-from tunecli.targets.cuda.compile import compile_ptx
 from tunecli.targets.cuda.emulator import EmulatedSource, Emulation
 from tunecli.targets.target import CudaTarget
 
@@ -33,10 +32,6 @@ def render_cuda(
 ) -> CudaSource:
     k = _emitted(NvptxKernel, task, config, target, symbol)
     return CudaSource(k.module.text, k.launches)
-
-
-def render_ptx(task: Task, config: Config, target: CudaTarget) -> str:
-    return compile_ptx(render_cuda(task, config, target).text, target)
 
 
 def render_emulation(
