@@ -13,10 +13,12 @@ from tunecli.compiler.compile import compile_program
 from tunecli.compiler.planner import Planner
 from tunecli.errors import TargetError
 from tunecli.ops.attention import Attention
-from tunecli.ops.blockwise import BlockwiseMatmul
+from tunecli.ops.blockwise import BlockwiseMatmul, RotatedGather, RotatedMatmul
+from tunecli.ops.cache import Append, Part
 from tunecli.ops.concat_matmul import ConcatMatmul
 from tunecli.ops.conv import Axis, Conv
 from tunecli.ops.epilogue import Epilogue
+from tunecli.ops.grouped_matmul import GroupedMatmul
 from tunecli.ops.matmul import BatchMatmul, Matmul
 from tunecli.ops.narrow import Formats, narrowed
 from tunecli.ops.separable import Separable
@@ -31,13 +33,13 @@ needs_emulator = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
     reason="needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross",
 )
-X86_ONLY = ("amx", "interleaved_depthwise")
+X86_ONLY = ("amx", "blockwise_amx", "chained", "integer_winograd", "interleaved_depthwise")
 TEMPLATES = [
     template
     for template in built_in_templates()
     if template.target_kind == "llvm" and template.name not in X86_ONLY
 ]
-TASKS_A_TEMPLATE = 3
+TASKS_A_TEMPLATE = 4
 
 # No size fills NEON's vectors, since NEON has no masks and its edges are code of their own.
 FUSED = Epilogue(bias=True, residual="before", activation="relu")
@@ -46,6 +48,10 @@ AWKWARD_TASKS = [
     BlockwiseMatmul(13, 70, 23, zero_points="uint8", epilogue=FUSED),
     BlockwiseMatmul(2, 70, 23, 8),
     BlockwiseMatmul(7, 70, 23, rounds_input=True),
+    RotatedMatmul(7, 70, 23, 5),
+    RotatedGather(7, 70, 23, 6),
+    GroupedMatmul(7, 2, 19, 23, 3, bias=True),
+    Append(1, 3, 2, 5, (Part(2, 6, (24, 6, 12), (36, 18, 6)),)),
     narrowed(Matmul(13, 70, 23, FUSED), Formats("int8", "rows")),
     narrowed(Matmul(13, 70, 23), Formats("int16", "rows")),
     narrowed(Conv(1, (Axis(9, 3, 1, 1, 1), Axis(7, 3, 2, 1, 1)), 10, 7), Formats("bfloat16")),

@@ -97,7 +97,7 @@ def test_a_refusal_is_one_message_and_writes_nothing(line, message, folder):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_an_axis_stays_open_or_takes_a_range_or_the_size_of_the_samples(folder):
+def test_an_axis_stays_open_or_takes_a_range_and_samples_do_not_fix_a_batch(folder):
     proto = models.dense()
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "rows"
@@ -108,7 +108,7 @@ def test_an_axis_stays_open_or_takes_a_range_or_the_size_of_the_samples(folder):
     assert "rows (from 2 to 9)" in invoke("compile open.onnx -o a.tcm --dim rows=2..9").stdout
     flags = "--samples inputs --precision int8 --json"
     document = json.loads(invoke(f"compile open.onnx -o a.tcm {flags}").stdout)
-    assert (document["inputs"][0]["shape"], document["precision"]) == ([3, 12], {"int8": 2})
+    assert (document["inputs"][0]["shape"], document["precision"]) == (["rows", 12], {"int8": 2})
 
 
 def test_repeated_targets_go_into_one_file():

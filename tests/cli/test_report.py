@@ -21,7 +21,7 @@ def words(result):
 
 def test_the_table_gives_each_task_and_the_totals(log):
     text = words(tunecli("report", log))
-    assert "conv 4 3 1 2.00 ms 1.00 ms 2.00x 2.00 89% tiled v1: rows=4" in text
+    assert "conv 4 3 1 2.00 ms 1.00 ms 2.00x 2.00 25% 89% tiled v1: rows=4" in text
     assert "6 in 2 tasks: 3 ok, 3 failed (2 build_error, 1 run_timeout)" in text
     assert "import 1.0s, search 0.8s, build 1.5s, run 3.5s" in text
     assert "Estimate" not in text

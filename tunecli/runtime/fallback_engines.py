@@ -185,8 +185,9 @@ def _in_known_opset(model: ModelProto) -> ModelProto:
     opset = max([_SETTLED_OPSET, *(opset for opset in implemented if opset <= own)])
     if node.domain:
         entry.version = opset
-    elif defs.has(node.op_type, opset):
-        entry.version = opset
+    elif having := [later for later in range(opset, own + 1) if defs.has(node.op_type, later)]:
+        # A new operator may have no kernel, and be expanded from its function.
+        entry.version = opset = having[0]
         known = defs.get_schema(node.op_type, opset).attributes
         newest = defs.get_schema(node.op_type, own).attributes
         for attribute in [added for added in node.attribute if added.name not in known]:

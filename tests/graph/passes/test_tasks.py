@@ -126,12 +126,11 @@ def test_einsum(equation, a, b, fused):
 def test_what_no_task_computes_stays_a_plain_node():
     m = Sketch()
     outputs = (
-        m.Conv(m.input(1, 2, 4), m.input(3, 2, 2)),
         m.MatMul(m.feed(np.ones((2, 3), np.int32)), np.ones((3, 2), np.int32)),
         m.MatMul(m.feed(np.ones((2, 3))), np.ones((3, 2))),
         m.MatMul(m.input(2, 0), m.random(0, 3)),
     )
-    assert work(m.check(*outputs)) == {"Conv": 1, "MatMul": 3}
+    assert work(m.check(*outputs)) == {"MatMul": 3}
 
 
 def test_a_bias_that_is_an_input_is_added_afterwards():

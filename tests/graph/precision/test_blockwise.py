@@ -111,14 +111,11 @@ def test_a_constant_or_an_empty_input():
     assert model.run(None, m.feeds)[0].shape == (0, 8)
 
 
-def test_a_gpu_gets_the_weight_in_float32():
+def test_a_gpu_keeps_the_weight_in_blocks():
     m = Sketch()
     y = nbits(m, m.input(2, 40), 40, 8, zero_points="packed")
-    graph = optimise(load_graph(model_of(m, y)), CudaTarget(90))
-    (node,) = graph.nodes
-    assert node.task == Matmul(2, 40, 8)
-    (expected,) = run_peer(model_of(m, y), m.feeds)
-    np.testing.assert_allclose(m.feeds["x0"] @ graph.constants[node.inputs[1]], expected, atol=1e-5)
+    (node,) = optimise(load_graph(model_of(m, y)), CudaTarget(90)).nodes
+    assert node.task == BlockwiseMatmul(2, 40, 8, zero_points="uint8")
 
 
 @pytest.mark.parametrize(

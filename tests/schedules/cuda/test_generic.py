@@ -89,7 +89,7 @@ def test_by_default_one_long_row_is_split_and_many_short_ones_are_not():
 
 
 def test_a_reduction_counts_past_32_bits_though_its_operands_are_small():
-    nodes = [node("Mul", ["a", "b"], ["c"]), node("ReduceMax", ["c"], ["y"])]
+    nodes = [node("Mul", ["a", "b"], ["c"]), node("ReduceL1", ["c"], ["y"])]
     inputs = {"a": (FLOAT, [1 << 16, 1]), "b": (FLOAT, [1, 1 << 16])}
     (step,) = program_of(make_model(nodes, inputs, {"y": (FLOAT, [1, 1])}), HOPPER).steps
     ptx = render_ptx(step.task, space_for(step.task, HOPPER).defaults[0], HOPPER)
