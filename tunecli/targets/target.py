@@ -22,6 +22,8 @@ class CpuTarget:
     has_emulator: ClassVar[bool] = False
     """Whether kernels that are not timed are checked in an emulator."""
     may_overlap_launches: ClassVar[bool] = False
+    has_fast_threads: ClassVar[bool] = True
+    """Whether a long loop on one thread can beat more work that is shared out."""
     checks_on_first_use: ClassVar[bool] = False
     """Whether a model's kernels must pass their checks on each device before they run there."""
 
@@ -69,6 +71,7 @@ class CudaTarget:
     computes_float16: ClassVar[bool] = True
     has_tensor_cores: ClassVar[bool] = True
     has_emulator: ClassVar[bool] = True
+    has_fast_threads: ClassVar[bool] = False
     checks_on_first_use: ClassVar[bool] = True
     host_threads: ClassVar[int] = 0
 

@@ -47,6 +47,18 @@ def test_the_top_of_long_rows(shape, kind, settings):
     assert_agrees(proto, [sample(proto, n=n) for n in (7, 33, 2049)])
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("kind", ["int64", "int32", "uint8", "float"])
+def test_whole_rows_sort_stably_however_far_apart_their_keys(kind, largest):
+    body = f"k = Shape<start=1>(x) y, i = TopK<largest={largest}>(x, k)"
+    proto, rng = model(f"{kind}[r,n] x", body, "y, i"), np.random.default_rng(0)
+    dtype = np.dtype("float32" if kind == "float" else kind)
+    limits = np.finfo(dtype) if kind == "float" else np.iinfo(dtype)
+    values = np.array([1, 0, 2, 77, limits.max, limits.min, limits.max // 3], dtype)
+    sizes = (1, 1, 7), (3, 200, 1), (19, 33, 3), (2, 1300, 5), (1, 700, 7)
+    assert_agrees(proto, [{"x": rng.choice(values[:kinds], (r, n))} for r, n, kinds in sizes])
+
+
 def test_a_sort_runs_as_a_loop_of_kernels_on_a_gpu(tmp_path):
     proto = model("int64[n] x, int64[1] k = {3}", "y, i = TopK(x, k)", "y, i")
     feed = sample(proto, n=37)

@@ -38,7 +38,7 @@ def lower(graph: Graph, target: Target) -> Program:
     kinds = {name: graph.types[name] for name in graph.inputs}
     builder = ProgramBuilder(
         (Buffer(name, "input", kind.shape, kind.dtype) for name, kind in kinds.items()),
-        target.operand_alignment,
+        target,
     )
     lowering = _Lowering(graph, builder)
     lowering.buffers = {name: name for name in graph.inputs}

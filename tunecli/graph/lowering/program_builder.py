@@ -30,16 +30,16 @@ from tunecli.ops.generic import Generic
 from tunecli.ops.nest import OUTPUT
 from tunecli.ops.task import Array, Operand, Shape
 from tunecli.sizes import Size, Symbol, symbols_in
+from tunecli.targets.target import Target
 
 _TYPICAL_COUNT = 32
 
 
 class ProgramBuilder:
-    def __init__(self, inputs: Iterable[Buffer], alignment: int) -> None:
+    def __init__(self, inputs: Iterable[Buffer], target: Target) -> None:
         self.buffers = {buffer.name: buffer for buffer in inputs}
         self.inputs = tuple(self.buffers)
-        self.alignment = alignment
-        """In bytes, of where an operand starts."""
+        self.target = target
         self.constants: dict[str, Array] = {}
         self.formulas: dict[str, Tensor] = {}
         """What was stored in a buffer, with the axes in the buffer's order."""
@@ -112,14 +112,14 @@ class ProgramBuilder:
         return View(buffer, 0, (pitch, *strides_in(shape, row_major(len(shape)))))
 
     def _aligned_elements(self, dtype: str) -> int:
-        return max(self.alignment // np.dtype(dtype).itemsize, 1)
+        return max(self.target.operand_alignment // np.dtype(dtype).itemsize, 1)
 
     def view(self, tensor: Tensor) -> View | None:
         """Where a tensor lies, if a kernel with a template of its own can read it there."""
         view = tensor.view
         if view is None or self.buffers[view.buffer].dtype != tensor.dtype:
             return None
-        aligned = view.offset * np.dtype(tensor.dtype).itemsize % self.alignment == 0
+        aligned = view.offset * np.dtype(tensor.dtype).itemsize % self.target.operand_alignment == 0
         return view if aligned and all(rough(stride) >= 0 for stride in view.strides) else None
 
     def dense(self, tensor: Tensor, order: Order) -> View:

@@ -14,7 +14,7 @@ from tunecli.graph.lowering.indices import (
 )
 from tunecli.graph.lowering.nests import Statement
 from tunecli.graph.lowering.operators.reductions import scanned
-from tunecli.graph.lowering.operators.sorting import precedes, scattered, sort
+from tunecli.graph.lowering.operators.sorting import has_key, precedes, scattered, sort, wide_key
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
 from tunecli.graph.lowering.tensor import Tensor, row_major
@@ -116,7 +116,11 @@ def unique(call: Call, *, axis: int | None = None, sorted: int = 1) -> list[Tens
         pair = deciding(first, second)
         return select(_differ(*pair), precedes(*pair), first < second)
 
-    order = sort(call, Tensor((length,), "int64", lambda at: as_value(at[0])), before)
+    def key(_: Indices, position: Expr) -> Expr:
+        return wide_key(slices((Index.of(position), Index())), descending=False)
+
+    positions = Tensor((length,), "int64", lambda at: as_value(at[0]))
+    order = sort(call, positions, before, key if width == 1 and has_key(x.dtype) else None)
 
     def is_new(at: Indices) -> Expr:
         previous = order([(at[0] - 1).clamped(0, length - 1)])
@@ -127,7 +131,11 @@ def unique(call: Call, *, axis: int | None = None, sorted: int = 1) -> list[Tens
     firsts = Tensor((count,), "int64", lambda at: order([Index.of(starts(at))]))
     groups = ranks = Tensor((count,), "int64", lambda at: as_value(at[0]))
     if not sorted:
-        groups = sort(call, groups, lambda _, a, b: firsts([Index.of(a)]) < firsts([Index.of(b)]))
+
+        def start(_: Indices, group: Expr) -> Expr:
+            return firsts([Index.of(group)])
+
+        groups = sort(call, groups, lambda row, a, b: start(row, a) < start(row, b), start)
         ranks = scattered(call, groups, 0, lambda at: as_value(at[0]))
     inverse = scattered(call, order, 0, lambda at: ranks([Index.of(flags.totals(at)) - 1]))
 

@@ -16,11 +16,15 @@ from tunecli.graph.lowering.nests import Statement
 from tunecli.graph.lowering.operators.rows import Slabs
 from tunecli.graph.lowering.operators.sorting import (
     LAST_ENTRY,
+    Key,
+    has_key,
+    key_in,
     packed_entry,
     position_in,
     scattered,
     sort,
     sort_key,
+    wide_key,
 )
 from tunecli.graph.lowering.operators.views import replaced
 from tunecli.graph.lowering.rules import Call, lowers
@@ -82,7 +86,11 @@ def _by_sorting(call: Call, x: Tensor, largest: bool) -> Tensor:
         values = x((*row, Index.of(first))), x((*row, Index.of(second)))
         return _comes_first(*values, first < second, largest)
 
-    return sort(call, Tensor(x.shape, "int64", lambda at: as_value(at[-1])), before)
+    def key(row: Indices, position: Expr) -> Expr:
+        return wide_key(x((*row, Index.of(position))), largest)
+
+    positions = Tensor(x.shape, "int64", lambda at: as_value(at[-1]))
+    return sort(call, positions, before, key if has_key(x.dtype) else None)
 
 
 def _by_keys(call: Call, x: Tensor, count: Size, largest: bool) -> Tensor:
@@ -96,10 +104,11 @@ def _by_keys(call: Call, x: Tensor, count: Size, largest: bool) -> Tensor:
         # At the square root, choosing the slabs takes as long as choosing from their members.
         width = 1 << math.isqrt(length // most).bit_length() >> 1
     if width >= _THINNEST_SLAB:
-        entries = _candidates(
-            call, Slabs.along_last(keys, width), Slabs.along_last(entries, width), count
-        )
-    ordered = _least(call, entries, count)
+        slabs = Slabs.along_last(keys, width), Slabs.along_last(entries, width)
+        # The candidates are no longer in order of position, which breaks ties.
+        ordered = _least(call, _candidates(call, *slabs, count), count, None)
+    else:
+        ordered = _least(call, entries, count, key_in)
     return Tensor(ordered.shape, "int64", lambda at: position_in(ordered(at)).expr)
 
 
@@ -108,7 +117,7 @@ def _candidates(call: Call, keys: Slabs, entries: Slabs, count: Size) -> Tensor:
     *rows, slabs = keys.shape
     kept = minimum(count, slabs)
     firsts = Tensor(keys.shape, "int64", lambda at: packed_entry(keys.reduce("min", at), at[-1]))
-    best = _least(call, firsts, kept)
+    best = _least(call, firsts, kept, key_in)
 
     def member(at: Indices) -> Expr:
         slab = (*at[:-2], position_in(best(at[:-1])))
@@ -118,10 +127,10 @@ def _candidates(call: Call, keys: Slabs, entries: Slabs, count: Size) -> Tensor:
     return call.reusable(members).reshaped((*rows, kept * keys.thickness))
 
 
-def _least(call: Call, entries: Tensor, count: Size) -> Tensor:
+def _least(call: Call, entries: Tensor, count: Size, key: Key | None) -> Tensor:
     """At least the `count` least entries of each row, in order."""
     if not at_most(count, _MOST_PASSES):
-        return sort(call, entries)
+        return sort(call, entries, key=key)
     entries, shape = call.reusable(entries), (*entries.shape[:-1], count)
 
     def statements(output: Tensor) -> list[Statement]:
