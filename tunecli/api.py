@@ -9,30 +9,42 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial, wraps
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
+from tunecli.arguments import (
+    Dims,
+    Paths,
+    Shapes,
+    StrPath,
+    given_for,
+    library_folder,
+    loader_for,
+    paths_of,
+    plain_int,
+    refuse_for_a_recording,
+    samples_of,
+    seconds_of,
+    shapes_text,
+    sizes_of,
+    tasks_text,
+    with_traffic,
+)
 from tunecli.errors import UsageError, memory_for
 from tunecli.targets.forks import no_fork
 
 if TYPE_CHECKING:
     from tunecli.records.summary import TuningSummary
-    from tunecli.records.types import Options, Record
+    from tunecli.records.types import Record
     from tunecli.runtime.model import Model
     from tunecli.tuning.precision.error import Metric
-    from tunecli.tuning.precision.options import Given
-    from tunecli.tuning.workload import ProgramLoader, Workload
-    from tunecli.workloads.samples.sources import Samples, SampleSource
+    from tunecli.tuning.workload import Workload
+    from tunecli.workloads.samples.sources import SampleSource
     from tunecli.workloads.user.definitions import Function, Kernel
 
-StrPath: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = StrPath | Iterable[StrPath]
-Shapes: TypeAlias = str | Mapping[str, Sequence[int]]
-Dims: TypeAlias = Mapping[str, int | str | range | Sequence[int]]
 InMemory: TypeAlias = Any
 """Bytes, a `ModelProto`, or what `torch.onnx.export` returns."""
 _Tune = TypeVar("_Tune", bound=Callable[..., "TuningSummary"])
@@ -112,7 +124,7 @@ def tune(
 
     kernel = own_kernel(
         workload,
-        _plain_int(seed),
+        plain_int(seed),
         input_shapes=input_shapes,
         dim=dims,
         samples=samples,
@@ -122,37 +134,37 @@ def tune(
         precision=precision,
         score=score,
         max_score_drop=max_score_drop,
-        plugin=_paths(plugins),
+        plugin=paths_of(plugins),
     )
-    folder = _library_folder(library)
+    folder = library_folder(library)
     name = kernel.name if kernel else workload_name(cast(StrPath, workload))
     allowed_error = parse_allowance(max_error, max_kl)
     formats = parse_formats(precision, str(target))
     if is_recorded := is_recording(name):
         name = os.path.abspath(name)
-        _refuse_for_a_recording(
+        refuse_for_a_recording(
             name, samples=samples, input_shapes=input_shapes, dim=dims, tasks=tasks, text=text
         )
-    given = Given(_read_samples(name, samples, text, tokenizer, dims), metric)
+    given = Given(samples_of(name, samples, text, tokenizer, dims), metric)
     options = Options(
         workload=name,
         target=target,
-        threads=_plain_int(threads),
-        trials=_plain_int(trials),
-        time_budget_s=_seconds(time_budget),
-        early_stopping=_plain_int(early_stopping),
-        seed=_plain_int(seed),
+        threads=plain_int(threads),
+        trials=plain_int(trials),
+        time_budget_s=seconds_of(time_budget),
+        early_stopping=plain_int(early_stopping),
+        seed=plain_int(seed),
         tuner=tuner,
-        tasks=_tasks_text(tasks),
-        input_shapes=_shapes_text(input_shapes),
-        dims=_sizes(name, given.samples, dims, _shapes_text(input_shapes)),
-        build_timeout_s=_seconds(build_timeout),
-        run_timeout_s=_seconds(run_timeout),
+        tasks=tasks_text(tasks),
+        input_shapes=shapes_text(input_shapes),
+        dims=sizes_of(name, given.samples, dims, shapes_text(input_shapes)),
+        build_timeout_s=seconds_of(build_timeout),
+        run_timeout_s=seconds_of(run_timeout),
         measure=measure,
         library=None if folder is None else os.path.abspath(folder),
         retune=retune,
-        records=tuple(map(os.path.abspath, _paths(records))),
-        plugins=tuple(map(os.path.abspath, _paths(plugins))),
+        records=tuple(map(os.path.abspath, paths_of(records))),
+        plugins=tuple(map(os.path.abspath, paths_of(plugins))),
         cluster=cluster,
         samples=os.path.abspath(samples) if isinstance(samples, str | os.PathLike) else None,
         max_error=allowed_error,
@@ -166,14 +178,14 @@ def tune(
         tokenizer=None if tokenizer is None else os.path.abspath(tokenizer),
     )
     path = None if output is None else Path(output)
-    options = _with_traffic(options, given.samples)
+    options = with_traffic(options, given.samples)
     if is_recorded or score is not None or max_score_drop is not None:
-        caller = Caller(_loader, partial(_given, None, metric), started, on_record)
+        caller = Caller(loader_for, partial(given_for, None, metric), started, on_record)
         log = start_program(options, given, path, overwrite, caller)
     else:
         log = start_run(
             options,
-            kernel or _loader(options),
+            kernel or loader_for(options),
             path,
             given,
             overwrite=overwrite,
@@ -207,22 +219,26 @@ def resume(
     from tunecli.records.summary import summarize
     from tunecli.tuning.resume import Extension, reopened, resume_run
 
-    given = partial(_given, samples, metric)
+    given = partial(given_for, samples, metric)
     extension = Extension(
-        _plain_int(trials),
-        _seconds(time_budget),
-        _seconds(build_timeout),
-        _seconds(run_timeout),
+        plain_int(trials),
+        seconds_of(time_budget),
+        seconds_of(build_timeout),
+        seconds_of(run_timeout),
         cluster,
     )
     with closing(reopened(Path(log))) as writer:
         runs = run_states(read_records(log, "resume"))
         if program := last_program(runs):
             if len(program.run.models) > 1:
-                _refuse_for_a_recording(program.options.workload, samples=samples)
-            resume_program(writer, program, extension, Caller(_loader, given, started, on_record))
+                refuse_for_a_recording(program.options.workload, samples=samples)
+            resume_program(
+                writer, program, extension, Caller(loader_for, given, started, on_record)
+            )
         else:
-            resume_run(writer, runs, extension, _loader, given, started=started, watcher=on_record)
+            resume_run(
+                writer, runs, extension, loader_for, given, started=started, watcher=on_record
+            )
     return summarize(log, -1)
 
 
@@ -285,21 +301,27 @@ def compile(
     from tunecli.workloads.files_read import files_read
     from tunecli.workloads.in_memory import serialised
     from tunecli.workloads.resolve import load_program, workload_text
+    from tunecli.workloads.samples.recording import is_recording
     from tunecli.workloads.samples.text import text_files
 
     texts = [target] if isinstance(target, str) else list(target)
-    targets, folder = parse_targets(texts, _plain_int(threads)), _library_folder(library)
-    model_bytes, logs = serialised(workload), _paths(records)
+    targets, folder = parse_targets(texts, plain_int(threads)), library_folder(library)
+    model_bytes, logs = serialised(workload), paths_of(records)
     source = workload_text(workload) if model_bytes is None else model_bytes
-    read = _read_samples(source, samples, text, tokenizer, dims)
+    if is_recording(source):
+        raise UsageError(
+            f"{source!s} is a program's recording; run the program under `tunecli exec`, or "
+            "compile one of its models' files with --records LOG"
+        )
+    read = samples_of(source, samples, text, tokenizer, dims)
     request = Request.of(max_error, precision, texts[0], read, max_kl)
-    load_plugins(_paths(plugins))
+    load_plugins(paths_of(plugins))
     models: list[Model] = []
     for one in targets:
         knowledge = Knowledge(one, logs, None if folder is None else Library(folder))
         runs = knowledge.runs_of(source)
-        shapes = _shapes_text(input_shapes)
-        sizes = _sizes(source, read, dims, shapes)
+        shapes = shapes_text(input_shapes)
+        sizes = sizes_of(source, read, dims, shapes)
         if not shapes and not sizes:
             shapes, sizes = knowledge.tuned_shapes(runs)
         loader = partial(
@@ -313,7 +335,7 @@ def compile(
         if strict:
             require_tuned(models[-1])
     model = models[0] if len(models) == 1 else Model.combined(models)
-    others = *logs, *_paths(plugins), samples, folder, *text_files(source, text, tokenizer)
+    others = *logs, *paths_of(plugins), samples, folder, *text_files(source, text, tokenizer)
     model.sources = tuple(files_read(source, *others))
     return model
 
@@ -362,125 +384,8 @@ def list_tasks(
         return Workload.of_task(local_task(kernel))
     source = workload_text(cast(StrPath, workload))
     if is_recording(source):
-        _refuse_for_a_recording(source, tasks="list")
-    shapes = _shapes_text(input_shapes)
-    sizes = _sizes(source, _read_samples(source, samples, text, tokenizer, dims), dims, shapes)
+        refuse_for_a_recording(source, tasks="list")
+    shapes = shapes_text(input_shapes)
+    sizes = sizes_of(source, samples_of(source, samples, text, tokenizer, dims), dims, shapes)
     loader = partial(load_program, source, shapes, sizes)
-    return Workload.load(loader, parse_target(target, _plain_int(threads)))
-
-
-def _loader(options: Options) -> ProgramLoader:
-    from tunecli.workloads.resolve import load_program
-
-    return partial(load_program, options.workload, options.input_shapes, options.dims)
-
-
-def _given(samples: SampleSource | None, metric: Metric | None, options: Options) -> Given:
-    from tunecli.tuning.precision.options import Given
-
-    source = options.samples if samples is None else samples
-    read = _read_samples(options.workload, source, options.text, options.tokenizer, options.dims)
-    return Given(read, metric)
-
-
-def _refuse_for_a_recording(recording: str, **options: object) -> None:
-    for name, value in options.items():
-        if value is not None and value != {}:
-            raise UsageError(
-                f"--{name.replace('_', '-')} is for one model, and {recording} is a program's "
-                "recording; leave it out, or tune that model's file, with its folder in the "
-                "recording as --samples"
-            )
-
-
-def _plain_int(number: Any) -> Any:
-    """NumPy's integers become Python's. Anything else is left for its option's own check."""
-    return int(number) if isinstance(number, Integral) and not isinstance(number, bool) else number
-
-
-def _tasks_text(tasks: str | int | Iterable[int] | None) -> str | None:
-    if tasks is None or isinstance(tasks, str):
-        return tasks
-    return ",".join(map(str, tasks)) if isinstance(tasks, Iterable) else str(tasks)
-
-
-def _paths(paths: Paths | None) -> list[Path]:
-    if paths is None:
-        return []
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(one) for one in paths]
-
-
-def _seconds(duration: float | str | None) -> float | None:
-    from tunecli.reports.units import parse_duration
-
-    if isinstance(duration, str):
-        return parse_duration(duration)
-    return None if duration is None else float(duration)
-
-
-def _shapes_text(shapes: Shapes | None) -> str | None:
-    if shapes is None or isinstance(shapes, str):
-        return shapes
-    spelt = (f"{name}:[{','.join(map(str, shape))}]" for name, shape in shapes.items())
-    return " ".join(spelt) or None
-
-
-def _read_samples(
-    workload: str | bytes,
-    source: SampleSource | None,
-    text: StrPath | None,
-    tokenizer: StrPath | None,
-    dims: Dims | None,
-) -> Samples | None:
-    from tunecli.workloads.resolve import declared_inputs
-    from tunecli.workloads.samples.sources import read_samples
-    from tunecli.workloads.samples.text import read_text
-
-    if text is not None:
-        if source is not None:
-            raise UsageError("--text makes the samples, so leave out --samples")
-        return read_text(workload, text, tokenizer, _sizes(workload, None, dims))
-    if tokenizer is not None:
-        raise UsageError("--tokenizer is for --text; give both, or neither")
-    return None if source is None else read_samples(source, declared_inputs(workload))
-
-
-def _sizes(
-    workload: str | bytes, samples: Samples | None, dims: Dims | None, shapes: str | None = None
-) -> dict[str, int | str]:
-    """Those that are named, and for the other axes those of the samples."""
-    from tunecli.graph.loading.inputs.flags import parse_dims, parse_input_shapes
-    from tunecli.workloads.resolve import declared_inputs
-    from tunecli.workloads.samples.sizes import sample_calls, sample_dims
-
-    named = parse_dims(f"{name}={_dim_text(size)}" for name, size in (dims or {}).items())
-    if samples is None:
-        return named
-    inputs, shaped = declared_inputs(workload), parse_input_shapes(shapes) if shapes else {}
-    return {**sample_dims(inputs, sample_calls(inputs, samples), shaped), **named}
-
-
-def _with_traffic(options: Options, samples: Samples | None) -> Options:
-    if samples is None:
-        return options
-    from msgspec.structs import replace
-
-    from tunecli.workloads.resolve import declared_inputs
-    from tunecli.workloads.samples.sizes import sample_traffic
-
-    inputs = declared_inputs(options.workload)
-    return replace(options, traffic=sample_traffic(inputs, samples, options))
-
-
-def _dim_text(size: object) -> str:
-    if isinstance(size, range) and size.step == 1:
-        return f"{size.start}..{size.stop - 1}"
-    return ",".join(map(str, size)) if isinstance(size, list | tuple | range) else str(size)
-
-
-def _library_folder(library: StrPath | bool | None) -> Path | None:
-    from tunecli.records.library import default_folder
-
-    if library is False:
-        return None
-    return default_folder() if library is None or library is True else Path(library)
+    return Workload.load(loader, parse_target(target, plain_int(threads)))

@@ -90,7 +90,9 @@ def test_a_session_binds_pointers_into_the_gpus_memory(driver, model, tmp_path):
     x, y = OnGpu(driver, rows(5)).array, OnGpu(driver, np.zeros_like(rows(5))).array
     binding = session.io_binding()
     binding.bind_input("x", "cuda", 0, np.float32, x.shape, x.ctypes.data)
-    binding.bind_output(session.get_outputs()[0].name, "cuda", 0, np.float32, y.shape, y.ctypes.data)
+    binding.bind_output(
+        session.get_outputs()[0].name, "cuda", 0, np.float32, y.shape, y.ctypes.data
+    )
     session.run_with_iobinding(binding)
     assert y == expected(rows(5)) and binding.copy_outputs_to_cpu()[0] == expected(rows(5))
 
