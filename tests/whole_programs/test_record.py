@@ -67,6 +67,36 @@ def test_a_command_that_records_nothing_says_why(words, code, message):
     assert result.exit_code == code and message in result.stderr
 
 
+def test_only_new_calls_replace_a_recording_or_count_as_added(record, program):
+    def counts():
+        return {model.name: model.count for model in read_recording(Path("calls"))}
+
+    record(small=1.0)
+    Path("calls/web").mkdir()
+    Path("calls/web/model.json").write_text("mine")
+    assert command("record", "-o", "calls", "--append", "--", "true").exit_code == 2
+    failing = program("ort.InferenceSession('small.onnx')\nraise SystemExit(3)")
+    assert command("record", "-o", "calls", "--overwrite", "--", *failing).exit_code == 3
+    assert counts() == {"small": 18}
+    working = program("ort.InferenceSession('large.onnx').run(None, X)")
+    assert command("record", "-o", "calls", "--overwrite", "--", *working).exit_code == 0
+    assert counts() == {"large": 1} and not list(Path("calls").rglob("small*"))
+    assert Path("calls/web/model.json").read_text() == "mine"
+
+
+def test_an_empty_folder_that_exists_is_made_private_too():
+    Path("calls").mkdir(0o755)
+    start_recording(Path("calls"), overwrite=False, append=False)
+    assert Path("calls").stat().st_mode & 0o077 == 0
+
+
+def test_an_input_that_cannot_be_written_does_not_break_the_program(tmp_path, caplog):
+    start_recording(tmp_path / "calls", overwrite=False, append=False)
+    writer = recorder.recorder_for(tmp_path / "calls", "words.onnx", 0)
+    writer.add({"x0": np.array([b"\xc3\xa9"], object)}, 1e-3)
+    assert "records no more calls" in caplog.text
+
+
 def test_a_folder_of_other_files_is_left_alone():
     assert "is no recording" in command("record", "-o", ".", "--overwrite", "--", "true").stderr
 

@@ -34,17 +34,21 @@ def command(output: Path, append: bool, overwrite: bool, program: tuple[str, ...
     from tunecli.cli.output import note
     from tunecli.programs import launch
     from tunecli.reports.units import counted, format_bytes, format_time
-    from tunecli.workloads.samples.recording import read_recording, sample_files, start_recording
+    from tunecli.workloads.samples import recording
 
     if append and overwrite:
         raise UsageError("--append and --overwrite contradict each other; give one of them")
     launch.require_program(program)
-    start_recording(output, overwrite=overwrite, append=append)
-    code = launch.run_to_its_end(program, launch.recording_environment(output))
-    models = read_recording(output)
-    called = [model for model in models if model.calls]
+    recording.start_recording(output, overwrite=overwrite, append=append)
+    try:
+        earlier = {model.folder: model.count for model in recording.read_recording(output)}
+        code = launch.run_to_its_end(program, launch.recording_environment(output))
+        models = recording.read_recording(output)
+    finally:
+        recording.finish_recording(output)
+    called = [model for model in models if model.count > earlier.get(model.folder, 0)]
     for model in called:
-        files = sample_files(model.folder)
+        files = recording.sample_files(model.folder)
         size = format_bytes(sum(path.stat().st_size for path in files))
         calls, samples = counted(model.count, "call"), counted(len(files), "sample")
         note(f"Recorded {model.name}: {calls} in {format_time(model.seconds)}, {samples} ({size})")
@@ -61,8 +65,8 @@ def command(output: Path, append: bool, overwrite: bool, program: tuple[str, ...
         )
     if not called:
         raise UsageError(
-            f"{program[0]} opened {counted(len(models), 'model')} but made no call with tensors in "
-            "the host's memory; record it again with --overwrite, while it does its real work"
+            f"{program[0]} called no model with tensors in the host's memory, so nothing was "
+            "recorded; record it again with --append, while it does its real work"
         )
     tune = ["tunecli", "tune", str(output), "--max-error", "1%", "-o", "run.jsonl"]
     note(f"Next: {shlex.join(tune)}", style="bold")

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +91,11 @@ class IOBinding(original.IOBinding):  # type: ignore[misc]
         buffer_ptr: int,
     ) -> None:
         super().bind_input(name, device_type, device_id, element_type, shape, buffer_ptr)
-        readable = device_type == "cpu"
-        array = array_at(name, buffer_ptr, shape, element_type) if readable else None
-        self.tunecli_inputs[name] = array
+        self.tunecli_inputs[name] = None
+        if device_type == "cpu":
+            # ONNX's numbers for types need the onnx package, which the program may not have.
+            with suppress(ImportError):
+                self.tunecli_inputs[name] = array_at(name, buffer_ptr, shape, element_type)
 
     def clear_binding_inputs(self) -> None:
         super().clear_binding_inputs()
@@ -105,7 +108,7 @@ def _record(session: InferenceSession, feed: Mapping[str, Any], seconds: float) 
         return
     try:
         arrays = {name: _array(session, name, value) for name, value in feed.items()}
-    except (ValueError, TypeError, KeyError, RuntimeError):
+    except Exception:
         return
     session._tunecli_recorder.add(arrays, seconds)
 

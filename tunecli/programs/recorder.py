@@ -33,7 +33,7 @@ MOST_SAMPLES, MOST_BYTES, MOST_SHAPES = 512, 512 << 20, 2000
 """For each model. Calls at further shapes are counted with the latest shapes that were listed."""
 
 _logger = logging.getLogger(__name__)
-_DRAW_DIGITS, _HASH_DIGITS = 16, 12
+_DRAW_DIGITS = 16
 _SAYS_NOTHING = re.compile(r"model|onnx|snapshots|[0-9a-f]{32,}|tmp\w*")
 _LARGEST, _SMALLEST = "largest", "smallest"
 _TIME_SHARE, _FREE_S = 0.04, 0.02
@@ -91,7 +91,7 @@ class Recorder:
         with self._lock:
             try:
                 yield
-            except (OSError, TunecliError, MemoryError) as error:
+            except Exception as error:  # Nothing that goes wrong here may break the program.
                 self._failed = True
                 _logger.warning(f"tunecli: {self._folder} records no more calls: {error}")
 
@@ -222,11 +222,12 @@ def _model_folder(root: Path, model: Any, threads: int) -> Path:
         recording.hash_of_files(path) if path else (hashlib.sha256(model).hexdigest(), [])
     )
     known = sorted(root.glob(f"*/{recording.MODEL}"))
-    if same := [file for file in known if file.parent.name.endswith(sha256[:_HASH_DIGITS])]:
+    digits = sha256[: recording.HASH_DIGITS]
+    if same := [file for file in known if file.parent.name.endswith(digits)]:
         return same[0].parent
     if len(known) >= MOST_MODELS:
         raise UsageError(f"{root} has {MOST_MODELS} models, which is the most that it takes")
-    folder, place = root / f"{_label(path)}-{sha256[:_HASH_DIGITS]}", str(path)
+    folder, place = root / f"{_label(path)}-{digits}", str(path)
     if path is None:
         place = os.path.join(recording.COPY, "model.onnx")
         with replacing(folder / place, durable=False) as copy:

@@ -14,6 +14,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -23,6 +24,9 @@ from tunecli.files import replacing
 
 INDEX, MODEL, COPY, CALLS = "index.json", "model.json", "copy", "calls-{}.json"
 VERSION = 1
+HASH_DIGITS = 12
+_REPLACED = ".replaced"
+"""Holds the old models while a command records in their place."""
 _REMEDY = "record again with `tunecli record -o DIR -- COMMAND`"
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
 """How protobuf spells the key of a tensor's external data, and the length of the file's name."""
@@ -71,7 +75,7 @@ class RecordedModel:
 
     @property
     def name(self) -> str:
-        return self.folder.name.rpartition("-")[0] or self.folder.name
+        return self.folder.name.rpartition("-")[0]
 
     @property
     def count(self) -> int:
@@ -136,9 +140,11 @@ def is_recording(path: object) -> bool:
 def start_recording(folder: Path, *, overwrite: bool, append: bool) -> None:
     if is_recording(folder):
         _require_known_version(folder)
+        finish_recording(folder)  # A kill may have prevented that.
         if overwrite:
+            (folder / _REPLACED).mkdir()
             for model in _model_folders(folder):
-                shutil.rmtree(model)
+                model.rename(folder / _REPLACED / model.name)
         elif not append and _model_folders(folder):
             raise UsageError(
                 f"{folder} already holds a recording; add to it with --append, "
@@ -146,10 +152,24 @@ def start_recording(folder: Path, *, overwrite: bool, append: bool) -> None:
             )
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is no recording; name a new or empty folder with -o")
-    # It will hold the program's data, which is neither for other users nor for a repository.
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    (folder / ".gitignore").write_text("*\n")
+    else:
+        # It will hold the program's data, which is neither for other users nor for a repository.
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(PermissionError):  # A mounted folder may be another user's, or have no modes.
+            folder.chmod(0o700)
+        (folder / ".gitignore").write_text("*\n")
     write_json(folder / INDEX, _Index(VERSION))
+
+
+def finish_recording(folder: Path) -> None:
+    """What was to be overwritten comes back unless a call has taken its place."""
+    if not (replaced := folder / _REPLACED).is_dir():
+        return
+    if not any(any(model.glob(CALLS.format("*"))) for model in _model_folders(folder)):
+        for model in _model_folders(replaced):
+            shutil.rmtree(folder / model.name, ignore_errors=True)
+            model.rename(folder / model.name)
+    shutil.rmtree(replaced)
 
 
 def read_recording(folder: Path) -> list[RecordedModel]:
@@ -171,7 +191,8 @@ def recorded_calls(folder: Path) -> tuple[Calls, ...]:
 
 
 def _model_folders(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.glob(f"*/{MODEL}"))
+    """Others' folders may have a `model.json` too."""
+    return sorted(path.parent for path in folder.glob(f"*-{'[0-9a-f]' * HASH_DIGITS}/{MODEL}"))
 
 
 def _require_known_version(folder: Path) -> None:
