@@ -138,3 +138,15 @@ def test_the_tolerance_follows_the_typical_value_and_not_an_outlier(scale):
     for place, value in ((10, wanted[10] + 1e-2 * scale), (1, 0), (2, 0), (10, np.nan)):
         with pytest.raises(WrongAnswerError, match="1 of 5000"):
             answer.require(np.where(np.arange(5000) == place, np.float32(value), wanted))
+
+
+def test_a_header_cannot_override_a_parameter_and_the_emitted_one_does_not():
+    text = '#include "twice.tuned.h"\nvoid twice(float *y, float *x, int n) { y[0] = STEP; }'
+    Path("twice.tuned.h").write_text("#ifndef ONCE\n#define ONCE\n#define STEP 1\n#endif\n")
+    with trials_of(kernel(text)) as trial, pytest.raises(BuildError, match="under #ifndef STEP"):
+        trial(STEP=2)
+    Path("times.csv").write_text("STEP,time_ms\n1,1\n")
+    tunecli.report(tunecli.tune("times.csv", output="run.jsonl").log, emit=".")
+    Path("replay.tuned.h").replace("twice.tuned.h")
+    with trials_of(kernel(text)) as trial, pytest.raises(WrongAnswerError, match=r"2.0, not 1.0"):
+        trial(STEP=2)

@@ -116,6 +116,14 @@ def test_without_a_gpu_every_config_that_fits_is_built():
     ]
 
 
+def test_a_header_cannot_override_a_parameter():
+    given = adding(flags=["--pre-include=sizes.h"])
+    Path("sizes.h").write_text("#define BLOCK 16\n")
+    summary = tunecli.tune(given, output="run.jsonl", target="cuda -arch=sm_90", measure=False)
+    assert [trial.status for trial in summary.trials] == ["unmeasured", "build_error"]
+    assert "redefinition" in summary.errors[0].error.message
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_every_config_is_right():
     try:

@@ -146,6 +146,10 @@ def test_a_closure_is_tuned_in_the_workers_and_resumed():
         ({"expected": [VALUES]}, "expected has 1 items for 3 arguments"),
         ({"expected": [VALUES[1:], None, None]}, r"y has the shape \(64,\)"),
         ({"text": "#define STEP 1\n" + DOUBLING}, "under #ifndef STEP"),
+        ({"expected": [[1, [2]], None, None]}, "are ragged"),
+        ({"scratch": [1.0]}, "list places of arguments"),
+        ({"flags": None}, "flags is None"),
+        ({"constants": None}, "must be a dictionary"),
         ({"file": "twice.cu"}, "needs its launch"),
     ],
 )

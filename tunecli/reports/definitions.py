@@ -18,5 +18,6 @@ def definitions_file(task: UserKernel, config: StoredConfig, target: str) -> dic
     for name, text in task.definitions(config).items():
         if not name.isidentifier() or not text.isprintable() or text.endswith("\\"):
             raise LogError(f"{name}={text!r} cannot be a macro")
-        lines.append(f"#define {name} {text}")
+        # So the kernel may include this file, and still be tuned again.
+        lines += [f"#ifndef {name}", f"#define {name} {text}", "#endif"]
     return {".h": "\n".join(lines) + "\n"}

@@ -5,6 +5,7 @@ kernel may be static, mangled or an instance of a template.
 """
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -35,6 +36,8 @@ C_TYPES = {
 }
 # Visible, the statics of C++'s inline functions would be shared by all the loaded candidates.
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden", "-pipe")
+_REDEFINED = re.compile(r"""(?m)^(.*): warning: ["'](\w+)["'] (?:macro )?redefined""")
+"""GCC has no flag that makes this one warning an error."""
 _CALLER = """\
 #include "{source}"
 #line 1 "the call of {function}"
@@ -103,6 +106,12 @@ class CBuilder:
         if compiler.returncode:
             status = f"the compiler ended with status {compiler.returncode}"
             raise BuildError.quoting(compiler.stdout or status)
+        for place, name in _REDEFINED.findall(compiler.stdout):
+            if name in self._task.definitions(config):
+                raise BuildError(
+                    f"{place} defines {name} itself, so this config would not get its own value; "
+                    f"put the definition under #ifndef {name}"
+                )
         return Binary(self._library.read_bytes(), None)
 
 

@@ -22,6 +22,8 @@ from tunecli.targets.target import CudaTarget
 
 _MOST_GRID = (MOST_BLOCKS, MOST_PARTS, MOST_PARTS)
 _MOST_BLOCK = (1024, 1024, 64)
+_NO_REDEFINING = "--diag-error=47"
+"""A header's own definition of a parameter would otherwise win, with a mere warning."""
 _PARAMETER = re.compile(r"\.([busf])(\d+)\b[^\[]*(?:\[(\d+)\])?")
 
 
@@ -52,7 +54,7 @@ class CudaBuilder:
             at: argument.name for at, argument in enumerate(task.arguments) if argument.symbol
         }
         macros = [f"-D{name}={text}" for name, text in task.definitions(config).items()]
-        flags = [f"-arch=sm_{self._target.capability}", "-I.", *task.flags, *macros]
+        flags = [f"-arch=sm_{self._target.capability}", "-I.", _NO_REDEFINING, *task.flags, *macros]
         names = [task.function, *(f"&{name}" for name in variables.values())]
         with contextlib.chdir(self._source.parent):
             compiled = compile_cuda(self._source.read_bytes(), self._source.name, flags, names)

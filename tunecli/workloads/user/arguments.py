@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,8 @@ class PackedArguments:
 
     def mark_scratch(self, places: Sequence[int]) -> None:
         if not isinstance(places, list | tuple) or not all(
-            place in range(len(self.described)) for place in places
+            isinstance(place, Integral) and 0 <= int(place) < len(self.described)
+            for place in places
         ):
             raise UsageError(f"scratch is {places!r}; list places of arguments, counted from 0")
         for place in map(self._owner, places):
@@ -61,7 +63,12 @@ class PackedArguments:
         argument = self.described[place := self._owner(place)]
         if argument.kind != "array":
             raise UsageError(f"{argument.name} is no array, so its expected value must be None")
-        wanted = to_array(value) if is_tensor(value) else np.asarray(value)
+        try:
+            wanted = to_array(value) if is_tensor(value) else np.asarray(value)
+        except ValueError as error:
+            raise UsageError(
+                f"the expected values of {argument.name} are ragged; give an array of its shape"
+            ) from error
         size = int(np.prod(argument.shape))
         # Of two shapes with several axes, one is more likely transposed than flattened.
         reshaped = wanted.size == size and min(wanted.ndim, len(argument.shape)) <= 1

@@ -30,9 +30,14 @@ LANGUAGES: dict[str, Language] = {
 
 
 def kernel_workload(kernel: Kernel) -> UserWorkload:
-    text = os.fspath(kernel.source)
+    source = kernel.source
+    text = os.fspath(source) if isinstance(source, os.PathLike) else str(source)
     if (language := LANGUAGES.get(Path(text).suffix.lower())) is None or "\n" in text:
         raise UsageError(f"a Kernel's source is a .c, .cpp or .cu file, not {text!r:.80}; name one")
+    if not isinstance(kernel.flags, str | list | tuple):
+        raise UsageError(f'flags is {kernel.flags!r:.80}; give a list, such as ["-fopenmp"]')
+    if not isinstance(kernel.constants, Mapping):
+        raise UsageError("constants must be a dictionary; give an array for each variable's name")
     task, sources = compiled_task(kernel, language, Path.cwd())
     packed = packed_arguments(kernel, declared_names(task.function, sources), compiled=True)
     if not isinstance(kernel.expected, list | tuple | None):
