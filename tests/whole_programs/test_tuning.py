@@ -92,6 +92,24 @@ def test_the_gate_fails_on_any_one_model(tune, machine):
     result = command("report", "run.jsonl", *gate)
     assert result.exit_code == 1 and "the model small regressed" in result.stdout
 
+    lines = Path("run.jsonl").read_text().splitlines(keepends=True)
+    kept = [line for line in lines if '"member":0}' not in line or '{"type":"run"' in line]
+    Path("part.jsonl").write_text("".join(kept))
+    result = command("report", "part.jsonl", *gate)
+    assert result.exit_code == 1 and "the model large is not checked" in result.stderr
+
+
+def test_a_report_never_replaces_a_model(tune):
+    tune(trials=0)
+    before = Path("small.onnx").read_bytes()
+    assert command("report", "run.jsonl", "--html", "small.onnx").exit_code == 2
+    assert Path("small.onnx").read_bytes() == before
+
+
+def test_a_recording_is_not_compiled(record):
+    record(small=1.0)
+    assert "tunecli exec" in command("compile", "calls", "-o", "calls.tcm").stderr
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -78,8 +78,25 @@ class Comparison:
 def compare(
     summary: TuningSummary, baseline: TuningSummary, max_regression: float | None = None
 ) -> Comparison:
-    if summary.models or baseline.models:
-        return _compare_programs(summary, baseline, max_regression)
+    are_programs = summary.models or baseline.models
+    compared = (_compare_programs if are_programs else _compare_runs)(
+        summary, baseline, max_regression
+    )
+    if max_regression is not None and not _has_a_verdict(compared):
+        raise UsageError(
+            f"{summary.log} and the baseline {baseline.log} have no timed task in common, so "
+            "there is nothing to check; give a baseline that tuned the same workload"
+        )
+    return compared
+
+
+def _has_a_verdict(compared: Comparison) -> bool:
+    return any(one.slowdown is not None or one.verdict == "failed" for one in compared.changes)
+
+
+def _compare_runs(
+    summary: TuningSummary, baseline: TuningSummary, max_regression: float | None
+) -> Comparison:
     before = {task.name: task for task in baseline.tasks}
     after = {task.name: task for task in summary.tasks}
     # An edit to a user's kernel renames its task, and is just what the check is for.
@@ -97,12 +114,6 @@ def compare(
         model: Change | None = _corrected_change(blocks[0], blocks[1], max_regression)
     else:
         model = _uncorrected_change(baseline, summary, max_regression)
-    judged = [one for one in tasks if one.slowdown is not None or one.verdict == "failed"]
-    if max_regression is not None and not judged and not model:
-        raise UsageError(
-            f"{summary.log} and the baseline {baseline.log} have no timed task in common, so "
-            "there is nothing to check; give a baseline that tuned the same workload"
-        )
     warnings = tuple(_warnings(summary, baseline, tasks, task_limit))
     return Comparison(summary.log, baseline.log, max_regression, tasks, model, warnings)
 
@@ -118,7 +129,9 @@ def _compare_programs(
     tasks, models, warnings = list[Change](), list[Change](), list[str]()
     for name, old in before.items():
         if (new := after.get(name)) is not None:
-            compared = compare(new, old, limit)
+            compared = _compare_runs(new, old, limit)
+            if not _has_a_verdict(compared):
+                warnings.append(f"the model {name} is not checked, as a log has no time for it")
             tasks += compared.tasks
             models += [replace(compared.model, task=f"model {name}")] if compared.model else []
             warnings += compared.warnings
@@ -129,11 +142,6 @@ def _compare_programs(
             )
         else:
             warnings.append(f"{summary.log} has not tuned the baseline's model {name}")
-    if limit is not None and not tasks and not models:
-        raise UsageError(
-            f"{summary.log} and the baseline {baseline.log} have no tuned model in common, so "
-            "there is nothing to check; give a baseline that tuned the same program"
-        )
     models.sort(key=lambda model: (model.regressed, bool(model.doubt), model.slowdown or 0.0))
     worst = models.pop() if models else None
     return Comparison(summary.log, baseline.log, limit, (*tasks, *models), worst, tuple(warnings))

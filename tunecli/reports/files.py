@@ -8,7 +8,7 @@ from tunecli.errors import UsageError
 from tunecli.files import require_writable
 from tunecli.records.lines import LogSource
 from tunecli.records.summary import TuningSummary, summarize
-from tunecli.records.user_kernel import kernel_of
+from tunecli.records.user_workload import ARCHIVE_SUFFIX
 from tunecli.reports.baseline import Comparison
 from tunecli.reports.failures import find_trial
 
@@ -71,11 +71,9 @@ def write_outputs(
     """Returns the kernels' files. Each writer is imported on demand, as one needs LLVM."""
     kernels: list[Path] = []
     # `report run.jsonl --csv times.csv` must not destroy the very times that were replayed.
-    tuned = [Path(summary.run.options.workload) for summary in summaries if kernel_of(summary.run)]
+    tuned = [source for summary in summaries for source in _tuned_files(summary)]
     for path in filter(None, (html, csv, t4)):
-        if any(
-            os.path.exists(source) and path.exists() and path.samefile(source) for source in tuned
-        ):
+        if path.exists() and any(map(path.samefile, filter(os.path.exists, tuned))):
             raise UsageError(f"{path} is the workload that the run tuned; choose another name")
     if t4 is not None:
         from tunecli.reports.t4 import write_t4
@@ -99,3 +97,9 @@ def write_outputs(
             chosen = None if trial is None else find_trial(summary, trial)
             kernels += write_kernels(summary, folder, chosen)
     return kernels
+
+
+def _tuned_files(summary: TuningSummary) -> list[str]:
+    """What `resume` needs."""
+    models = (model.path for model in summary.models)
+    return [summary.run.options.workload, summary.log + ARCHIVE_SUFFIX, *models]

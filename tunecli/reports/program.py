@@ -36,7 +36,8 @@ def _remark(model: ModelInProgram) -> str:
     if model.summary is None:
         return "not tuned yet"
     if model.speedup is None:
-        return "not timed beside ONNX Runtime"
+        skipped = model.summary.model and model.summary.model.skipped
+        return "not timed beside ONNX Runtime" + (f": {skipped}" if skipped else "")
     precision = model.summary.precision
     return (
         f"its precision is not lowered, as {precision.reason}"
