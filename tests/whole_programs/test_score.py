@@ -3,10 +3,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import tunecli
 from tests.made_up_logs import tunecli as command
+from tests.models import FLOAT, node
 from tests.simulation import lines_of
 from tests.tuning.precision.made_up_times import simulate
 from tunecli.programs.score import _score
@@ -84,3 +86,46 @@ def test_a_command_without_a_usable_score_is_refused_before_the_log(record, scor
     record(small=1.0)
     result = command("tune", "calls", "-o", "run.jsonl", "--score", score, "--max-score-drop", 0)
     assert result.exit_code == 2 and message in result.stderr and not Path("run.jsonl").exists()
+
+
+@pytest.mark.parametrize("output", ["app.py", "questions.jsonl"])
+def test_the_log_replaces_nothing_that_the_score_reads(record, program, output):
+    record(small=1.0)
+    score = "--score", shlex.join(program(SCORE)), "--max-score-drop", 0
+    Path("questions.jsonl").write_text('{"type": "run", "text": "How far?"}\n')
+    before = Path(output).read_text()
+    result = command("tune", "calls", "-o", output, "--overwrite", *score)
+    assert result.exit_code == 2 and "is no log" in result.stderr
+    assert Path(output).read_text() == before
+
+
+def test_what_a_failed_score_printed_stays_out_of_the_log(record, program, monkeypatch):
+    simulate(monkeypatch)
+    record(small=1.0)
+    score = {"score": shlex.join(program(SCORE)), "max_score_drop": 0.1}
+
+    def interrupt(record):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tunecli.tune("calls", output="run.jsonl", on_record=interrupt, **score)
+    program("raise SystemExit('a private sentence')")
+    assert "private sentence" in command("resume", "run.jsonl").stderr
+    assert "private sentence" not in Path("run.jsonl").read_text()
+
+
+def test_a_call_that_feeds_a_default_runs_in_the_models_own_precision(record, monkeypatch):
+    simulate(monkeypatch)
+    model = onnx.load("small.onnx")
+    model.graph.node[0].input[0] = "shifted"
+    model.graph.node.insert(0, node("Add", ["x0", "shift"], ["shifted"]))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("shift", FLOAT, [32]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(32, "f"), "shift"))
+    onnx.save(model, "small.onnx")
+    record(small=1.0)
+    summary = tunecli.tune("calls", output="run.jsonl", precision="int8", max_error=0.2, trials=0)
+    assert summary.precision.layers == {"int8": 1}
+    x, shift = np.eye(5, 32, dtype="f"), np.linspace(-9, 9, 32, dtype="f")
+    session = tunecli.InferenceSession("small.onnx", records="run.jsonl")
+    wanted = (x + shift) @ onnx.numpy_helper.to_array(model.graph.initializer[0])
+    assert np.allclose(session.run(None, {"x0": x, "shift": shift})[0], wanted, atol=1e-4)

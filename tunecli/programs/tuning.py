@@ -109,12 +109,18 @@ def resume_program(
     for index, model in enumerate(state.run.models):
         if index not in members and index not in state.program.declined:
             models.require_unchanged(log, model)
+    clock, as_given = Clock(caller.started, state.elapsed_s), None
+    if options.score is not None and state.program.as_given is None:
+        # Before the log goes on, which would keep the words of a command that fails.
+        deadline = clock.deadline(options.time_budget_s or math.inf)
+        as_given = score_as_given(options, state.run.models, deadline)
     writer.mend()
-    clock = Clock(caller.started, state.elapsed_s)
     recorder = Recorder(writer, state, clock, Faults(), caller.watcher)
     recorder.record(
         Resume(started=datetime.now(UTC).isoformat(timespec="seconds"), options=options)
     )
+    if as_given:
+        recorder.record(as_given)
     _Program(writer, recorder, caller, extension.adds_budget, extension).run()
 
 
@@ -183,9 +189,6 @@ class _Program:
 
     def _choose_by_score(self) -> None:
         program, members = self.state.program, _members(self.writer.path)
-        if program.as_given is None:
-            options, listed = self.state.options, self.state.run.models
-            self.recorder.record(score_as_given(options, listed, self._deadline(1.0)))
         waiting = [
             index
             for index in self._scored()

@@ -90,6 +90,14 @@ def read_records(
     raise LogError(_why_no_log(name, skipped))
 
 
+def is_log(source: LogSource) -> bool:
+    """Whether tunecli wrote it, however damaged it is and of whatever version."""
+    lines = islice(read_lines(source), _LINES_TO_RECOGNISE)
+    return any(
+        _is_record(line.text) or (not line.ended and _RUN_START.match(line.text)) for line in lines
+    )
+
+
 class _Damage:
     """Warns of the first damaged lines one by one, and of the others all at once."""
 

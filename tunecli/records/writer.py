@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from tunecli.errors import LogError
+from tunecli.records.reader import is_log
 from tunecli.records.types import Record, Run
 
 _BLOCK_BYTES = 1 << 16
@@ -32,8 +33,12 @@ def check_new_log(path: Path, overwrite: bool) -> None:
         raise LogError(f"cannot write a log to {path}, which is not a file; name a file with -o")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise LogError(f"cannot write {path}: permission denied; choose another place with -o")
-    if path.exists() and path.stat().st_size and not overwrite:
-        raise _exists(path)
+    if path.exists() and path.stat().st_size:
+        # What a score command or a user's function reads cannot be listed.
+        if not is_log(path):
+            raise LogError(f"{path} exists and is no log, so it stays; choose another name with -o")
+        if not overwrite:
+            raise _exists(path)
 
 
 class LogWriter:

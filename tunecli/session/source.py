@@ -249,10 +249,10 @@ class SessionSource:
         loader = partial(
             load_program, workload, None, dims, open_axes=True, typical=typical, fed=fed
         )
+        # A precision was chosen for the layers of the usual build, and holds only for those.
         if axes:
-            # A precision was chosen for the layers of the usual build, and holds only for those.
             program = prepare(self._redeclared(fed, axes), target)
-        elif self.runs:
+        elif self.runs and not fed:
             from tunecli.tuning.precision.choice import Request
 
             program = Request.of(None, None, target.kind, None).applied(loader, self.runs, target)
