@@ -25,6 +25,7 @@ assert session._providers == ["CPUExecutionProvider"] and session._provider_opti
 assert len({{*session.get_inputs(), *session._inputs_meta}}) == 1
 (expected,) = session.run(None, X, ort.RunOptions())
 binding = ort.IOBinding(session)
+assert isinstance(binding, ort.IOBinding)
 binding.bind_cpu_input("x0", X["x0"])
 binding.bind_output("x1")
 session.run_with_iobinding(binding)

@@ -8,6 +8,7 @@ import logging
 import os
 import warnings
 import weakref
+from abc import ABCMeta
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from pathlib import Path
@@ -188,13 +189,14 @@ class InferenceSession(original.InferenceSession):  # type: ignore[misc]
         return self
 
 
-class IOBinding(original.IOBinding):  # type: ignore[misc]
+class IOBinding(original.IOBinding, metaclass=ABCMeta):  # type: ignore[misc]
     def __new__(cls, session: Any) -> Any:
         if isinstance(session, InferenceSession) and session._tunecli is not None:
             return _OwnBinding(session._tunecli)
         return super().__new__(cls)
 
 
+@IOBinding.register
 class _OwnBinding(values.IOBinding):
     """It takes and gives ONNX Runtime's values, which the program may hand to any session."""
 
