@@ -165,17 +165,18 @@ class Tile:
                 [row + along + step * left_step for row in left], columns.at(step), right_step
             )
 
-    def _column(self, row: Pointer, vector: int, width: int) -> Value:
+    def _column(self, row: Pointer, vector: int, width: Index) -> Value:
         k, lanes = self.k, self.lanes
         if row.dtype == self.dot.word:
             return k.load(row + vector * lanes, lanes)
+        assert isinstance(width, int), "only packed weights are stored narrow"
         if row.dtype != "bfloat16" or (vector | 1) * lanes >= width:
             return load_floats(k, row + vector * lanes)
         # `WeightPanels` has woven two vectors together, so each takes one instruction.
         words = k.load((row + (vector & ~1) * lanes).as_dtype("int32"), lanes)
         return k.bitcast(words & -65536 if vector % 2 else words << 16, "float32")
 
-    def _step(self, left: Sequence[Pointer], right: Pointer, width: int) -> None:
+    def _step(self, left: Sequence[Pointer], right: Pointer, width: Index) -> None:
         k, lanes = self.k, self.lanes
         columns = [self._column(right, vector, width) for vector in range(self.vectors)]
         for pointer, sums in zip(left, self.sums, strict=True):

@@ -150,10 +150,11 @@ def _dealing(output: Tensor, old: Tensor, digit: Callable[[Indices], Index]) -> 
     earlier = within(Index().below(head), output((*row, head - 1)), _RADIX + 1)
     summed = in_turn(heads, head, earlier + output(heads))
     # A nest stores one value at a point, so an entry takes two: itself, and the next free place.
-    *at, second = steps = new_axes((*old.shape, 2))
-    free, first = output((*at[:-1], digit(at))), second.equals(0)
-    place = Index.of(select(first, free, as_value(digit(at))))
-    return [cleared, counted, summed, in_turn(steps, place, select(first, old(at), free + 1))]
+    steps = new_axes((*old.shape, 2))
+    own, first = steps[:-1], steps[-1].equals(0)
+    free = output((*own[:-1], digit(own)))
+    place = Index.of(select(first, free, as_value(digit(own))))
+    return [cleared, counted, summed, in_turn(steps, place, select(first, old(own), free + 1))]
 
 
 def _by_network(call: Call, entries: Tensor, before: Before | None) -> Tensor:
