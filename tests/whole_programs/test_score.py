@@ -9,8 +9,9 @@ import pytest
 import tunecli
 from tests.made_up_logs import tunecli as command
 from tests.models import FLOAT, node
-from tests.simulation import lines_of
+from tests.simulation import layers_model, lines_of
 from tests.tuning.precision.made_up_times import simulate
+from tunecli.errors import UsageError
 from tunecli.programs.score import _score
 from tunecli.programs.score_walk import walk
 from tunecli.records.types import Options
@@ -48,6 +49,14 @@ def test_the_fastest_choice_that_keeps_the_score_wins_and_only_then_serves(
     assert precisions("cut.jsonl") == set()
     Path("app.py").unlink()
     assert tunecli.resume("cut.jsonl").members[0].precision.layers == {"int16": 1}
+
+
+def test_a_score_at_sizes_that_would_not_be_lowered_judges_nothing(record, program):
+    layers_model("small.onnx", (32, 8), rows="length")
+    record(small=1.0)
+    score = shlex.join(program(SCORE.replace("None, X", "None, {'x0': X['x0'][:2]}")))
+    with pytest.raises(UsageError, match="at its samples' sizes"):
+        tunecli.tune("calls", output="run.jsonl", score=score, max_score_drop=0.1)
 
 
 def test_a_sensitive_model_does_not_hold_back_the_others():

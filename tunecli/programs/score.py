@@ -13,13 +13,21 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO
 
-from tunecli.errors import UsageError
+from tunecli.errors import TunecliError, UsageError
 from tunecli.programs import launch
 from tunecli.records.precision import Formats, PrecisionChoice
 from tunecli.records.program import ProgramModel, Scored
 from tunecli.records.types import Options
 from tunecli.records.writer import LogWriter
-from tunecli.workloads.samples.recording import hash_of_files, read_recording, start_recording
+from tunecli.workloads.resolve import declared_inputs
+from tunecli.workloads.samples.recording import (
+    Calls,
+    hash_of_files,
+    read_recording,
+    start_recording,
+)
+from tunecli.workloads.samples.sizes import any_within_samples
+from tunecli.workloads.samples.sources import read_samples
 
 _TAIL_BYTES = 4096
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -40,18 +48,32 @@ def score_as_given(options: Options, models: Sequence[ProgramModel], deadline: f
                 "the time budget ended before the --score command did; raise --time-budget, or "
                 "score fewer inputs"
             ) from None
-        hashes = {model.file.sha256 for model in read_recording(folder) if model.calls}
+        calls = {model.file.sha256: model.calls for model in read_recording(folder)}
     called = tuple(
         index
         for index, model in enumerate(models)
-        if os.path.isfile(model.path) and hash_of_files(Path(model.path))[0] in hashes
+        if os.path.isfile(model.path)
+        if _would_lower(model, calls.get(hash_of_files(Path(model.path))[0], ()))
     )
     if not called:
         raise UsageError(
-            f"the --score command called no model of {options.workload}, so its score cannot "
-            "judge them; give a Python program that runs them through onnxruntime"
+            f"the --score command called no model of {options.workload} at its samples' sizes, so "
+            "its score cannot judge them; give a Python program that runs them through "
+            "onnxruntime, on inputs like the samples"
         )
     return Scored(choices=None, score=score, called=called, run_s=_since(started))
+
+
+def _would_lower(model: ProgramModel, calls: Sequence[Calls]) -> bool:
+    """A call at other sizes runs in the model's own precision, and would approve any choice."""
+    if not calls or not model.samples:
+        return False
+    try:
+        inputs = declared_inputs(model.path)
+        samples = read_samples(model.samples, inputs)
+    except TunecliError:
+        return True  # The model's own run gives the cause.
+    return any_within_samples(inputs, samples, (kind.shapes for kind in calls))
 
 
 def score_with(

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
 from tunecli.graph.loading.inputs.axes import batch_axes, evaluate_name, is_one_step
@@ -37,6 +37,19 @@ def axis_sizes(inputs: Inputs, shapes: Mapping[str, Shape]) -> dict[str, int]:
         for axis, size in sizes.items()
         if evaluate_name(axis, sizes) is None or is_one_step(axis)
     }
+
+
+def any_within_samples(
+    inputs: Inputs, samples: Samples, calls: Iterable[Mapping[str, Shape]]
+) -> bool:
+    """Whether one of the calls lies within the samples' range of each axis but the batch axes."""
+    sampled, batch = [kind.sizes for kind in sample_calls(inputs, samples)], _batch_axes(inputs)
+    ranges = {
+        axis: range(min(one[axis] for one in sampled), max(one[axis] for one in sampled) + 1)
+        for axis in sampled[0].keys() - batch
+    }
+    sizes = (axis_sizes(inputs, shapes) for shapes in calls)
+    return any(all(own.get(axis) in ranges[axis] for axis in ranges) for own in sizes)
 
 
 def sample_dims(
