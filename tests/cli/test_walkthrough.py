@@ -29,11 +29,16 @@ def shortened(command):
 def run_commands(block):
     for command in re.findall(r"(?m)(?:^|&& )(tunecli .*)", block):
         name, *arguments = shlex.split(shortened(command), comments=True)[1:]
-        if re.search(r"model\.|run\.jsonl", command) and "--dim" not in command:
+        is_of_a_program = re.search(r"\bcalls\b|app\.py", command)
+        if (
+            re.search(r"model\.|run\.jsonl", command)
+            and not is_of_a_program
+            and "--dim" not in command
+        ):
             result = tunecli(name, *arguments)
             assert result.exit_code == 0, f"{command}\n{result.output}"
         else:
-            # It needs a larger model, or symbols that the small one lacks.
+            # It needs a program, a larger model, or symbols that the small one lacks.
             main.get_command(None, name).make_context(name, arguments)
 
 
