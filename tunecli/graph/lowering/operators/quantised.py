@@ -1,6 +1,6 @@
 """Quantised operators. Those with constant weights become integer tasks before they get here."""
 
-from typing import Literal
+from collections.abc import Callable
 
 import numpy as np
 
@@ -72,16 +72,23 @@ def quantise_dynamically(call: Call) -> list[Tensor | None]:
     def scalar(value: Expr) -> Expr:
         return call.builder.store(Tensor((), "float32", lambda _: value, nodes=call.nodes))(())
 
-    ends: tuple[Literal["min", "max"], ...] = ("min", "max")
-    rest = x
-    if slabs := Slabs.of(x, range(x.rank)):
-        # Both extremes of a slab are found while it is in the cache.
-        def extreme(at: Indices) -> Expr:
-            return select(at[-1].equals(0), *(slabs.reduce(end, at[:-1]) for end in ends))
+    def signed(side: Index) -> Callable[[Expr], Expr]:
+        return lambda value: value * select(side.equals(0), constant(-1, "float32"), 1)
 
-        rest = call.reusable(Tensor((*slabs.shape, 2), "float32", extreme))
-    everything = Row(rest, (Index(),) * rest.rank, range(rest.rank))
-    low, high = (scalar(apply(end, everything.reduce(end), 0)) for end in ends)
+    def extreme(at: Indices) -> Expr:
+        if slabs is None:
+            return Row(x, (Index(),) * x.rank, range(x.rank)).reduce("max", signed(at[-1]))
+        return slabs.reduce("max", at[:-1], signed(at[-1]))
+
+    # Both extremes of a slab are found while it is in the cache, the least as a negated maximum.
+    slabs = Slabs.of(x, range(x.rank))
+    ends = call.reusable(Tensor((*(slabs.shape if slabs else ()), 2), "float32", extreme))
+    outer = range(ends.rank - 1)
+    below, high = (
+        apply("max", Row(ends, (*[Index() for _ in outer], Index(side)), outer).reduce("max"), 0)
+        for side in (0, 1)
+    )
+    low, high = scalar(apply("neg", below)), scalar(high)
     scale = scalar(select(high.equals(low), constant(1, "float32"), (high - low) / 255))
     zero = scalar(apply("round", clip(apply("neg", low) / scale, 0, 255)))
     return call.results(

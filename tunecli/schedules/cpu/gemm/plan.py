@@ -11,10 +11,12 @@ from tunecli.schedules.cpu.tile import tile_shape
 from tunecli.schedules.cpu.windows import windows_of
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config
-from tunecli.sizes import maximum, minimum
+from tunecli.sizes import Size, maximum, minimum
 from tunecli.targets.target import CpuTarget
 
 _LEAST_ITEMS = 6
+_SMALL_WEIGHT = 4096
+"""Elements. It stays in the first cache, so rows can be divided at no cost."""
 MOST_SPLIT_ROWS = 64
 """A call with more rows has work items enough without splitting K."""
 
@@ -34,12 +36,14 @@ class Blocking:
         self.column_blocks = Split.at_most(
             self.group_panels * windows.conv.groups, config["panels"]
         )
+        self.depth = len(windows.offsets) * windows.run
         if task.symbols:
             # A call with few rows still needs work for every thread.
-            wanted = ceil_div(_LEAST_ITEMS * target.threads, maximum(self.row_blocks.parts, 1))
-            parts = minimum(maximum(self.column_blocks.parts, wanted), self.column_blocks.total)
-            self.column_blocks = replace(self.column_blocks, parts=parts)
-        self.depth = len(windows.offsets) * windows.run
+            items = _LEAST_ITEMS * target.threads
+            if self.depth * windows.conv.out_channels <= _SMALL_WEIGHT:
+                self.row_blocks = _in_at_least(self.row_blocks, items)
+            wanted = ceil_div(items, maximum(self.row_blocks.parts, 1))
+            self.column_blocks = _in_at_least(self.column_blocks, wanted)
         # A depth block is some whole segments, or one piece of a segment's run.
         self.segments = Split.at_most(len(windows.offsets), max(config["depth"] // windows.run, 1))
         even_piece = Split.at_most(windows.run, config["depth"]).largest
@@ -50,6 +54,10 @@ class Blocking:
         self.rows_first: bool = config["order"] == "rows"
         self.passes = self.depth_blocks if config["order"] == "depth" else 1
         self.splits_depth: bool = config["order"] == "split"
+
+
+def _in_at_least(split: Split, parts: Size) -> Split:
+    return replace(split, parts=minimum(maximum(split.parts, parts), split.total))
 
 
 def demand_of(blocking: Blocking, prefetch: str, target: CpuTarget, y: int) -> Demand:

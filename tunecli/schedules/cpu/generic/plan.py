@@ -16,6 +16,8 @@ LEAST_WORK_FOR_AN_ITEM = 16_384
 _LEAST_OPEN_EXTENT = 32
 """An open axis is planned as at least this long, since its typical size may well be 1."""
 _OPEN_STRIDE = 1 << 20
+_NARROWEST_SHARED_SCAN = 1024
+"""Threads that divide a shorter row spend their time on the cache lines that they both write."""
 _TILED_RUN = 64
 """Neighbouring outputs that are written together where the sources lie the other way."""
 
@@ -84,6 +86,8 @@ def plan_nest(nest: Nest, target: CpuTarget, unroll: int, wanted: int, short: bo
     costs = {axis: _cost(nest, axis, lanes) for axis in (*candidates, None)}
     vector = min(costs, key=costs.__getitem__)
     order, independent = _loop_order(nest, vector)
+    if nest.ordered and not nest.overwrites and order[:independent] == [vector]:
+        independent = int(not at_most(extents[order[0]], _NARROWEST_SHARED_SCAN))
     widths, across = {}, _tiled_axis(nest, vector)
     if vector is not None and across is not None:
         run = _TILED_RUN if nest.extents[across] > 2 * _TILED_RUN else nest.extents[across]
