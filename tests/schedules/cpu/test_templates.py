@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -82,6 +83,18 @@ def test_one_kernel_is_right_at_every_size(case, data):
     ends = [{one.name: getattr(one, end) for one in task.symbols} for end in ("least", "typical")]
     for at in ends + [data.draw(strategies.calls(task)) for _ in range(4)]:
         assert_matches_reference(task, config, target, at=at)
+
+
+@pytest.mark.parametrize("opened", [False, True])
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])
+@given(data=st.data())
+def test_a_deep_product_is_summed_in_blocks(opened, data):
+    target = data.draw(st.sampled_from(host_targets()))
+    task = data.draw(strategies.batch_matmuls(opened))
+    with mock.patch("tunecli.schedules.cpu.gemm.batched._PANEL_BYTES", 4 * 8 * target.lanes):
+        config = random_config(task, target, "batch_matmul", data.draw(st.integers(0, 1000)))
+        for _ in range(4):
+            assert_matches_reference(task, config, target, at=data.draw(strategies.calls(task)))
 
 
 @on_every_width

@@ -17,7 +17,7 @@ def pack_panel(
     panel: Pointer,
     width: int,
     source: Pointer,
-    shape: tuple[Size, Index],
+    shape: tuple[Index, Index],
     strides: tuple[Size, Size],
     scale: float = 1.0,
     prefetch: bool = False,

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tunecli.ir.types import Type
-from tunecli.ir.values import Index, Pointer
+from tunecli.ir.values import Index, Pointer, Value
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.ops.task import Task
 from tunecli.schedules.cpu.blocks import Remembered, Split, doublings, unravel
@@ -15,10 +16,13 @@ from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Template
-from tunecli.sizes import Size, Symbolic
+from tunecli.sizes import Size, Symbolic, at_most, maximum, minimum
 from tunecli.targets.cpu.dots import WHOLE_WORDS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
+
+_PANEL_BYTES = 512 << 10
+"""A deeper panel would leave the second cache, so it is packed and multiplied in blocks."""
 
 
 class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
@@ -44,48 +48,53 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         *b_batch, b_step, b_column = task.b_strides
         instruction = _instruction(task, target)
         word, scratch = instruction.word, Remembered(k)
-        packed = k.thread_scratch(panel_rows(k, task.k) * width, word)
+        depths = _depth_blocks(task, width)
+        packed = k.thread_scratch(panel_rows(k, minimum(task.k, depths.largest)) * width, word)
         output = Output.of(k, task.epilogue, task.n)
 
-        def multiply(tile: Tile, left: Pointer, right: Pointer, step: Index = width) -> None:
-            tile.multiply(
-                [left + row * a_row for row in range(tile.rows)],
-                right,
-                k.size(task.k),
-                left_step=a_step,
-                right_step=step,
-                unroll=1 if isinstance(task.k, Symbolic) else config["unroll"],
-            )
+        def multiply(tile: Tile, left: Pointer, right: Pointer, step: Index, depth: Index) -> None:
+            is_open = isinstance(task.k, Symbolic)
+            for known in [depth] if is_open else k.cases(depth, depths.sizes):
+                tile.multiply(
+                    [left + row * a_row for row in range(tile.rows)],
+                    right,
+                    known,
+                    left_step=a_step,
+                    right_step=step,
+                    unroll=1 if is_open else config["unroll"],
+                )
 
         with k.parallel(matrices * panels * row_blocks.parts) as item:
             matrix, panel, row_block = unravel(item, (matrices, panels, row_blocks.parts))
             position = unravel(k.unify(matrix)[0], task.batch)
-            a = k.operands["a"].as_dtype(word) + dot(position, a_batch)
-            b = k.operands["b"].as_dtype(word) + dot(position, b_batch)
-            b += panel * (width * b_column)
-            for columns in _columns(k, panel, task.n, width):
-                # A whole panel that only one tile reads is not worth packing.
-                whole = b_column == 1 and isinstance(columns, int) and columns % target.lanes == 0
-                packs = k.compare(">", tiles.parts, 1) if whole else k.constant(True, Type("bool"))
-                right, step = k.select(packs, packed, b), k.select(packs, width, b_step)
-                with k.when(packs), scratch.unless_holding(matrix * panels + panel):
-                    pack_panel(
-                        k, packed, width, b, (task.k, columns), (b_step, b_column), prefetch=True
-                    )
-                with row_blocks.loop(k, row_block) as number:
-                    first = tiles.begin(k, number)
-                    corner = output.at(matrix * task.m + first, panel * width)
-                    for rows in k.cases(tiles.size(k, number), tiles.sizes):
-                        if isinstance(columns, int):
-                            tile = Tile(k, rows, ceil_div(columns, target.lanes), instruction)
-                            corner.start(tile, columns)
-                            multiply(tile, a + first * a_row, right, step)
-                            corner.finish(tile, columns)
-                            continue
-                        with k.loop(0, columns, target.lanes) as column:
-                            tile = Tile(k, rows, 1, instruction)
-                            multiply(tile, a + first * a_row, packed + column)
-                            _finish_vector(k, tile, corner.at(0, column), columns - column)
+            for block, starts, ends in _passes(k, depths.parts):
+                top, depth = depths.begin(k, block), k.size(depths.size(k, block))
+                a = k.operands["a"].as_dtype(word) + dot(position, a_batch) + top * a_step
+                b = k.operands["b"].as_dtype(word) + dot(position, b_batch) + top * b_step
+                b += panel * (width * b_column)
+                held = (matrix * panels + panel) * depths.parts + block
+                for columns in _columns(k, panel, task.n, width):
+                    packs = _is_worth_packing(k, columns, b_column, tiles)
+                    right, step = k.select(packs, packed, b), k.select(packs, width, b_step)
+                    with k.when(packs), scratch.unless_holding(held):
+                        shape, strides = (depth, columns), (b_step, b_column)
+                        pack_panel(k, packed, width, b, shape, strides, prefetch=True)
+                    with row_blocks.loop(k, row_block) as number:
+                        first = tiles.begin(k, number)
+                        corner = output.at(matrix * task.m + first, panel * width)
+                        for rows in k.cases(tiles.size(k, number), tiles.sizes):
+                            if isinstance(columns, int):
+                                tile = Tile(k, rows, ceil_div(columns, target.lanes), instruction)
+                                corner.start(tile, columns, starts)
+                                multiply(tile, a + first * a_row, right, step, depth)
+                                corner.finish(tile, columns, ends)
+                                continue
+                            with k.loop(0, columns, target.lanes) as column:
+                                tile = Tile(k, rows, 1, instruction)
+                                multiply(tile, a + first * a_row, packed + column, width, depth)
+                                _finish_vector(
+                                    k, tile, corner.at(0, column), columns - column, starts, ends
+                                )
 
     def features(self, task: BatchMatmul, config: Config, target: CpuTarget) -> Features:
         tiles, row_blocks, width = _blocks(task, config, target)
@@ -95,16 +104,18 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         vectors = ceil_div(task.n, target.lanes) / ceil_div(task.n, width) * itemsize / 4
         per_tile = task.k * step_cycles(height, vectors, config["unroll"]) + 30 + height * vectors
         panel_bytes, left_bytes = itemsize * task.k * width, itemsize * task.m * task.k
-        packings = max(panels, min(target.threads, panels * row_blocks.parts))
+        items, depths = panels * row_blocks.parts, _depth_blocks(task, width).parts
+        packings = items if depths > 1 else max(panels, min(target.threads, items))
         reloads = tiles.parts * spilled(panel_bytes, target.l1_bytes)
-        l2_footprint = panel_bytes + left_bytes
+        l2_footprint = panel_bytes / depths + left_bytes
         demand = Demand(
             cycles=panels * tiles.parts * per_tile + packings * task.k * vectors * 3,
             multiplies=panels * task.m * task.k * vectors * target.lanes,
-            items=panels * row_blocks.parts,
+            items=items,
             l2_bytes=panels * (left_bytes + panel_bytes * (1 + reloads)),
             far_bytes=task.nbytes / 2
-            + panels * left_bytes * spilled(l2_footprint, target.l2_bytes),
+            + panels * left_bytes * spilled(l2_footprint, target.l2_bytes)
+            + (packings - panels) * panel_bytes * (depths > 1),
             copied_bytes=packings * panel_bytes,
             l1_footprint=panel_bytes,
             l2_footprint=l2_footprint,
@@ -134,13 +145,50 @@ def _columns(k: CpuKernel, panel: Index, total: Size, width: int) -> Iterator[In
     yield from (known or columns for known in k.cases(columns, (width, 0)))
 
 
-def _finish_vector(k: CpuKernel, tile: Tile, corner: Output, columns: Index) -> None:
+def _is_worth_packing(k: CpuKernel, columns: Index, column_stride: Size, tiles: Split) -> Value:
+    """A whole panel that only one tile reads is not."""
+    whole = column_stride == 1 and isinstance(columns, int) and columns % k.target.lanes == 0
+    return k.compare(">", tiles.parts, 1) if whole else k.constant(True, Type("bool"))
+
+
+def _passes(k: CpuKernel, count: Size) -> Iterator[tuple[Index, Value | bool, Value | bool]]:
+    """Emits a `for` body for each depth block, with whether it is the first and the last."""
+    if count == 1:
+        yield 0, True, True
+        return
+    with k.loop(count) as block:
+        yield block, block.eq(0), block.eq(k.size(count) - 1)
+
+
+def _finish_vector(
+    k: CpuKernel,
+    tile: Tile,
+    corner: Output,
+    columns: Index,
+    first: Value | bool,
+    last: Value | bool,
+) -> None:
     """Write a tile one vector wide, of which only the call tells how many columns exist."""
     sums, mask = k.local(tile.dot.sums, tile.rows * tile.lanes), k.lane_mask(columns, tile.lanes)
     tile.store(sums, tile.lanes)
     with k.loop(tile.rows) as row:
-        biased = k.load(sums + row * tile.lanes, tile.lanes) + corner.bias_vector(mask)
-        corner.write(row * corner.pitch, biased, mask)
+        line = corner.at(row, 0)
+        total = k.variable(k.load(sums + row * tile.lanes, tile.lanes))
+        with k.when(first):
+            total.set(total.get() + corner.bias_vector(mask))
+        if isinstance(first, Value):
+            with k.when(~first):
+                total.set(total.get() + k.load(line.y, tile.lanes, mask))
+            k.store(line.y, total.get(), mask)
+        with k.when(last):
+            line.write(0, total.get(), mask)
+
+
+def _depth_blocks(task: BatchMatmul, width: int) -> Split:
+    """There is one even at no depth, which writes the output."""
+    most = _PANEL_BYTES // (Type(task.dtype).itemsize * width)
+    depths = Split.at_most(task.k, most)
+    return replace(depths, parts=1 if at_most(task.k, most) else maximum(depths.parts, 1))
 
 
 def _blocks(task: BatchMatmul, config: Config, target: CpuTarget) -> tuple[Split, Split, int]:
