@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,7 +26,6 @@ from tunecli.targets.cpu.interpreter_code import NO_MEMORY, PAUSED, Register
 from tunecli.targets.cpu.pool import Pool
 
 _POOL, _ARGUMENT = int(Register.POOL), int(Register.ARGUMENT)
-_SIGNATURE = (ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 
 _SizedOutput: TypeAlias = tuple[int, str, OutputMemory, Shape, int, int]
 """Its position, name, memory, shape, bytes and register."""
@@ -75,7 +75,6 @@ class Frame:
         self._array = bytecode.registers.copy()
         # A memoryview takes half the time that NumPy needs for one element.
         self._registers = self._array.data
-        self._address = self._array.ctypes.data
         for register, array in (
             (Register.REGISTERS, self._array),
             (Register.CODE, bytecode.code),
@@ -85,8 +84,14 @@ class Frame:
         ):
             self._registers[register] = array.ctypes.data
         self._registers[Register.SLICE] = round(POLL_S * 1e9)
-        self._interpret = ctypes.CFUNCTYPE(*_SIGNATURE)(loaded.interpreter)
-        self._interpret_holding_gil = ctypes.PYFUNCTYPE(*_SIGNATURE)(loaded.interpreter)
+        # Arguments that are converted once halve the time of a call through ctypes.
+        address = ctypes.c_void_p.from_param(self._array.ctypes.data)
+        self._interpret = partial(ctypes.CFUNCTYPE(ctypes.c_int64)(loaded.interpreter), address)
+        self._entries = [ctypes.c_int64.from_param(entry) for entry in bytecode.stages]
+        self._fails_to_bind = partial(
+            ctypes.PYFUNCTYPE(ctypes.c_int64)(loaded.interpreter),
+            *(address, ctypes.c_int64.from_param(bytecode.bind)),
+        )
 
         first = min((bytecode.symbols[one.name] for one in plan.symbols), default=0)
         self._sizes = self._registers[first : first + len(plan.symbols)]
@@ -108,23 +113,20 @@ class Frame:
         if cache is None or not cache.serves(inputs):
             if cache is not None:
                 self._place_cache()
-            return self._run_bound(pool, given, None) if self._bind() else None
+            return None if self._fails_to_bind() else self._run_bound(pool, given, None)
         source, spare = cache.source(inputs)
         if source is None or not self._bind_in_store(source, spare):
             source = None
             self._place_cache()
-            if not self._bind():
+            if self._fails_to_bind():
                 return None
         if given and not given.keys().isdisjoint(cache.outputs):
             return self._run_bound(pool, given, None)
         return self._run_cached(pool, given, cache, source)
 
-    def _bind(self) -> bool:
-        return not self._interpret_holding_gil(self._address, self._bytecode.bind)
-
     def _bind_in_store(self, store: Store, spare: int) -> bool:
         self._place_cache(past_spare=spare, past_store=store.address)
-        if not self._bind():
+        if self._fails_to_bind():
             return False
         batch, past, _ = self._registers[self._bytecode.cache_sizes].tolist()
         return (batch, past + spare) == (store.batch, store.capacity)
@@ -237,10 +239,10 @@ class Frame:
         self._registers[_POOL] = pool.address()
         if self._run_register is not None:
             self._registers[self._run_register] = next(self._loaded.runs)
-        status = self._interpret(self._address, self._bytecode.stages[stage])
+        status = self._interpret(self._entries[stage])
         while status == PAUSED:
             check_termination()
-            status = self._interpret(self._address, self._registers[Register.RESUME])
+            status = self._interpret(ctypes.c_int64(self._registers[Register.RESUME]))
         if status:
             raise self._error(status)
 

@@ -66,7 +66,7 @@ class Model:
         """The files that it was compiled from, which saving it must not replace."""
         self._plan = artifact.plan
         self._variants = variants or Variants((artifact.target,), lambda: [artifact])
-        self._input_names = frozenset(self._plan.inputs)
+        self._input_names = tuple(self._plan.inputs)
         self._positions = {name: at for at, name in enumerate(self._plan.outputs)}
         self._listed: Sequence[str] = self.description.get("outputs") or list(self._positions)
         if set(self._listed) != self._positions.keys():
@@ -250,10 +250,12 @@ class Model:
             raise unknown_name("output", error.args[0], self._positions) from None
 
     def _inputs_in(self, feed: Mapping[str, Any]) -> tuple[Any, ...]:
-        names = self._plan.inputs
-        if not isinstance(feed, (dict, Mapping)):
+        names = self._input_names
+        if type(feed) is dict and tuple(feed) == names:
+            return tuple(feed.values())
+        if not isinstance(feed, Mapping):
             raise InputError(f"inputs go in a dict by name, not in a {type(feed).__name__}")
-        if feed.keys() != self._input_names:
+        if feed.keys() != set(names):
             raise wrong_inputs(feed, names)
         return tuple(map(feed.__getitem__, names))
 

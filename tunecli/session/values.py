@@ -215,11 +215,12 @@ SessionIOBinding = IOBinding
 
 
 def unwrapped(feed: Mapping[str, Any]) -> Mapping[str, Any]:
-    if OrtValue not in map(type, feed.values()):
-        return feed
-    return {
-        name: value._array if isinstance(value, OrtValue) else value for name, value in feed.items()
-    }
+    for value in feed.values():
+        if type(value) is OrtValue:
+            return {
+                name: one._array if type(one) is OrtValue else one for name, one in feed.items()
+            }
+    return feed
 
 
 def _known(role: str, name: str, names: Collection[str]) -> str:
