@@ -10,12 +10,13 @@ from tests.models import assert_close, expected_outputs
 from tests.simulation import layers_model, lines_of, toy_plugin
 from tests.test_decoding import DEPTH, KEY_HEADS, NAMES, VOCABULARY, decoder
 from tunecli.configs.lookup import Knowledge
+from tunecli.configs.shared_packing import SharedPacking
 from tunecli.configs.sized_tasks import ranges_of
 from tunecli.configs.traffic import traffic_bands
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.task import with_typical
 from tunecli.records.library import Library
-from tunecli.schedules.registry import space_for
+from tunecli.schedules.registry import space_for, templates
 from tunecli.schedules.render import packers_for
 from tunecli.sizes import Symbol
 from tunecli.targets.parse import parse_target
@@ -88,7 +89,7 @@ def test_each_call_gets_the_nearest_config_and_a_far_one_the_default():
     space = space_for(task, TARGET)
     default = space.defaults[0]
     packing = packers_for(task, default, TARGET)
-    others = list(space.neighbours(default))
+    others = SharedPacking(task, TARGET, templates(), default).neighbours(default)
     small, large, *_ = (one for one in others if packers_for(task, one, TARGET) == packing)
     unlike = next(one for one in others if packers_for(task, one, TARGET) != packing)
     tuned = {16: small, 64: large, 128: unlike}

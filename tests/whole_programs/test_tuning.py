@@ -53,7 +53,9 @@ def test_the_budget_is_shared_by_time_and_a_refused_model_costs_only_itself(tune
 
 def test_a_time_budget_holds_for_all_models_together(tune, machine):
     started = machine.now
-    assert all(member.counts.total for member in tune(time_budget=60).members)
+    # With wider vectors these small tasks run out of configs first.
+    summary = tune(time_budget=60, target="llvm -mcpu=haswell")
+    assert all(member.counts.total for member in summary.members)
     assert 40 < machine.now - started < 64
 
 
