@@ -119,12 +119,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("timed.c").write_text(Path(kernel.source).read_text() + SELF_TIMED)
         for seed in range(given.seeds):
-            runs = {
-                "Kernel Tuner": with_kernel_tuner(
-                    kernel, given.seconds, seed, given.strategy, given.iterations
-                ),
-                "tunecli": with_tunecli(kernel, given.seconds / 2, seed),
-            }
+            peer = with_kernel_tuner(kernel, given.seconds, seed, given.strategy, given.iterations)
+            # Its strategy may end before its budget does.
+            runs = {"Kernel Tuner": peer, "tunecli": with_tunecli(kernel, peer[1] / 2, seed)}
             samplers = [sampler(kernel, best) for _, _, best in runs.values()]
             times_ms = list(map(median, time_in_turn(samplers, 1.0)))
             for (name, (trials, elapsed_s, best)), time_ms in zip(
