@@ -50,7 +50,9 @@ def command(output: Path, append: bool, overwrite: bool, program: tuple[str, ...
     for model in called:
         files = recording.sample_files(model.folder)
         size = format_bytes(sum(path.stat().st_size for path in files))
-        calls, samples = counted(model.count, "call"), counted(len(files), "sample")
+        # The smallest and the largest call have files of their own, and may be among the others.
+        kept = min(len(files), model.count)
+        calls, samples = counted(model.count, "call"), counted(kept, "sample")
         note(f"Recorded {model.name}: {calls} in {format_time(model.seconds)}, {samples} ({size})")
     if called:
         note(f"{output} holds inputs that the program gave its models; guard it like that data.")
