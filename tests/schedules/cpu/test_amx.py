@@ -25,9 +25,11 @@ FORMATS = {"int8": Formats("int8", "tensor"), "bfloat16": Formats("bfloat16")}
 
 
 @pytest.fixture
-def emulated(monkeypatch):
-    """This machine, with AMX's instructions in portable code."""
+def tiled(monkeypatch):
+    """This machine. If it has no AMX, those instructions are in portable code."""
     host = host_targets()[0]
+    if set(AMX) <= set(host.features):
+        return host
     if host.architecture != "x86_64":
         pytest.skip("LLVM knows AMX's features only on x86")
     emulate_amx(monkeypatch)
@@ -41,28 +43,28 @@ def emulated(monkeypatch):
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(data=st.data())
-def test_random_configs_match_the_reference(emulated, precision, data):
+def test_random_configs_match_the_reference(tiled, precision, data):
     task = data.draw(narrow_tasks(precision).filter(lambda task: getattr(task, "groups", 1) == 1))
-    config = random_config(task, emulated, "amx", data.draw(st.integers(0, 1000)))
-    assert space_for(task, emulated).features(config).estimate_s > 0
-    assert_matches_reference(task, config, emulated)
+    config = random_config(task, tiled, "amx", data.draw(st.integers(0, 1000)))
+    assert space_for(task, tiled).features(config).estimate_s > 0
+    assert_matches_reference(task, config, tiled)
 
 
 @pytest.mark.parametrize("formats", [Formats("int8", "rows"), Formats("bfloat16")])
-def test_a_matmul_of_any_size(emulated, formats):
+def test_a_matmul_of_any_size(tiled, formats):
     task = narrowed(Matmul(Symbol("m", 0, 999, 128).size, 70, 50, Epilogue(True)), formats)
     config = {"template": "amx", "version": 1, "blocks": 2, "panels": 1}
     for rows in (0, 1, 15, 16, 17, 31, 32, 33, 64, 65, 131):
-        assert_matches_reference(task, config, emulated, at={"m": rows})
+        assert_matches_reference(task, config, tiled, at={"m": rows})
 
 
 @pytest.mark.parametrize("channels", [3, 68])
-def test_a_padded_convolution_of_any_size(emulated, channels):
+def test_a_padded_convolution_of_any_size(tiled, channels):
     axes = tuple(Axis(Symbol(name, 1, 99, 20).size, 3, 1, 1, 1) for name in "hw")
     task = narrowed(Conv(2, axes, channels, 33, epilogue=Epilogue(True)), FORMATS["int8"])
-    config = random_config(task, emulated, "amx", 0)
+    config = random_config(task, tiled, "amx", 0)
     for height, width in [(1, 1), (5, 7)]:
-        assert_matches_reference(task, config, emulated, at={"h": height, "w": width})
+        assert_matches_reference(task, config, tiled, at={"h": height, "w": width})
 
 
 @pytest.mark.parametrize(("precision", "product"), [("int8", "tdpbusd"), ("bfloat16", "tdpbf16ps")])
@@ -83,22 +85,12 @@ def test_a_stored_config_does_not_apply_where_amx_is_withheld():
     assert space_for(task, replace(CHIP, features=VECTORS)).current(config) is None
 
 
-def check_rotated_weights(target, bits, k):
+@pytest.mark.parametrize(("bits", "k"), [(4, 64), (5, 100), (6, 320), (8, 192)])
+def test_rotated_weights(tiled, bits, k):
+    if tiled.lanes != 16:
+        pytest.skip("the kernel's vectors are as wide as a tile")
     rows = Symbol("rows", 0, 4096, 64).size
     task = RotatedMatmul(rows, k, 32 + bits**2, bits, epilogue=Epilogue(True, "times", "silu"))
-    config = {**random_config(task, target, "blockwise_amx", bits), "tiles": 2}
+    config = {**random_config(task, tiled, "blockwise_amx", bits), "tiles": 2}
     for count in (0, 1, 12, 13, 32, 70):
-        assert_matches_reference(task, config, target, at={"rows": count})
-
-
-@pytest.mark.parametrize(("bits", "k"), [(4, 64), (5, 100), (6, 320), (8, 192)])
-def test_rotated_weights_on_the_real_tiles(bits, k):
-    if "amx-int8" not in host_targets()[0].features:
-        pytest.skip("this CPU has no AMX")
-    check_rotated_weights(host_targets()[0], bits, k)
-
-
-def test_rotated_weights_on_emulated_tiles(emulated):
-    if emulated.lanes != 16:
-        pytest.skip("the kernel's vectors are as wide as a tile")
-    check_rotated_weights(emulated, 5, 130)
+        assert_matches_reference(task, config, tiled, at={"rows": count})
