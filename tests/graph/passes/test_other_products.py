@@ -68,7 +68,9 @@ def test_a_matmul_of_wide_numbers_keeps_every_digit(dtype):
     assert kinds(proto) == ["batch_matmul"]
     feed = {name: array * 1_000_003 for name, array in sample(proto, n=7, m=27).items()}
     (y,) = generated(proto, feed, host_targets()[len(dtype) % len(host_targets())])
-    np.testing.assert_allclose(y, feed["x"] @ feed["z"], rtol=1e-13 if dtype == "double" else 0)
+    # NumPy's order of summation depends on the chip. This bounds the difference between any two.
+    rounding = 21 * np.finfo(np.float64).eps * (np.abs(feed["x"]) @ np.abs(feed["z"]))
+    assert np.all(np.abs(y - feed["x"] @ feed["z"]) <= (rounding if dtype == "double" else 0))
 
 
 def test_a_gemm_of_float64_scales_in_float64():
