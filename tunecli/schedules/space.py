@@ -180,8 +180,7 @@ class Space:
                     map(cost, own), default=math.inf
                 ):
                     configs = [*(config for config in configs if config not in own), start]
-        ranked = sorted(configs, key=cost)
-        return tuple(sorted(ranked, key=lambda config: not self.template(config).proven))
+        return tuple(sorted(configs, key=cost))
 
     @cached_property
     def _large(self) -> "Space | None":

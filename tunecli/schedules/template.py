@@ -65,8 +65,6 @@ class Template(ABC, Generic[TaskType, TargetType]):
     target_kind: ClassVar[str] = "llvm"
     exclusive: ClassVar[bool] = False
     """Where it supports a task, only exclusive templates are tried. For debugging a plugin."""
-    proven: ClassVar[bool] = True
-    """The tests run its instructions. Any other is tried, but is never a task's default."""
     precisions: ClassVar[tuple[str, ...]] = ("float32",)
     """Of the tasks that `supports` is asked about. A float16 task counts as float32."""
     rescales: ClassVar[bool] = False

@@ -68,9 +68,9 @@ def test_a_padded_convolution_of_any_size(tiled, channels):
 
 
 @pytest.mark.parametrize(("precision", "product"), [("int8", "tdpbusd"), ("bfloat16", "tdpbf16ps")])
-def test_the_real_instructions_are_tried_but_are_never_the_default(precision, product):
+def test_the_real_instructions_are_a_large_matmuls_default(precision, product):
     task = narrowed(Matmul(512, 1024, 1024), FORMATS[precision])
-    usual, amx = space_for(task, CHIP).defaults
+    amx, usual = space_for(task, CHIP).defaults
     assert (usual["template"], amx["template"]) == ("narrow", "amx")
     assembly = compile_assembly(CHIP, render_cpu(task, amx, CHIP).text)
     assert f"{product}\t%tmm7, %tmm5, %tmm3" in assembly
@@ -81,7 +81,7 @@ def test_the_real_instructions_are_tried_but_are_never_the_default(precision, pr
 
 def test_a_stored_config_does_not_apply_where_amx_is_withheld():
     task = narrowed(Matmul(64, 64, 64), FORMATS["int8"])
-    config = space_for(task, CHIP).defaults[1]
+    config = random_config(task, CHIP, "amx", 0)
     assert space_for(task, replace(CHIP, features=VECTORS)).current(config) is None
 
 

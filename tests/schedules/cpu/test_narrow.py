@@ -125,6 +125,9 @@ def test_avx_vnni_is_a_choice_but_never_the_default(precision, instruction):
     config = {**narrow, "dot": "avx_vnni"}
     assert narrow["dot"] == "pmaddwd" and config in space
     assert instruction in compile_assembly(target, render_cpu(task, config, target).text)
+    host = host_targets()[0]
+    if "avxvnni" in host.features:
+        assert_matches_reference(task, config, replace(target, triple=host.triple))
 
 
 @pytest.mark.parametrize("target", host_targets(), ids=lambda one: f"{one.lanes}lanes")

@@ -37,7 +37,7 @@ class Dot:
     left_offset: int = 0
     """What it takes off each left value, which the sums must be given back."""
     proven: bool = True
-    """The tests run it. Any other is never a default: only a checked trial may choose it."""
+    """Tested in every template. Any other is never a default: only a checked trial chooses it."""
 
     @property
     def group(self) -> int:

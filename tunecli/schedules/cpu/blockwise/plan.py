@@ -123,7 +123,7 @@ class BlockwisePlan:
         reread = spilled(l1_footprint, target.l1_bytes) * right * turns + height * row_bytes
         left = task.m * row_bytes * (1 + self.panels * spilled(l2_footprint, target.l2_bytes))
         demand = Demand(
-            # An instruction that no test has run must never come out best.
+            # An unproven instruction must never come out best.
             cycles=(tiles.parts * self.panels * per_tile + setup) * (1 if self.dot.proven else 2),
             multiplies=task.m * depth * self.panels * width,
             items=items,

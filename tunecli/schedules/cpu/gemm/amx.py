@@ -44,7 +44,6 @@ class Amx(Template[Narrow, CpuTarget]):
     open_sizes = True
     rescales = True
     stores_accumulators = True
-    proven = False
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
         return (
