@@ -36,8 +36,10 @@ _logger = logging.getLogger(__name__)
 _DRAW_DIGITS = 16
 _SAYS_NOTHING = re.compile(r"model|onnx|snapshots|[0-9a-f]{32,}|tmp\w*")
 _LARGEST, _SMALLEST = "largest", "smallest"
-_TIME_SHARE, _FREE_S = 0.04, 0.02
-"""Of the process's life, for all models' samples."""
+_TIME_SHARE, _FREE_S = 0.06, 0.02
+"""Of the process's life, for all that is recorded."""
+_LEAST_SAMPLING_SHARE = 0.02
+"""Samples get this much even where hashing a large model has taken the rest."""
 _SMALL_BYTES = 128 << 10
 """Samples up to this mean size wait in memory while there is no time to write them."""
 _WRITTEN_BYTES_PER_S = 1e9
@@ -117,7 +119,9 @@ class Recorder:
             for shapes, (count, seconds) in self._calls.items()
         ]
         recording.write_calls(self._counts_file, calls)
-        self._counts_due = started + (time.monotonic() - started) / _COUNTING_SHARE
+        spent_s = time.monotonic() - started
+        self._counts_due = started + spent_s / _COUNTING_SHARE
+        _allowance.bookkeeping_s += spent_s
 
     def _sample(self, arrays: dict[str, Any]) -> None:
         waiting, started = self._waiting, time.monotonic()
@@ -137,7 +141,7 @@ class Recorder:
                 del waiting[self._greatest_draw]
         if waiting and (has_time or not is_small):
             self._write_waiting()
-        _allowance.spent_s += time.monotonic() - started
+        _allowance.sampling_s += time.monotonic() - started
 
     def _is_affordable(self, left_s: float) -> bool:
         """By chance, from the means of all calls.
@@ -199,19 +203,24 @@ class _Allowance:
     """The time that all models' samples may take together."""
 
     def __init__(self) -> None:
-        self._began, self.spent_s = time.monotonic() - time.process_time(), 0.0
+        self._began = time.monotonic() - time.process_time()
+        self.sampling_s, self.bookkeeping_s = 0.0, 0.0
 
     def left_s(self) -> float:
-        return _FREE_S + _TIME_SHARE * (time.monotonic() - self._began) - self.spent_s
+        life_s = time.monotonic() - self._began
+        share_s = max(_TIME_SHARE * life_s - self.bookkeeping_s, _LEAST_SAMPLING_SHARE * life_s)
+        return _FREE_S + share_s - self.sampling_s
 
 
 def recorder_for(root: Path, model: Any, threads: int) -> Recorder | None:
     """`model` is a path or bytes. None, after a warning, where the recording cannot take it."""
+    started = time.monotonic()
     try:
         folder = _model_folder(root, model, threads)
     except (OSError, TunecliError) as error:
         _logger.warning(f"tunecli: a model is not recorded: {error}")
         return None
+    _allowance.bookkeeping_s += time.monotonic() - started
     return _recorders.setdefault(folder, Recorder(folder))
 
 
