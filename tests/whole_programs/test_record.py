@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -125,6 +126,17 @@ def test_the_samples_are_bounded_and_even_while_every_call_counts(monkeypatch, t
     samples = read_samples(model.folder, declared_inputs("small.onnx"))
     assert len(samples.kept) == 39 and samples.counts == (500, 500)
     assert "1 of the samples cannot be used" in caplog.text
+
+
+@pytest.mark.parametrize(("bookkeeping_s", "left_s"), [(0, 5.02), (3, 2.02), (50, 1.02)])
+def test_hashing_and_counting_take_from_the_samples_time_but_leave_some(
+    monkeypatch, bookkeeping_s, left_s
+):
+    clock = SimpleNamespace(monotonic=lambda: 100.0, process_time=lambda: 100.0)
+    monkeypatch.setattr(recorder, "time", clock)
+    allowance = recorder._Allowance()
+    allowance.sampling_s, allowance.bookkeeping_s = 1.0, bookkeeping_s
+    assert allowance.left_s() == pytest.approx(left_s)
 
 
 def test_a_changed_model_is_refused_even_if_only_its_external_data_is(record):

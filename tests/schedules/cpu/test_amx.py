@@ -85,7 +85,7 @@ def test_a_stored_config_does_not_apply_where_amx_is_withheld():
     assert space_for(task, replace(CHIP, features=VECTORS)).current(config) is None
 
 
-@pytest.mark.parametrize(("bits", "k"), [(4, 64), (5, 100), (6, 320), (8, 192)])
+@pytest.mark.parametrize(("bits", "k"), [(4, 64), (5, 100), (5, 130), (6, 320), (8, 192)])
 def test_rotated_weights(tiled, bits, k):
     if tiled.lanes != 16:
         pytest.skip("the kernel's vectors are as wide as a tile")
