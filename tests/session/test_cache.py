@@ -121,9 +121,24 @@ def test_the_least_recently_used_entry_goes_and_other_files_stay(compiled, monke
     assert "such as 500M" in command("cache", "list").stderr
 
 
+def test_a_full_cache_holds_no_more_files_after_more_models(compiled, monkeypatch):
+    answer(save("a.onnx"))
+    files_per_model = len(list(Cache().folder.iterdir()))
+    monkeypatch.setenv("TUNECLI_CACHE_LIMIT", str(Cache().entries()[0].bytes * 1.5))
+    for value in range(2, 8):
+        assert answer(save("a.onnx", value)) == value
+    assert (
+        len(list(Cache().folder.iterdir())) <= 2 * files_per_model and len(Cache().entries()) == 1
+    )
+
+
 def test_processes_that_start_together_compile_once_and_the_others_import_no_compiler(tmp_path):
+    """One that has imported ONNX comes late to every lock, so that the others can overtake it."""
     code = """
-import sys, tunecli
+import sys, time, tunecli
+from tunecli.artifact.cache import Cache
+building = Cache.building
+Cache.building = lambda *given: time.sleep(0.5 * ("onnx" in sys.modules)) or building(*given)
 tunecli.InferenceSession(sys.argv[1])
 print(bool({"onnx", "ml_dtypes", "xgboost", "tunecli.schedules"} & set(sys.modules)))
 """

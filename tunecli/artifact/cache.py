@@ -1,9 +1,9 @@
 """The cache: a folder of `.tcm` files that tunecli owns. The least recently used go first.
 
 A build is a model's own file with all that it is compiled for, or a user's `.tcm` file that is
-copied here to be mapped. `BUILD.json` says what it is and which other files hold its weights.
-`BUILD-CONTENT.tcm` is its result for one content of those files. Files are replaced whole and never
-written in place, so readers take no lock and may map them.
+copied here to be mapped. `BUILD.json` says what it is. `BUILD-CONTENT.tcm` is its result for one
+set of configs, or one content of the user's file. Notes on a model and locks have their own
+keys. Files are replaced whole and never written in place, so readers take no lock and may map them.
 """
 
 import os
@@ -148,15 +148,19 @@ class Cache:
 
     def _shrink(self) -> None:
         remove_abandoned_drafts(self.folder)
-        total, kept, dropped = 0, set[str](), set[str]()
+        total, kept, last_dropped = 0, set[str](), 0.0
         with suppress(OSError):
             for entry in self.entries():
                 total += entry.bytes
-                (kept if total <= self.limit_bytes else dropped).add(entry.file.partition("-")[0])
-                if total > self.limit_bytes:
+                if total <= self.limit_bytes:
+                    kept.add(entry.file.partition("-")[0])
+                else:
+                    last_dropped = max(last_dropped, entry.used)
                     (self.folder / entry.file).unlink(missing_ok=True)
+            # The notes and locks that led to an entry are no newer than its last use.
             for key, path in self._files():
-                if key in dropped - kept:
+                is_spare = path.suffix in (".json", ".lock") and key not in kept
+                if is_spare and path.stat().st_mtime <= last_dropped:
                     path.unlink(missing_ok=True)
 
     def _file(self, key: str, content: str) -> Path:

@@ -79,6 +79,7 @@ class SessionSource:
         self.compiled = is_compiled(self._model)
         self.name = os.fsencode(self.path or "a model in memory").decode(errors="backslashreplace")
         self._digest = "" if self.compiled else _digest(self._model)
+        self._data_key = _key_of(("data", self._digest))
 
     @cached_property
     def runs(self) -> list[RunState]:
@@ -114,12 +115,12 @@ class SessionSource:
         self, target: Target, dims: Mapping[str, int], fed: tuple[str, ...] = (), axes: Axes = ()
     ) -> Model:
         """`fed` names the inputs with a default that a call gives. `axes` replace the file's."""
-        whole_digest, precision = self._whole_digest(), precision_identity(self.runs)
-        settings = (whole_digest, target, sorted(dims.items()), fed, axes, precision, _own_digest())
-        store, key = Cache(), _digest(repr(settings).encode())
-        if model := self._cached(store, key, target):
+        store, settings = Cache(), (target, sorted(dims.items()), fed, axes, _own_digest())
+        if self._is_seen(store) and (model := self._cached(store, self._key(settings), target)):
             return model
-        with store.building(key), ThreadPoolExecutor(1) as spare_core:
+        # An entry's key cannot name the lock: only the process that compiles should import ONNX.
+        with store.building(_key_of((self._digest, settings))), ThreadPoolExecutor(1) as spare_core:
+            key = self._key(settings)
             if model := self._cached(store, key, target):
                 return model
             # These two are mostly LLVM's work, which goes on while Python imports the model.
@@ -135,7 +136,7 @@ class SessionSource:
                 raise ModelError(
                     f"{self.name} has changed since the session began; start a new one"
                 )
-            if self._whole_digest() != whole_digest:
+            if self._key(settings) != key:
                 return model.open()
             from tunecli.ops.codec import encode_task
 
@@ -172,6 +173,13 @@ class SessionSource:
             return (self.path.stat().st_size if self.path else self.bytes_held) > _LARGE_MODEL_BYTES
         return False
 
+    def _is_seen(self, store: Cache) -> bool:
+        """Whether its external data can be found without importing ONNX."""
+        return self.path is None or store.recall(self._data_key, tuple[str, ...]) is not None
+
+    def _key(self, settings: object) -> str:
+        return _key_of((self._whole_digest(), precision_identity(self.runs), settings))
+
     def _cached(self, store: Cache, key: str, target: Target) -> Model | None:
         if (build := store.recall(key, _Build)) is None:
             return None
@@ -192,13 +200,13 @@ class SessionSource:
 
     def _stamp(self, target: Target) -> str:
         files = [Library(default_folder()).file_for(target), *self.logs]
-        return _digest(repr(list(map(_digest, files))).encode())
+        return _key_of(list(map(_digest, files)))
 
     def _whole_digest(self) -> str:
         """With the files of its external data, as they are now."""
         if self.path is None or not self._digest:
             return self._digest
-        names = _recalled(("data", self._digest), tuple[str, ...], self._data_files)
+        names = _recalled(self._data_key, tuple[str, ...], self._data_files)
         return self._digest + "".join(_digest(self.path.parent / name) for name in names)
 
     def _data_files(self) -> tuple[str, ...]:
@@ -212,7 +220,8 @@ class SessionSource:
     @cached_property
     def _sha256(self) -> str:
         model = self._model if isinstance(self._model, bytes) else str(self._model)
-        return _recalled(("sha256", self._whole_digest()), str, lambda: file_hash(model) or "")
+        key = _key_of(("sha256", self._whole_digest()))
+        return _recalled(key, str, lambda: file_hash(model) or "")
 
     def _choices(self, tasks: Iterable["Task"], target: Target) -> dict["Task", "Choice"]:
         from tunecli.configs.lookup import Knowledge
@@ -272,9 +281,9 @@ def _content(choices: Mapping["Task", "Choice"]) -> str:
     return _digest(msgspec.json.encode(settled, order="sorted"))
 
 
-def _recalled(subject: object, kind: type[_Fact], work_out: Callable[[], _Fact]) -> _Fact:
+def _recalled(key: str, kind: type[_Fact], work_out: Callable[[], _Fact]) -> _Fact:
     """A fact about a file's content, which would take importing ONNX to work out again."""
-    store, key = Cache(), _digest(repr(subject).encode())
+    store = Cache()
     if (fact := store.recall(key, kind)) is None:
         with store.building(key):
             if (fact := store.recall(key, kind)) is None:
@@ -289,6 +298,10 @@ def _load_entry(path: Path | None) -> Model | None:
     except TunecliError as error:
         _logger.debug("the cache has no usable entry: %s", error)
         return None
+
+
+def _key_of(subject: object) -> str:
+    return _digest(repr(subject).encode())
 
 
 def _digest(data: Path | bytes) -> str:
