@@ -185,6 +185,11 @@ MATMULS = {
         f"{SCALES} {scalar('t', 9.0)} y = QLinearMatMul(x, s, z, w, s, zero, t, z)",
         (1, 211, 5003),
     ),
+    "QLinearMatMul of inputs": Case(
+        "uint8[6,n,48] x, uint8[6,48,n] k",
+        f"{SCALES} {scalar('t', 9.0)} y = QLinearMatMul(x, s, z, k, s, z, t, z)",
+        (1, 90, 700),
+    ),
     "queries, then TopK": Case(
         "float[4,384] x, float[n,384] z",
         f"{ints('k', 10)} s = Gemm<transB=1>(x, z) y, i = TopK(s, k)",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -73,6 +73,9 @@ class BatchMatmul(Task):
 
     Both operands are flat buffers read through strides, so a transpose or a broadcast (stride 0)
     costs no copy. In float64 and in integers it has no epilogue, and is not tuned.
+
+    In int8, `a` is unsigned and has a zero point, both operands' rows are contiguous, and `y` is
+    the exact sum in int32.
     """
 
     kind: ClassVar[str] = "batch_matmul"
@@ -84,8 +87,6 @@ class BatchMatmul(Task):
     b_strides: Shape
     epilogue: Epilogue = field(default_factory=Epilogue)
     dtype: str = "float32"
-    paired: bool = False
-    """Each int32 holds two int16, and both of their products are added."""
 
     @classmethod
     def dense(cls, batch: Shape, m: int, k: int, n: int, dtype: str = "float32") -> "BatchMatmul":
@@ -108,7 +109,6 @@ class BatchMatmul(Task):
             f"a{dimensions(self.a_strides)}" * (self.a_strides != dense_strides(self.a_shape)),
             f"b{dimensions(self.b_strides)}" * (self.b_strides != dense_strides(self.b_shape)),
             self.epilogue.name,
-            "paired" if self.paired else "",
             digest(self) if self.symbols else "",
             dtype=self.dtype,
         )
@@ -123,15 +123,16 @@ class BatchMatmul(Task):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return (
-            Operand("a", (span(self.a_shape, self.a_strides),), self.dtype),
-            Operand("b", (span(self.b_shape, self.b_strides),), self.dtype),
-            *self.epilogue.operands(self.outputs[0].shape, self.dtype),
-        )
+        a = Operand("a", (span(self.a_shape, self.a_strides),), self.dtype)
+        b = Operand("b", (span(self.b_shape, self.b_strides),), self.dtype)
+        if self.dtype == "int8":
+            return replace(a, dtype="uint8"), b, Operand("a_zero", (1,), "int32")
+        return a, b, *self.epilogue.operands(self.outputs[0].shape, self.dtype)
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        return (Operand("y", (*self.batch, self.m, self.n), self.dtype),)
+        dtype = "int32" if self.dtype == "int8" else self.dtype
+        return (Operand("y", (*self.batch, self.m, self.n), dtype),)
 
     def deviation(self, operand: Operand) -> float:
         return max(self.k, 1) ** -0.5 if operand.name == "b" else 1.0
@@ -139,6 +140,6 @@ class BatchMatmul(Task):
     def reference(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         a = view(inputs["a"], self.a_shape, self.a_strides)
         b = view(inputs["b"], self.b_shape, self.b_strides)
-        if self.paired:
-            return {"y": (a >> 16) @ (b >> 16) + (a << 16 >> 16) @ (b << 16 >> 16)}
+        if self.dtype == "int8":
+            return {"y": (a - inputs["a_zero"]) @ b}
         return {"y": self.epilogue.reference(a @ b, inputs)}

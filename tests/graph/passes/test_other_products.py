@@ -42,6 +42,39 @@ def test_a_bare_integer_matmul_is_exact_beyond_float32(x_type, w_type, fed):
         assert_same(ours.run(None, m.feeds), [centred(x, x_zero) @ centred(w, w_zero)])
 
 
+@pytest.mark.parametrize("a_type", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    ("b_type", "shapes"),
+    [
+        ("uint8", [(2, 5, 37), (2, 37, 19), (), ()]),
+        ("int8", [(2, 5, 37), (37, 19), (2, 5, 1), (19,)]),
+        ("uint8", [(5, 37), (3, 37, 19), (5,), (3, 1, 19)]),
+        ("int8", [(37,), (3, 37, 19), (1,), (1,)]),
+    ],
+)
+def test_two_activations_take_every_kind_of_zero_point(a_type, b_type, shapes):
+    m = Sketch()
+    a, b, a_zero, b_zero = (
+        codes(m, dtype, *shape) for dtype, shape in zip([a_type, b_type] * 2, shapes, strict=True)
+    )
+    proto = m.model(m.MatMulInteger(*map(m.feed, (a, b, a_zero, b_zero))))
+    assert kinds(proto) == ["batch_matmul"]
+    rows = a_zero[:, None] if a_zero.shape == (5,) else a_zero
+    with compiled(proto) as ours:
+        assert_same(ours.run(None, m.feeds), [centred(a, rows) @ centred(b, b_zero)])
+
+
+def test_a_quantised_product_of_activations_is_a_task():
+    m = Sketch()
+    a, b, zero = codes(m, "uint8", 2, 5, 37), codes(m, "uint8", 2, 19, 37), np.uint8(121)
+    keys = m.Transpose(m.feed(b), perm=[0, 2, 1])
+    proto = m.model(m.QLinearMatMul(m.feed(a), 0.25, zero, keys, 0.5, zero, 64.0, zero))
+    assert kinds(proto) == ["batch_matmul"]
+    total = centred(a, zero) @ centred(b, zero).swapaxes(1, 2)
+    with compiled(proto) as ours:
+        assert_same(ours.run(None, m.feeds), [np.uint8((np.rint(total / 512) + zero).clip(0, 255))])
+
+
 @pytest.mark.parametrize(("groups", "fed"), [(1, False), (1, True), (12, True)])
 def test_a_bare_integer_convolution_is_exact(groups, fed):
     m = Sketch()

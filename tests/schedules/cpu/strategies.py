@@ -198,6 +198,13 @@ def batch_matmuls(draw, opened=False):
 
 
 @st.composite
+def byte_matmuls(draw, opened=False):
+    task = draw(batch_matmuls(opened))
+    a, b = ((*draw(strides_of(one, keep_last=True)), 1) for one in (task.a_shape, task.b_shape))
+    return BatchMatmul(task.batch, task.m, task.k, task.n, a, b, dtype="int8")
+
+
+@st.composite
 def attentions(draw, opened=False, few=False):
     batch, shared, sharing = draw(batches(opened)), *(draw(st.integers(1, n)) for n in (2, 7))
     queries = draw(

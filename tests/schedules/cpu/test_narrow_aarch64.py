@@ -1,10 +1,13 @@
 """NEON's dot products give right answers under qemu-user."""
 
+import numpy as np
 import pytest
 
 from tests import models
 from tests.c_export.c_programs import build_example, run_example
 from tests.c_export.test_aarch64 import COMPILER, EMULATOR, needs_emulator
+from tests.graph.import_harness import Sketch
+from tests.graph.lowering.running import program_of
 from tests.models import assert_close
 from tunecli.compiler.compile import compile_program
 from tunecli.ops.conv import Axis, Conv
@@ -22,6 +25,14 @@ TASKS = [
 ]
 
 
+def emulated(model, inputs, folder):
+    model.export_c(folder)
+    build_example(folder, COMPILER, link=("model.o", "-static"))
+    process, outputs = run_example(folder, model, inputs, (EMULATOR, "-cpu", "max"))
+    assert process.returncode == 0, process.stderr
+    return outputs
+
+
 @needs_emulator
 @pytest.mark.parametrize(
     ("cpu", "dots"),
@@ -32,8 +43,15 @@ def test_every_precision(cpu, dots, tmp_path):
     program, inputs, expected = models.side_by_side(TASKS)
     model = compile_program(program, target)
     assert {task.config["dot"] for task in model.tasks} == dots
-    model.export_c(tmp_path)
-    build_example(tmp_path, COMPILER, link=("model.o", "-static"))
-    process, outputs = run_example(tmp_path, model, inputs, (EMULATOR, "-cpu", "max"))
-    assert process.returncode == 0, process.stderr
-    assert_close(outputs, expected)
+    assert_close(emulated(model, inputs, tmp_path), expected)
+
+
+@needs_emulator
+def test_a_product_of_two_byte_activations(tmp_path):
+    target = parse_target("llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1 -num-cores=2")
+    m = Sketch()
+    a, b = (m.rng.integers(256, size=shape, dtype=np.uint8) for shape in [(7, 37), (37, 19)])
+    proto = m.model(m.MatMulInteger(m.feed(a), m.feed(b), np.uint8(3), np.uint8(128)))
+    model = compile_program(program_of(proto), target)
+    (y,) = emulated(model, m.feeds, tmp_path)
+    assert np.array_equal(y, (np.int32(a) - 3) @ (np.int32(b) - 128))

@@ -97,6 +97,24 @@ def test_a_deep_product_is_summed_in_blocks(opened, data):
             assert_matches_reference(task, config, target, at=data.draw(strategies.calls(task)))
 
 
+@pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.parametrize("target", host_targets(), ids=lambda one: f"{one.lanes}lanes")
+@settings(max_examples=8)
+@given(data=st.data())
+def test_a_product_of_bytes_is_exact(opened, target, data):
+    task, rng = data.draw(strategies.byte_matmuls(opened)), np.random.default_rng(0)
+    panel_bytes = data.draw(st.sampled_from([4 * 8 * target.lanes, 1 << 19]))
+    with mock.patch("tunecli.schedules.cpu.gemm.batched._PANEL_BYTES", panel_bytes):
+        config = random_config(task, target, "batch_matmul", data.draw(st.integers(0, 1000)))
+        for _ in range(4):
+            at = data.draw(strategies.calls(task))
+            operands = task.at(at).inputs
+            inputs = {
+                one.name: rng.integers(256, size=one.shape).astype(one.dtype) for one in operands
+            }
+            assert_matches_reference(task, config, target, inputs, tolerance=0, at=at)
+
+
 @on_every_width
 @settings(max_examples=4)
 @given(data=st.data())

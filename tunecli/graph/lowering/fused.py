@@ -91,7 +91,7 @@ def _contiguous_rows(shape: Shape, strides: Shape) -> bool:
 
 def _batch_matmul(call: Call, task: BatchMatmul) -> tuple[BatchMatmul, dict[str, View]]:
     def usable(shape: Shape, strides: Shape) -> bool:
-        return _contiguous_rows(shape, strides) or strides[-2] == 1
+        return _contiguous_rows(shape, strides) or (strides[-2] == 1 and task.dtype != "int8")
 
     def strides(position: int, view: View, dense: Shape) -> Shape:
         # An axis of one element takes the dense stride, so that equal tasks are spelt alike.

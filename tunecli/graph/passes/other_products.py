@@ -1,6 +1,7 @@
 """Tasks for the products that are not of floats by constant weights, where the target has them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tunecli.graph.nodes import Graph, Node
@@ -24,16 +25,17 @@ def make_other_tasks(graph: Graph, target: Target) -> None:
         if node.is_a("Conv") and editor.dtype(node.output) == "float32":
             return _varying_convolution(editor, node, target)
         if node.is_a("MatMul") and editor.dtype(node.output) in _WIDE_DTYPES:
-            return batch_product(editor, node, node.inputs[0], node.inputs[1], target)
+            return batch_product(editor, node, node.inputs, target)
         return None
 
     rewrite(graph, as_task)
 
 
 def batch_product(
-    editor: Editor, node: Node, a: str, b: str, target: Target, *, paired: bool = False
+    editor: Editor, node: Node, operands: Sequence[str], target: Target
 ) -> str | None:
-    """The node's output as the product of two values of any dtype."""
+    """A `BatchMatmul` of any dtype, in the shape of the node's output."""
+    a, b, *others = operands
     sides = [bounds(size)[1] for size in editor.shape(b)[-2:]]
     if len(sides) < 2 or min(sides) < _LEAST_SIDE:
         return None
@@ -43,10 +45,10 @@ def batch_product(
         a = editor.reshape(a, (math.prod(editor.shape(a)[:-1]), k))
     *a_stack, m, _ = editor.shape(a)
     stack = broadcast_shape(a_stack, b_stack)
-    task = replace(BatchMatmul.dense(stack, m, k, n, editor.dtype(a)), paired=paired)
+    task = BatchMatmul.dense(stack, m, k, n, editor.dtype(b))
     if not has_template(task, target):
         return None
-    y = editor.emit_task(task, (a, b), (*stack, m, n), node.name, node.op_types)
+    y = editor.emit_task(task, (a, b, *others), (*stack, m, n), node.name, node.op_types)
     return editor.reshape(y, editor.shape(node.output))
 
 

@@ -1,4 +1,4 @@
-"""ConvInteger and MatMulInteger whose int32 result is wanted as it is, as exact tasks."""
+"""Exact tasks for integer products: of two activations, or with a result wanted in int32."""
 
 import math
 from dataclasses import replace
@@ -7,8 +7,13 @@ import numpy as np
 
 from tunecli.graph.nodes import Graph, Node, TensorType
 from tunecli.graph.passes.editor import Editor, rewrite
-from tunecli.graph.passes.other_products import batch_product
 from tunecli.graph.passes.tasks import plain_convolution
+from tunecli.graph.precision.byte_products import (
+    centred,
+    integer_product,
+    quantised_product,
+    shifted,
+)
 from tunecli.graph.precision.integer_tasks import integer_formats
 from tunecli.graph.precision.spelling import centred_weight, per_channel
 from tunecli.ops.conv import Conv
@@ -24,12 +29,15 @@ _LARGEST_EXACT_SUM = 1 << 24
 
 def make_bare_tasks(graph: Graph, target: Target) -> None:
     def as_task(editor: Editor, node: Node) -> str | None:
+        if node.is_a("QLinearMatMul"):
+            return quantised_product(editor, node, target)
         if not node.is_a("ConvInteger", "MatMulInteger"):
             return None
-        y = _by_weight(editor, node, target)
-        return y or (_in_pairs(editor, node, target) if node.is_a("MatMulInteger") else None)
+        if (y := _by_weight(editor, node, target)) or node.is_a("ConvInteger"):
+            return y
+        return integer_product(editor, node, [node.input(at) for at in range(4)], target)
 
-    if any(node.is_a("ConvInteger", "MatMulInteger") for node in graph.nodes):
+    if any(node.is_a("ConvInteger", "MatMulInteger", "QLinearMatMul") for node in graph.nodes):
         rewrite(graph, as_task)
 
 
@@ -54,7 +62,7 @@ def _by_weight(editor: Editor, node: Node, target: Target) -> str | None:
         # The kernel's own padding holds its constant zero point.
         x, wide = _padded(editor, x, editor.reshape(x_zero, ()), wide)
     if shift:
-        x = editor.elementwise("BitwiseXor", editor.cast(x, "uint8"), editor.constant(128, "uint8"))
+        x = shifted(editor, x, "uint8")
     task = narrowed(wide, formats)
     sums = editor.constant(task.weight_sums(weight.astype(formats.weight)), "int32")
     constants = editor.constant(weight, formats.weight), sums
@@ -87,48 +95,7 @@ def _in_floats(editor: Editor, node: Node, wide: Conv | Matmul, weight: Array) -
     ):
         return None
     task = replace(wide, exact=True) if isinstance(wide, Conv) else wide
-    x = _centred(editor, node.inputs[0], node.input(2), (), "float32")
+    x = centred(editor, node.inputs[0], node.input(2), "float32")
     inputs = x, editor.constant(weight, "float32")
     y = editor.emit_task(task, inputs, editor.shape(node.output), node.name, node.op_types)
     return editor.cast(y, "int32")
-
-
-def _in_pairs(editor: Editor, node: Node, target: Target) -> str | None:
-    """Both operands less their zero points fit in int16, of which a word holds two."""
-    a, b = node.inputs[:2]
-    if len(editor.shape(b)) < 2:
-        return None
-    a = _paired(editor, _centred(editor, a, node.input(2), (1,), "int32"), -1)
-    b = _paired(editor, _centred(editor, b, node.input(3), (), "int32"), -2)
-    return batch_product(editor, node, a, b, target, paired=True)
-
-
-def _centred(editor: Editor, value: str, zero: str, after: tuple[int, ...], dtype: str) -> str:
-    """`after` are the axes that follow the one along which a vector of zero points runs."""
-    value = editor.cast(value, dtype)
-    if not zero:
-        return value
-    if editor.graph.size(zero) == 1:
-        zero = editor.reshape(zero, ())
-    elif len(editor.shape(zero)) == 1:
-        zero = editor.reshape(zero, (*editor.shape(zero), *after))
-    return editor.elementwise("Sub", value, editor.cast(zero, dtype))
-
-
-def _paired(editor: Editor, value: str, axis: int) -> str:
-    """The first half of an axis in the low bits of each word, and the second in the high bits."""
-    shape = editor.shape(value)
-    axis, size = axis % len(shape), shape[axis]
-    half = (size + 1) // 2
-
-    def along(length: int, others: tuple[int, ...] = shape) -> tuple[int, ...]:
-        return (*others[:axis], length, *others[axis + 1 :])
-
-    origin = (0,) * len(shape)
-    if 2 * half != size:
-        pads = editor.sizes((*origin, *along(2 * half - size, origin)))
-        value = editor.emit("Pad", (value, pads), TensorType(along(2 * half), "int32"))
-    low, high = (editor.crop(value, along(start, origin), along(half)) for start in (0, half))
-    low = editor.elementwise("BitwiseAnd", low, editor.constant(0xFFFF, "int32"))
-    high = editor.elementwise("Mul", high, editor.constant(1 << 16, "int32"))
-    return editor.elementwise("Add", low, high)

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tunecli.ir.types import Type
-from tunecli.ir.values import Index, Pointer, Value
+from tunecli.ir.values import Index, Value
 from tunecli.ops.matmul import BatchMatmul
 from tunecli.ops.task import Task
-from tunecli.schedules.cpu.blocks import Remembered, Split, doublings, unravel
+from tunecli.schedules.cpu.blocks import Split, doublings, unravel
 from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
+from tunecli.schedules.cpu.gemm.operands import Blocks, ByteOperands, Operands
 from tunecli.schedules.cpu.output import Output
-from tunecli.schedules.cpu.packing import pack_panel, panel_rows
 from tunecli.schedules.cpu.panels import panel_cases
 from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Template
-from tunecli.sizes import Size, Symbolic, at_most, maximum, minimum
+from tunecli.sizes import Size, Symbolic, at_most, maximum
 from tunecli.targets.cpu.dots import WHOLE_WORDS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
@@ -32,7 +32,7 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
     open_sizes = True
 
     def supports(self, task: Task, target: CpuTarget) -> bool:
-        return isinstance(task, BatchMatmul) and task.dtype in WHOLE_WORDS
+        return isinstance(task, BatchMatmul) and task.dtype in (*WHOLE_WORDS, "int8")
 
     def knobs(self, task: BatchMatmul, target: CpuTarget) -> Knobs:
         return {
@@ -42,69 +42,56 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
         }
 
     def emit(self, k: CpuKernel, task: BatchMatmul, config: Config, target: CpuTarget) -> None:
-        tiles, row_blocks, width = _blocks(task, config, target)
+        blocks = _blocks(task, config, target)
+        tiles, row_blocks, depths, width = (
+            blocks.tiles,
+            blocks.row_blocks,
+            blocks.depths,
+            blocks.width,
+        )
         matrices, panels = math.prod(task.batch), ceil_div(task.n, width)
         *a_batch, a_row, a_step = task.a_strides
         *b_batch, b_step, b_column = task.b_strides
-        instruction = _instruction(task, target)
-        word, scratch = instruction.word, Remembered(k)
-        depths = _depth_blocks(task, width)
-        packed = k.thread_scratch(panel_rows(k, minimum(task.k, depths.largest)) * width, word)
+        operands = (ByteOperands if task.dtype == "int8" else Operands)(k, task, blocks)
         output = Output.of(k, task.epilogue, task.n)
-
-        def multiply(tile: Tile, left: Pointer, right: Pointer, step: Index, depth: Index) -> None:
-            is_open = isinstance(task.k, Symbolic)
-            for known in [depth] if is_open else k.cases(depth, depths.sizes):
-                tile.multiply(
-                    [left + row * a_row for row in range(tile.rows)],
-                    right,
-                    known,
-                    left_step=a_step,
-                    right_step=step,
-                    unroll=1 if is_open else config["unroll"],
-                )
-
         with k.parallel(matrices * panels * row_blocks.parts) as item:
             matrix, panel, row_block = unravel(item, (matrices, panels, row_blocks.parts))
             position = unravel(k.unify(matrix)[0], task.batch)
             for block, starts, ends in _passes(k, depths.parts):
                 top, depth = depths.begin(k, block), k.size(depths.size(k, block))
-                a = k.operands["a"].as_dtype(word) + dot(position, a_batch) + top * a_step
-                b = k.operands["b"].as_dtype(word) + dot(position, b_batch) + top * b_step
+                a = k.operands["a"] + dot(position, a_batch) + top * a_step
+                b = k.operands["b"] + dot(position, b_batch) + top * b_step
                 b += panel * (width * b_column)
                 held = (matrix * panels + panel) * depths.parts + block
                 for columns in _columns(k, panel, task.n, width):
-                    packs = _is_worth_packing(k, columns, b_column, tiles)
-                    right, step = k.select(packs, packed, b), k.select(packs, width, b_step)
-                    with k.when(packs), scratch.unless_holding(held):
-                        shape, strides = (depth, columns), (b_step, b_column)
-                        pack_panel(k, packed, width, b, shape, strides, prefetch=True)
+                    operands.hold(held, b, depth, columns)
                     with row_blocks.loop(k, row_block) as number:
                         first = tiles.begin(k, number)
                         corner = output.at(matrix * task.m + first, panel * width)
                         for rows in k.cases(tiles.size(k, number), tiles.sizes):
                             if isinstance(columns, int):
-                                tile = Tile(k, rows, ceil_div(columns, target.lanes), instruction)
+                                tile = Tile(k, rows, ceil_div(columns, target.lanes), blocks.dot)
                                 corner.start(tile, columns, starts)
-                                multiply(tile, a + first * a_row, right, step, depth)
+                                operands.multiply(tile, a + first * a_row, 0)
                                 corner.finish(tile, columns, ends)
                                 continue
                             with k.loop(0, columns, target.lanes) as column:
-                                tile = Tile(k, rows, 1, instruction)
-                                multiply(tile, a + first * a_row, packed + column, width, depth)
+                                tile = Tile(k, rows, 1, blocks.dot)
+                                operands.multiply(tile, a + first * a_row, column)
                                 _finish_vector(
                                     k, tile, corner.at(0, column), columns - column, starts, ends
                                 )
 
     def features(self, task: BatchMatmul, config: Config, target: CpuTarget) -> Features:
-        tiles, row_blocks, width = _blocks(task, config, target)
+        blocks = _blocks(task, config, target)
+        tiles, row_blocks, width = blocks.tiles, blocks.row_blocks, blocks.width
         panels = math.prod(task.batch) * ceil_div(task.n, width)
         height = task.m / tiles.parts
-        itemsize = Type(task.dtype).itemsize
+        itemsize, words = Type(blocks.dot.word).itemsize, ceil_div(task.k, blocks.dot.group)
         vectors = ceil_div(task.n, target.lanes) / ceil_div(task.n, width) * itemsize / 4
-        per_tile = task.k * step_cycles(height, vectors, config["unroll"]) + 30 + height * vectors
-        panel_bytes, left_bytes = itemsize * task.k * width, itemsize * task.m * task.k
-        items, depths = panels * row_blocks.parts, _depth_blocks(task, width).parts
+        per_tile = words * step_cycles(height, vectors, config["unroll"]) + 30 + height * vectors
+        panel_bytes, left_bytes = itemsize * words * width, itemsize * task.m * words
+        items, depths = panels * row_blocks.parts, blocks.depths.parts
         packings = items if depths > 1 else max(panels, min(target.threads, items))
         reloads = tiles.parts * spilled(panel_bytes, target.l1_bytes)
         l2_footprint = panel_bytes / depths + left_bytes
@@ -119,18 +106,22 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
             copied_bytes=packings * panel_bytes,
             l1_footprint=panel_bytes,
             l2_footprint=l2_footprint,
-            inner_steps=task.k,
+            inner_steps=words,
         )
         return demand.features(task.flops, target, tile_shape(config["tile"]), config["unroll"], 0)
 
 
 def _instruction(task: BatchMatmul, target: CpuTarget) -> Dot:
-    return dots_for("int16", target)[0] if task.paired else WHOLE_WORDS[task.dtype]
+    if task.dtype != "int8":
+        return WHOLE_WORDS[task.dtype]
+    # Bytes are widened as they are packed, where that multiplies faster.
+    return max((dots_for(one, target)[0] for one in ("int8", "int16")), key=lambda one: one.rate)
 
 
 def _tile_choices(task: BatchMatmul, target: CpuTarget) -> tuple[str, ...]:
     """A vector of a 64-bit type takes two registers, so a tile has half as many."""
-    spare, registers = _instruction(task, target).spare, Type(task.dtype).itemsize // 4
+    instruction = _instruction(task, target)
+    spare, registers = instruction.spare, Type(instruction.word).itemsize // 4
     columns = round_up(task.n, target.lanes) * registers
     shapes = map(tile_shape, tile_choices(target, task.m, columns, spare))
     return tuple(dict.fromkeys(f"{shape.rows}x{shape.vectors // registers}" for shape in shapes))
@@ -143,12 +134,6 @@ def _columns(k: CpuKernel, panel: Index, total: Size, width: int) -> Iterator[In
         return
     columns = k.minimum(total - panel * width, width)
     yield from (known or columns for known in k.cases(columns, (width, 0)))
-
-
-def _is_worth_packing(k: CpuKernel, columns: Index, column_stride: Size, tiles: Split) -> Value:
-    """A whole panel that only one tile reads is not."""
-    whole = column_stride == 1 and isinstance(columns, int) and columns % k.target.lanes == 0
-    return k.compare(">", tiles.parts, 1) if whole else k.constant(True, Type("bool"))
 
 
 def _passes(k: CpuKernel, count: Size) -> Iterator[tuple[Index, Value | bool, Value | bool]]:
@@ -184,14 +169,12 @@ def _finish_vector(
             line.write(0, total.get(), mask)
 
 
-def _depth_blocks(task: BatchMatmul, width: int) -> Split:
-    """There is one even at no depth, which writes the output."""
-    most = _PANEL_BYTES // (Type(task.dtype).itemsize * width)
+def _blocks(task: BatchMatmul, config: Config, target: CpuTarget) -> Blocks:
+    shape, instruction = tile_shape(config["tile"]), _instruction(task, target)
+    tiles, width = Split.at_most(task.m, shape.rows), shape.vectors * target.lanes
+    most = _PANEL_BYTES // (Type(instruction.word).itemsize * width) * instruction.group
     depths = Split.at_most(task.k, most)
-    return replace(depths, parts=1 if at_most(task.k, most) else maximum(depths.parts, 1))
-
-
-def _blocks(task: BatchMatmul, config: Config, target: CpuTarget) -> tuple[Split, Split, int]:
-    shape = tile_shape(config["tile"])
-    tiles = Split.at_most(task.m, shape.rows)
-    return tiles, Split.at_most(tiles.parts, config["tiles"]), shape.vectors * target.lanes
+    # There is one depth block even at no depth, which writes the output.
+    depths = replace(depths, parts=1 if at_most(task.k, most) else maximum(depths.parts, 1))
+    row_blocks = Split.at_most(tiles.parts, config["tiles"])
+    return Blocks(instruction, tiles, row_blocks, depths, width, config["unroll"])
