@@ -66,8 +66,8 @@ def shifted(editor: Editor, value: str, dtype: str) -> str:
 
 def _zero_point(editor: Editor, value: str, zero: str, dtype: str) -> str:
     """In int32, that of a value once it is `shifted`."""
-    zero = zero or editor.constant(0, editor.dtype(value))
-    return editor.cast(shifted(editor, zero, dtype), "int32")
+    shift = editor.constant(np.iinfo(dtype).min - np.iinfo(editor.dtype(value)).min, "int32")
+    return editor.elementwise("Add", editor.cast(zero, "int32"), shift) if zero else shift
 
 
 def _sums(editor: Editor, value: str, axis: int) -> str:

@@ -13,16 +13,18 @@ from tunecli.schedules.cpu.cost import Demand, spilled, step_cycles
 from tunecli.schedules.cpu.gemm.operands import Blocks, ByteOperands, Operands
 from tunecli.schedules.cpu.output import Output
 from tunecli.schedules.cpu.panels import panel_cases
-from tunecli.schedules.cpu.tile import Tile, tile_choices, tile_shape
+from tunecli.schedules.cpu.tile import LINE_FLOATS, Tile, tile_choices, tile_shape
 from tunecli.schedules.indexing import ceil_div, dot, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Template
-from tunecli.sizes import Size, Symbolic, at_most, maximum
+from tunecli.sizes import Size, Symbolic, at_most, maximum, typical
 from tunecli.targets.cpu.dots import WHOLE_WORDS, Dot, dots_for
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
 _PANEL_BYTES = 512 << 10
 """A deeper panel would leave the second cache, so it is packed and multiplied in blocks."""
+_SHALLOW = 128
+"""Up to this depth a tile would wait for its output's lines, so the tile before asks for them."""
 
 
 class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
@@ -72,6 +74,8 @@ class PackedBatchMatmul(Template[BatchMatmul, CpuTarget]):
                             if isinstance(columns, int):
                                 tile = Tile(k, rows, ceil_div(columns, target.lanes), blocks.dot)
                                 corner.start(tile, columns, starts)
+                                if typical(task.k) <= _SHALLOW:
+                                    corner.at(rows, 0).prefetch(rows, columns + LINE_FLOATS - 1)
                                 operands.multiply(tile, a + first * a_row, 0)
                                 corner.finish(tile, columns, ends)
                                 continue
