@@ -23,7 +23,8 @@ _LONGEST_KEPT_ROW = 1 << 18
 _MOST_ROW_VECTORS = 16
 _MOST_ROW_NODES = 400
 _FAR_APART = 1024
-_VECTORS_AHEAD = 4
+_TILES_AHEAD = 4
+"""How far a transposition prefetches what it writes. What it reads takes twice that."""
 
 
 def keepable_bodies(nest: Nest, plan: Plan) -> list[int]:
@@ -156,14 +157,17 @@ def _write_tiles(k: CpuKernel, scope: VectorScope, run: Loop, start: Value) -> N
             k.store(tile + row * width, k.broadcast(point.stored_value(), width))
             for load in _streams(nest, vector, run.axis):
                 source = scope.memory(load.operand) + point.first_lane(load.index)
-                k.prefetch(source + _VECTORS_AHEAD * width)
+                k.prefetch(source + 2 * _TILES_AHEAD * width, level=2)
         rows = k.transpose([k.load(tile + row * width, width) for row in range(side)])
         corner = output + scope.bind({run.axis: first}).first_lane(nest.index)
         piece = width if stride == side else min(side, width)
         for at in range(0, side * width, piece):
             woven, lane = rows[at // width], at % width
             lanes = k.shuffle(woven, woven, range(lane, lane + piece))
-            k.store(corner + (at // side * stride + at % side), lanes)
+            destination = corner + (at // side * stride + at % side)
+            k.store(destination, lanes)
+            if typical(stride) >= _FAR_APART:
+                k.prefetch(destination + _TILES_AHEAD * side, level=2)
 
 
 def _streams(nest: Nest, along: int, across: int) -> list[Load]:
