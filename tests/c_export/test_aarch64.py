@@ -80,10 +80,10 @@ def hybrid_program():
     return models.program_of(models.hybrid(), arm())
 
 
-def emulate(model, inputs, folder):
+def emulate(model, inputs, folder, cpu="neoverse-n1"):
     model.export_c(folder)
     build_example(folder, COMPILER, link=("model.o", "-static"))
-    process, outputs = run_example(folder, model, inputs, (EMULATOR, "-cpu", "neoverse-n1"))
+    process, outputs = run_example(folder, model, inputs, (EMULATOR, "-cpu", cpu))
     assert process.returncode == 0, process.stderr
     return outputs
 

@@ -32,7 +32,7 @@ def recorded(content, name="times.csv"):
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t").encode("utf-16"),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         "sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1024", "1.024"),
         CLEAN.replace("1024", '"1,024.00"').replace("1234.125", '"1,234.125"'),
         "Times,,,,\n,,,,\n" + CLEAN.replace("\n", ",\n").replace("true", "TRUE") + ",,,,\n",
@@ -64,7 +64,7 @@ def test_a_table_as_a_spreadsheet_saves_it_is_the_same_task(saved):
         ("a,a,time_ms\n1,1,2\n", "two columns"),
         ("a;time_ms\n1;2,5\n2;2.5\n", "one decimal mark"),
         ("a\ttime_ms\n1\t2,500\n", "decimal comma or a thousands separator"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
     ],
 )
 def test_a_table_that_cannot_be_read_says_why(text, message):

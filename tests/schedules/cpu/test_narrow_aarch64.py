@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from tests import models
-from tests.c_export.c_programs import build_example, run_example
-from tests.c_export.test_aarch64 import COMPILER, EMULATOR, needs_emulator
+from tests.c_export.test_aarch64 import emulate, needs_emulator
 from tests.graph.import_harness import Sketch
 from tests.graph.lowering.running import program_of
 from tests.models import assert_close
@@ -25,14 +24,6 @@ TASKS = [
 ]
 
 
-def emulated(model, inputs, folder):
-    model.export_c(folder)
-    build_example(folder, COMPILER, link=("model.o", "-static"))
-    process, outputs = run_example(folder, model, inputs, (EMULATOR, "-cpu", "max"))
-    assert process.returncode == 0, process.stderr
-    return outputs
-
-
 @needs_emulator
 @pytest.mark.parametrize(
     ("cpu", "dots"),
@@ -43,7 +34,7 @@ def test_every_precision(cpu, dots, tmp_path):
     program, inputs, expected = models.side_by_side(TASKS)
     model = compile_program(program, target)
     assert {task.config["dot"] for task in model.tasks} == dots
-    assert_close(emulated(model, inputs, tmp_path), expected)
+    assert_close(emulate(model, inputs, tmp_path, "max"), expected)
 
 
 @needs_emulator
@@ -53,5 +44,5 @@ def test_a_product_of_two_byte_activations(tmp_path):
     a, b = (m.rng.integers(256, size=shape, dtype=np.uint8) for shape in [(7, 37), (37, 19)])
     proto = m.model(m.MatMulInteger(m.feed(a), m.feed(b), np.uint8(3), np.uint8(128)))
     model = compile_program(program_of(proto), target)
-    (y,) = emulated(model, m.feeds, tmp_path)
+    (y,) = emulate(model, m.feeds, tmp_path)
     assert np.array_equal(y, (np.int32(a) - 3) @ (np.int32(b) - 128))
