@@ -8,14 +8,9 @@ import numpy as np
 from tunecli.graph.nodes import Graph, Node, TensorType
 from tunecli.graph.passes.editor import Editor, rewrite
 from tunecli.graph.passes.tasks import plain_convolution
-from tunecli.graph.precision.byte_products import (
-    centred,
-    integer_product,
-    quantised_product,
-    shifted,
-)
+from tunecli.graph.precision.byte_products import centred, integer_product, quantised_product
 from tunecli.graph.precision.integer_tasks import integer_formats
-from tunecli.graph.precision.spelling import centred_weight, per_channel
+from tunecli.graph.precision.spelling import centred_weight, per_channel, shifted_bytes
 from tunecli.ops.conv import Conv
 from tunecli.ops.matmul import Matmul
 from tunecli.ops.narrow import Formats, narrowed
@@ -61,8 +56,7 @@ def _by_weight(editor: Editor, node: Node, target: Target) -> str | None:
     if zero is None and isinstance(wide, Conv):
         # The kernel's own padding holds its constant zero point.
         x, wide = _padded(editor, x, editor.reshape(x_zero, ()), wide)
-    if shift:
-        x = shifted(editor, x, "uint8")
+    x = shifted_bytes(editor, x, "uint8")
     task = narrowed(wide, formats)
     sums = editor.constant(task.weight_sums(weight.astype(formats.weight)), "int32")
     constants = editor.constant(weight, formats.weight), sums
@@ -95,7 +89,8 @@ def _in_floats(editor: Editor, node: Node, wide: Conv | Matmul, weight: Array) -
     ):
         return None
     task = replace(wide, exact=True) if isinstance(wide, Conv) else wide
-    x = centred(editor, node.inputs[0], node.input(2), "float32")
+    zero = node.input(2) and editor.reshape(node.input(2), ())
+    x = centred(editor, node.inputs[0], zero, "float32")
     inputs = x, editor.constant(weight, "float32")
     y = editor.emit_task(task, inputs, editor.shape(node.output), node.name, node.op_types)
     return editor.cast(y, "int32")

@@ -7,6 +7,8 @@ import numpy as np
 from tunecli.graph.nodes import Node, TensorType
 from tunecli.graph.passes.editor import Editor
 from tunecli.graph.passes.other_products import batch_product
+from tunecli.graph.precision.spelling import shifted_bytes
+from tunecli.ops.task import Shape
 from tunecli.targets.target import Target
 
 
@@ -17,8 +19,9 @@ def integer_product(
     a, b, a_zero, b_zero = operands
     if len(editor.shape(b)) < 2:
         return None
-    left, right = _zero_point(editor, a, a_zero, "uint8"), _zero_point(editor, b, b_zero, "int8")
-    a, b = shifted(editor, a, "uint8"), shifted(editor, b, "int8")
+    left = _zero_point(editor, a, a_zero, "uint8", (1,))
+    right = _zero_point(editor, b, b_zero, "int8", ())
+    a, b = shifted_bytes(editor, a, "uint8"), shifted_bytes(editor, b, "int8")
     per_row = editor.graph.size(left) != 1
     common = editor.constant([0], "int32") if per_row else editor.reshape(left, (1,))
     if (y := batch_product(editor, node, (a, b, common), target)) is None:
@@ -31,11 +34,10 @@ def integer_product(
         )
     if editor.scalar(right) != 0:
         rows = _sums(editor, centred(editor, a, common, "int32"), -1)
-        y = editor.elementwise("Sub", y, editor.elementwise("Mul", rows, _along(editor, right, ())))
+        y = editor.elementwise("Sub", y, editor.elementwise("Mul", rows, right))
     if per_row:
         columns = _sums(editor, centred(editor, b, right, "int32"), -2)
-        excess = editor.elementwise("Mul", columns, _along(editor, left, (1,)))
-        y = editor.elementwise("Sub", y, excess)
+        y = editor.elementwise("Sub", y, editor.elementwise("Mul", columns, left))
     return editor.reshape(y, shape)
 
 
@@ -56,18 +58,19 @@ def quantised_product(editor: Editor, node: Node, target: Target) -> str | None:
     return editor.emit("QuantizeLinear", inputs, editor.graph.types[node.output])
 
 
-def shifted(editor: Editor, value: str, dtype: str) -> str:
-    """Bytes of the other signedness, moved by 128 into this one's range."""
-    if editor.dtype(value) == dtype:
-        return value
-    top_bit = editor.constant(np.uint8(128).view(dtype), dtype)
-    return editor.elementwise("BitwiseXor", editor.cast(value, dtype), top_bit)
+def _zero_point(editor: Editor, value: str, zero: str, dtype: str, after: Shape) -> str:
+    """In int32, that of a value once it is shifted to `dtype`.
 
-
-def _zero_point(editor: Editor, value: str, zero: str, dtype: str) -> str:
-    """In int32, that of a value once it is `shifted`."""
+    `after` are the axes that follow the one along which a vector of zero points runs.
+    """
     shift = editor.constant(np.iinfo(dtype).min - np.iinfo(editor.dtype(value)).min, "int32")
-    return editor.elementwise("Add", editor.cast(zero, "int32"), shift) if zero else shift
+    if not zero:
+        return shift
+    if editor.graph.size(zero) == 1:
+        zero = editor.reshape(zero, ())
+    elif len(editor.shape(zero)) == 1:
+        zero = editor.reshape(zero, (*editor.shape(zero), *after))
+    return editor.elementwise("Add", editor.cast(zero, "int32"), shift)
 
 
 def _sums(editor: Editor, value: str, axis: int) -> str:
@@ -79,19 +82,4 @@ def _sums(editor: Editor, value: str, axis: int) -> str:
 
 def centred(editor: Editor, value: str, zero: str, dtype: str) -> str:
     value = editor.cast(value, dtype)
-    return (
-        editor.elementwise("Sub", value, editor.cast(_along(editor, zero, ()), dtype))
-        if zero
-        else value
-    )
-
-
-def _along(editor: Editor, zero: str, after: tuple[int, ...]) -> str:
-    """`after` are the axes that follow the one along which a vector of zero points runs."""
-    if editor.graph.size(zero) == 1:
-        return editor.reshape(zero, ())
-    return (
-        editor.reshape(zero, (*editor.shape(zero), *after))
-        if len(editor.shape(zero)) == 1
-        else zero
-    )
+    return editor.elementwise("Sub", value, editor.cast(zero, dtype)) if zero else value

@@ -205,8 +205,16 @@ def _unsigned(editor: Editor, node: Node) -> str | None:
     if source and (written := scale_and_zero(editor, source)):
         x = editor.emit("QuantizeLinear", (source.inputs[0], *_shifted(editor, *written)), kind)
     else:
-        x = editor.elementwise("BitwiseXor", editor.cast(x, "uint8"), editor.constant(128, "uint8"))
+        x = shifted_bytes(editor, x, "uint8")
     return editor.emit("DequantizeLinear", (x, *_shifted(editor, *found)), _float_like(editor, x))
+
+
+def shifted_bytes(editor: Editor, value: str, dtype: str) -> str:
+    """Bytes of the other signedness, moved by 128 into this one's range."""
+    if editor.dtype(value) == dtype:
+        return value
+    top_bit = editor.constant(np.uint8(128).view(dtype), dtype)
+    return editor.elementwise("BitwiseXor", editor.cast(value, dtype), top_bit)
 
 
 def _shifted(editor: Editor, scale: float, zero: int) -> tuple[str, str]:

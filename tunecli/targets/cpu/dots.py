@@ -72,6 +72,11 @@ def dot_named(precision: str, name: str) -> Dot:
     return next(dot for dot in DOTS if (dot.precision, dot.name) == (precision, name))
 
 
+def repeated(k: Builder, level: Value, group: int = GROUPS["int8"]) -> Value:
+    """The word in which each of `group` integers is this level, which is not negative."""
+    return k.bitcast(level * sum(1 << bit for bit in range(0, 32, 32 // group)), "float32")
+
+
 def _vnni(
     instruction: str, dtype: str, k: Builder, sums: Value, left: Value, right: Value
 ) -> Value:

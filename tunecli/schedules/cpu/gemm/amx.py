@@ -22,7 +22,7 @@ from tunecli.schedules.cpu.windows import Padding, WindowReader, Windows, window
 from tunecli.schedules.indexing import ceil_div, round_up
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
 from tunecli.targets.cpu.amx import PRODUCTS, SIDE, TileRegisters, tile_registers
-from tunecli.targets.cpu.dots import dot_named
+from tunecli.targets.cpu.dots import dot_named, repeated
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -69,9 +69,8 @@ class Amx(Template[Narrow, CpuTarget]):
         plan, source = _Plan(task, config), narrow_input(k, task)
         rows, columns = plan.row_blocks, plan.column_blocks
         zero = source.zero if isinstance(source.zero, Value) else k.constant(0, INT32)
-        word = k.bitcast(zero * 0x01010101, "float32")
         # The copy needs every run, even one that lies in the padding.
-        padding = Padding(word, counts=k.constant(True, Type("bool")))
+        padding = Padding(repeated(k, zero), counts=k.constant(True, Type("bool")))
         reader = WindowReader(k, plan.windows, source.words, padding)
         left, remembered = k.thread_scratch(rows.largest * _BLOCK * plan.pitch), Remembered(k)
         with (

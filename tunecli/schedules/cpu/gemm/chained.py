@@ -22,7 +22,7 @@ from tunecli.schedules.cpu.tile import LINE_FLOATS, Lookahead, Tile, share_of
 from tunecli.schedules.cpu.windows import Padding, Reader, WindowReader, windows_of
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer
-from tunecli.targets.cpu.dots import dot_named
+from tunecli.targets.cpu.dots import dot_named, repeated
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.products import wants_short_weights
 from tunecli.targets.target import CpuTarget
@@ -71,8 +71,7 @@ class Chained(NarrowDirect):
         blocking = _blocking(task, config, target)
         source = narrow_input(k, task)
         centre = source.zero if isinstance(source.zero, Value) else k.constant(_MIDDLE, INT32)
-        word = k.bitcast(centre * 0x01010101, "float32")
-        padding = Padding(word, counts=k.constant(False, Type("bool")))
+        padding = Padding(repeated(k, centre), counts=k.constant(False, Type("bool")))
         windows = WindowReader(k, windows_of(in_words(task)), source.words, padding)
         reader: WindowReader | DenseWindows = windows
         if as_gathered(task) != task:

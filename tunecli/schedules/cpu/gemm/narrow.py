@@ -25,7 +25,7 @@ from tunecli.schedules.cpu.narrow_output import narrow_output
 from tunecli.schedules.cpu.windows import Padding, WindowReader
 from tunecli.schedules.indexing import ceil_div
 from tunecli.schedules.template import Config, Features, Knobs, Packer, Template
-from tunecli.targets.cpu.dots import GROUPS, Dot, dot_named, dots_for
+from tunecli.targets.cpu.dots import GROUPS, Dot, dot_named, dots_for, repeated
 from tunecli.targets.cpu.kernel import CpuKernel
 from tunecli.targets.target import CpuTarget
 
@@ -110,8 +110,7 @@ def whole_depth(task: Narrow, config: Config) -> Config:
 
 
 def _padding(k: CpuKernel, zero: Value, dot: Dot) -> Padding:
-    word = zero * (0x01010101 if dot.group == 4 else 0x00010001)
-    return Padding(k.bitcast(word, "float32"), counts=zero.ne(dot.left_offset))
+    return Padding(repeated(k, zero, dot.group), counts=zero.ne(dot.left_offset))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tunecli.schedules.cpu.packing import pack_panel, panel_rows
 from tunecli.schedules.cpu.tile import Tile
 from tunecli.schedules.indexing import ceil_div
 from tunecli.sizes import Symbolic, minimum
-from tunecli.targets.cpu.dots import Dot
+from tunecli.targets.cpu.dots import Dot, repeated
 from tunecli.targets.cpu.kernel import CpuKernel
 
 
@@ -88,8 +88,7 @@ class ByteOperands(Operands):
     def hold(self, number: Index, b: Pointer, depth: Index, columns: Index) -> None:
         k, dot, lanes = self._k, self._blocks.dot, self._k.target.lanes
         self._depth, whole = depth, depth - depth % dot.group
-        zero = k.load(k.operands["a_zero"]) * (0x01010101 if dot.group == 4 else 0x00010001)
-        zeros = k.broadcast(k.bitcast(zero, dot.word), lanes)
+        zeros = k.broadcast(repeated(k, k.load(k.operands["a_zero"]), dot.group), lanes)
 
         def pack(top: Index, column: Index, mask: Value | None, count: Index) -> None:
             word = self._word(b + (top * self._task.b_strides[-2] + column), mask, count)
