@@ -1,8 +1,11 @@
 """The errors that a user can see. Each message names the cause and the remedy."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_COMPLAINT = re.compile(r"(?m)^.*(?:\berror\b|undefined reference).*$")
 
 
 class TunecliError(Exception):
@@ -55,6 +58,18 @@ class PluginError(TunecliError):
 
 class InvalidScheduleError(TunecliError):
     """A config that a template cannot apply to a task."""
+
+
+class BuildError(TunecliError):
+    """A config of a user's kernel that does not build. It ends one trial, and never the run."""
+
+    @classmethod
+    def quoting(cls, said: str) -> "BuildError":
+        """The compiler's first complaint, with all that it said in the traceback."""
+        complaint = _COMPLAINT.search(said)
+        error = cls(complaint[0].strip() if complaint else said.strip().partition("\n")[0])
+        error.add_note(f"The compiler said:\n{said.rstrip()}")
+        return error
 
 
 class OutOfMemoryError(TunecliError, MemoryError):

@@ -7,9 +7,9 @@ import pytest
 
 import tunecli
 from tests.user_kernels.harness import VALUES, kernel, trials_of
+from tunecli.errors import BuildError
 from tunecli.measure.device import WrongAnswerError
 from tunecli.measure.user.answers import Answer
-from tunecli.targets.compilers import BuildError
 
 MISTAKES = """
 void twice(float *y, float *x, int n) {

@@ -10,9 +10,9 @@ import pytest
 import tunecli
 from tests.cuda_double import Bindings, Card, Driver
 from tests.user_kernels.harness import VALUES, kernel, trials_of
-from tunecli.errors import DeviceError
+from tunecli.errors import BuildError, DeviceError
 from tunecli.measure.device import WrongAnswerError
-from tunecli.targets.compilers import BuildError, compiler_version
+from tunecli.targets.compilers import compiler_version
 from tunecli.targets.cuda.devices import detect_target
 from tunecli.targets.cuda.driver import open_driver
 

@@ -1,28 +1,14 @@
 """The compilers that build users' own kernels."""
 
 import os
-import re
 import shlex
 import subprocess
 
-from tunecli.errors import DeviceError, TunecliError
+from tunecli.errors import DeviceError
 
 COMPILED_LANGUAGES = ("c", "c++", "cuda")
 _COMMANDS = {"c": ("CC", "cc"), "c++": ("CXX", "c++")}
 _ANSWER_S = 30
-_COMPLAINT = re.compile(r"(?m)^.*(?:\berror\b|undefined reference).*$")
-
-
-class BuildError(TunecliError):
-    """A config of a user's kernel that does not build. It ends one trial, and never the run."""
-
-    @classmethod
-    def quoting(cls, said: str) -> "BuildError":
-        """The compiler's first complaint, with all that it said in the traceback."""
-        complaint = _COMPLAINT.search(said)
-        error = cls(complaint[0].strip() if complaint else said.strip().partition("\n")[0])
-        error.add_note(f"The compiler said:\n{said.rstrip()}")
-        return error
 
 
 def compiler_command(language: str) -> list[str]:

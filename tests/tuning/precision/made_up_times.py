@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.simulation import SimulatedMachine
-from tunecli.tuning.precision import bench
+from tunecli.tuning.precision import bench, bench_worker
 
 SAVINGS_S = {"int8": 0.2, "int16": 0.1, "int4": 0.12, "int6": 0.1, "cache8": 0.05}
 
@@ -16,7 +16,7 @@ def simulate(monkeypatch):
         if not function.endswith(":serve"):
             return call(machine, function, arguments, deadline)
         machine.now += 1
-        return bench.serve(*arguments) if machine.now < deadline else None
+        return bench_worker.serve(*arguments) if machine.now < deadline else None
 
     def made_up(timing):
         savings_s = {layer: SAVINGS_S[name] for layer, name in timing.formats.items()}
@@ -28,7 +28,7 @@ def simulate(monkeypatch):
         measured = real_measure(*arguments)
         return replace(measured, timing=made_up(measured.timing))
 
-    monkeypatch.setattr(bench, "_bench", None)
+    monkeypatch.setattr(bench_worker, "_bench", None)
     monkeypatch.setattr(bench, "_BURST_S", 0)
     monkeypatch.setattr(bench.Bench, "measure", measure)
     monkeypatch.setattr(bench.Bench, "compare", lambda *given: [*map(made_up, compare(*given))])

@@ -8,12 +8,12 @@ from statistics import fmean
 
 import numpy as np
 
+from tunecli.errors import BuildError
 from tunecli.ir.gpu.launch import Launch, Launches
 from tunecli.measure.user.arguments import Arguments
 from tunecli.measure.user.calls import Call, Outcome
 from tunecli.schedules.backend import Binary
 from tunecli.schedules.user.cuda_build import GridLaunch
-from tunecli.targets.compilers import BuildError
 from tunecli.targets.cuda.gpu import Gpu
 
 _BATCH_S = 1e-3

@@ -9,10 +9,11 @@ import re
 import subprocess
 from pathlib import Path
 
+from tunecli.errors import BuildError
 from tunecli.ops.user_kernel import Argument, UserKernel
 from tunecli.schedules.backend import Binary
 from tunecli.schedules.template import Config
-from tunecli.targets.compilers import BuildError, compiler_command
+from tunecli.targets.compilers import compiler_command
 from tunecli.targets.cpu.host import host_target
 from tunecli.targets.target import CpuTarget
 

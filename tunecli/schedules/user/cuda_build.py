@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tunecli.errors import InvalidScheduleError
+from tunecli.errors import BuildError, InvalidScheduleError
 from tunecli.ops.task import Array
 from tunecli.ops.user_kernel import Argument, UserKernel, Value
 from tunecli.schedules.backend import Binary
 from tunecli.schedules.template import Config
 from tunecli.schedules.user.expressions import Expression
-from tunecli.targets.compilers import BuildError
 from tunecli.targets.cuda.architectures import MOST_BLOCKS, MOST_PARTS
 from tunecli.targets.cuda.nvrtc import compile_cuda
 from tunecli.targets.target import CudaTarget

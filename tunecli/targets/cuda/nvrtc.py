@@ -8,8 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from tunecli.errors import DeviceError
-from tunecli.targets.compilers import BuildError
+from tunecli.errors import BuildError, DeviceError
 
 
 @dataclass(frozen=True)

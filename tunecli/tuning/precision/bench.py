@@ -14,7 +14,7 @@ import numpy as np
 from tunecli.comparison.latency import Feed, Turn, step_times, time_turns, wall_time
 from tunecli.compiler.compile import compile_program
 from tunecli.compiler.kernels import KernelCache
-from tunecli.errors import InputError, TunecliError
+from tunecli.errors import InputError
 from tunecli.graph.precision.calibration import Calibration
 from tunecli.graph.precision.layers import SWITCHES, Layers
 from tunecli.graph.program import KernelStep, Program
@@ -342,24 +342,3 @@ def _typical(samples: Sequence[Sample]) -> list[Sample]:
     order = np.argsort(sizes, kind="stable")
     count = min(len(set(sizes)), _TIMED_SAMPLES)
     return [samples[order[int((part + 0.5) * len(order) / count)]] for part in range(count)]
-
-
-_bench: Bench | None = None
-
-
-def serve(job: Job | None, method: str, *arguments: Any) -> Any:
-    """Call the bench, which a job starts. A user's error comes back as a value.
-
-    NotImplemented asks for the job again, as a new worker has no bench.
-    """
-    global _bench
-    try:
-        if job is not None:
-            # It extends the bench, so it cannot be imported before that is defined.
-            from tunecli.tuning.precision.decoder_bench import DecoderBench
-
-            _bench = None
-            _bench = DecoderBench(job) if job.decoder else Bench(job)
-        return NotImplemented if _bench is None else getattr(_bench, method)(*arguments)
-    except TunecliError as error:
-        return error

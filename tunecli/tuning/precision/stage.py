@@ -27,7 +27,7 @@ from tunecli.records.precision import (
 from tunecli.records.types import Failure, Fault, Options
 from tunecli.records.writer import resume_command
 from tunecli.tuning.loop import significant
-from tunecli.tuning.precision import bench
+from tunecli.tuning.precision import bench, bench_worker
 from tunecli.tuning.precision.choice import chosen_loader
 from tunecli.tuning.precision.chooser import Chooser
 from tunecli.tuning.precision.confidence import ErrorEstimate
@@ -238,7 +238,7 @@ class _Stage:
         return result
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        function = f"{bench.__name__}:{bench.serve.__name__}"
+        function = f"{bench_worker.__name__}:{bench_worker.serve.__name__}"
         deadline = min(self._deadline, time.monotonic() + _LONGEST_CALL_S)
         for job in (None, self._job):
             result = self._measurer.call(function, (job, method, *arguments), deadline, keep=True)
